@@ -1,0 +1,66 @@
+"""lumos_mi: find where a language model holds a fact, and why it does not say it.
+
+The names in `__all__` are the public interface. Each loads on first use, so importing is quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lumos_mi.core.version import VERSION
+
+if TYPE_CHECKING:
+    from lumos_mi.core.errors import LumosError, LumosWarning
+    from lumos_mi.facts.fact import Fact
+    from lumos_mi.facts.load import load_facts
+    from lumos_mi.models.loading import load_model
+    from lumos_mi.probes.arrays import probe_layers
+    from lumos_mi.probes.fitted import fit_probe, load_probe
+    from lumos_mi.probes.stores import probe
+    from lumos_mi.store.capture import capture
+    from lumos_mi.store.reader import open_store
+    from lumos_mi.studies.run import load_run
+    from lumos_mi.studies.study import study
+
+__version__ = VERSION
+
+_HOMES = {
+    "Fact": "facts.fact",
+    "LumosError": "core.errors",
+    "LumosWarning": "core.errors",
+    "capture": "store.capture",
+    "fit_probe": "probes.fitted",
+    "load_facts": "facts.load",
+    "load_model": "models.loading",
+    "load_probe": "probes.fitted",
+    "load_run": "studies.run",
+    "open_store": "store.reader",
+    "probe": "probes.stores",
+    "probe_layers": "probes.arrays",
+    "study": "studies.study",
+}
+
+__all__ = [
+    "Fact",
+    "LumosError",
+    "LumosWarning",
+    "capture",
+    "fit_probe",
+    "load_facts",
+    "load_model",
+    "load_probe",
+    "load_run",
+    "open_store",
+    "probe",
+    "probe_layers",
+    "study",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lumos_mi' has no attribute {name!r}")
+    return getattr(import_module(f"lumos_mi.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Errors, statistics, files and names that every other folder uses."""

@@ -1,0 +1,53 @@
+"""Errors whose message is meant for the user: what was wrong, where, and what to do."""
+
+import warnings
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from itertools import islice
+
+
+class LumosError(Exception):
+    """Base of every error that lumos_mi raises on purpose."""
+
+
+class InputError(LumosError, ValueError):
+    """A file, text or argument that cannot be used."""
+
+
+class ModelError(LumosError, ValueError):
+    """A model that cannot be loaded, or cannot do what was asked."""
+
+
+class StoreError(LumosError, OSError):
+    """An activation file or run folder that cannot be read or written."""
+
+
+class LumosWarning(UserWarning):
+    """Something that changes how a result should be read."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, LumosWarning, stacklevel=3)
+
+
+def some(items: Collection[object], most: int = 8) -> str:
+    """The first few items, for a message."""
+    shown = ", ".join(str(item) for item in islice(items, most))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def suggestion(value: object, choices: Iterable[object]) -> str:
+    close = get_close_matches(str(value), [str(choice) for choice in choices], n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def require_choice(what: str, value: object, choices: Collection[object]) -> None:
+    if value not in list(choices):
+        raise InputError(
+            f"Unknown {what} {value!r}: choose from {some(choices, 16)}.{suggestion(value, choices)}"
+        )
+
+
+def require_at_least(what: str, value: float, least: float) -> None:
+    if not value >= least:
+        raise InputError(f"{what} must be at least {least}, not {value}.")

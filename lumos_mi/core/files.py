@@ -1,0 +1,97 @@
+"""Writing files whole or not at all, and tables that spreadsheets read as text."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xxhash
+
+from lumos_mi.core.errors import StoreError
+
+PathLike = str | os.PathLike[str]
+
+_FORMULA = re.compile(r"^(?='*[=+\-@\t\r])")
+_ESCAPED = re.compile(r"^'(?='*[=+\-@\t\r])")
+
+
+@contextmanager
+def atomic(path: Path, *, scratch: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary path, which takes the final name only once the block has ended well."""
+    temporary = (scratch or path.parent) / f".{path.name}.{os.getpid()}.tmp"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            with temporary.open("rb+") as handle:
+                os.fsync(handle.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except StoreError:
+        raise
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise StoreError(f"Could not write {path}: {cause}. What was there before is intact.") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", newline="")
+
+
+def plain(value: Any) -> Any:
+    """The value in JSON's own types. Frames become lists of rows, and missing numbers null."""
+    if isinstance(value, pd.DataFrame):
+        value = value.to_dict("records")
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if value is pd.NA or (isinstance(value, float) and not math.isfinite(value)):
+        return None
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(plain(value), ensure_ascii=False, indent=1) + "\n")
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(plain(value), sort_keys=True).encode())
+
+
+def slug(text: str) -> str:
+    """The last part of a name or path, fit for a file name."""
+    return re.sub(r"[^\w.-]+", "-", Path(text).name).strip("-.")[:60] or "unnamed"
+
+
+def text_columns(frame: pd.DataFrame) -> list[str]:
+    return [name for name in frame if pd.api.types.infer_dtype(frame[name]) == "string"]
+
+
+def write_csv(path: Path, frame: pd.DataFrame) -> None:
+    """Write a table, with an apostrophe before text that a spreadsheet would run as a formula."""
+    safe = {name: frame[name].str.replace(_FORMULA, "'", regex=True) for name in text_columns(frame)}
+    write_text(path, frame.assign(**safe).to_csv(index=False, lineterminator="\r\n"))
+
+
+def read_csv(path: Path, text: list[str]) -> pd.DataFrame:
+    """Undo `write_csv`. The columns named in `text` stay as typed, "NA" and "007" included."""
+    missing = {name: [""] for name in pd.read_csv(path, nrows=0) if name not in text}
+    frame = pd.read_csv(
+        path,
+        dtype=dict.fromkeys(text, str),
+        keep_default_na=False,
+        na_values=missing,
+        float_precision="round_trip",
+    )
+    return frame.assign(**{name: frame[name].str.replace(_ESCAPED, "", regex=True) for name in text})

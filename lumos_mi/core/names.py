@@ -1,0 +1,42 @@
+"""The names of sites, token roles and strata."""
+
+from collections.abc import Iterable
+from numbers import Integral
+
+from lumos_mi.core.errors import InputError
+
+# In the order a block computes them.
+SITES = ("resid_pre", "z", "attn_out", "resid_mid", "mlp_out", "resid_post")
+
+PROMPT_ROLES = ("subject_first", "subject_last", "prompt_last")
+ROLES = (*PROMPT_ROLES, "answer_last")
+
+ALL = "all"
+UNKNOWN = "unknown"
+STRATA = ("rare", "mid", "common")
+
+
+def ordered_strata(names: Iterable[str]) -> list[str]:
+    """Distinct strata from least to most exposed; numbers, such as doses, sort as numbers."""
+
+    def rank(name: str) -> tuple[int, int, str]:
+        if name in STRATA:
+            return 0, STRATA.index(name), name
+        if name.isdecimal():
+            return 1, int(name), name
+        return {UNKNOWN: 3, ALL: 4}.get(name, 2), 0, name
+
+    return sorted(set(names), key=rank)
+
+
+def resolve_layers(layers: int | Iterable[int] | None, count: int) -> list[int]:
+    """Layer numbers as given, with negative ones counted from the end; None means all."""
+    if layers is None:
+        return list(range(count))
+    given = list(layers) if isinstance(layers, Iterable) else [layers]
+    if not given:
+        raise InputError("No layers were given.")
+    for layer in given:
+        if not isinstance(layer, Integral) or not -count <= layer < count:
+            raise InputError(f"There is no layer {layer!r}: the layers are 0 to {count - 1}.")
+    return [int(layer) % count for layer in given]

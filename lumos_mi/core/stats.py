@@ -1,0 +1,94 @@
+"""Accuracy with ties, and 95% intervals that resample clusters of rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+RESAMPLES = 2000
+_Z = 1.959964
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+    n: int
+
+
+def credit(
+    scores: Float[np.ndarray, "*batch row option"], right: Int[np.ndarray, "row"] | int = 0
+) -> Float[np.ndarray, "*batch row"]:
+    """1 where the right option scores highest, shared equally in a tie, so that order never counts.
+
+    NaN marks an option that is not on offer. A row whose right option is NaN gets NaN.
+    """
+    rows = np.arange(scores.shape[-2])
+    best = scores == np.fmax.reduce(scores, axis=-1, keepdims=True)
+    share = best[..., rows, right] / np.maximum(best.sum(-1), 1)
+    return np.where(np.isnan(scores[..., rows, right]), np.nan, share)
+
+
+def resample_means(
+    values: Float[np.ndarray, "row column"], clusters: Int[np.ndarray, "row"], seed: int
+) -> Float[np.ndarray, "resample column"]:
+    """Column means under a cluster bootstrap. Columns share their resamples, so differences are paired."""
+    _, index = np.unique(clusters, return_inverse=True)
+    count = index.max() + 1
+    sums = np.zeros((count, values.shape[1]))
+    np.add.at(sums, index, values)
+    sizes = np.bincount(index)
+    rng = np.random.default_rng(seed)
+    means = []
+    for _ in range(RESAMPLES // 100):
+        drawn = rng.integers(count, size=(100, count)) + count * np.arange(100)[:, None]
+        weights = np.bincount(drawn.ravel(), minlength=100 * count).reshape(100, count).astype(float)
+        means.append(weights @ sums / (weights @ sizes)[:, None])
+    return np.concatenate(means)
+
+
+def means(
+    values: Float[np.ndarray, "row column"],
+    clusters: Int[np.ndarray, "row"],
+    seed: int,
+    *,
+    bounds: tuple[float, float] | None = None,
+) -> list[Estimate]:
+    """Each column's mean over its rows that are not NaN, with a percentile interval.
+
+    When every row agrees the bootstrap has no width, though the next row might differ. With `bounds`, the
+    range of one value, such an interval allows for the share of other rows that Wilson's bound allows.
+    """
+    found = [Estimate(np.nan, np.nan, np.nan, 0)] * values.shape[1]
+    present = ~np.isnan(values)
+    patterns: dict[bytes, list[int]] = {}
+    for column in np.flatnonzero(present.any(0)):
+        patterns.setdefault(present[:, column].tobytes(), []).append(int(column))
+    for columns in patterns.values():
+        rows = present[:, columns[0]]
+        block = values[rows][:, columns].astype(float)
+        count = len(np.unique(clusters[rows]))
+        lows, highs = np.quantile(resample_means(block, clusters[rows], seed), [0.025, 0.975], axis=0)
+        for column, value, low, high in zip(columns, block.mean(0), lows, highs, strict=True):
+            if bounds is not None and high - low < 1e-12:
+                unseen = _Z**2 / (count + _Z**2)
+                low, high = (value + unseen * (bound - value) for bound in bounds)
+            elif count < 2:
+                low = high = np.nan
+            found[column] = Estimate(
+                float(value), float(min(low, value)), float(max(high, value)), len(block)
+            )
+    return found
+
+
+def rates(
+    values: Float[np.ndarray, "row column"], clusters: Int[np.ndarray, "row"], seed: int
+) -> list[Estimate]:
+    """`means` for values between 0 and 1."""
+    return means(values, clusters, seed, bounds=(0, 1))
+
+
+def exact(values: Float[np.ndarray, "row"]) -> Estimate:
+    """A mean that is known by construction, such as the chance level."""
+    value = float(values.mean())
+    return Estimate(value, value, value, len(values))

@@ -1,0 +1,15 @@
+"""When two spellings are the same name."""
+
+import re
+import unicodedata
+
+# Latin, Greek and Cyrillic accents only: marks in other scripts tell words apart.
+_ACCENTS = re.compile("[\u0300-\u036f]")
+# Letters with a stroke have no decomposition.
+_PLAIN = str.maketrans("łøđħı\u2018\u2019", "lodhi''")
+
+
+def fold(text: str) -> str:
+    """The text without case, accents or spare white space."""
+    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text.casefold()))
+    return " ".join(bare.translate(_PLAIN).split())
