@@ -1,0 +1,1 @@
+"""Facts, their readers, exposure strata and the options they are tested with."""

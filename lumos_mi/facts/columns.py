@@ -1,0 +1,151 @@
+"""Facts from tables with named columns."""
+
+import ast
+import json
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from lumos_mi.core.errors import InputError, some
+from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.records import Record
+from lumos_mi.facts.templates import has_slot, template_of
+
+# The first name that a table has wins.
+COLUMNS = {
+    "subject": ("subject", "sub_label", "subj", "subject_label", "subject_name", "entity", "head"),
+    "relation": ("relation", "prop", "predicate", "property", "rel", "relation_id", "predicate_id"),
+    "object": ("object", "obj_label", "obj", "object_label", "answer", "target", "attribute", "tail"),
+    "aliases": ("aliases", "object_aliases", "obj_aliases", "possible_answers", "o_aliases", "alias"),
+    "subject_aliases": ("subject_aliases", "sub_aliases", "s_aliases"),
+    "templates": ("templates", "template", "pattern", "patterns"),
+    "prompt": ("prompt", "prompts"),
+    "question": ("question",),
+    "answers": ("answers", "answer_set", "options", "choices", "candidates"),
+    "count": ("count", "exposure", "counts", "frequency", "freq", "occurrences", "popularity", "s_pop"),
+    "stratum": ("stratum",),
+}
+EXPECTED = "a subject and an object column"
+
+_NO_COUNT = ("", "na", "n/a", "nan", "null", "none", "-", "#n/a")
+_GROUPED = re.compile(r"\d{1,3}(?:([,' \u00a0\u202f\u2019])\d{3})(?:\1\d{3})*(?:\.\d+)?")
+_DOT_GROUPED = re.compile(r"[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?")
+
+
+def column(keys: Iterable[str], field: str) -> str | None:
+    present = set(keys)
+    return next((name for name in COLUMNS[field] if name in present), None)
+
+
+def is_fact_header(keys: Sequence[str]) -> bool:
+    return column(keys, "subject") is not None and column(keys, "object") is not None
+
+
+def cell(record: Record, key: str | None) -> str:
+    """One value as text, or "" where there is none."""
+    value = record.values.get(key) if key else None
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, list | dict):
+        raise InputError(f"{record.place}: {key} must be one value, not {str(value)[:60]}.")
+    if isinstance(value, bool):
+        return json.dumps(value)
+    return "" if value is None else str(value).strip()
+
+
+def cells(record: Record, key: str | None) -> tuple[str, ...]:
+    """A list of texts: a JSON or Python list, or texts separated by "|"."""
+    value = record.values.get(key) if key else None
+    if isinstance(value, str) and re.fullmatch(r"[\[(]\s*(?:['\"\d].*)?[\])]", value.strip(), re.DOTALL):
+        for parse in (lambda text: json.loads(text, parse_int=str, parse_float=str), ast.literal_eval):
+            with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+                value = parse(value.strip())
+                break
+    items = value if isinstance(value, list | tuple) else cell(record, key).split("|")
+    texts = (cell(Record({str(key): item}, record.place), key) for item in items)
+    return tuple(text for text in texts if text)
+
+
+def read_counts(records: Sequence[Record], key: str | None) -> list[float | None]:
+    """A column of counts, with or without thousands separators. An empty cell is unknown, not zero."""
+    texts = [cell(record, key) for record in records]
+    dotted = [text for text in texts if _DOT_GROUPED.fullmatch(text)]
+    # 1.234 is a thousand or a fraction: only another cell of the column can settle which.
+    dots_group = any(text.count(".") > 1 or "," in text for text in dotted)
+    dots_split = any("." in text and not _DOT_GROUPED.fullmatch(text) for text in texts)
+    any_whole = any(text.isdecimal() for text in texts)
+    counts: list[float | None] = []
+    for record, typed in zip(records, texts, strict=True):
+        text = typed
+        if text.casefold() in _NO_COUNT:
+            counts.append(None)
+            continue
+        if _DOT_GROUPED.fullmatch(text) and not dots_split:
+            if dots_group:
+                text = text.replace(".", "").replace(",", ".")
+            elif any_whole:
+                raise InputError(
+                    f"{record.place}: the count {typed!r} could be {typed.replace('.', '')} or a fraction. "
+                    "Write counts without a dot between thousands."
+                )
+        elif grouped := _GROUPED.fullmatch(text):
+            text = text if text.startswith("0,") else text.replace(grouped[1], "")
+        try:
+            count = float(text.replace(",", "."))
+        except ValueError:
+            count = -1
+        if not 0 <= count < float("inf"):
+            raise InputError(
+                f"{record.place}: the count {typed!r} in column {key} is not a number from 0 up."
+            )
+        counts.append(count)
+    return counts
+
+
+def facts_of(records: Sequence[Record], relation: str, count: str | None = None) -> list[Fact]:
+    """One fact per record. `relation` serves a table without that column; `count` names the count column."""
+    keys = list(dict.fromkeys(key for record in records for key in record.values))
+    if records and not is_fact_header(keys):
+        raise InputError(f"{records[0].place}: expected {EXPECTED}, found {some(keys)}.")
+    names = {field: column(keys, field) for field in COLUMNS}
+    names["count"] = count or names["count"]
+    used = set(names.values())
+    facts = []
+    for record, exposure in zip(records, read_counts(records, names["count"]), strict=True):
+        subject = cell(record, names["subject"])
+        own_relation = cell(record, names["relation"]) if names["relation"] else relation
+        templates = _wordings(record, names, subject) if subject else ()
+        if not templates and has_slot(own_relation):
+            templates = (own_relation,)
+        facts.append(
+            Fact(
+                subject=subject,
+                relation=own_relation,
+                object=cell(record, names["object"]),
+                aliases=cells(record, names["aliases"]),
+                subject_aliases=cells(record, names["subject_aliases"]),
+                templates=templates,
+                answers=cells(record, names["answers"]),
+                exposure=exposure,
+                stratum=cell(record, names["stratum"]),
+                extra={
+                    key: cell(record, key)
+                    for key, value in record.values.items()
+                    if key not in used and not isinstance(value, list | dict)
+                },
+                place=record.place,
+            )
+        )
+    return facts
+
+
+def _wordings(record: Record, names: dict[str, str | None], subject: str) -> tuple[str, ...]:
+    if templates := cells(record, names["templates"]):
+        return templates
+    key = names["prompt"]
+    is_list = isinstance(record.values.get(key or ""), list)
+    if prompts := cells(record, key) if is_list else tuple(filter(None, [cell(record, key)])):
+        return tuple(template_of(prompt, subject, record.place) for prompt in prompts)
+    if question := cell(record, names["question"]):
+        return (template_of(f"Q: {question} A:", subject, record.place),)
+    return ()

@@ -1,0 +1,46 @@
+"""One fact, and where its exposure count comes from."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Standing = Literal["exact", "estimated", "proxy", "declared", "unknown"]
+
+
+@dataclass(frozen=True)
+class Fact:
+    """A subject, a relation and the object that completes them.
+
+    Attributes:
+        aliases: Other names of the object. They count as saying it, and are never offered as wrong.
+        templates: Wordings with a `{subject}` and an `{object}` slot.
+        answers: The closed set that the object is chosen from; by default, the relation's objects.
+        exposure: How often the fact is met, in the unit of the set's `ExposureSource`.
+        stratum: "rare", "mid", "common", or a name of the user's own.
+        extra: The file's other columns, as typed.
+        place: Where the fact was read, for messages.
+    """
+
+    subject: str
+    relation: str
+    object: str
+    aliases: tuple[str, ...] = ()
+    subject_aliases: tuple[str, ...] = ()
+    templates: tuple[str, ...] = ()
+    answers: tuple[str, ...] = field(default=(), repr=False)
+    exposure: float | None = None
+    stratum: str = ""
+    extra: dict[str, str] = field(default_factory=dict, hash=False)
+    place: str = field(default="", compare=False, repr=False)
+
+    def describe(self) -> str:
+        name = f"{self.subject[:80]!r} ({self.relation[:80]})"
+        return f"{name}, {self.place}" if self.place else name
+
+
+@dataclass(frozen=True)
+class ExposureSource:
+    """What a set's exposure counts count, and how far they can be trusted."""
+
+    corpus: str = ""
+    unit: str = ""
+    standing: Standing = "unknown"

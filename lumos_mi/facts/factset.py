@@ -1,0 +1,185 @@
+"""A checked, ordered set of facts."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lumos_mi.core.errors import InputError, require_at_least, require_choice, some, warn
+from lumos_mi.core.names import UNKNOWN
+from lumos_mi.facts.fact import ExposureSource, Fact
+from lumos_mi.facts.templates import parse_template
+
+_LISTS = ("aliases", "subject_aliases", "templates")
+
+
+@dataclass(frozen=True, repr=False)
+class FactSet:
+    """Facts, as `load_facts` returns them. Subsets keep their strata and answer sets.
+
+    Attributes:
+        strata_within: What the strata were cut within: "relation", "object" or "global"; "" if not cut.
+        credit: Whose data this is, for the report.
+    """
+
+    facts: tuple[Fact, ...]
+    name: str
+    source: ExposureSource = field(default_factory=ExposureSource)
+    strata_within: str = ""
+    credit: str = ""
+
+    def __len__(self) -> int:
+        return len(self.facts)
+
+    def __iter__(self) -> Iterator[Fact]:
+        return iter(self.facts)
+
+    def __getitem__(self, index: int) -> Fact:
+        return self.facts[index]
+
+    def __repr__(self) -> str:
+        relations = len({fact.relation for fact in self})
+        return f"FactSet({self.name!r}: {len(self)} facts, {relations} relation{'s' * (relations != 1)})"
+
+    def _repr_html_(self) -> str:
+        return (
+            self.to_frame().drop(columns=["answers", "templates"]).to_html(max_rows=10, show_dimensions=True)
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per fact, with the file's other columns last."""
+        rows = []
+        for fact in self:
+            own = {key: value for key, value in vars(fact).items() if key not in ("extra", "place")}
+            rows.append(own | {key: value for key, value in fact.extra.items() if key not in own})
+        return pd.DataFrame(rows).astype({"exposure": float})
+
+    def filter(self, keep: Callable[[Fact], bool] | None = None, **columns: object) -> "FactSet":
+        """The facts that pass `keep` and match every column, as in `filter(relation=["P19", "P20"])`."""
+        frame = self.to_frame()
+        mask = np.array([keep is None or bool(keep(fact)) for fact in self])
+        for column, wanted in columns.items():
+            require_choice("column", column, frame.columns)
+            values = (
+                list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
+            )
+            found = frame[column].isin(values).to_numpy()
+            if absent := set(values) - set(frame[column]):
+                raise InputError(
+                    f"No fact in {self.name} has {column} {some([repr(value) for value in absent])}. "
+                    f"There are: {some(frame[column].unique())}."
+                )
+            mask &= found
+        if not mask.any():
+            raise InputError(f"The filter leaves none of the {len(self)} facts in {self.name}.")
+        return self._take(np.flatnonzero(mask))
+
+    def sample(self, n: int, *, seed: int = 0) -> "FactSet":
+        """A seeded sample of at most n facts that keeps the mix of relations, objects and strata."""
+        require_at_least("The number of facts", n, 1)
+        require_at_least("The seed", seed, 0)
+        if n >= len(self):
+            return self
+        rng = np.random.default_rng(seed)
+        frame = self.to_frame().assign(shuffle=rng.random(len(self)))
+        # Strata in a fresh order for each object, or an even stride could land on one stratum every time.
+        cells = frame.groupby(["relation", "object", "stratum"])["shuffle"].transform("first")
+        order = frame.assign(cell=cells).sort_values(["relation", "object", "cell", "shuffle"]).index
+        stride = ((np.arange(n) + rng.random()) * len(self) / n).astype(int)
+        return self._take(np.sort(order[stride]))
+
+    def _take(self, indices: Iterable[int]) -> "FactSet":
+        return replace(self, facts=tuple(self.facts[index] for index in indices))
+
+
+def to_plain(facts: FactSet) -> dict[str, Any]:
+    """The set in JSON's types, with each answer set written once and referred to by number."""
+    sets: dict[tuple[str, ...], int] = {}
+    numbers: dict[int, int] = {}
+    rows = []
+    for fact in facts:
+        if id(fact.answers) not in numbers:
+            numbers[id(fact.answers)] = sets.setdefault(fact.answers, len(sets))
+        row = vars(fact) | {"answers": numbers[id(fact.answers)]}
+        rows.append({key: value for key, value in row.items() if key != "place"})
+    return vars(facts) | {"facts": rows, "source": asdict(facts.source), "answer_sets": list(sets)}
+
+
+def from_plain(data: dict[str, Any]) -> FactSet:
+    sets = [tuple(answers) for answers in data["answer_sets"]]
+    facts = tuple(
+        Fact(**row | {key: tuple(row[key]) for key in _LISTS} | {"answers": sets[row["answers"]]})
+        for row in data["facts"]
+    )
+    return FactSet(
+        facts, data["name"], ExposureSource(**data["source"]), data["strata_within"], data["credit"]
+    )
+
+
+def checked(facts: Sequence[Fact], name: str) -> list[Fact]:
+    """Check the facts, merge repeats, and give each its templates and answer set in their final form."""
+    if not facts:
+        raise InputError(f"{name} holds no facts.")
+    unique = _merge_repeats([_complete(fact, number) for number, fact in enumerate(facts)])
+    objects: dict[str, dict[str, None]] = defaultdict(dict)
+    claims: dict[tuple[str, str], list[Fact]] = defaultdict(list)
+    for fact in unique:
+        objects[fact.relation][fact.object] = None
+        claims[fact.subject, fact.relation].append(fact)
+    if several := [group for group in claims.values() if len(group) > 1]:
+        named = [
+            " and ".join(f"{fact.object!r} for {fact.describe()}" for fact in group) for group in several
+        ]
+        warn(f"Subjects with more than one answer (all are taken as true): {some(named, 3)}.")
+    sets = {relation: tuple(sorted(names)) for relation, names in objects.items()}
+    return [fact if fact.answers else replace(fact, answers=sets[fact.relation]) for fact in unique]
+
+
+def _complete(fact: Fact, number: int) -> Fact:
+    place = fact.place or f"fact {number}"
+    for key in ("subject", "relation", "object"):
+        value = getattr(fact, key)
+        if not isinstance(value, str) or not value.strip():
+            raise InputError(
+                f"{place}: the {key} is empty." if not value else f"{place}: the {key} must be text."
+            )
+    for key in (*_LISTS, "answers"):
+        if isinstance(getattr(fact, key), str):
+            raise InputError(f"{place}: {key} must be a list of texts, not one text.")
+    if fact.exposure is not None and not 0 <= fact.exposure < np.inf:
+        raise InputError(f"{place}: the count must be a number from 0 up, not {fact.exposure}.")
+    answers = tuple(fact.answers)
+    return replace(
+        fact,
+        aliases=tuple(dict.fromkeys(alias for alias in fact.aliases if alias != fact.object)),
+        subject_aliases=tuple(fact.subject_aliases),
+        templates=tuple(dict.fromkeys(parse_template(template, place) for template in fact.templates)),
+        answers=answers if not answers or fact.object in answers else (*answers, fact.object),
+        stratum=fact.stratum or UNKNOWN,
+        place=place,
+    )
+
+
+def _merge_repeats(facts: Sequence[Fact]) -> list[Fact]:
+    """One fact per subject, relation and object. A repeat in other words adds its wordings."""
+    kept: dict[tuple[str, str, str], Fact] = {}
+    repeats = []
+    for fact in facts:
+        key = (fact.subject, fact.relation, fact.object)
+        first = kept.setdefault(key, fact)
+        if first is fact:
+            continue
+        if set(fact.templates) <= set(first.templates) or fact.exposure not in (None, first.exposure):
+            repeats.append(f"{fact.describe()} repeats {first.place}")
+        merged: dict[str, Any] = {
+            name: tuple(dict.fromkeys(getattr(first, name) + getattr(fact, name))) for name in _LISTS
+        }
+        kept[key] = replace(
+            first, **merged, exposure=fact.exposure if first.exposure is None else first.exposure
+        )
+    if repeats:
+        warn(f"Duplicate facts are counted once, with the first count given: {some(repeats, 3)}.")
+    return list(kept.values())

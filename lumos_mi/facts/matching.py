@@ -1,0 +1,68 @@
+"""Does a continuation say the answer?"""
+
+import re
+import unicodedata
+from bisect import bisect_left
+from functools import lru_cache
+
+from lumos_mi.core.text import fold
+from lumos_mi.facts.fact import Fact
+
+_ARTICLE = re.compile(r"^(?:the|an|a) (?=\S)")
+
+
+def name_key(name: str) -> str:
+    """A name without case, accents or a leading article."""
+    return _ARTICLE.sub("", fold(name))
+
+
+def true_names(fact: Fact) -> set[str]:
+    return {name_key(name) for name in (fact.object, *fact.aliases)} - {""}
+
+
+@lru_cache(maxsize=256)
+def _sorted_keys(answers: tuple[str, ...]) -> list[str]:
+    return sorted(name_key(answer) for answer in answers)
+
+
+def _begins_with(text: str, name: str) -> bool:
+    if not text.startswith(name):
+        return False
+    rest = text[len(name) :]
+    # Chinese and Japanese put no spaces between words.
+    if not rest or "\u3040" <= name[-1] <= "\u9fff":
+        return True
+    same_number = name[-1].isdigit() and re.match(r"[.,]\d", rest)
+    return not (rest[0].isalnum() or unicodedata.category(rest[0]).startswith("M") or same_number)
+
+
+class AnswerMatcher:
+    """Judges continuations of one fact's prompt."""
+
+    def __init__(self, fact: Fact) -> None:
+        self._names = true_names(fact)
+        keys = _sorted_keys(fact.answers)
+        # Wrong answers that begin with the right one, as "Guinea-Bissau" does with "Guinea".
+        self._rivals = {
+            key
+            for name in self._names
+            for key in keys[bisect_left(keys, name) : bisect_left(keys, name + "\U0010ffff")]
+        } - self._names
+
+    def says(self, continuation: str) -> bool:
+        """Whether it begins with the answer or an alias, up to a word boundary."""
+        texts = {fold(continuation), name_key(continuation)}
+        begun = [name for name in self._names | self._rivals if any(_begins_with(t, name) for t in texts)]
+        return bool(begun) and max(begun, key=len) in self._names
+
+    def settled(self, continuation: str) -> bool:
+        """Whether no further token can change the verdict."""
+        # A character may take several tokens, and decodes as U+FFFD until it is whole.
+        text = fold(continuation.rstrip("\ufffd"))
+        if any(article.startswith(text) for article in ("the", "an")):
+            return False
+        openings = {text, name_key(text)}
+        openings |= {opening[:-1] for opening in openings if re.search(r"\d[.,]$", opening)}
+        return not any(
+            name.startswith(opening) for name in self._names | self._rivals for opening in openings
+        )

@@ -1,0 +1,120 @@
+"""Fact sets in their published layouts: BEAR, LRE, LAMA, ParaRel, CounterFact and known_1000.
+
+PopQA is an ordinary table, which `columns` reads.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lumos_mi.core.errors import InputError
+from lumos_mi.facts.columns import cell, cells, facts_of
+from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.records import Record, read_json, record_of
+from lumos_mi.facts.templates import parse_template, template_of
+
+BEAR_METADATA = "metadata_relations.json"
+LAMA_RELATIONS = "relations.jsonl"
+_PATTERN_FOLDERS = ("patterns", "pattern_data/graphs_json", "graphs_json")
+_FACT_FOLDERS = ("facts", "trex_lms_vocab", "TREx")
+
+
+def fact_folder(folder: Path) -> Path:
+    """Where LAMA and ParaRel keep their facts, or the folder itself."""
+    return next((folder / name for name in _FACT_FOLDERS if (folder / name).is_dir()), folder)
+
+
+def is_lre(document: Any) -> bool:
+    return isinstance(document, dict) and "samples" in document and "prompt_templates" in document
+
+
+def read_lre(document: dict[str, Any], path: Path) -> list[Fact]:
+    header = record_of(document, str(path))
+    templates = cells(header, "prompt_templates") + cells(header, "prompt_templates_zs")
+    if not isinstance(document["samples"], list):
+        raise InputError(f"{path}: samples must be a list.")
+    records = [record_of(item, f"{path}, sample {n}") for n, item in enumerate(document["samples"], 1)]
+    return [
+        replace(fact, subject=_unescape(fact.subject), object=_unescape(fact.object), templates=templates)
+        for fact in facts_of(records, cell(header, "name") or path.stem)
+    ]
+
+
+def _unescape(text: str) -> str:
+    """Some LRE files escape their accents twice."""
+    return re.sub(r"\\u((?![dD][89a-fA-F])[0-9a-fA-F]{4})", lambda found: chr(int(found[1], 16)), text)
+
+
+def flatten(record: Record) -> Record:
+    """A CounterFact or known_1000 record as an ordinary row; any other record as it is."""
+    values = record.values
+    if "requested_rewrite" in values:
+        rewrite = record_of(values["requested_rewrite"], record.place)
+        # The true object, not the counterfactual that the benchmark edits in.
+        target = record_of(rewrite.values.get("target_true"), f"{record.place}, target_true")
+        row = {
+            "subject": cell(rewrite, "subject"),
+            "relation": cell(rewrite, "relation_id"),
+            "object": cell(target, "str"),
+            "template": [cell(rewrite, "prompt")],
+            "case_id": values.get("case_id"),
+        }
+        return Record(row, record.place)
+    if "known_id" in values and "prompt" in values:
+        # The prompt, unlike the template, runs right up to the object.
+        template, subject, prompt = (cell(record, key) for key in ("template", "subject", "prompt"))
+        opening = template.replace("{}", subject)
+        whole = (
+            template + prompt[len(opening) :]
+            if template and prompt.startswith(opening)
+            else template_of(prompt, subject, record.place)
+        )
+        return Record(values | {"template": [whole]}, record.place)
+    return record
+
+
+def with_companions(facts: Sequence[Fact], path: Path) -> list[Fact]:
+    """Add the templates and answers that BEAR, ParaRel and LAMA keep in files beside a relation's own."""
+    templates, answers = _bear(path) or (_pararel(path) or _lama(path), ())
+    return [
+        replace(fact, templates=fact.templates or templates, answers=fact.answers or answers)
+        for fact in facts
+    ]
+
+
+def _bear(path: Path) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
+    metadata = path.with_name(BEAR_METADATA)
+    documents = read_json(metadata) if metadata.is_file() else []
+    if not documents or not isinstance(documents[0][0], dict) or path.stem not in documents[0][0]:
+        return None
+    entry = record_of(documents[0][0][path.stem], f"{metadata}, {path.stem}")
+    # BEAR capitalises each statement.
+    templates = (
+        re.sub(r"^\{\w+\}", lambda slot: slot[0].title(), parse_template(template, entry.place))
+        for template in cells(entry, "templates")
+    )
+    return tuple(templates), cells(entry, "answer_space_labels")
+
+
+def _rows(path: Path) -> list[Record]:
+    return (
+        [record_of(value, f"{path}, line {line}") for value, line in read_json(path)]
+        if path.is_file()
+        else []
+    )
+
+
+def _pararel(path: Path) -> tuple[str, ...]:
+    rows = [
+        row for name in _PATTERN_FOLDERS for row in _rows(path.absolute().parent.parent / name / path.name)
+    ]
+    return tuple(parse_template(cell(row, "pattern"), row.place) for row in rows)
+
+
+def _lama(path: Path) -> tuple[str, ...]:
+    rows = [row for folder in path.absolute().parents[:2] for row in _rows(folder / LAMA_RELATIONS)]
+    return tuple(
+        parse_template(cell(row, "template"), row.place) for row in rows if cell(row, "relation") == path.stem
+    )

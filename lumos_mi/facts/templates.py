@@ -1,0 +1,110 @@
+"""Wordings: reading the common slot styles, and filling them without ever formatting user text."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from lumos_mi.core.errors import InputError
+
+Span = tuple[int, int]
+
+_SLOT = re.compile(r"(\{(?:[Ss]ubject|[Oo]bject)\})")
+_STYLES = {
+    "{subject}": re.compile(r"\[X\]|\{(?:s|x|X|0|subj|SUBJECT)\}|<subject>"),
+    "{object}": re.compile(r"\[Y\]|\[MASK\]|<mask>|\{(?:o|y|Y|1|obj|answer|OBJECT)\}|<object>"),
+}
+_CLOSING = " \t\r\n.!?\"')]\u3002\u201d\u2019"
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A filled template, with half-open character spans.
+
+    Attributes:
+        subject: The subject's last mention before the object, or its first where the object comes first.
+        end: Where the statement ends, closing punctuation aside.
+    """
+
+    text: str
+    subject: Span
+    object: Span
+    end: int
+
+    @property
+    def prompt(self) -> str:
+        """The text before the object. Empty where the object comes first, since nothing then asks for it."""
+        return self.text[: self.object[0]].rstrip(" ") if self.subject < self.object else ""
+
+    @property
+    def ends_in_object(self) -> bool:
+        return self.end == self.object[1]
+
+
+def has_slot(text: str) -> bool:
+    return bool("{}" in text or _SLOT.search(text) or _STYLES["{subject}"].search(text))
+
+
+@lru_cache(maxsize=4096)
+def _canonical(template: str) -> str:
+    text = template.strip()
+    for slot, style in _STYLES.items():
+        text = style.sub(slot, text)
+    for slot in _STYLES:
+        if slot not in text.lower():
+            text = text.replace("{}", slot, 1)
+    if "{object}" not in text.lower():
+        text += " {object}"
+    # LAMA's patterns are tokenised for BERT; "Paris ." is not how a decoder has seen sentences end.
+    return re.sub(r" +\.$", ".", text)
+
+
+def parse_template(template: str, place: str) -> str:
+    """The template with `{subject}` and `{object}` slots. Without an object slot, the object goes last."""
+    text = _canonical(template)
+    slots = [slot.lower() for slot in _SLOT.findall(text)]
+    if "{subject}" not in slots:
+        raise InputError(
+            f"{place}: the template {template!r} has no slot for the subject. "
+            "Mark it with {subject}, [X] or {}."
+        )
+    if slots.count("{object}") > 1:
+        raise InputError(f"{place}: the template {template!r} has two object slots, so it shows the answer.")
+    return text
+
+
+def template_of(prompt: str, subject: str, place: str) -> str:
+    """Turn a prompt that spells out its subject into a template."""
+    mention = re.compile(rf"(?<!\w){re.escape(subject)}(?!\w)")
+    if mention.search(prompt):
+        return parse_template(mention.sub("{subject}", prompt), place)
+    if has_slot(prompt):
+        return parse_template(prompt, place)
+    raise InputError(f"{place}: {prompt!r} holds neither its subject {subject!r} nor a {{subject}} slot.")
+
+
+def subject_comes_first(template: str) -> bool:
+    return _SLOT.findall(template)[0].lower() == "{subject}"
+
+
+def fill(template: str, subject: str, answer: str) -> Statement:
+    """Fill a parsed template. `{Subject}` and `{Object}` capitalise the first letter."""
+    text = ""
+    subjects, target = [], (0, 0)
+    for index, piece in enumerate(_SLOT.split(template)):
+        if index % 2 == 0:
+            text += piece
+            continue
+        is_subject = piece.lower() == "{subject}"
+        value = subject if is_subject else answer
+        if piece[1].isupper():
+            value = value[:1].upper() + value[1:]
+        span = (len(text), len(text) + len(value))
+        text += value
+        if is_subject:
+            subjects.append(span)
+        else:
+            target = span
+    end = max(len(text.rstrip(_CLOSING)), target[1], subjects[-1][1])
+    return Statement(
+        text, max((span for span in subjects if span < target), default=subjects[0]), target, end
+    )

@@ -1,0 +1,142 @@
+"""Trials: each fact in each wording, with its fold and the answers it is tested against."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Int
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from lumos_mi.core.errors import InputError, require_at_least, some
+from lumos_mi.core.folds import assign_folds, codes
+from lumos_mi.core.text import fold
+from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.options import WrongAnswers, draw_options
+from lumos_mi.facts.templates import fill, subject_comes_first
+
+FOLDS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Trials:
+    """What is asked of the model.
+
+    Attributes:
+        rows: One per fact and wording: `fact`, `wording`, `template`, `prompt`, `group`, `fold`, `options`
+            (how many it has) and `full_set` (whether its candidates are the whole answer set).
+        names: Every answer's text.
+        candidates: Indices into `names`, padded with -1. Column 0 is the true object, and the first
+            `options` columns are the row's options.
+    """
+
+    facts: FactSet
+    rows: pd.DataFrame
+    names: tuple[str, ...]
+    candidates: Int[np.ndarray, "row candidate"]
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        """The rows, beside their facts' columns."""
+        facts = self.facts.to_frame().drop(columns=["templates", "answers", *self.rows], errors="ignore")
+        return pd.concat([self.rows, facts.iloc[self.rows["fact"]].reset_index(drop=True)], axis=1)
+
+    @property
+    def n_options(self) -> int:
+        return int(self.rows["options"].max())
+
+    @property
+    def is_option(self) -> Bool[np.ndarray, "row candidate"]:
+        return np.arange(self.candidates.shape[1]) < self.rows["options"].to_numpy()[:, None]
+
+    @property
+    def testable(self) -> Bool[np.ndarray, "row"]:
+        """Rows with a wrong option. A relation with a single object has none."""
+        return self.rows["options"].to_numpy() > 1
+
+    def answers(self, row: int) -> list[str]:
+        return [self.names[index] for index in self.candidates[row] if index >= 0]
+
+
+def subject_groups(facts: FactSet) -> Int[np.ndarray, "fact"]:
+    """Join facts that share a subject or one of its names, or that link the same pair of entities."""
+    links: list[tuple[int, Hashable]] = []
+    for index, fact in enumerate(facts):
+        links.append((index, fold(fact.subject)))
+        links.append((index, frozenset((fold(fact.subject), fold(fact.object)))))
+    subjects = {key for _, key in links}
+    for index, fact in enumerate(facts):
+        links += [(index, name) for name in map(fold, fact.subject_aliases) if name in subjects]
+    keys = codes([key for _, key in links]) + len(facts)
+    size = keys.max() + 1
+    graph = coo_array((np.ones(len(links)), ([index for index, _ in links], keys)), shape=(size, size))
+    return codes(connected_components(graph, directed=False)[1][: len(facts)])
+
+
+def chosen_templates(fact: Fact, wordings: int) -> list[str]:
+    """The first few wordings, those that can be prompts before those that open with the object."""
+    return sorted(fact.templates, key=lambda template: not subject_comes_first(template))[:wordings]
+
+
+def require_templates(facts: FactSet) -> None:
+    if bare := [fact.describe() for fact in facts if not fact.templates]:
+        raise InputError(
+            f"{len(bare)} facts have no wording to ask them in: {some(bare, 2)}. Fill a template column, "
+            'or give one for all, such as --template "The capital of {subject} is {object}".'
+        )
+
+
+def make_trials(
+    facts: FactSet, *, wordings: int = 1, options: int = 4, max_answers: int | None = None, seed: int = 0
+) -> Trials:
+    """Assign folds, and then options.
+
+    With `max_answers`, rows get further candidates to score: the whole answer set if it is no larger, and
+    otherwise a few objects of other folds, from which the training folds learn those objects' priors.
+    """
+    require_at_least("wordings", wordings, 1)
+    require_at_least("options", options, 2)
+    require_at_least("The seed", seed, 0)
+    require_templates(facts)
+    groups = subject_groups(facts)
+    balance = [codes([(fact.relation, fact.object) for fact in facts]), codes([f.relation for f in facts])]
+    folds = assign_folds(groups, balance, FOLDS, seed)
+    wrong = WrongAnswers(facts.facts)
+    drawn = draw_options(facts.facts, folds, options, wrong, seed)
+    visitors = _visitors(facts, folds, drawn, options) if max_answers is not None else {}
+
+    names: dict[str, int] = {}
+    rows, candidates = [], []
+    for index, (fact, chosen) in enumerate(zip(facts, drawn, strict=True)):
+        full = len(fact.answers) <= max(max_answers or 0, options)
+        further = wrong.among(fact, fact.answers if full else visitors.get(index, []), besides=chosen)
+        listed = [names.setdefault(name, len(names)) for name in chosen + further]
+        for wording, template in enumerate(chosen_templates(fact, wordings)):
+            prompt = fill(template, fact.subject, fact.object).prompt
+            rows.append((index, wording, template, prompt, groups[index], folds[index], len(chosen), full))
+            candidates.append(listed)
+    table = np.full((len(rows), max(map(len, candidates))), -1)
+    for row, listed in enumerate(candidates):
+        table[row, : len(listed)] = listed
+    columns = ["fact", "wording", "template", "prompt", "group", "fold", "options", "full_set"]
+    return Trials(facts, pd.DataFrame(rows, columns=columns), tuple(names), table)
+
+
+def _visitors(
+    facts: FactSet, folds: Int[np.ndarray, "fact"], options: list[list[str]], count: int
+) -> dict[int, list[str]]:
+    """For each fact, the options of one fact of its relation in the next fold."""
+    cells: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, fact in enumerate(facts):
+        cells[fact.relation][folds[index]].append(index)
+    visitors: dict[int, list[str]] = defaultdict(list)
+    for by_fold in cells.values():
+        members = list(by_fold.values())
+        for hosts, guests in zip(members, members[1:] + members[:1], strict=True):
+            for turn, guest in enumerate(guests):
+                visitors[hosts[turn % len(hosts)]] += options[guest]
+    return {index: names[: 3 * count] for index, names in visitors.items()}
