@@ -1,0 +1,1 @@
+"""Three ways to run rows, read sites and apply writes."""

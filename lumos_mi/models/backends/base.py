@@ -1,0 +1,90 @@
+"""The interface that the three backends share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from lumos_mi.models.families import Family, missing_sites
+from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
+from lumos_mi.models.packing import Batch
+from lumos_mi.models.taps import Taps
+
+
+class Backend(ABC):
+    """Runs a batch, and visits its taps on the way.
+
+    Attributes:
+        hf: The transformers model that holds the weights.
+        missing: Sites that the model lacks, with the reason.
+    """
+
+    name: str
+
+    def __init__(self, hf: Any) -> None:
+        self.hf = hf
+        self.config = hf.config.get_text_config()
+        self.missing = missing_sites(self.config)
+
+    @abstractmethod
+    def forward(self, batch: Batch, taps: Taps) -> None:
+        """Run as far as the taps' last stop."""
+
+    @abstractmethod
+    def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
+        """Logits from residual states, through the final norm."""
+
+    def plain_logits(self, ids: Int[Tensor, "1 token"]) -> Float[Tensor, "token vocab"]:
+        """The model's own forward pass, to check the rest against."""
+        return self.hf(input_ids=ids.to(self.device), use_cache=False).logits[0]
+
+    def can_pack(self, depth: int) -> bool:
+        """Whether `forward` takes trees whose rows are up to `depth` tokens long."""
+        return False
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go. Offloaded weights are on no device until their module runs."""
+        device = self.hf.get_input_embeddings().weight.device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.hf.get_input_embeddings().weight.dtype
+
+    def has_user_hooks(self) -> bool:
+        """Whether someone else's hooks may change the run. transformers' own only record outputs."""
+        tables = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+        tables += [table for m in self.hf.modules() for table in (m._forward_hooks, m._forward_pre_hooks)]
+        owners = (getattr(hook, "__module__", None) or "" for table in tables for hook in table.values())
+        return any(owner.split(".")[0] != "transformers" for owner in owners)
+
+    def weights(self) -> dict[str, Any]:
+        """What identifies the weights now."""
+        return {"fingerprint": fingerprint(parameter_hashes(self.hf)), "processed": False}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Evaluation mode without gradients. Each module gets its own mode back."""
+        training = [module for module in self.hf.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+
+def table_unembed(hf: Any, family: Family, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
+    """Call the modules rather than index their weights, which may be offloaded."""
+    for path in family.readout:
+        parent, _, name = path.rpartition(".")
+        if (module := getattr(hf.get_submodule(parent), name)) is not None:
+            states = module(states)
+    return hf.get_output_embeddings()(states)

@@ -1,0 +1,92 @@
+"""The transformers modules themselves, on prefix trees, through ordinary hooks."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from lumos_mi.models.backends.base import Backend, table_unembed
+from lumos_mi.models.families import INPUT_SITES, family_of
+from lumos_mi.models.kernels import fast_linear
+from lumos_mi.models.packing import Batch
+from lumos_mi.models.taps import Place, Taps
+
+
+class _Finished(Exception):
+    """Raised from the last hook, to skip the layers that nothing needs."""
+
+
+class NativeBackend(Backend):
+    name = "native"
+
+    def __init__(self, hf: Any) -> None:
+        super().__init__(hf)
+        self.family = family_of(self.config)
+        self.packing_trusted = True
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        return self.hf.get_submodule(self.family.blocks)
+
+    def can_pack(self, depth: int) -> bool:
+        # Our mask would override a sliding window, and users' hooks expect one sequence per text.
+        window = getattr(self.config, "sliding_window", None)
+        return (
+            self.packing_trusted
+            and self.config._attn_implementation in ("eager", "sdpa")
+            and (window is None or depth <= window)
+            and not self.has_user_hooks()
+        )
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running(), fast_linear(self.device):
+            yield
+
+    def mask(self, sees: Bool[np.ndarray, "node key"]) -> Float[Tensor, "1 1 node key"]:
+        """An additive mask. Eager attention misreads a boolean one, and Pythia outgrows a finite constant."""
+        mask = torch.zeros((1, 1, *sees.shape), dtype=self.dtype, device=self.device)
+        return mask.masked_fill_(torch.from_numpy(~sees).to(self.device), torch.finfo(self.dtype).min)
+
+    def forward(self, batch: Batch, taps: Taps, cache: Any = None) -> None:
+        inputs: dict[str, Any] = {"input_ids": torch.from_numpy(batch.ids).to(self.device)}
+        if batch.sees is not None:
+            inputs["attention_mask"] = self.mask(batch.sees)
+            inputs["position_ids"] = torch.from_numpy(batch.depth)[None].to(self.device)
+        with self.hooked(taps, last=taps.stops()[-1]), suppress(_Finished):
+            self.hf(**inputs, past_key_values=cache, use_cache=cache is not None)
+
+    def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
+        return table_unembed(self.hf, self.family, states.to(self.device, self.dtype))
+
+    @contextmanager
+    def hooked(self, taps: Taps, last: Place | None = None) -> Iterator[None]:
+        """Attach the taps. Only these hooks are removed afterwards, however the block ends."""
+
+        def visit(place: Place, tensor: Tensor) -> Tensor:
+            tensor = taps.visit(*place, tensor)
+            if place == last:
+                raise _Finished
+            return tensor
+
+        def before(place: Place, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            return visit(place, args[0]), *args[1:]
+
+        def after(place: Place, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+            return (
+                (visit(place, output[0]), *output[1:]) if isinstance(output, tuple) else visit(place, output)
+            )
+
+        with ExitStack() as hooks:
+            for layer, site in taps.stops():
+                module = self.hf.get_submodule(self.family.path(site, layer))
+                if site in INPUT_SITES:
+                    hooks.enter_context(module.register_forward_pre_hook(partial(before, (layer, site))))
+                else:
+                    hooks.enter_context(module.register_forward_hook(partial(after, (layer, site))))
+            yield

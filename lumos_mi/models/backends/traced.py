@@ -1,0 +1,57 @@
+"""nnsight, through its traces."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lumos_mi.models.backends.base import Backend, table_unembed
+from lumos_mi.models.families import INPUT_SITES, family_of
+from lumos_mi.models.packing import Batch
+from lumos_mi.models.taps import Taps
+
+
+def build_envoy(hf: Any) -> Any:
+    """The bare wrapper, which neither moves the model nor touches a tokenizer."""
+    # Importing nnsight patches torch and every Python object, so only those who ask for it get that.
+    from nnsight import NNsight
+
+    return NNsight(hf)
+
+
+class TracedBackend(Backend):
+    name = "nnsight"
+
+    def __init__(self, envoy: Any) -> None:
+        if not getattr(envoy, "dispatched", True):
+            envoy.dispatch()
+        super().__init__(envoy._module)
+        self.envoy = envoy
+        self.family = family_of(self.config)
+
+    def forward(self, batch: Batch, taps: Taps) -> None:
+        ids = torch.from_numpy(batch.ids).to(self.device)
+        steps = [
+            (layer, site, self._module(layer, site), site in INPUT_SITES) for layer, site in taps.stops()
+        ]
+        with self.envoy.trace(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False) as tracer:
+            for layer, site, module, is_input in steps:
+                if is_input:
+                    module.input = taps.visit(layer, site, module.input)
+                elif isinstance(module.output, tuple):
+                    module.output = (taps.visit(layer, site, module.output[0]), *module.output[1:])
+                else:
+                    module.output = taps.visit(layer, site, module.output)
+            tracer.stop()
+
+    def _module(self, layer: int, site: str) -> Any:
+        block = attrgetter(self.family.blocks)(self.envoy)[layer]
+        return block if site.startswith("resid") else attrgetter(getattr(self.family, site))(block)
+
+    def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
+        return table_unembed(self.hf, self.family, states.to(self.device, self.dtype))
+
+    def has_user_hooks(self) -> bool:
+        return bool(self.envoy._edits) or super().has_user_hooks()

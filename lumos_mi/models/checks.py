@@ -1,0 +1,69 @@
+"""Checks, made on loading, that the model behaves as the family table and the packer assume."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lumos_mi.core.errors import ModelError, warn
+from lumos_mi.models.backends.native import NativeBackend
+from lumos_mi.models.engine import Engine
+from lumos_mi.models.passes import Read, points
+from lumos_mi.models.tokens import Row
+
+_PARTS = ("resid_pre", "attn_out", "mlp_out")
+
+
+def check_tokenizer(tokenizer: Any, config: Any) -> None:
+    if len(tokenizer) > config.vocab_size:
+        raise ModelError(
+            f"The tokenizer has {len(tokenizer)} tokens and the model only {config.vocab_size}. "
+            "Pass the model's own as tokenizer=."
+        )
+    is_olmo2 = config.model_type == "olmo2" and tokenizer.convert_tokens_to_ids("<|endoftext|>") == 100257
+    if is_olmo2 and (ids := tokenizer.encode("2023", add_special_tokens=False)) != [2366, 18]:
+        raise ModelError(
+            f"This tokenizer splits '2023' as {ids}, where OLMo 2 was trained on [2366, 18]. It was loaded or "
+            "saved with GPT-2's splitting rules. Pass the original model's name as tokenizer=."
+        )
+
+
+def check_model(engine: Engine, ids: list[int]) -> None:
+    """Compare the engine with the model's own forward pass, on two rows that share their opening."""
+    backend = engine.backend
+    if backend.has_user_hooks():
+        return
+    other = ids[:2] + ids[:1:-1]
+    rows = [Row(tuple(row), "the check made on loading", (), len(row)) for row in (ids, other)]
+    at = points((row, position) for row in range(2) for position in range(len(ids)))
+    sites = ["resid_post", *(() if "attn_out" in backend.missing else _PARTS)]
+    reads = [Read(site, range(engine.n_layers), at) for site in sites]
+    tolerance = 0.01 if backend.dtype.itemsize >= 4 else 0.5
+    with backend.running():
+        plain = torch.cat([backend.plain_logits(torch.tensor([row.ids])) for row in rows]).float().cpu()
+
+    def agrees() -> tuple[bool, list[Tensor]]:
+        states = engine.run(rows, reads).states
+        with backend.running():
+            logits = backend.unembed(states[0][:, -1]).float().cpu()
+        error = (logits - plain).std(-1)
+        return bool((error <= tolerance * plain.std(-1) + 1e-6).all()), states
+
+    same, states = agrees()
+    if not same and isinstance(backend, NativeBackend) and backend.can_pack(len(ids)):
+        backend.packing_trusted = False
+        same, states = agrees()
+        if same:
+            warn(
+                "Packed rows did not match plain ones on this model, so it will run unpacked, which is slower."
+            )
+    if not same:
+        raise ModelError(
+            f"The last layer's states do not unembed to this {backend.config.model_type} model's own logits on "
+            f"the {backend.name} backend, so its scores would be wrong. The architecture is not supported."
+        )
+    post, *parts = states
+    if parts and ((sum(parts) - post).norm(dim=-1) > tolerance * post.norm(dim=-1) + 1e-6).any():
+        reason = "resid_pre + attn_out + mlp_out does not add up to resid_post on it"
+        backend.missing |= dict.fromkeys(("attn_out", "resid_mid", "mlp_out"), reason)
+        warn(f"Only resid_pre, resid_post and z can be used on this model: {reason}.")

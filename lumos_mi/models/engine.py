@@ -1,0 +1,169 @@
+"""The engine: rows, reads and writes in; states and log-probabilities out; each piece of work done once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from lumos_mi.core.errors import ModelError, require_choice
+from lumos_mi.core.names import SITES
+from lumos_mi.core.progress import track
+from lumos_mi.models.backends.base import Backend
+from lumos_mi.models.packing import Batch, stacks, trees
+from lumos_mi.models.passes import Points, Read, Targets, Write, points
+from lumos_mi.models.taps import Taps
+from lumos_mi.models.tokens import Row
+
+# Attention over a tree is quadratic in its nodes, while small matrix products run slowly.
+_CPU_NODES = 320
+_ACCELERATOR_NODES = 2048
+_STACKED_TOKENS = 1024
+UNEMBED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """One tensor per read, and one log-probability per target, on the CPU in fp32 or better."""
+
+    states: list[Float[Tensor, "point layer width"]]
+    logprobs: Float[Tensor, "target"]
+
+
+class Engine:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        config = backend.config
+        self.n_layers: int = config.num_hidden_layers
+        self.d_model: int = config.hidden_size
+        self.n_heads: int = config.num_attention_heads
+        self.d_head: int = getattr(config, "head_dim", None) or self.d_model // self.n_heads
+        self.last_place = (self.n_layers - 1, "resid_post")
+
+    @property
+    def node_cap(self) -> int:
+        return _CPU_NODES if self.backend.device.type == "cpu" else _ACCELERATOR_NODES
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.backend.dtype, torch.float32)
+
+    def width(self, site: str) -> int:
+        """The size of one state. Raises if the model has no such site."""
+        require_choice("site", site, SITES)
+        if site in self.backend.missing:
+            raise ModelError(f"This model has no {site}: {self.backend.missing[site]}.")
+        return self.n_heads * self.d_head if site == "z" else self.d_model
+
+    def run(
+        self,
+        rows: Sequence[Row],
+        reads: Sequence[Read] = (),
+        targets: Targets | None = None,
+        writes: Sequence[Write] = (),
+        *,
+        label: str | None = None,
+    ) -> Outputs:
+        """Run the rows. With a `label`, a long run shows progress."""
+        targets = targets or Targets(points([]), np.zeros(0, dtype=int))
+        states = [
+            torch.empty((len(read.at), len(read.layers), self.width(read.site)), dtype=self.result_dtype)
+            for read in reads
+        ]
+        logprobs = torch.empty(len(targets.at), dtype=self.result_dtype)
+        batches = self.batches(rows, np.concatenate([targets.at, *(read.at for read in reads)]), writes)
+        with self.backend.running():
+            for batch in track(batches, label, unit="batch") if label else batches:
+                taps = taps_for(batch, writes)
+                located = [batch.locate(read.at) for read in reads]
+                for read, (_, slots) in zip(reads, located, strict=True):
+                    for layer in read.layers if len(slots) else ():
+                        taps.wanted[layer, read.site].append(slots)
+                scored, slots = batch.locate(targets.at)
+                distinct, inverse = np.unique(slots, return_inverse=True)
+                if len(scored):
+                    taps.wanted[self.last_place].append(distinct)
+
+                self.backend.forward(batch, taps)
+
+                for read, (chosen, _), out in zip(reads, located, states, strict=True):
+                    if len(chosen):
+                        found = torch.stack([taps.found[layer, read.site].pop(0) for layer in read.layers], 1)
+                        self._require_finite(found, rows, read, chosen)
+                        out[chosen] = found.to("cpu", out.dtype)
+                if len(scored):
+                    final = taps.found[self.last_place].pop()
+                    logprobs[scored] = self.logprobs(final, inverse, targets.tokens[scored])
+        if len(bad := np.flatnonzero(~logprobs.isfinite().numpy())):
+            raise self.not_finite("log-probabilities", rows[targets.at[bad[0], 0]])
+        return Outputs(states, logprobs)
+
+    def batches(self, rows: Sequence[Row], needed: Points, writes: Sequence[Write]) -> Iterator[Batch]:
+        """Batches that reach every needed point. Trees drop whatever comes after a row's last one."""
+        lengths = np.zeros(len(rows), dtype=int)
+        np.maximum.at(lengths, needed[:, 0], needed[:, 1] + 1)
+        if self.backend.can_pack(int(lengths.max())):
+            return trees([row.ids[:n] for row, n in zip(rows, lengths, strict=True)], writes, self.node_cap)
+        return stacks([row.ids if n else () for row, n in zip(rows, lengths, strict=True)], _STACKED_TOKENS)
+
+    def logprobs(
+        self,
+        states: Float[Tensor, "n d_model"],
+        which: Int[np.ndarray, "target"],
+        tokens: Int[np.ndarray, "target"],
+    ) -> Float[Tensor, "target"]:
+        """The log-probability of each token after `states[which]`. Call it while the backend is running."""
+        found = torch.empty(len(tokens), dtype=self.result_dtype)
+        for start in range(0, len(states), UNEMBED_ROWS):
+            logits = self.backend.unembed(states[start : start + UNEMBED_ROWS])
+            chosen = np.flatnonzero((which >= start) & (which < start + UNEMBED_ROWS))
+            found[chosen] = logits.log_softmax(-1, dtype=found.dtype)[
+                which[chosen] - start, tokens[chosen]
+            ].cpu()
+        return found
+
+    def _require_finite(
+        self,
+        found: Float[Tensor, "n layer width"],
+        rows: Sequence[Row],
+        read: Read,
+        chosen: Int[np.ndarray, "n"],
+    ) -> None:
+        if len(bad := (~found.sum(-1, dtype=self.result_dtype).isfinite()).T.nonzero()):
+            layer, point = bad[0].tolist()
+            raise self.not_finite(
+                f"{read.site} at layer {read.layers[layer]}", rows[read.at[chosen[point], 0]]
+            )
+
+    def not_finite(self, what: str, row: Row) -> ModelError:
+        advice = (
+            "float16 overflows on some models: load it with dtype float32 or bfloat16."
+            if self.backend.dtype == torch.float16
+            else "Check the weights, and any edits, for NaN or infinity."
+        )
+        return ModelError(
+            f"The model gave non-finite {what} for row {row.source}, {row.text[:80]!r}. {advice}"
+        )
+
+
+def taps_for(batch: Batch, writes: Sequence[Write]) -> Taps:
+    taps = Taps()
+    for write in writes:
+        chosen, slots = batch.locate(write.at)
+        if len(chosen):
+            taps.changes[write.layer, write.site].append(write.change(chosen, slots))
+    return taps
+
+
+def answer_targets(rows: Sequence[Row], first: int = 0) -> Targets:
+    """Every token after each row's prompt. `first` is the number of the first of these rows in the run."""
+    at = points(
+        (first + i, p - 1) for i, row in enumerate(rows) for p in range(row.prompt_length, len(row.ids))
+    )
+    return Targets(at, np.array([token for row in rows for token in row.ids[row.prompt_length :]], dtype=int))
+
+
+def row_sums(logprobs: Float[Tensor, "target"], targets: Targets, count: int) -> Float[Tensor, "row"]:
+    return logprobs.new_zeros(count).index_add_(0, torch.from_numpy(targets.at[:, 0]), logprobs)

@@ -1,0 +1,35 @@
+"""Hashes of the weights as they are now, since a name or revision does not settle what they are."""
+
+import torch
+import xxhash
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+
+from lumos_mi.core.files import digest
+
+
+def tensor_hash(tensor: Tensor) -> str:
+    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return xxhash.xxh3_128_hexdigest(data.data) + f":{tensor.dtype}:{list(tensor.shape)}"
+
+
+def parameter_hashes(model: nn.Module) -> dict[str, str]:
+    """A hash of every byte of each parameter, under its transformers name."""
+    hashes: dict[str, str] = {}
+    done: dict[nn.Module, dict[str, str]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if module not in done:
+            with align_module_device(module, "cpu" if _offloaded(module) else None):
+                done[module] = {name: tensor_hash(p) for name, p in module.named_parameters(recurse=False)}
+        # TransformerLens puts a wrapper round every module.
+        clean = path.replace("._original_component", "")
+        hashes |= {f"{clean}.{name}": value for name, value in done[module].items()}
+    return hashes
+
+
+def _offloaded(module: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in module.parameters(recurse=False))
+
+
+def fingerprint(hashes: dict[str, str]) -> str:
+    return digest(hashes)[:16]

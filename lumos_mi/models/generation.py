@@ -1,0 +1,90 @@
+"""Greedy generation. On the native backend, new tokens grow on the prompts' tree and share its cache."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformers import DynamicCache
+
+from lumos_mi.models.backends.native import NativeBackend
+from lumos_mi.models.engine import UNEMBED_ROWS, Engine, taps_for
+from lumos_mi.models.packing import Batch, trees
+from lumos_mi.models.passes import Read, Write, points
+from lumos_mi.models.tokens import Row
+
+Finished = Callable[[int, Sequence[int]], bool]
+
+# A tree is cut to this many keys by the end, however many tokens each row adds.
+_MOST_KEYS = 4096
+
+
+def generate(
+    engine: Engine,
+    rows: Sequence[Row],
+    most: int,
+    finished: Finished,
+    writes: Sequence[Write] = (),
+    *,
+    cache: bool = True,
+) -> list[list[int]]:
+    """Each row's next tokens: `most` of them, or until `finished(row, tokens so far)`."""
+    made: list[list[int]] = [[] for _ in rows]
+
+    def advance(active: Sequence[int], states: Float[Tensor, "row d_model"]) -> list[int]:
+        """Append each row's likeliest token, and say which of `active` go on."""
+        tops = [engine.backend.unembed(part).max(-1) for part in states.split(UNEMBED_ROWS)]
+        values, tokens = (torch.cat(parts).tolist() for parts in zip(*tops, strict=True))
+        for row, value, token in zip(active, values, tokens, strict=True):
+            if not np.isfinite(value):
+                raise engine.not_finite("logits", rows[row])
+            made[row].append(token)
+        return [i for i, row in enumerate(active) if not finished(row, made[row]) and len(made[row]) < most]
+
+    backend = engine.backend
+    with backend.running():
+        if (
+            cache
+            and isinstance(backend, NativeBackend)
+            and backend.can_pack(max(len(r.ids) for r in rows) + most)
+        ):
+            # Steps add one node a row, so larger trees than usual keep their matrix products efficient.
+            cap = min(2 * engine.node_cap, max(32, 8 * _MOST_KEYS // most))
+            for tree in trees([row.ids for row in rows], writes, cap):
+                _grow(engine, backend, tree, rows, made, writes, advance)
+        else:
+            active = list(range(len(rows)))
+            while active:
+                longer = [row.extended(tokens) for row, tokens in zip(rows, made, strict=True)]
+                ends = points((row, len(longer[row].ids) - 1) for row in active)
+                final = engine.run(longer, [Read("resid_post", [engine.n_layers - 1], ends)], writes=writes)
+                active = [active[i] for i in advance(active, final.states[0][:, 0])]
+    return made
+
+
+def _grow(
+    engine: Engine,
+    backend: NativeBackend,
+    batch: Batch,
+    rows: Sequence[Row],
+    made: list[list[int]],
+    writes: Sequence[Write],
+    advance: Callable[[Sequence[int], Float[Tensor, "row d_model"]], list[int]],
+) -> None:
+    cache = DynamicCache()
+    depth = np.array([len(rows[row].ids) - 1 for row in batch.rows])
+    while True:
+        assert batch.sees is not None
+        ends = batch.slots[np.arange(len(depth)), depth]
+        taps = taps_for(batch, writes)
+        taps.wanted[engine.last_place].append(ends)
+        backend.forward(batch, taps, cache)
+        going = advance(batch.rows.tolist(), taps.found[engine.last_place][0])
+        if not going:
+            return
+        active, depth, order = batch.rows[going], depth[going] + 1, np.arange(len(going))
+        slots = np.full((len(active), depth.max() + 1), -1)
+        slots[order, depth] = order
+        sees = np.hstack([batch.sees[ends[going]], np.eye(len(active), dtype=bool)])
+        batch = Batch(np.array([[made[row][-1] for row in active]]), active, slots, depth, sees)

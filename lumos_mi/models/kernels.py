@@ -1,0 +1,53 @@
+"""fp32 linear layers through oneDNN, which torch ships but does not use for them by default.
+
+MKL, the default, leaves AVX-512 unused on AMD processors. The arithmetic is fp32 either way.
+LUMOS_MI_ONEDNN=0 keeps the default.
+"""
+
+import os
+import platform
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+# Below this many weights, the call costs more than it saves.
+_SMALLEST = 1 << 16
+
+
+def _suits(inputs: Any, weight: Any) -> bool:
+    return (
+        type(weight) is torch.nn.Parameter
+        and type(inputs) is torch.Tensor
+        and weight.dtype == inputs.dtype == torch.float32
+        and weight.is_cpu
+        and weight.numel() >= _SMALLEST
+        and not torch.is_grad_enabled()
+    )
+
+
+class _OneDnnLinear(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if kwargs:
+            return func(*args, **kwargs)
+        if func is torch.nn.functional.linear and len(args) == 3 and _suits(args[0], args[1]):
+            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+        # GPT-2 stores its weights transposed and calls addmm.
+        if func is torch.addmm and len(args) == 3 and args[0].ndim == 1 and _suits(args[1], args[2]):
+            return torch.ops.mkldnn._linear_pointwise(args[1], args[2].T, args[0], "none", [], "")
+        return func(*args)
+
+
+def fast_linear(device: torch.device) -> AbstractContextManager[Any]:
+    usable = (
+        device.type == "cpu"
+        and platform.machine().lower() in ("x86_64", "amd64")
+        and torch.backends.mkldnn.is_available()
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and os.environ.get("LUMOS_MI_ONEDNN") != "0"
+    )
+    return _OneDnnLinear() if usable else nullcontext()

@@ -1,0 +1,208 @@
+"""`load_model`: from a name, a folder, or a model that another library has loaded."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from lumos_mi.core.errors import ModelError, require_choice, some, suggestion, warn
+from lumos_mi.models.aliases import ALIASES, resolve_alias
+from lumos_mi.models.backends.base import Backend
+from lumos_mi.models.backends.bridge import BridgeBackend, build_bridge
+from lumos_mi.models.backends.native import NativeBackend
+from lumos_mi.models.backends.traced import TracedBackend, build_envoy
+from lumos_mi.models.checks import check_model, check_tokenizer
+from lumos_mi.models.engine import Engine
+from lumos_mi.models.families import family_of
+from lumos_mi.models.model import Model
+from lumos_mi.models.tokens import Encoder
+
+BACKENDS = ("native", "transformer_lens", "nnsight")
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+
+
+def load_model(
+    model: Any,
+    *,
+    revision: str | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    backend: str | None = None,
+    bos: bool | None = None,
+    tokenizer: Any = None,
+) -> Model:
+    """Load a decoder-only language model, and check it against the family table.
+
+    Args:
+        model: An alias such as "pythia-160m" or "olmo2-7b", a hub id, a folder, or a model already loaded
+            by transformers, TransformerLens or nnsight. A loaded model is used where and as it is.
+        revision: A hub branch or commit, such as Pythia's "step1000".
+        device: By default CUDA, then MPS, then the CPU. "auto" spreads the model with accelerate.
+        dtype: float32 by default, whatever the checkpoint holds, since float16 overflows on Pythia.
+        backend: "native" (the fastest), "transformer_lens" or "nnsight". By default, the library that
+            loaded the model.
+        bos: Whether rows start with a leading token. None follows the tokenizer for raw texts, and gives
+            facts one, since the state at position 0 is unlike any other.
+        tokenizer: A tokenizer or its name, where the model's own cannot be found.
+    """
+    if backend is not None:
+        require_choice("backend", backend, BACKENDS)
+    if isinstance(model, Model):
+        if any(value is not None for value in (revision, device, dtype, backend, bos, tokenizer)):
+            raise ModelError("This model is already set up. To wrap its weights anew, pass model.hf.")
+        return model
+    if isinstance(model, str | os.PathLike):
+        name = _locate(os.fspath(model))
+        hf = _download(name, revision, _device(device), _dtype(dtype), backend)
+        runner = _wrap(hf, backend, ours=True)
+    else:
+        runner = _adopt(model, backend)
+        name = runner.hf.name_or_path or type(runner.hf).__name__
+        _require_as_loaded(runner, device, dtype)
+        if tokenizer is None:
+            tokenizer = getattr(model, "tokenizer", None)
+        if tokenizer is None and not runner.hf.name_or_path:
+            raise ModelError("This model has no name to find its tokenizer by. Pass one as tokenizer=.")
+    if tokenizer is None:
+        tokenizer = _tokenizer(name, revision)
+    elif isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _tokenizer(_locate(os.fspath(tokenizer)), None)
+    if runner.device.type == "cpu" and runner.dtype.itemsize < 4:
+        warn(f"The model is {runner.dtype} on a CPU, which is imprecise and often far slower than float32.")
+
+    encoder = Encoder(tokenizer, bos, getattr(runner.config, "max_position_embeddings", None))
+    check_tokenizer(tokenizer, runner.config)
+    engine = Engine(runner)
+    ids = tokenizer.encode("The capital of France is Paris.", add_special_tokens=False)
+    check_model(engine, ids[: min(8, getattr(runner.config, "max_position_embeddings", 8))])
+    return Model(engine, encoder, name, revision)
+
+
+def _locate(name: str) -> str:
+    path = Path(name).expanduser()
+    if (path / "config.json").is_file() or (path / "tokenizer.json").is_file():
+        return str(path)
+    resolved = resolve_alias(name)
+    if resolved == name and (path.is_absolute() or name.startswith(".") or path.exists()):
+        raise ModelError(f"{name} is not a model folder: it has no config.json.")
+    if resolved == name and name.lower().startswith(("pythia", "olmo")) and "/" not in name:
+        family = [alias for alias in ALIASES if alias[:4] == name[:4].lower()]
+        raise ModelError(
+            f"There is no model {name!r}.{suggestion(name, ALIASES)} Aliases: {some(family, 10)}."
+        )
+    return resolved
+
+
+def _device(device: str | torch.device | None) -> str:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if device is None:
+        return next(name for name, found in present.items() if found)
+    kind = str(device).split(":")[0]
+    require_choice("device", kind, [*present, "auto"])
+    if not present.get(kind, True):
+        raise ModelError(f"The device {device} was asked for, but torch finds none on this machine.")
+    return str(device)
+
+
+def _dtype(dtype: str | torch.dtype | None) -> torch.dtype:
+    name = str(dtype or "float32").removeprefix("torch.")
+    name = _DTYPES.get(name, name)
+    require_choice("dtype", name, _DTYPES.values())
+    return getattr(torch, name)
+
+
+def _download(name: str, revision: str | None, device: str, dtype: torch.dtype, backend: str | None) -> Any:
+    if revision is not None and Path(name).is_dir():
+        raise ModelError(f"{name} is a folder, which has no revisions: leave out revision={revision!r}.")
+    where = {"revision": revision, "trust_remote_code": False}
+    try:
+        config = AutoConfig.from_pretrained(name, **where)
+        _require_decoder(config, backend)
+        placement = {} if device == "cpu" else {"device_map": device}
+        hf, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, output_loading_info=True, **placement, **where
+        )
+    except ModelError:
+        raise
+    except (OSError, ValueError) as error:
+        label = name if revision is None else f"{name} at revision {revision}"
+        raise ModelError(
+            f"Could not load {label}.{suggestion(name, ALIASES) if '/' not in name else ''} Check the name and "
+            f"the network; a gated model needs `hf auth login`. The cause: {str(error).splitlines()[0]}"
+        ) from error
+    if report["missing_keys"]:
+        raise ModelError(
+            f"{name} lacks weights, which would be random: {some(sorted(report['missing_keys']), 4)}."
+        )
+    return hf
+
+
+def _tokenizer(name: str, revision: str | None) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError, TypeError) as error:
+        cause = str(error).splitlines()[0]
+        raise ModelError(
+            f"Could not load a tokenizer from {name} ({cause}). Pass one as tokenizer=."
+        ) from error
+    # Given a folder with no tokenizer files, transformers makes an empty tokenizer.
+    if not tokenizer.encode("a", add_special_tokens=False) or len(tokenizer) < 8:
+        raise ModelError(f"{name} holds no tokenizer. Save one there, or pass one as tokenizer=.")
+    return tokenizer
+
+
+def _require_decoder(config: Any, backend: str | None) -> None:
+    if config.is_encoder_decoder:
+        raise ModelError(f"This is an encoder-decoder ({config.model_type}); only decoder-only models load.")
+    if backend != "transformer_lens":
+        family_of(config)
+
+
+def _wrap(hf: Any, backend: str | None, *, ours: bool) -> Backend:
+    if backend == "transformer_lens":
+        return BridgeBackend(build_bridge(hf, ours=ours))
+    return TracedBackend(build_envoy(hf)) if backend == "nnsight" else NativeBackend(hf)
+
+
+def _adopt(model: Any, backend: str | None) -> Backend:
+    # By name, so that neither library is imported for a user who has not imported it.
+    libraries = {kind.__module__.split(".")[0] for kind in type(model).__mro__}
+    if "transformer_lens" in libraries:
+        if backend not in (None, "transformer_lens"):
+            raise ModelError(
+                f"TransformerLens has rewritten this model's modules, so it cannot run on the {backend} "
+                "backend. Load it by name for that."
+            )
+        return BridgeBackend(model)
+    if "nnsight" in libraries:
+        traced = TracedBackend(model)
+        return traced if backend in (None, "nnsight") else _wrap(traced.hf, backend, ours=False)
+    if (
+        "transformers" not in libraries
+        or not hasattr(model, "config")
+        or model.get_output_embeddings() is None
+    ):
+        raise ModelError(
+            f"Cannot use a {type(model).__name__}. Give a name, a folder, a transformers causal language model "
+            "(AutoModelForCausalLM), a TransformerBridge or an nnsight model."
+        )
+    _require_decoder(model.config, backend)
+    if any(name.endswith("_original_component") for name, _ in model.named_modules()):
+        raise ModelError(
+            "TransformerLens has rewritten this model's modules. Pass its TransformerBridge instead."
+        )
+    return _wrap(model, backend, ours=False)
+
+
+def _require_as_loaded(
+    runner: Backend, device: str | torch.device | None, dtype: str | torch.dtype | None
+) -> None:
+    """A loaded model belongs to its user, so it is never moved or cast."""
+    if device is not None and str(device).split(":")[0] not in ("auto", runner.device.type):
+        raise ModelError(
+            f"The model is on {runner.device}. Move it yourself first, with .to({str(device)!r})."
+        )
+    if dtype is not None and _dtype(dtype) != runner.dtype:
+        raise ModelError(f"The model is {runner.dtype}. Cast it yourself first, with .to({_dtype(dtype)}).")

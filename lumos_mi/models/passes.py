@@ -1,0 +1,59 @@
+"""What one pass through the model reads and writes, at points given as (row, position)."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from lumos_mi.models.taps import Change
+
+Points = Int[np.ndarray, "point 2"]
+
+
+def points(pairs: Iterable[tuple[int, int]]) -> Points:
+    return np.array(list(pairs), dtype=np.int64).reshape(-1, 2)
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """Gives a tensor [point, layer, width]."""
+
+    site: str
+    layers: Sequence[int]
+    at: Points
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """Gives the log-probability that each token follows its point."""
+
+    at: Points
+    tokens: Int[np.ndarray, "point"]
+
+
+@dataclass(frozen=True, eq=False)
+class Write:
+    """At each point, a state x becomes `keep * x + values[which]`, less x's part in the span of `basis`.
+
+    Every replacement, addition, ablation and projection has this form. It is data, not a function, so
+    that the packer can tell which rows still share a prefix.
+
+    Attributes:
+        which: The row of `values` for each point; by default the first for all.
+        basis: Orthonormal directions.
+    """
+
+    site: str
+    layer: int
+    at: Points
+    keep: float | Float[Tensor, "width"] = 1.0
+    values: Float[Tensor, "value width"] | None = None
+    which: Int[np.ndarray, "point"] | None = None
+    basis: Float[Tensor, "direction width"] | None = None
+
+    def change(self, chosen: Int[np.ndarray, "n"], slots: Int[np.ndarray, "n"]) -> Change:
+        """This write for the `chosen` points, which a batch holds at `slots`."""
+        values = self.values if self.values is None or self.which is None else self.values[self.which[chosen]]
+        return Change(slots, self.keep, values, self.basis)

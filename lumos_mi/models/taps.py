@@ -1,0 +1,74 @@
+"""The reads and writes of one batch, applied as a backend walks through the sites.
+
+This module imports nothing of lumos_mi, so that an nnsight trace can carry it to another host.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Int
+from torch import Tensor
+
+Place = tuple[int, str]
+
+_ORDER = ("resid_pre", "z", "attn_out", "resid_mid", "mlp_out", "resid_post")
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """A `Write`, on one batch's slots."""
+
+    slots: Int[np.ndarray, "n"]
+    keep: float | Float[Tensor, "width"]
+    values: Float[Tensor, "n width"] | None
+    basis: Float[Tensor, "direction width"] | None
+
+    def of(self, states: Float[Tensor, "slot width"]) -> Float[Tensor, "n width"]:
+        old = states[self.slots]
+        new = old * (self.keep.to(old) if isinstance(self.keep, Tensor) else self.keep)
+        if self.basis is not None:
+            basis = self.basis.to(old)
+            new = new - old @ basis.T @ basis
+        return new if self.values is None else new + self.values.to(old)
+
+
+class Taps:
+    """Call `visit` at each of `stops()`, and carry on with what it returns. Reads follow writes."""
+
+    def __init__(self) -> None:
+        self.changes: dict[Place, list[Change]] = defaultdict(list)
+        self.wanted: dict[Place, list[Int[np.ndarray, "n"]]] = defaultdict(list)
+        self.found: dict[Place, list[Float[Tensor, "n width"]]] = {}
+        self._block_input: Float[Tensor, "slot width"] | None = None
+
+    def stops(self) -> list[Place]:
+        """The (layer, site) places to visit, in the order of execution."""
+        places = {*self.changes, *self.wanted}
+        mids = {place for place in places if place[1] == "resid_mid"}
+        places |= {(layer, site) for layer, _ in mids for site in ("resid_pre", "attn_out")}
+        return sorted(places - mids, key=lambda place: (place[0], _ORDER.index(place[1])))
+
+    def visit(self, layer: int, site: str, tensor: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
+        """`tensor` is [row, position, width], or [slot, width], or [row, position, head, d_head]."""
+        flat = tensor.flatten(0, 1).flatten(1) if tensor.ndim > 2 else tensor
+        states = self._tap((layer, site), flat)
+        mid = (layer, "resid_mid")
+        if site == "resid_pre":
+            self._block_input = states
+        elif site == "attn_out" and (mid in self.changes or mid in self.wanted):
+            # No module returns resid_mid, and replacing the MLP's input would miss the skip connection.
+            assert self._block_input is not None
+            old = self._block_input + states
+            new = self._tap(mid, old)
+            states = states if new is old else states + (new - old)
+        return tensor if states is flat else states.reshape(tensor.shape)
+
+    def _tap(self, place: Place, states: Float[Tensor, "slot width"]) -> Float[Tensor, "slot width"]:
+        if changes := self.changes.get(place):
+            states = states.clone()
+            for change in changes:
+                states[change.slots] = change.of(states)
+        if place in self.wanted:
+            self.found[place] = [states[slots] for slots in self.wanted[place]]
+        return states

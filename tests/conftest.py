@@ -1,0 +1,23 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ["LUMOS_MI_QUIET"] = "1"
+os.environ["MPLBACKEND"] = "Agg"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def pythia():
+    """Real pythia-70m, whose huge activations and attention scores show faults that random weights hide."""
+    import lumos_mi as mi
+
+    return mi.load_model("pythia-70m", device="cpu")

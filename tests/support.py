@@ -1,0 +1,144 @@
+"""Tiny models, small fact sets and plain-transformers oracles that the tests share."""
+
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+import lumos_mi as mi
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the public fact sets are not beside the checkout")
+
+TEXTS = [
+    "Paris is in",
+    "The capital of the French Republic is",
+    "The capital of Peru is",
+    "The capital of",
+    "Paris is in",
+    "Łódź is in",
+]
+
+_SIZE = {"vocab_size": 400, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+_SIZE |= {"max_position_embeddings": 128, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 1}
+_GATED = {"intermediate_size": 48, "num_key_value_heads": 2}
+CONFIGS = {
+    "olmo2": lambda: tf.Olmo2Config(**_SIZE, **_GATED),
+    "pythia": lambda: tf.GPTNeoXConfig(**_SIZE, intermediate_size=48),
+    "neox_sequential": lambda: tf.GPTNeoXConfig(**_SIZE, intermediate_size=48, use_parallel_residual=False),
+    "gpt2": lambda: tf.GPT2Config(**_SIZE),
+    "llama": lambda: tf.LlamaConfig(**_SIZE, **_GATED),
+    "opt": lambda: tf.OPTConfig(**_SIZE, ffn_dim=48, word_embed_proj_dim=32),
+    "opt_post_norm": lambda: tf.OPTConfig(
+        **_SIZE, ffn_dim=48, word_embed_proj_dim=16, do_layer_norm_before=False
+    ),
+    "mistral": lambda: tf.MistralConfig(**_SIZE, **_GATED, sliding_window=4),
+    "qwen2": lambda: tf.Qwen2Config(**_SIZE, **_GATED),
+    "qwen3": lambda: tf.Qwen3Config(**_SIZE, **_GATED, head_dim=16),
+    "phi": lambda: tf.PhiConfig(**_SIZE, intermediate_size=48),
+}
+MAIN_FAMILIES = ["olmo2", "pythia", "gpt2", "llama", "opt"]
+FAMILIES = [*MAIN_FAMILIES, "neox_sequential", "opt_post_norm", "mistral", "qwen2", "qwen3"]
+BACKENDS = ["native", "transformer_lens", "nnsight"]
+
+
+@cache
+def _tokenizer_json():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400,
+        special_tokens=["<|endoftext|>", "<|pad|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    lines = [*TEXTS[:-1], "The city of Lima is located in the country of South Korea, South Africa or Italy."]
+    tokenizer.train_from_iterator([*lines, *(" " + name for name in COLOURS), "The colour of it is"], trainer)
+    return tokenizer.to_str()
+
+
+def tiny_tokenizer(adds_bos=False):
+    tokenizer = Tokenizer.from_str(_tokenizer_json())
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
+        )
+    names = {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>", "pad_token": "<|pad|>"}
+    return tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
+
+
+def tiny_hf(family, *, dtype=torch.float32, attention=None, seed=0):
+    """Random weights large enough for every part to matter, norms and biases included."""
+    torch.manual_seed(seed)
+    hf = tf.AutoModelForCausalLM.from_config(CONFIGS[family](), attn_implementation=attention)
+    with torch.no_grad():
+        for name, parameter in hf.named_parameters():
+            is_gain = parameter.ndim == 1 and name.endswith("weight")
+            parameter.copy_(torch.randn_like(parameter) * 0.25 + is_gain)
+    return hf.to(dtype).eval()
+
+
+def tiny_model(family="olmo2", *, dtype=torch.float32, seed=0, **keywords):
+    return mi.load_model(tiny_hf(family, dtype=dtype, seed=seed), tokenizer=tiny_tokenizer(), **keywords)
+
+
+COLOURS = ["red", "green", "blue", "dark grey", "yellow", "white"]
+
+
+def toy_rows(count=72):
+    syllables = ["ka", "lo", "mi", "zu", "te", "ra", "vo", "ni", "se", "du", "fa"]
+    return [
+        {
+            "subject": (
+                syllables[i % 11] + syllables[i // 11 % 11] + syllables[(i * 7 + i // 121) % 11]
+            ).title(),
+            "relation": "colour",
+            "object": COLOURS[i % len(COLOURS)],
+            "template": "The colour of {subject} is {object}|{subject} looks {object}.",
+            "count": i,
+        }
+        for i in range(count)
+    ]
+
+
+def toy_facts(count=72):
+    return mi.load_facts(toy_rows(count))
+
+
+def blocks_of(hf):
+    count = hf.config.num_hidden_layers
+    return next(m for m in hf.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == count)
+
+
+@torch.no_grad()
+def plain_states(hf, ids):
+    """Each block's input and output for one sequence, as [position, layer, d_model]."""
+    inputs, outputs = [], []
+
+    def keep(module, args, output):
+        inputs.append(args[0][0])
+        outputs.append(output[0])
+
+    with ExitStack() as hooks:
+        for block in blocks_of(hf):
+            hooks.enter_context(block.register_forward_hook(keep))
+        hf(torch.tensor([list(ids)]))
+    return {"resid_pre": torch.stack(inputs, 1), "resid_post": torch.stack(outputs, 1)}
+
+
+@torch.no_grad()
+def plain_score(hf, prompt_ids, answer_ids):
+    logprobs = hf(torch.tensor([[*prompt_ids, *answer_ids]])).logits[0].log_softmax(-1)
+    return sum(logprobs[len(prompt_ids) - 1 + i, token].item() for i, token in enumerate(answer_ids))
+
+
+def assert_states_close(found, expected, tolerance):
+    """Each vector's error, relative to its own length."""
+    found, expected = torch.as_tensor(found), torch.as_tensor(expected)
+    assert found.shape == expected.shape
+    assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < tolerance
