@@ -1,9 +1,10 @@
 """Errors whose message is meant for the user: what was wrong, where, and what to do."""
 
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from difflib import get_close_matches
 from itertools import islice
+from typing import Any
 
 
 class LumosError(Exception):
@@ -34,6 +35,19 @@ def some(items: Collection[object], most: int = 8) -> str:
     """The first few items, for a message."""
     shown = ", ".join(str(item) for item in islice(items, most))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """What a new request changes, for a message."""
+
+    def walk(before: Any, after: Any, name: str) -> Iterator[str]:
+        if isinstance(before, dict) and isinstance(after, dict):
+            for key, value in after.items():
+                yield from walk(before.get(key), value, f"{name} {key}")
+        elif before != after:
+            yield f"{name.strip()} was {str(before)[:40]}, is now {str(after)[:40]}"
+
+    return some(list(walk(old, new, "")), 4)
 
 
 def suggestion(value: object, choices: Iterable[object]) -> str:

@@ -48,6 +48,7 @@ class AnswerMatcher:
             for name in self._names
             for key in keys[bisect_left(keys, name) : bisect_left(keys, name + "\U0010ffff")]
         } - self._names
+        self.longest = max(len(name.encode()) for name in (fact.object, *fact.aliases, *self._rivals))
 
     def says(self, continuation: str) -> bool:
         """Whether it begins with the answer or an alias, up to a word boundary."""

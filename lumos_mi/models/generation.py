@@ -16,9 +16,6 @@ from lumos_mi.models.tokens import Row
 
 Finished = Callable[[int, Sequence[int]], bool]
 
-# A tree is cut to this many keys by the end, however many tokens each row adds.
-_MOST_KEYS = 4096
-
 
 def generate(
     engine: Engine,
@@ -50,8 +47,7 @@ def generate(
             and backend.can_pack(max(len(r.ids) for r in rows) + most)
         ):
             # Steps add one node a row, so larger trees than usual keep their matrix products efficient.
-            cap = min(2 * engine.node_cap, max(32, 8 * _MOST_KEYS // most))
-            for tree in trees([row.ids for row in rows], writes, cap):
+            for tree in trees([row.ids for row in rows], writes, 2 * engine.node_cap):
                 _grow(engine, backend, tree, rows, made, writes, advance)
         else:
             active = list(range(len(rows)))

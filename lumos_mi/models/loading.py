@@ -1,6 +1,7 @@
 """`load_model`: from a name, a folder, or a model that another library has loaded."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,11 @@ def load_model(
     ids = tokenizer.encode("The capital of France is Paris.", add_special_tokens=False)
     check_model(engine, ids[: min(8, getattr(runner.config, "max_position_embeddings", 8))])
     return Model(engine, encoder, name, revision)
+
+
+def as_model(model: Any) -> Model:
+    """A model, a name, or a partial call of `load_model`, which lets a caller check its input first."""
+    return model() if isinstance(model, partial) else load_model(model)
 
 
 def _locate(name: str) -> str:

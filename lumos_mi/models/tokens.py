@@ -37,6 +37,16 @@ class Row:
             raise InputError(f"{self.text[start:end]!r} has no tokens in {self.text[:200]!r}.")
         return inside[0], inside[-1] + 1
 
+    def position(self, role: str) -> int:
+        """The token that plays one of the prompt's roles."""
+        if role == "prompt_last":
+            return self.prompt_length - 1
+        if self.subject is None:
+            raise InputError(
+                f"The position {role} needs a subject, and none is known for {self.text[:60]!r}."
+            )
+        return self.subject[0] if role == "subject_first" else self.subject[1] - 1
+
     def extended(self, tokens: Sequence[int]) -> "Row":
         return replace(self, ids=(*self.ids, *tokens))
 
@@ -143,10 +153,15 @@ class Encoder:
         """The text of `ids`. Decoding them after their context keeps a space that SentencePiece would drop."""
         before = self.tokenizer.decode(list(after[-4:]), clean_up_tokenization_spaces=False)
         whole = self.tokenizer.decode([*after[-4:], *ids], clean_up_tokenization_spaces=False)
+        if not whole.startswith(before):
+            return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
         return str(whole[len(before) :])
 
+    def piece(self, row: Row, position: int) -> str:
+        return self.decode(row.ids[position : position + 1], after=row.ids[max(0, position - 1) : position])
+
     def pieces(self, row: Row) -> list[str]:
-        return [self.decode([token], after=row.ids[:index]) for index, token in enumerate(row.ids)]
+        return [self.piece(row, position) for position in range(len(row.ids))]
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

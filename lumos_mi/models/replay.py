@@ -1,0 +1,216 @@
+"""Replay: after one ordinary pass, each patch recomputes only the layers and positions that lie after it."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from lumos_mi.models.backends.native import NativeBackend
+from lumos_mi.models.engine import Engine, taps_for
+from lumos_mi.models.packing import trees
+from lumos_mi.models.passes import Points, Read, Write
+from lumos_mi.models.taps import Taps
+from lumos_mi.models.tokens import Row
+
+_RERUN_CELLS = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """One intervention on the base run."""
+
+    writes: Sequence[Write] = ()
+
+
+class BaseRun(ABC):
+    """Some rows, run once, ready to be run again under many interventions.
+
+    Attributes:
+        states: The result of each read.
+    """
+
+    states: list[Float[Tensor, "point layer width"]]
+
+    @abstractmethod
+    def finals(self, cells: Sequence[Cell], at: Points) -> Float[Tensor, "cell point d_model"]:
+        """The last layer's output at the points, under each cell."""
+
+
+def base_run(engine: Engine, rows: Sequence[Row], reads: Sequence[Read], writes: Sequence[Write]) -> BaseRun:
+    """Call this, and the result's methods, while the backend is running."""
+    backend = engine.backend
+    if isinstance(backend, NativeBackend) and backend.can_pack(max(len(row.ids) for row in rows)):
+        return Replay(engine, backend, rows, reads, writes)
+    return Rerun(engine, rows, reads, writes)
+
+
+class Rerun(BaseRun):
+    """For backends that cannot replay: each cell is a copy of the rows, run from the first layer."""
+
+    def __init__(
+        self, engine: Engine, rows: Sequence[Row], reads: Sequence[Read], writes: Sequence[Write]
+    ) -> None:
+        self._engine, self._rows, self._writes = engine, list(rows), list(writes)
+        self.states = engine.run(rows, reads, writes=writes).states if reads else []
+
+    def finals(self, cells: Sequence[Cell], at: Points) -> Float[Tensor, "cell point d_model"]:
+        found = []
+        for start in range(0, len(cells), _RERUN_CELLS):
+            chunk = cells[start : start + _RERUN_CELLS]
+            shifts = [np.array([copy * len(self._rows), 0]) for copy in range(len(chunk))]
+            writes = [
+                replace(write, at=write.at + shift)
+                for cell, shift in zip(chunk, shifts, strict=True)
+                for write in (*self._writes, *cell.writes)
+            ]
+            read = Read(
+                "resid_post", [self._engine.n_layers - 1], np.concatenate([at + shift for shift in shifts])
+            )
+            (states,) = self._engine.run(self._rows * len(chunk), [read], writes=writes).states
+            found.append(states.reshape(len(chunk), len(at), -1))
+        return torch.cat(found)
+
+
+class _FrozenCache:
+    """Gives attention the base run's keys and values, then the recomputed ones, and keeps nothing."""
+
+    def __init__(self, cache: Any) -> None:
+        self._layers = cache.layers
+
+    def update(
+        self, keys: Tensor, values: Tensor, layer: int, *rest: Any, **more: Any
+    ) -> tuple[Tensor, Tensor]:
+        frozen = self._layers[layer]
+        return torch.cat([frozen.keys, keys], -2), torch.cat([frozen.values, values], -2)
+
+
+class Replay(BaseRun):
+    def __init__(
+        self,
+        engine: Engine,
+        backend: NativeBackend,
+        rows: Sequence[Row],
+        reads: Sequence[Read],
+        writes: Sequence[Write],
+    ) -> None:
+        self._engine, self._backend = engine, backend
+        (self._tree,) = trees([row.ids for row in rows], writes, cap=sum(len(row.ids) for row in rows))
+        assert self._tree.sees is not None
+        self._sees = self._tree.sees
+        self._inputs: list[Float[Tensor, "node d_model"]] = []
+        self._rotary: list[tuple[Tensor, ...] | None] = []
+
+        def record(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            self._inputs.append(args[0][0])
+            self._rotary.append(kwargs.get("position_embeddings"))
+
+        taps, cache = taps_for(self._tree, writes), DynamicCache()
+        self._standing = dict(taps.changes)
+        for read in reads:
+            for layer in read.layers:
+                taps.wanted[layer, read.site].append(self._tree.locate(read.at)[1])
+        taps.wanted[engine.last_place].append(np.arange(len(self._sees)))
+        with ExitStack() as hooks:
+            # These run before the taps, so they record each block's input as it was before any write.
+            for block in backend.blocks:
+                hooks.enter_context(block.register_forward_pre_hook(record, with_kwargs=True))
+            backend.forward(self._tree, taps, cache)
+        self._cache = _FrozenCache(cache)
+        self._final = taps.found[engine.last_place].pop()
+        self.states = [
+            torch.stack([taps.found[i, read.site].pop(0) for i in read.layers], 1) for read in reads
+        ]
+
+    def finals(self, cells: Sequence[Cell], at: Points) -> Float[Tensor, "cell point d_model"]:
+        count, wanted = self._engine.n_layers, self._tree.locate(at)[1]
+        located = [[(write, *self._tree.locate(write.at)) for write in cell.writes] for cell in cells]
+        # The layer from which each cell must recompute each node; `count` means never.
+        joins = np.full((len(cells), len(self._sees)), count)
+        for own, writes in zip(joins, located, strict=True):
+            for write, _, slots in writes:
+                # Later positions see a change only through the keys and values of the next block to read it.
+                later = self._sees[:, slots].any(1)
+                own[later] = np.minimum(own[later], write.layer + (write.site != "resid_pre"))
+                own[slots] = np.minimum(own[slots], write.layer)
+        joins[:, ~self._sees[wanted].any(0)] = count
+
+        out = self._final[wanted].repeat(len(cells), 1, 1)
+        sizes = (joins < count).sum(1)
+        chunks: list[list[int]] = []
+        room = 0
+        for cell in np.argsort(joins.min(1), kind="stable"):
+            if sizes[cell] > room:
+                chunks.append([])
+                room = self._engine.node_cap
+            if sizes[cell]:
+                chunks[-1].append(int(cell))
+                room = max(room - sizes[cell], 0)
+        for chunk in chunks:
+            states, index = self._recompute(joins[chunk], [located[cell] for cell in chunk])
+            own, point = np.nonzero(index[:, wanted] >= 0)
+            out[np.array(chunk)[own], point] = states[index[own, wanted[point]]].to(out.device)
+        return out
+
+    def _recompute(
+        self, joins: Int[np.ndarray, "cell node"], located: list[list[tuple[Write, np.ndarray, np.ndarray]]]
+    ) -> tuple[Float[Tensor, "copy d_model"], Int[np.ndarray, "cell node"]]:
+        """Run some cells' copies of their nodes as one sequence, which grows as each copy's layer comes."""
+        backend, sees, count = self._backend, self._sees, self._engine.n_layers
+        cell, node = np.nonzero(joins < count)
+        order = np.argsort(joins[cell, node], kind="stable")
+        cell, node = cell[order], node[order]
+        starts = joins[cell, node]
+        index = np.full(joins.shape, -1)
+        index[cell, node] = np.arange(len(node))
+        sees_base, sees_copy = sees[node], sees[np.ix_(node, node)] & (cell[:, None] == cell)
+
+        by_layer = defaultdict(list)
+        for own, writes in enumerate(located):
+            for write, chosen, slots in writes:
+                held = index[own, slots] >= 0
+                by_layer[write.layer].append(
+                    (write.site, write.change(chosen[held], index[own, slots[held]]))
+                )
+
+        hidden = self._inputs[0][:0]
+        arguments: dict[str, Any] = {backend.family.cache_argument: self._cache}
+        for layer in range(starts[0], count):
+            size = int(np.searchsorted(starts, layer, side="right"))
+            if size > len(hidden):
+                joining = self._inputs[layer][node[len(hidden) : size]]
+                hidden = torch.cat([hidden.to(joining.device), joining])
+                # A copy attends to its cell's copy of an ancestor if there is one yet, and else to the base run.
+                visible = np.hstack(
+                    [sees_base[:size] & (joins[cell[:size]] > layer), sees_copy[:size, :size]]
+                )
+                arguments["attention_mask"] = backend.mask(visible)
+                if (rotary := self._rotary[layer]) is not None:
+                    arguments["position_embeddings"] = tuple(part[:, node[:size]] for part in rotary)
+            taps = self._standing_taps(layer, node[:size])
+            for site, change in by_layer[layer]:
+                taps.changes[layer, site].append(change)
+            with backend.hooked(taps):
+                hidden = backend.blocks[layer](hidden[None], **arguments)[0]
+        return hidden, index
+
+    def _standing_taps(self, layer: int, nodes: Int[np.ndarray, "copy"]) -> Taps:
+        """The base run's own writes, such as noise, fall on the copies of their nodes too."""
+        taps = Taps()
+        for place, changes in self._standing.items():
+            for change in changes if place[0] == layer else ():
+                copy, point = np.nonzero(nodes[:, None] == change.slots)
+                values = (
+                    change.values
+                    if change.values is None or len(change.values) == 1
+                    else change.values[point]
+                )
+                taps.changes[place].append(replace(change, slots=copy, values=values))
+        return taps

@@ -1,0 +1,1 @@
+"""Capture, and the HDF5 format."""

@@ -1,0 +1,113 @@
+"""`capture`: from a model and facts, or raw texts, to one HDF5 file."""
+
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lumos_mi.core.errors import InputError, require_at_least, require_choice
+from lumos_mi.core.files import PathLike, digest, plain, slug
+from lumos_mi.core.names import ROLES, SITES, resolve_layers
+from lumos_mi.core.version import VERSION
+from lumos_mi.facts.factset import to_plain
+from lumos_mi.facts.load import FactSource, as_facts
+from lumos_mi.facts.trials import make_trials
+from lumos_mi.models.loading import as_model
+from lumos_mi.store.jobs import FactJob, Selection, TextJob
+from lumos_mi.store.reader import Store
+from lumos_mi.store.writer import Job, require_writable, write_store
+
+DEFAULT_FOLDER = Path("activations")
+DEFAULT_POSITIONS = ("subject_last", "prompt_last", "answer_last")
+
+
+def capture(
+    model: Any,
+    facts: FactSource | Sequence[str],
+    path: PathLike | None = None,
+    *,
+    sites: str | Sequence[str] = "resid_post",
+    layers: int | Iterable[int] | None = None,
+    positions: str | Sequence[str] | None = None,
+    wordings: int = 1,
+    options: int = 4,
+    behavior: bool = False,
+    max_answers: int = 100,
+    whole_statements: bool = False,
+    dtype: str = "float32",
+    seed: int = 0,
+    overwrite: bool = False,
+) -> Store:
+    """Store states, and each option's score. The same request resumes or reuses its earlier work.
+
+    Args:
+        model: A model, or anything that `load_model` takes.
+        facts: Anything that `load_facts` takes, or a list of raw texts.
+        path: By default a file in activations/, named after the request.
+        positions: For facts, any of subject_first, subject_last, prompt_last and answer_last; by default
+            the last three. For raw texts, "last" (the default) or "all".
+        wordings: How many of each fact's templates to use.
+        options: How many statements each fact gets: the true one, and wrong ones.
+        behavior: Also generate greedily, and score whole answer sets, as a study needs.
+        max_answers: With `behavior`, the largest answer set that is scored whole.
+        whole_statements: Score from each statement's second token, even where it ends in the object.
+        dtype: "float32", or "float16" for half the space. A value that float16 cannot hold is an error.
+        seed: Fixes the folds and the wrong options.
+        overwrite: Replace a different capture at `path`, once the new one is whole.
+    """
+    dtype = str(dtype).removeprefix("torch.")
+    require_choice("storage dtype", dtype, ("float32", "float16"))
+    require_at_least("max_answers", max_answers, 0)
+    site_names = _names("site", sites, SITES)
+    if isinstance(facts, list | tuple) and facts and all(isinstance(item, str) for item in facts):
+        texts, trials = [str(item) for item in facts], None
+        position_names = _names("position", positions or "last", ("last", "all"))
+        if len(position_names) > 1:
+            raise InputError('Raw texts are captured at "last" or at "all", which includes it.')
+    else:
+        position_names = _names("position", positions or DEFAULT_POSITIONS, ROLES)
+        largest = max_answers if behavior else None
+        trials = make_trials(
+            as_facts(facts),  # type: ignore[arg-type]
+            wordings=wordings,
+            options=options,
+            max_answers=largest,
+            seed=seed,
+        )
+    if path is not None:
+        path = Path(path).expanduser()
+        require_writable(path)
+
+    model = as_model(model)
+    selection = Selection(
+        site_names, sorted(set(resolve_layers(layers, model.n_layers))), position_names, dtype
+    )
+    request: dict[str, Any] = {"lumos_mi": VERSION, "model": model.describe(), "settings": asdict(selection)}
+    job: Job
+    if trials is None:
+        job = TextJob(model, texts, selection)
+        request["texts"] = {"name": "texts", "fingerprint": digest(texts)[:16]}
+    else:
+        job = FactJob(model, trials, selection, behavior=behavior, whole_statements=whole_statements)
+        request["facts"] = {"name": trials.facts.name, "fingerprint": digest(to_plain(trials.facts))[:16]}
+        request["settings"] |= {"wordings": wordings, "options": options, "seed": seed, "behavior": behavior}
+        request["settings"] |= {"max_answers": largest, "whole_statements": whole_statements}
+        request["trials_fingerprint"] = digest([trials.rows["fold"].to_numpy(), trials.candidates])[:16]
+    request["rows"] = job.starts[-1]
+    if request["model"]["user_hooks"]:
+        # There is no telling what a hook did last time, so such a capture is never reused.
+        request["run_with_user_hooks"] = uuid.uuid4().hex
+    if path is None:
+        what = trials.facts.name if trials else "texts"
+        path = DEFAULT_FOLDER / f"{slug(model.name)}-{slug(what)}-{digest(request)[:8]}.h5"
+    return write_store(job, plain(request), Path(path), overwrite=overwrite)
+
+
+def _names(what: str, given: str | Sequence[str], choices: Sequence[str]) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given)
+    if not names:
+        raise InputError(f"No {what}s were given.")
+    for name in names:
+        require_choice(what, name, choices)
+    return [name for name in choices if name in names]

@@ -1,0 +1,160 @@
+"""What a capture computes for one part: of facts, or of raw texts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import h5py
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
+
+from lumos_mi.core.errors import StoreError
+from lumos_mi.facts.matching import AnswerMatcher
+from lumos_mi.facts.templates import fill
+from lumos_mi.facts.trials import Trials
+from lumos_mi.models.model import Model, mean_embeddings
+from lumos_mi.models.passes import Read, points
+from lumos_mi.models.statements import continue_prompts, encode_trials, run_trials
+from lumos_mi.store import layout
+from lumos_mi.store.layout import Array, activations_name
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which states to keep, and how precisely."""
+
+    sites: list[str]
+    layers: list[int]
+    positions: list[str]
+    dtype: str
+
+    def stored(
+        self, states: Float[Tensor, "point layer width"], site: str, describe: Callable[[int], str]
+    ) -> Float[np.ndarray, "layer point width"]:
+        with np.errstate(over="ignore"):
+            narrow = states.transpose(0, 1).numpy().astype(self.dtype)
+        if len(lost := np.argwhere(np.isinf(narrow).any(-1))):
+            layer, point = lost[0]
+            raise StoreError(
+                f"{site} at layer {self.layers[layer]} reaches {states[point, layer].abs().max():.4g} for "
+                f"{describe(point)}, beyond what {self.dtype} holds. Store float32 instead."
+            )
+        return narrow
+
+
+class FactJob:
+    def __init__(
+        self, model: Model, trials: Trials, selection: Selection, *, behavior: bool, whole_statements: bool
+    ) -> None:
+        self._model, self._trials, self._selection = model, trials, selection
+        self._behavior, self._whole = behavior, whole_statements
+        count, options = len(trials.rows), trials.n_options
+        self.starts = np.arange(count + 1)
+        embedding = mean_embeddings(model, [[0]]).shape[1]
+        self.arrays = [
+            Array(
+                activations_name(site, position),
+                (
+                    len(selection.layers),
+                    count,
+                    *[options] * (position == "answer_last"),
+                    model.engine.width(site),
+                ),
+                selection.dtype,
+            )
+            for site in selection.sites
+            for position in selection.positions
+        ] + [
+            Array("outputs/logprobs", trials.candidates.shape, "float32"),
+            Array("embeddings/subject", (count, embedding), "float32"),
+            Array("embeddings/answer", (count, options, embedding), "float32"),
+            *[Array("outputs/said", (count,), "str")] * behavior,
+        ]
+        self._require_room()
+
+    def _require_room(self) -> None:
+        """Meet a statement that is too long for the model now, not an hour into the run."""
+        trials = self._trials
+        texts = [
+            fill(template, trials.facts[fact].subject, max(trials.answers(row), key=len)).text
+            for row, (fact, template) in enumerate(
+                zip(trials.rows["fact"], trials.rows["template"], strict=True)
+            )
+        ]
+        for start in range(0, len(texts), 4096):
+            self._model.encoder.encode(texts[start : start + 4096], facts=True)
+
+    def write_tables(self, file: h5py.File) -> None:
+        layout.write_trials(file, self._trials)
+
+    def compute(self, items: range) -> dict[str, np.ndarray]:
+        model, selection = self._model, self._selection
+        encoded = encode_trials(model, self._trials, items, whole_statements=self._whole)
+        wanted = [(site, position) for site in selection.sites for position in selection.positions]
+        states, logprobs = run_trials(model, encoded, wanted, selection.layers)
+        out = {}
+        for array in self.arrays:
+            shape = [len(items) if axis == array.row_axis else n for axis, n in enumerate(array.shape)]
+            out[array.name] = (
+                np.full(shape, "", object) if array.dtype == "str" else np.full(shape, np.nan, array.dtype)
+            )
+
+        for (site, position), found in zip(wanted, states, strict=True):
+            trial, option = encoded.cells(position).T
+
+            def describe(point: int, trial: np.ndarray = trial) -> str:
+                row = items[trial[point]]
+                return f"row {row}, {self._trials.facts[self._trials.rows['fact'].iloc[row]].describe()}"
+
+            target = out[activations_name(site, position)]
+            view = target if position == "answer_last" else target[:, :, None]
+            view[:, trial, option] = selection.stored(found, site, describe)
+        out["outputs/logprobs"][tuple(encoded.candidate_cells.T)] = logprobs.numpy()
+        out["embeddings/subject"][:] = mean_embeddings(model, encoded.subject_tokens).numpy()
+        answers = mean_embeddings(model, encoded.option_tokens).numpy()
+        out["embeddings/answer"][tuple(encoded.cells("answer_last").T)] = answers
+        if self._behavior:
+            asked = encoded.cells("prompt_last")[:, 0]
+            facts = [self._trials.facts[self._trials.rows["fact"].iloc[items[trial]]] for trial in asked]
+            out["outputs/said"][asked] = continue_prompts(
+                model, encoded.prompts, list(map(AnswerMatcher, facts))
+            )
+            out["outputs/said"] = out["outputs/said"].astype(str)
+        return out
+
+
+class TextJob:
+    def __init__(self, model: Model, texts: Sequence[str], selection: Selection) -> None:
+        self._model, self._selection = model, selection
+        self._rows = model.encoder.encode(texts)
+        (self._position,) = selection.positions
+        self._kept = [range(0 if self._position == "all" else len(r.ids) - 1, len(r.ids)) for r in self._rows]
+        self.starts = np.cumsum([0, *map(len, self._kept)])
+        shape = (len(selection.layers), int(self.starts[-1]))
+        self.arrays = [
+            Array(activations_name(site, self._position), (*shape, model.engine.width(site)), selection.dtype)
+            for site in selection.sites
+        ]
+
+    def write_tables(self, file: h5py.File) -> None:
+        table = [
+            (index, position, row.ids[position], self._model.encoder.piece(row, position))
+            for index, (row, kept) in enumerate(zip(self._rows, self._kept, strict=True))
+            for position in kept
+        ]
+        layout.write_table(
+            file, "rows", pd.DataFrame(table, columns=["group", "position", "token_id", "token"])
+        )
+        file["texts"] = layout.storable([row.text for row in self._rows])
+
+    def compute(self, items: range) -> dict[str, np.ndarray]:
+        selection, rows = self._selection, self._rows[items.start : items.stop]
+        at = points((index, position) for index, item in enumerate(items) for position in self._kept[item])
+        found = self._model.engine.run(rows, [Read(site, selection.layers, at) for site in selection.sites])
+        return {
+            activations_name(site, self._position): selection.stored(
+                states, site, lambda point: f"text {items[at[point, 0]]}, position {at[point, 1]}"
+            )
+            for site, states in zip(selection.sites, found.states, strict=True)
+        }

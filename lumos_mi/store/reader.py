@@ -1,0 +1,173 @@
+"""Reading a finished capture."""
+
+import json
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import h5py
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from lumos_mi.core.errors import InputError, LumosError, StoreError, require_choice, some
+from lumos_mi.core.files import PathLike
+from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.trials import Trials
+from lumos_mi.store import layout
+
+
+def open_store(path: PathLike) -> "Store":
+    """Open a file that `capture` wrote. It needs neither the model nor the fact files."""
+    return Store(Path(path).expanduser())
+
+
+def parts_folder(path: Path) -> Path:
+    return path.with_name(path.name + ".parts")
+
+
+class Store:
+    """Captured activations.
+
+    A finished file never changes, so it is read without a lock. If a later capture replaces it, this
+    object goes on reading the one that it opened.
+
+    Attributes:
+        meta: The request that made the file: the model, its fingerprints, and the settings.
+        sites, layers, positions: What `read` can be asked for.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._handle = path.open("rb")
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and parts_folder(path).is_dir():
+                raise StoreError(
+                    f"The capture to {path} has not finished. Run it again to resume it."
+                ) from None
+            raise StoreError(f"Cannot open {path}: {error.strerror}.") from error
+        self._close = weakref.finalize(self, self._handle.close)
+        with self._file() as file:
+            if file.attrs.get("format") != layout.FORMAT:
+                raise StoreError(f"{path} is an HDF5 file, but not one that lumos_mi wrote.")
+            if (version := file.attrs["format_version"]) > layout.FORMAT_VERSION:
+                raise StoreError(
+                    f"{path} has format version {version}, and this lumos_mi reads up to "
+                    f"{layout.FORMAT_VERSION}. Upgrade lumos_mi."
+                )
+            self.meta: dict[str, Any] = json.loads(file["meta"][()])
+        settings = self.meta["settings"]
+        self.sites: list[str] = settings["sites"]
+        self.layers: list[int] = settings["layers"]
+        self.positions: list[str] = settings["positions"]
+
+    def __repr__(self) -> str:
+        return (
+            f"Store({str(self.path)!r}: {self.meta['model']['name']}, {len(self)} rows, {len(self.layers)} layers, "
+            f"sites {some(self.sites)}; positions {some(self.positions)})"
+        )
+
+    def __len__(self) -> int:
+        return int(self.meta["rows"])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._close()
+
+    @contextmanager
+    def _file(self) -> Iterator[h5py.File]:
+        if self._handle.closed:
+            raise StoreError(f"{self.path} has been closed. Open it again with open_store.")
+        try:
+            with h5py.File(self._handle, "r") as file:
+                yield file
+        except LumosError:
+            raise
+        except (OSError, KeyError) as error:
+            raise StoreError(
+                f"{self.path} is damaged, or is not an activation file ({error}). Delete it and capture again."
+            ) from error
+
+    @property
+    def holds_facts(self) -> bool:
+        return "facts" in self.meta
+
+    @cached_property
+    def trials(self) -> Trials:
+        if not self.holds_facts:
+            raise InputError(f"{self.path} holds raw texts, not facts. To probe it, give label=.")
+        with self._file() as file:
+            return layout.read_trials(file)
+
+    @property
+    def facts(self) -> FactSet:
+        return self.trials.facts
+
+    @property
+    def rows(self) -> pd.DataFrame:
+        """What each row of `read` is: a fact in one wording, or a token of a raw text."""
+        if self.holds_facts:
+            return self.trials.frame.copy()
+        with self._file() as file:
+            rows = layout.read_table(file, "rows")
+            return rows.assign(text=layout.read_array(file["texts"])[rows["group"]])
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        """Each row's candidate answers, with their log-probabilities. Candidate 0 is the true one."""
+        trials = self.trials
+        row, candidate = np.nonzero(trials.candidates >= 0)
+        return pd.DataFrame(
+            {
+                "row": row,
+                "candidate": candidate,
+                "answer": np.array(trials.names, dtype=object)[trials.candidates[row, candidate]],
+                "is_option": trials.is_option[row, candidate],
+                "logprob": self.array("outputs/logprobs")[row, candidate],
+            }
+        )
+
+    def read(
+        self, site: str, layer: int, position: str | None = None, *, option: int = 0
+    ) -> Float[np.ndarray, "row d_model"]:
+        """One layer's states, aligned with `rows`. A state that a row lacks is NaN.
+
+        At "answer_last", `option` chooses the statement: 0 is the true one, and the rest are wrong.
+        """
+        states = self.read_layer(site, layer, position)
+        require_choice("option", option, range(states.shape[1] if states.ndim == 3 else 1))
+        return np.ascontiguousarray(states[:, option]) if states.ndim == 3 else states
+
+    def read_layer(
+        self, site: str, layer: int, position: str | None
+    ) -> Float[np.ndarray, "row *option d_model"]:
+        """`read`, with every option at once."""
+        if position is None:
+            position = "prompt_last" if "prompt_last" in self.positions else self.positions[0]
+        if isinstance(layer, int) and layer < 0:
+            layer += self.meta["model"]["layers"]
+        for what, value, held in (
+            ("site", site, self.sites),
+            ("layer", layer, self.layers),
+            ("position", position, self.positions),
+        ):
+            if value not in held:
+                raise InputError(f"{self.path} has no {what} {value!r}. It holds {some(held, 64)}.")
+        with self._file() as file:
+            return np.asarray(
+                file[layout.activations_name(site, position)][self.layers.index(layer)], np.float32
+            )
+
+    def array(self, name: str) -> np.ndarray:
+        """A whole dataset, by its name in the layout."""
+        with self._file() as file:
+            return layout.read_array(file[name])
