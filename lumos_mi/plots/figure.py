@@ -1,0 +1,77 @@
+"""What all figures share: colours, literal text, and output for notebooks, pages and papers."""
+
+import base64
+import html
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as _Figure
+
+from lumos_mi.core.files import atomic
+
+# Okabe and Ito's palette, which stays distinct under colour blindness.
+_STRATUM_COLOURS = {
+    "rare": "#D55E00",
+    "mid": "#009E73",
+    "common": "#0072B2",
+    "all": "#222222",
+    "unknown": "#999999",
+}
+# Text in a PDF stays editable, as publishers ask, and an SVG comes out the same each time.
+_OUTPUT: Any = {"pdf.fonttype": 42, "svg.hashsalt": "lumos_mi"}
+
+
+class Figure(_Figure):
+    """A matplotlib figure that leaves pyplot's state alone and still shows in a notebook."""
+
+    def render(self, kind: str, dpi: int = 300) -> bytes:
+        buffer = io.BytesIO()
+        with mpl.rc_context(_OUTPUT):
+            self.savefig(buffer, format=kind, dpi=dpi)
+        return buffer.getvalue()
+
+    def data_url(self) -> str:
+        return "data:image/svg+xml;base64," + base64.b64encode(self.render("svg", 150)).decode()
+
+    def _repr_png_(self) -> bytes:
+        return self.render("png", 110)
+
+
+def new_figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def tidy(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8)
+    axes.grid(axis="y", color="0.92", linewidth=0.6)
+    axes.set_axisbelow(True)
+
+
+def literal(text: object) -> str:
+    """Users' text, kept from being read as mathematics."""
+    return str(text).replace("$", r"\$").replace("\n", r"\n")
+
+
+def colour(stratum: str, index: int, count: int) -> Any:
+    return _STRATUM_COLOURS.get(stratum) or mpl.colormaps["viridis"](0.9 * index / max(count - 1, 1))
+
+
+def save(figure: Figure, stem: Path) -> None:
+    """A vector PDF and a 300 dpi PNG."""
+    for kind in ("pdf", "png"):
+        with atomic(stem.with_name(f"{stem.name}.{kind}")) as temporary:
+            temporary.write_bytes(figure.render(kind))
+
+
+def display(figure: Figure, table: pd.DataFrame | None = None, notes: Iterable[str] = ()) -> str:
+    """A result as a notebook shows it."""
+    parts = [f'<img src="{figure.data_url()}" style="max-width:100%" alt="">']
+    if table is not None:
+        parts.append(table.to_html(index=False, float_format="{:.3f}".format, na_rep=""))
+    return "".join(parts + [f"<p>{html.escape(note)}</p>" for note in notes])

@@ -1,0 +1,1 @@
+"""Per-layer read-outs, their controls and the onset layer."""

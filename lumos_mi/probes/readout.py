@@ -1,0 +1,92 @@
+"""One kind of probe at one position, through every layer, with one layer in memory at a time."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from lumos_mi.core.progress import track
+from lumos_mi.core.stats import credit
+from lumos_mi.probes.tasks import Task
+
+ReadLayer = Callable[[int], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A task, and the rows that are its items. Answer probes have one part for each relation."""
+
+    name: str
+    rows: Int[np.ndarray, "item"]
+    task: Task
+
+
+@dataclass(frozen=True, eq=False)
+class Readout:
+    """Held-out results. Arrays have an entry for every row, NaN where a row was not tested.
+
+    Attributes:
+        scores: For each part, its items' scores at each layer.
+        chosen: The index of the layer that each row's inner folds chose, or -1.
+        controls: Credit by layer, or with one column where the control has no layers.
+    """
+
+    probe: str
+    position: str
+    layers: Sequence[int]
+    parts: Sequence[Part]
+    read: ReadLayer
+    scores: Sequence[Float[np.ndarray, "item layer choice"]]
+    credit: Float[np.ndarray, "row layer"]
+    chosen: Int[np.ndarray, "row"]
+    controls: dict[str, Float[np.ndarray, "row #layer"]] = field(default_factory=dict)
+
+    @property
+    def nested(self) -> Float[np.ndarray, "row"]:
+        """Each row's credit at the layer that was chosen without it."""
+        return self.credit[np.arange(len(self.chosen)), self.chosen]
+
+    def nested_scores(self, index: int) -> Float[np.ndarray, "item choice"]:
+        rows = self.parts[index].rows
+        return self.scores[index][np.arange(len(rows)), self.chosen[rows]]
+
+    def add_control(self, name: str, score: Callable[[Part], Float[np.ndarray, "item choice"]]) -> None:
+        earned = np.full((len(self.credit), 1), np.nan)
+        for part in self.parts:
+            earned[part.rows, 0] = credit(score(part), part.task.right[0])
+        self.controls[name] = earned
+
+
+def sweep_layers(
+    probe: str,
+    position: str,
+    parts: Sequence[Part],
+    read: ReadLayer,
+    layers: Sequence[int],
+    count: int,
+    method: str,
+    seed: int,
+) -> Readout:
+    """Each part chooses its own penalty. The layer is chosen over all parts, which is far less noisy."""
+    scores: list[list[np.ndarray]] = [[] for _ in parts]
+    earned = np.full((2, count, len(layers)), np.nan)
+    inner: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(layers)))
+    for index, layer in enumerate(track(layers, f"Probing: {probe} {position}".strip(), unit="layer")):
+        x = read(layer)
+        for part, kept in zip(parts, scores, strict=True):
+            held = part.task.held_out(x if len(part.rows) == len(x) else x[part.rows], method, seed=seed)
+            kept.append(held.scores[0])
+            for labelling, right in enumerate(part.task.right):
+                earned[labelling, part.rows, index] = credit(held.scores[labelling], right)
+            for fold, value in held.inner.items():
+                inner[fold][index] += value
+    chosen, chance = np.full(count, -1), np.full((count, 1), np.nan)
+    for part in parts:
+        splits = part.task.splits
+        chosen[part.rows[splits.tested]] = [inner[fold].argmax() for fold in splits.folds[splits.tested]]
+        chance[part.rows[splits.tested], 0] = part.task.chance()[splits.tested]
+    stacked = [np.stack(kept, axis=1) for kept in scores]
+    controls = {"chance": chance, "shuffled": earned[1]}
+    return Readout(probe, position, layers, parts, read, stacked, earned[0], chosen, controls)

@@ -1,0 +1,183 @@
+"""Fitting read-outs: each solver fits one training split at every penalty it offers."""
+
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from einops import rearrange
+from jaxtyping import Bool, Float, Int
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
+from sklearn.preprocessing import StandardScaler
+
+from lumos_mi.core.errors import LumosError
+
+METHODS = ("ridge", "logistic", "mean_difference", "mlp")
+
+# Ridge penalties, in units of the mean eigenvalue of the training split's Gram matrix.
+PENALTIES = np.logspace(2, -3, 11)
+_LOGISTIC_C = (1e-3, 1e-2, 1e-1, 1.0)
+_NEVER = -1e30
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """The labels of a training split. With `weights`, they are true (1) or false, and there is one output."""
+
+    labels: Int[np.ndarray, "row"]
+    outputs: int
+    weights: Float[np.ndarray, "row"] | None = None
+
+    def matrix(self) -> Float[np.ndarray, "row output"]:
+        if self.weights is None:
+            return np.eye(self.outputs)[self.labels]
+        return (self.weights * (self.labels - self.labels.mean()))[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Fits:
+    """Affine maps on raw activations, with a ReLU between two, for each candidate penalty."""
+
+    layers: Sequence[tuple[Float[np.ndarray, "candidate in out"], Float[np.ndarray, "candidate out"]]]
+
+    def __call__(self, x: Float[np.ndarray, "row d_model"]) -> Float[np.ndarray, "candidate row output"]:
+        (weights, bias), *rest = self.layers
+        flat = x @ rearrange(weights, "candidate i o -> i (candidate o)")
+        scores = (
+            rearrange(flat, "row (candidate o) -> candidate row o", candidate=len(weights)) + bias[:, None]
+        )
+        for weights, bias in rest:
+            scores = np.maximum(scores, 0) @ weights + bias[:, None]
+        return scores
+
+    def only(self, candidate: int) -> "Fits":
+        return Fits([(weights[[candidate]], bias[[candidate]]) for weights, bias in self.layers])
+
+
+class Solver:
+    """Fits splits of one matrix. Features are standardised on the training rows alone, unless `scale` is off."""
+
+    def __init__(
+        self,
+        x: Float[np.ndarray, "row d_model"],
+        folds: Int[np.ndarray, "row"],
+        trainable: Bool[np.ndarray, "row"],
+        method: str,
+        *,
+        scale: bool = True,
+        seed: int = 0,
+    ) -> None:
+        # Centring keeps the Gram matrices well conditioned; each split then removes its own mean.
+        self._origin = x[trainable].mean(0, dtype=np.float64)
+        self._rows = {int(f): np.flatnonzero(trainable & (folds == f)) for f in np.unique(folds[trainable])}
+        self._blocks = {fold: x[rows] - self._origin for fold, rows in self._rows.items()}
+        self._grams: dict[int, np.ndarray] = {}
+        self._method, self._scale, self._seed = method, scale, seed
+
+    def training_rows(self, held: Collection[int]) -> Int[np.ndarray, "row"]:
+        """The rows outside the held folds, in the order that `fit` expects their labels."""
+        return np.concatenate([rows for fold, rows in self._rows.items() if fold not in held])
+
+    def fit(self, held: Collection[int], targets: Sequence[Target]) -> list[Fits]:
+        folds = [fold for fold in self._rows if fold not in held]
+        if self._method == "ridge":
+            return self._ridge(folds, targets)
+        x = np.concatenate([self._blocks[fold] for fold in folds])
+        scaler = StandardScaler(with_std=self._scale).fit(x)
+        inverse = 1 / scaler.scale_ if self._scale else np.ones(x.shape[1])
+        return [self._raw(self._other(scaler.transform(x), t), scaler.mean_, inverse) for t in targets]
+
+    def _raw(
+        self, fits: Fits, mean: Float[np.ndarray, "d_model"], inverse: Float[np.ndarray, "d_model"]
+    ) -> Fits:
+        """Fold the standardisation into the first map."""
+        (weights, bias), *rest = fits.layers
+        weights = weights * inverse[:, None]
+        return Fits([(weights, bias - (self._origin + mean) @ weights), *rest])
+
+    def _ridge(self, folds: list[int], targets: Sequence[Target]) -> list[Fits]:
+        """One eigendecomposition serves every penalty and every target."""
+        blocks = [self._blocks[fold] for fold in folds]
+        y = np.hstack([target.matrix() for target in targets])
+        y_mean = y.mean(0)
+        y = y - y_mean
+        count, width = len(y), blocks[0].shape[1]
+        mean = sum(block.sum(0) for block in blocks) / count
+        is_tall = count > width
+        if is_tall:
+            for fold in set(folds) - set(self._grams):
+                self._grams[fold] = self._blocks[fold].T @ self._blocks[fold]
+            gram = np.sum([self._grams[fold] for fold in folds], axis=0) - count * np.outer(mean, mean)
+            variance = np.diag(gram) / count
+        else:
+            z = np.concatenate(blocks) - mean
+            variance = np.einsum("ij,ij->j", z, z) / count
+        varies = variance > 1e-12 * (variance + mean**2) + 1e-24 * self._origin**2
+        inverse = varies / np.sqrt(np.where(varies, variance, 1)) if self._scale else varies.astype(float)
+        if is_tall:
+            values, vectors = np.linalg.eigh(gram * np.outer(inverse, inverse))
+            parts = np.split(y, np.cumsum([len(block) for block in blocks])[:-1])
+            moments = sum(block.T @ part for block, part in zip(blocks, parts, strict=True))
+            left, right = vectors, vectors.T @ (moments * inverse[:, None])
+        else:
+            z *= inverse
+            values, vectors = np.linalg.eigh(z @ z.T)
+            left, right = z.T @ vectors, vectors.T @ y
+        penalties = PENALTIES * (values.sum() / width if varies.any() else 1)
+        weights = left @ (right / (values + penalties[:, None])[:, :, None])
+        edges = np.cumsum([target.outputs for target in targets])[:-1]
+        return [
+            self._raw(Fits([(own, np.tile(bias, (len(PENALTIES), 1)))]), mean, inverse)
+            for own, bias in zip(np.split(weights, edges, axis=2), np.split(y_mean, edges), strict=True)
+        ]
+
+    def _other(self, z: Float[np.ndarray, "row d_model"], target: Target) -> Fits:
+        weights = np.ones(len(z)) if target.weights is None else target.weights
+        present = np.unique(target.labels[weights > 0])
+        if len(present) < 2:
+            raise LumosError(
+                f"A training split holds one class only, which {self._method} cannot fit. Use ridge."
+            )
+        if self._method == "mean_difference":
+            means = np.stack([np.average(z, 0, weights * (target.labels == label)) for label in present], 1)
+            layers = [(means[None], -0.5 * (means**2).sum(0)[None])]
+        elif self._method == "logistic":
+            fitted = [_converged(LogisticRegression(C=c, max_iter=2000), z, target) for c in _LOGISTIC_C]
+            layers = [(np.stack([f.coef_.T for f in fitted]), np.stack([f.intercept_ for f in fitted]))]
+        else:
+            network = _converged(
+                MLPClassifier((256,), alpha=1e-2, max_iter=2000, random_state=self._seed), z, target
+            )
+            layers = [(w[None], b[None]) for w, b in zip(network.coefs_, network.intercepts_, strict=True)]
+        return Fits([*layers[:-1], _outputs(*layers[-1], present, target)])
+
+
+def _converged(estimator: Any, z: Float[np.ndarray, "row d_model"], target: Target) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ConvergenceWarning)
+        try:
+            return estimator.fit(z, target.labels, sample_weight=target.weights)
+        except ConvergenceWarning as warning:
+            raise LumosError(
+                f"{type(estimator).__name__} did not converge. Use the ridge probe."
+            ) from warning
+
+
+def _outputs(
+    weights: Float[np.ndarray, "candidate in fitted"],
+    bias: Float[np.ndarray, "candidate fitted"],
+    present: Int[np.ndarray, "label"],
+    target: Target,
+) -> tuple[Float[np.ndarray, "candidate in output"], Float[np.ndarray, "candidate output"]]:
+    """One output per class, whichever classes the split held; or one output for true against false."""
+    if weights.shape[-1] == 1:
+        weights, bias = weights * [-0.5, 0.5], bias * [-0.5, 0.5]
+    if target.weights is not None:
+        return np.diff(weights), np.diff(bias)
+    every_weight = np.zeros((*weights.shape[:2], target.outputs))
+    every_bias = np.full((len(bias), target.outputs), _NEVER)
+    every_weight[..., present], every_bias[:, present] = weights, bias
+    return every_weight, every_bias

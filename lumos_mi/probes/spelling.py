@@ -1,0 +1,86 @@
+"""The spelling control: how far the subject's letters alone give the answer away, with no model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+from sklearn.feature_extraction.text import HashingVectorizer
+
+from lumos_mi.core.text import fold
+from lumos_mi.facts.trials import Trials
+from lumos_mi.probes.crossval import Splits, cross_validate
+from lumos_mi.probes.facts import answer_part, class_columns, relation_rows
+
+# How much a name's likeness to the answer may count, beside a classifier's standardised score.
+_LIKENESS_WEIGHTS = np.array([0.0, 1.0, 3.0, 10.0, 30.0])
+_MOST_FEATURES = 2048
+
+
+def _ngrams(lengths: tuple[int, int], size: int = 1 << 20, *, signed: bool = False) -> HashingVectorizer:
+    return HashingVectorizer(analyzer="char_wb", ngram_range=lengths, n_features=size, alternate_sign=signed)
+
+
+def spelling_features(subjects: Sequence[str]) -> Float[np.ndarray, "row feature"]:
+    """Character 1- to 4-grams, each name's scaled to unit length, in as few columns as hold them."""
+    names, index = np.unique(np.array(subjects, dtype=object), return_inverse=True)
+    if len(names) > _MOST_FEATURES:
+        return _ngrams((1, 4), _MOST_FEATURES, signed=True).transform(names).toarray()[index]
+    counts = _ngrams((1, 4)).transform(names)
+    # A rotation, which changes nothing that an unscaled ridge predicts.
+    values, vectors = np.linalg.eigh((counts @ counts.T).toarray())
+    return (vectors * np.sqrt(np.maximum(values, 0)))[index]
+
+
+def _likeness(
+    subjects: Sequence[str], names: Sequence[str], offered: Int[np.ndarray, "row choice"]
+) -> Float[np.ndarray, "row choice"]:
+    """The cosine between each subject's 3- to 5-grams and each answer's, as in "Kuwait City" and "Kuwait"."""
+    used, index = np.unique(offered, return_inverse=True)
+    vectors = _ngrams((3, 5))
+    left, right = vectors.transform(map(fold, subjects)), vectors.transform(fold(names[i]) for i in used)
+    cosines = [left.multiply(right[column]).sum(1) for column in index.reshape(offered.shape).T]
+    return np.where(offered >= 0, np.asarray(np.hstack(cosines)), np.nan)
+
+
+def spelling_scores(
+    trials: Trials,
+    rows: Int[np.ndarray, "item"],
+    splits: Splits,
+    offered: Int[np.ndarray, "item choice"],
+    right: Int[np.ndarray, "item"],
+) -> Float[np.ndarray, "item choice"]:
+    """Held-out scores for answers `offered` to rows of one relation, as indices of names or -1.
+
+    A ridge on n-grams learns what each object's subjects look like, and the likeness of the two names adds
+    to it. Inner folds choose the penalty and the weight.
+    """
+    subjects = trials.frame["subject"].to_numpy()[rows]
+    likeness = _likeness(subjects, trials.names, offered)
+    part = answer_part(trials, "", rows, splits, None)
+    if part is None:
+        return np.where(splits.tested[rows, None], likeness, np.nan)
+    x = spelling_features(subjects)
+    solver = part.task.solver(x[np.searchsorted(rows, part.rows)], "ridge", scale=False)
+    columns = class_columns(trials, part)[offered]
+
+    def predict(
+        held: Sequence[int], items: Int[np.ndarray, "n"]
+    ) -> Float[np.ndarray, "1 candidate n choice"]:
+        (fits,) = solver.fit(held, part.task.targets(solver.training_rows(held)))
+        classes = fits(x[items])
+        classes = (classes - classes.mean(-1, keepdims=True)) / (classes.std(-1, keepdims=True) + 1e-12)
+        learned = np.where(columns[items] >= 0, np.take_along_axis(classes, columns[items][None], axis=-1), 0)
+        mixed = learned + _LIKENESS_WEIGHTS[:, None, None, None] * likeness[items]
+        return mixed.reshape(1, -1, *mixed.shape[2:])
+
+    return cross_validate(predict, splits.take(rows), right[None]).scores[0]
+
+
+def candidate_spelling(trials: Trials, splits: Splits) -> Float[np.ndarray, "row candidate"]:
+    """Spelling's score for every candidate of every tested row."""
+    scores = np.full(trials.candidates.shape, np.nan)
+    for rows in relation_rows(trials).values():
+        scores[rows] = spelling_scores(
+            trials, rows, splits, trials.candidates[rows], np.zeros(len(rows), dtype=int)
+        )
+    return scores

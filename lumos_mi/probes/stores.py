@@ -1,0 +1,202 @@
+"""`probe`: the layer sweep on a store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+
+from lumos_mi.core.errors import InputError, require_at_least, require_choice
+from lumos_mi.core.files import PathLike
+from lumos_mi.core.names import ALL
+from lumos_mi.facts.trials import Trials
+from lumos_mi.probes.arrays import label_task, per_row, row_mask
+from lumos_mi.probes.crossval import Splits
+from lumos_mi.probes.facts import (
+    answer_parts,
+    class_columns,
+    on_candidates,
+    relation_rows,
+    trial_splits,
+    truth_part,
+)
+from lumos_mi.probes.readout import Part, Readout, sweep_layers
+from lumos_mi.probes.solvers import METHODS
+from lumos_mi.probes.spelling import candidate_spelling, spelling_features, spelling_scores
+from lumos_mi.probes.sweep import ProbeSweep
+from lumos_mi.probes.tasks import FEWEST_PER_CLASS
+from lumos_mi.store.reader import Store, open_store
+
+Mask = Bool[np.ndarray, "row"] | None
+
+
+@dataclass(frozen=True, eq=False)
+class FactProbes:
+    """A sweep over trials, with the held-out scores that a ladder compares. NaN where there are none."""
+
+    sweep: ProbeSweep
+    spelling: Float[np.ndarray, "row candidate"]
+    answer: Float[np.ndarray, "row candidate"]
+    truth: Float[np.ndarray, "row candidate"]
+
+
+@dataclass(frozen=True)
+class Prober:
+    """The settings of one sweep over one store."""
+
+    store: Store
+    site: str
+    positions: Sequence[str]
+    method: str = "ridge"
+    seed: int = 0
+    untrained: Store | None = None
+
+    def _sweep(self, probe: str, position: str, parts: Sequence[Part]) -> Readout:
+        def run(store: Store) -> Readout:
+            read = partial(store.read_layer if probe == "truth" else store.read, self.site, position=position)
+            return sweep_layers(
+                probe, position, parts, read, self.store.layers, len(store), self.method, self.seed
+            )
+
+        readout = run(self.store)
+        if self.untrained is not None:
+            readout.controls["untrained"] = run(self.untrained).credit
+        return readout
+
+    def _result(self, readouts: Sequence[Readout], notes: Sequence[str] = ()) -> ProbeSweep:
+        model = {key: self.store.meta["model"][key] for key in ("name", "fingerprint")}
+        meta = {"method": self.method, "seed": self.seed, "site": self.site, "model": model}
+        return ProbeSweep.of(readouts, self.store.rows, meta, notes)
+
+    def _from_embeddings(self, x: np.ndarray, parts: Sequence[Part]) -> dict[Part, np.ndarray]:
+        return {
+            part: part.task.held_out(x[part.rows], self.method, seed=self.seed).scores[0] for part in parts
+        }
+
+    def facts(self, train: Mask = None, test: Mask = None) -> FactProbes:
+        """Answer probes at the prompt's positions, and the truth probe at the statements' ends."""
+        trials = self.store.trials
+        splits = trial_splits(trials, train, test)
+        subjects, spelling = self.store.array("embeddings/subject"), candidate_spelling(trials, splits)
+        answer, truth = np.full((2, *trials.candidates.shape), np.nan)
+        readouts, notes = [], []
+
+        prompt_positions = [position for position in self.positions if position != "answer_last"]
+        parts = answer_parts(trials, splits, self.seed) if prompt_positions else []
+        if prompt_positions and (left := int(trials.testable.sum()) - sum(len(part.rows) for part in parts)):
+            notes.append(
+                f"{left} of {len(trials.rows)} rows have no answer probe, which needs a wording that puts the "
+                f"subject first, and at least 2 objects with {FEWEST_PER_CLASS} subjects each in the relation."
+            )
+        embedded = self._from_embeddings(subjects, parts)
+        spelled = {part: _class_spelling(trials, part, splits) for part in parts}
+        for position in prompt_positions if parts else ():
+            readout = self._sweep("answer", position, parts)
+            readout.add_control("embedding", embedded.__getitem__)
+            readout.add_control("spelling", spelled.__getitem__)
+            readouts.append(readout)
+            for index, part in enumerate(parts if position == "prompt_last" else ()):
+                if len(part.rows) == len(relation_rows(trials)[part.name]):
+                    answer[part.rows] = on_candidates(trials, part, readout.nested_scores(index))
+
+        if "answer_last" in self.positions:
+            part, options = truth_part(trials, splits, self.seed), slice(trials.n_options)
+            readout = self._sweep("truth", "answer_last", [part])
+            # The subject's embedding is the same for every option; its product with the answer's is not.
+            products = subjects[:, None] * self.store.array("embeddings/answer")
+            readout.add_control("embedding", self._from_embeddings(products, [part]).__getitem__)
+            readout.add_control(
+                "spelling", lambda p: np.where(trials.is_option, spelling, np.nan)[p.rows, options]
+            )
+            readouts.append(readout)
+            truth[part.rows, options] = readout.nested_scores(0)
+        if not readouts:
+            raise InputError(
+                f"Nothing can be probed: {notes[0]} A truth probe needs the position answer_last."
+            )
+        if alone := int((~trials.testable).sum()):
+            notes.append(f"{alone} rows are left out, since their relation has no other object to offer.")
+        return FactProbes(self._result(readouts, notes), spelling, answer, truth)
+
+    def labels(self, labels: np.ndarray, train: Mask, test: Mask) -> ProbeSweep:
+        """One classifier of the user's own labels at each position."""
+        table, readouts = self.store.rows, []
+        for position in self.positions:
+            rows = np.flatnonzero(~np.isnan(self.store.read(self.site, self.store.layers[0], position)[:, 0]))
+            masks = [None if mask is None else mask[rows] for mask in (train, test)]
+            task = label_task(labels[rows], table["group"].to_numpy()[rows], *masks, seed=self.seed)
+            part = Part(ALL, rows, task)
+            readout = self._sweep("label", position, [part])
+            if self.store.holds_facts:
+                embedded = self._from_embeddings(self.store.array("embeddings/subject"), [part])
+                spelled = task.held_out(spelling_features(table["subject"].to_numpy()[rows]), scale=False)
+                readout.add_control("embedding", embedded.__getitem__)
+                readout.add_control("spelling", {part: spelled.scores[0]}.__getitem__)
+            readouts.append(readout)
+        return self._result(readouts)
+
+
+def _class_spelling(trials: Trials, part: Part, splits: Splits) -> Float[np.ndarray, "item class"]:
+    names = np.flatnonzero(class_columns(trials, part) >= 0)
+    return spelling_scores(trials, part.rows, splits, np.tile(names, (len(part.rows), 1)), part.task.right[0])
+
+
+def probe(
+    store: Store | PathLike,
+    *,
+    site: str | None = None,
+    positions: str | Sequence[str] | None = None,
+    label: Any = None,
+    method: str = "ridge",
+    train: Any = None,
+    test: Any = None,
+    untrained: Store | PathLike | None = None,
+    seed: int = 0,
+) -> ProbeSweep:
+    """Probe every layer of a store: for the answer at the prompt's positions, and for truth at answer_last.
+
+    Args:
+        site: By default resid_post, or the store's only site.
+        positions: By default all that the store holds.
+        label: Classify this instead: a column of `store.rows`, or one value for each row.
+        method: "ridge" is fast. "logistic", "mean_difference" and "mlp" are there to compare with.
+        train: The rows to train on: a stratum's name, a mask or indices. Alone, it leaves every row scored.
+        test: The rows to score, in one split instead of five.
+        untrained: The same capture from a model with random weights, as a further control.
+        seed: Fixes the shuffled control and the resampling. Facts keep the folds of their capture.
+    """
+    store = store if isinstance(store, Store) else open_store(store)
+    require_choice("method", method, METHODS)
+    require_at_least("The seed", seed, 0)
+    site = site or ("resid_post" if "resid_post" in store.sites else store.sites[0])
+    require_choice("site for this store", site, store.sites)
+    chosen = [positions] if isinstance(positions, str) else list(positions or store.positions)
+    for position in chosen:
+        require_choice("position for this store", position, store.positions)
+    if untrained is not None:
+        untrained = untrained if isinstance(untrained, Store) else open_store(untrained)
+        if not untrained.rows.equals(store.rows) or untrained.meta["settings"].get("options") != store.meta[
+            "settings"
+        ].get("options"):
+            raise InputError(f"{untrained.path} does not hold the same rows and options as {store.path}.")
+
+    rows = store.rows
+    masks = [stratum_mask(rows, given, name) for given, name in ((train, "train"), (test, "test"))]
+    prober = Prober(store, site, chosen, method, seed, untrained)
+    if label is None:
+        return prober.facts(*masks).sweep
+    if isinstance(label, str):
+        require_choice("label column", label, rows.columns)
+        label = rows[label]
+    return prober.labels(per_row(label, len(rows), "label"), *masks)
+
+
+def stratum_mask(rows: pd.DataFrame, given: Any, name: str) -> Mask:
+    """Rows chosen by a stratum's name, a mask or indices."""
+    if isinstance(given, str):
+        require_choice("stratum", given, rows["stratum"].unique() if "stratum" in rows else ())
+        given = rows["stratum"] == given
+    return row_mask(given, len(rows), name)

@@ -1,0 +1,82 @@
+"""A read-out's held-out credit as tidy tables, overall and by stratum and relation."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata
+from lumos_mi.core.stats import Estimate, exact, rates
+from lumos_mi.probes.onset import onset
+from lumos_mi.probes.readout import Readout
+
+Table = list[dict[str, Any]]
+
+# A smaller stratum gets no onset, rather than cutting the others down to its size.
+_FEWEST_FOR_ONSET = 10
+
+
+def _slices(readout: Readout, rows: pd.DataFrame) -> Iterator[tuple[str, str, Int[np.ndarray, "n"]]]:
+    tested = rows[readout.chosen >= 0]
+    yield ALL, ALL, tested.index.to_numpy()
+    if "stratum" in rows and set(rows["stratum"]) != {UNKNOWN}:
+        for stratum in ordered_strata(tested["stratum"]):
+            yield stratum, ALL, tested.index[tested["stratum"] == stratum].to_numpy()
+    if "relation" in rows and rows["relation"].nunique() > 1:
+        for relation, own in tested.groupby("relation", sort=False):
+            yield ALL, relation, own.index.to_numpy()
+
+
+def _columns(name: str, found: Estimate) -> dict[str, float]:
+    return {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}
+
+
+def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Table, Table]:
+    """The curves, the nested estimates and the onsets."""
+    curves: Table = []
+    summary: Table = []
+    onsets: Table = []
+    groups, layers = rows["group"].to_numpy(), readout.layers
+    controls = {name: values for name, values in readout.controls.items() if name != "chance"}
+    slices = list(_slices(readout, rows))
+    sizes = [len(set(groups[own])) for stratum, _, own in slices if stratum not in (ALL, UNKNOWN)]
+    equal_size = min((size for size in sizes if size >= _FEWEST_FOR_ONSET), default=0)
+    strongest = _strongest(readout, slices[0][2])
+
+    for stratum, relation, own in slices:
+        key = {"probe": readout.probe, "position": readout.position, "stratum": stratum, "relation": relation}
+        blocks = [readout.nested[:, None], readout.credit, *controls.values()]
+        found = iter(rates(np.hstack([block[own] for block in blocks]), groups[own], seed))
+        (nested,), by_layer, *by_control = ([next(found) for _ in block.T] for block in blocks)
+        chance = exact(readout.controls["chance"][own, 0]).value
+        usual = layers[int(np.bincount(readout.chosen[own]).argmax())]
+        summary.append(key | _accuracy(nested) | {"chance": chance, "layer": usual})
+        for index, layer in enumerate(layers):
+            row = key | {"layer": layer} | _accuracy(by_layer[index]) | {"chance": chance}
+            for name, estimates in zip(controls, by_control, strict=True):
+                row |= _columns(name, estimates[index % len(estimates)])
+            curves.append(row)
+
+        if stratum != ALL:
+            distinct = np.unique(groups[own])
+            if len(distinct) < max(equal_size, _FEWEST_FOR_ONSET):
+                continue
+            kept = np.random.default_rng(seed).permutation(distinct)[: equal_size or None]
+            own = own[np.isin(groups[own], kept)]
+        for against, control in (("chance", "chance"), ("strongest", strongest)):
+            gain = readout.credit[own] - readout.controls[control][own]
+            onsets.append(
+                key | {"against": against, "control": control} | onset(gain, groups[own], layers, seed)
+            )
+    return curves, summary, onsets
+
+
+def _accuracy(found: Estimate) -> dict[str, Any]:
+    return {"accuracy": found.value, "low": found.low, "high": found.high, "n": found.n}
+
+
+def _strongest(readout: Readout, rows: Int[np.ndarray, "n"]) -> str:
+    """One control for all strata, so that their onsets compare."""
+    return max(readout.controls, key=lambda name: readout.controls[name][rows].mean())

@@ -1,0 +1,148 @@
+"""The two things a probe can be asked: to name an item's class, or to rank its statements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from lumos_mi.core.folds import codes
+from lumos_mi.probes.crossval import HeldOut, Predict, Splits, choose_penalty, cross_validate
+from lumos_mi.probes.solvers import Fits, Solver, Target
+
+# With fewer, some inner training split would hold no example of a class.
+FEWEST_PER_CLASS = 3
+
+
+class Task(ABC):
+    """Items with a right choice each. `right` holds the true labelling, then a shuffled one as a control."""
+
+    splits: Splits
+    right: Int[np.ndarray, "labelling item"]
+    choices: list[Any]
+
+    @abstractmethod
+    def solver(self, x: np.ndarray, method: str, **settings: Any) -> Solver: ...
+
+    @abstractmethod
+    def targets(self, rows: Int[np.ndarray, "row"]) -> list[Target]:
+        """Each labelling's target, for the solver's training rows."""
+
+    @abstractmethod
+    def apply(
+        self, fits: Fits, x: np.ndarray, items: Int[np.ndarray, "n"]
+    ) -> Float[np.ndarray, "candidate n choice"]: ...
+
+    @abstractmethod
+    def chance(self) -> Float[np.ndarray, "item"]:
+        """The credit that each item earns from a guess that ignores its state."""
+
+    def predictor(self, x: np.ndarray, solver: Solver) -> Predict:
+        def predict(held: Sequence[int], items: Int[np.ndarray, "n"]) -> np.ndarray:
+            fitted = solver.fit(held, self.targets(solver.training_rows(held)))
+            return np.stack([self.apply(fits, x, items) for fits in fitted])
+
+        return predict
+
+    def held_out(self, x: np.ndarray, method: str = "ridge", **settings: Any) -> HeldOut:
+        return cross_validate(self.predictor(x, self.solver(x, method, **settings)), self.splits, self.right)
+
+    def fit(self, x: np.ndarray, method: str, **settings: Any) -> Fits:
+        """One probe, on every trainable item."""
+        solver = self.solver(x, method, **settings)
+        penalty = choose_penalty(self.predictor(x, solver), self.splits, self.right[0])
+        return solver.fit((), self.targets(solver.training_rows(()))[:1])[0].only(penalty)
+
+
+class Classification(Task):
+    """States are [item, d_model]."""
+
+    def __init__(
+        self,
+        labels: Int[np.ndarray, "item"],
+        classes: Sequence[Any],
+        groups: Int[np.ndarray, "item"],
+        splits: Splits,
+        seed: int | None,
+    ) -> None:
+        """Without a seed there is no shuffled control."""
+        self.splits, self.choices = splits, list(classes)
+        self.right = labels[None]
+        if seed is not None:
+            # Rows that repeat a group's label move together, as they would if the labels meant nothing.
+            units = codes(list(zip(groups, labels, splits.folds, strict=True)))
+            first = np.unique(units, return_index=True)[1]
+            shuffled, rng = labels[first], np.random.default_rng(seed)
+            for fold in np.unique(splits.folds):
+                within = splits.folds[first] == fold
+                shuffled[within] = rng.permutation(shuffled[within])
+            self.right = np.stack([labels, shuffled[units]])
+
+    def solver(self, x: np.ndarray, method: str, **settings: Any) -> Solver:
+        return Solver(x, self.splits.folds, self.splits.trainable, method, **settings)
+
+    def targets(self, rows: Int[np.ndarray, "row"]) -> list[Target]:
+        return [Target(labels[rows], len(self.choices)) for labels in self.right]
+
+    def apply(
+        self, fits: Fits, x: np.ndarray, items: Int[np.ndarray, "n"]
+    ) -> Float[np.ndarray, "candidate n choice"]:
+        return fits(x[items])
+
+    def chance(self) -> Float[np.ndarray, "item"]:
+        """Always naming the commonest class, which is 1 / classes where they are balanced."""
+        counts = np.bincount(self.right[0, self.splits.tested], minlength=len(self.choices))
+        commonest = counts == counts.max()
+        return commonest[self.right[0]] / commonest.sum()
+
+
+class Ranking(Task):
+    """States are [item, option, d_model], and option 0 is the true one."""
+
+    def __init__(
+        self,
+        objects: Int[np.ndarray, "item option"],
+        units: Int[np.ndarray, "item"],
+        splits: Splits,
+        seed: int | None,
+    ) -> None:
+        """`objects` numbers each option's object within its relation, and is -1 where there is no option.
+
+        Items of one unit, the wordings of a fact, share their shuffled label.
+        """
+        self.splits, self.choices = splits, ["true"]
+        self._offered: Bool[np.ndarray, "item option"] = objects >= 0
+        self._item, self._option = np.nonzero(self._offered)
+        self._objects = objects[self._offered]
+        self.right = np.zeros((1, len(objects)), dtype=int)
+        if seed is not None:
+            draws = np.random.default_rng(seed).random(units.max() + 1)[units]
+            self.right = np.stack([self.right[0], (draws * self._offered.sum(1)).astype(int)])
+
+    def solver(self, x: np.ndarray, method: str, **settings: Any) -> Solver:
+        splits = self.splits.take(self._item)
+        return Solver(x[self._offered], splits.folds, splits.trainable, method, **settings)
+
+    def targets(self, rows: Int[np.ndarray, "row"]) -> list[Target]:
+        """Weights make every object true in the same share of its statements, where the options could not."""
+        objects, found = self._objects[rows], []
+        for right in self.right:
+            true = self._option[rows] == right[self._item[rows]]
+            share = (np.bincount(objects, true) / np.maximum(np.bincount(objects), 1))[objects]
+            overall = true.mean()
+            weights = np.where(true, overall, 1 - overall) / np.where(true, share, 1 - share)
+            found.append(Target(true.astype(int), 1, weights * (share > 0) * (share < 1)))
+        return found
+
+    def apply(
+        self, fits: Fits, x: np.ndarray, items: Int[np.ndarray, "n"]
+    ) -> Float[np.ndarray, "candidate n choice"]:
+        offered = self._offered[items]
+        found = fits(x[items][offered])[..., 0]
+        scores = np.full((len(found), *offered.shape), np.nan)
+        scores[:, offered] = found
+        return scores
+
+    def chance(self) -> Float[np.ndarray, "item"]:
+        return 1 / self._offered.sum(1)
