@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lumos_mi.facts.load import load_facts
     from lumos_mi.models.loading import load_model
     from lumos_mi.probes.arrays import probe_layers
-    from lumos_mi.probes.fitted import fit_probe, load_probe
+    from lumos_mi.probes.fitted import load_probe
     from lumos_mi.probes.stores import probe
     from lumos_mi.store.capture import capture
     from lumos_mi.store.reader import open_store
@@ -28,7 +28,6 @@ _HOMES = {
     "LumosError": "core.errors",
     "LumosWarning": "core.errors",
     "capture": "store.capture",
-    "fit_probe": "probes.fitted",
     "load_facts": "facts.load",
     "load_model": "models.loading",
     "load_probe": "probes.fitted",
@@ -44,7 +43,6 @@ __all__ = [
     "LumosError",
     "LumosWarning",
     "capture",
-    "fit_probe",
     "load_facts",
     "load_model",
     "load_probe",

@@ -1,0 +1,3 @@
+from lumos_mi.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""What the model's outputs show: what it says and what it picks."""

@@ -1,0 +1,1 @@
+"""The lumos-mi command: arguments in, one library call, result out."""

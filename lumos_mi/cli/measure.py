@@ -1,0 +1,170 @@
+"""The commands that measure: study, facts, capture and probe."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lumos_mi.cli import options as o
+
+
+def study(
+    model: o.Model = "pythia-160m",
+    facts: o.Facts = "cities",
+    out: o.Out = None,
+    store: Annotated[
+        Path | None, Option(help="The activation file. By default, one in activations/.")
+    ] = None,
+    wordings: o.Wordings = 1,
+    options: o.Options = 4,
+    max_answers: o.MaxAnswers = 100,
+    whole_statements: o.WholeStatements = False,
+    method: o.Method = "ridge",
+    train: o.Train = None,
+    untrained: Annotated[bool, Option("--untrained", help="Add a control with random weights.")] = False,
+    pairs: Annotated[int, Option(min=0, help="Subject swaps to patch.")] = 32,
+    seed: o.Seed = 0,
+    overwrite: o.Overwrite = False,
+    counts: o.Counts = None,
+    count_column: o.CountColumn = None,
+    template: o.Template = None,
+    relation: o.Relation = None,
+    strata_within: o.StrataWithin = None,
+    limit: o.Limit = None,
+    revision: o.Revision = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    backend: o.Backend = None,
+    bos: o.Bos = None,
+) -> None:
+    """From facts to a report: capture, behaviour, probes, the gap ladder and patching."""
+    chosen = o.read_facts(facts, counts, count_column, template, relation, strata_within, limit, seed)
+    from lumos_mi.studies.study import study
+
+    run = study(
+        o.later_model(model, revision, device, dtype, backend, bos),
+        chosen,
+        o.run_folder(out, model, chosen.name),
+        store=store,
+        wordings=wordings,
+        options=options,
+        max_answers=max_answers,
+        whole_statements=whole_statements,
+        method=method,
+        train=train,
+        untrained=untrained,
+        pairs=pairs,
+        seed=seed,
+        overwrite=overwrite,
+    )
+    o.show(run)
+
+
+def facts(
+    source: Annotated[
+        str | None, Argument(metavar="[FILE]", help="cities, or a file or folder of facts.")
+    ] = None,
+    facts: Annotated[str, Option(help="The same as FILE.")] = "cities",
+    seed: o.Seed = 0,
+    counts: o.Counts = None,
+    count_column: o.CountColumn = None,
+    template: o.Template = None,
+    relation: o.Relation = None,
+    strata_within: o.StrataWithin = None,
+    limit: o.Limit = None,
+) -> None:
+    """Print what was read, as JSON lines."""
+    from lumos_mi.core.files import plain
+
+    chosen = o.read_facts(
+        source or facts, counts, count_column, template, relation, strata_within, limit, seed
+    )
+    for row in chosen.to_frame().to_dict("records"):
+        print(json.dumps(plain(row), ensure_ascii=False))
+
+
+def capture(
+    model: o.Model = "pythia-160m",
+    facts: o.Facts = "cities",
+    out: Annotated[Path | None, Option(help="The activation file. By default, one in activations/.")] = None,
+    site: Annotated[list[str] | None, Option(help="resid_post by default. Repeatable.")] = None,
+    layer: Annotated[list[int] | None, Option(help="All by default. Repeatable.")] = None,
+    position: Annotated[
+        list[str] | None, Option(help="A token role, such as prompt_last. Repeatable.")
+    ] = None,
+    wordings: o.Wordings = 1,
+    options: o.Options = 4,
+    behavior: Annotated[
+        bool, Option("--behavior", help="Also generate, and score whole answer sets.")
+    ] = False,
+    max_answers: o.MaxAnswers = 100,
+    whole_statements: o.WholeStatements = False,
+    store_dtype: Annotated[str, Option(help="float32, or float16 for half the space.")] = "float32",
+    seed: o.Seed = 0,
+    overwrite: o.Overwrite = False,
+    counts: o.Counts = None,
+    count_column: o.CountColumn = None,
+    template: o.Template = None,
+    relation: o.Relation = None,
+    strata_within: o.StrataWithin = None,
+    limit: o.Limit = None,
+    revision: o.Revision = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    backend: o.Backend = None,
+    bos: o.Bos = None,
+) -> None:
+    """Store layerwise activations in an HDF5 file, and print its path."""
+    chosen = o.read_facts(facts, counts, count_column, template, relation, strata_within, limit, seed)
+    from lumos_mi.store.capture import capture
+
+    store = capture(
+        o.later_model(model, revision, device, dtype, backend, bos),
+        chosen,
+        out,
+        sites=site or "resid_post",
+        layers=layer or None,
+        positions=position,
+        wordings=wordings,
+        options=options,
+        behavior=behavior,
+        max_answers=max_answers,
+        whole_statements=whole_statements,
+        dtype=store_dtype,
+        seed=seed,
+        overwrite=overwrite,
+    )
+    print(store.path)
+
+
+def probe(
+    store: Annotated[Path, Argument(help="An activation file.")],
+    out: o.Out = None,
+    site: Annotated[str | None, Option(help="resid_post by default, or the file's only site.")] = None,
+    position: Annotated[
+        list[str] | None, Option(help="All that the file holds by default. Repeatable.")
+    ] = None,
+    label: Annotated[str | None, Option(help="Classify this column of the facts instead.")] = None,
+    method: o.Method = "ridge",
+    train: o.Train = None,
+    save_probes: Annotated[bool, Option("--save-probes", help="Also save the fitted probes.")] = False,
+    seed: o.Seed = 0,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Probe every layer of an activation file. No model is loaded."""
+    from lumos_mi.studies.probing import probe_run
+
+    run = probe_run(
+        store,
+        o.run_folder(out, store.stem, "probes"),
+        save_probes=save_probes,
+        overwrite=overwrite,
+        site=site,
+        positions=position,
+        label=label,
+        method=method,
+        train=train,
+        seed=seed,
+    )
+    o.show(run)

@@ -1,0 +1,1 @@
+"""The HTML page, from tidy tables."""

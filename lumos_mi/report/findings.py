@@ -1,0 +1,160 @@
+"""A study's findings as plain sentences. Each claim is made only where its interval supports it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata
+from lumos_mi.report.tables import Tables, difference, facts_in, layer, one, share, where
+
+_RIVALS = {
+    "picks": "the model's own picks",
+    "picks_corrected": "prior-corrected picks",
+    "spelling": "spelling",
+    "answer_probe_on_outputs": "the answer probe fed only outputs and spelling",
+    "truth_probe_on_outputs": "the truth probe fed only outputs and spelling",
+}
+_CONTROLS = {
+    "shuffled": "shuffled labels",
+    "embedding": "the subject's embedding",
+    "untrained": "untrained weights",
+}
+
+
+def study_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
+    main = where(tables["ladder"], option_set="sampled", subset=ALL)
+    named = [name for name in ordered_strata(main["stratum"]) if name not in (ALL, UNKNOWN)]
+    ends = list(dict.fromkeys([named[0], named[-1]])) if named else [ALL]
+    yield from (_rungs(where(main, stratum=stratum), stratum) for stratum in ends)
+    yield from onset_findings(tables["onsets"], ends)
+    yield from _gaps(where(tables["gaps"], subset=ALL), ends[0])
+    yield _hidden(where(tables["gaps"], gap="hidden_knowledge", option_set="sampled", subset=ALL))
+    yield from _beyond_spelling(where(tables["ladder"], subset="spelling_matched"), ends[0])
+    yield from patching_findings(tables["patching"], tables["pairs"])
+    yield exposure_sentence(settings["request"]["facts"])
+
+
+def _rungs(ladder: pd.DataFrame, stratum: str) -> str:
+    rung = {row["rung"]: row for _, row in ladder.iterrows()}
+    says = f"says the answer for {share(rung['says'])} and " if "says" in rung else ""
+    return (
+        f"On {facts_in(stratum)} (n = {rung['picks']['n']}), the model {says}picks it from {rung['picks']['options']} "
+        f"options for {share(rung['picks'])}. A probe reads it out for {share(rung['probe'])}. Spelling alone gets "
+        f"{share(rung['spelling'])}, and chance is {rung['chance']['value']:.0%}."
+    )
+
+
+def onset_findings(onsets: pd.DataFrame, strata: list[str]) -> Iterator[str]:
+    onsets = where(onsets, relation=ALL)
+    kind = onsets.iloc[0] if (found := one(onsets, position="prompt_last")) is None else found
+    onsets = where(onsets, probe=kind["probe"], position=kind["position"])
+    shown = [stratum for stratum in strata if len(where(onsets, stratum=stratum))] or [ALL]
+    for stratum in shown:
+        chance, strongest = (one(onsets, stratum=stratum, against=name) for name in ("chance", "strongest"))
+        control = _CONTROLS.get(strongest["control"], strongest["control"])
+        text = f"For {facts_in(stratum)}, the {kind['probe']} probe at {kind['position']} {_beats(chance, 'chance')}."
+        yield (
+            text
+            if control == "chance"
+            else f"{text} It {_beats(strongest, f'the strongest control, {control},')}."
+        )
+
+
+def _beats(row: Any, control: str) -> str:
+    if pd.isna(row["onset"]):
+        return f"does not reliably beat {control} at any layer"
+    never = f"; {row['never']:.0%} of resamples say never" if row["never"] >= 0.005 else ""
+    return f"beats {control} from layer {layer(row['onset'])} ({layer(row['low'])} to {layer(row['high'])}{never})"
+
+
+def _gaps(gaps: pd.DataFrame, stratum: str) -> Iterator[str]:
+    subject = facts_in(stratum)
+    if (row := one(gaps, gap="retrieval", option_set="sampled", stratum=stratum)) is not None:
+        verdict = _verdict(row, "the probe does better", "the model's picks do better")
+        yield f"The retrieval gap (probe less picks) on {subject} is {difference(row)}: {verdict}."
+    if (row := one(gaps, gap="surfacing", stratum=stratum)) is not None:
+        verdict = _verdict(
+            row,
+            "the model often ranks first an answer that it does not say",
+            "it says more than it ranks first",
+        )
+        yield f"The surfacing gap (picks over the full answer set, less says) on {subject} is {difference(row)}: {verdict}."
+
+
+def _verdict(row: Any, above: str, below: str) -> str:
+    return above if row["low"] > 0 else below if row["high"] < 0 else "no difference can be shown"
+
+
+def _hidden(gaps: pd.DataFrame) -> str:
+    shown = gaps[gaps["low"] > 0]
+    if shown.empty:
+        row = one(gaps, stratum=ALL)
+        return (
+            "There is no evidence of hidden knowledge: in no stratum does the probe reliably beat the best that "
+            f"outputs allow. On all facts it stands at {difference(row)} against {_RIVALS[row['against']]}."
+        )
+    claims = "; ".join(f"{difference(row)} on {facts_in(row['stratum'])}" for _, row in shown.iterrows())
+    caution = f" That is {len(shown)} of {len(gaps)} comparisons, not corrected for their number." * (
+        len(gaps) > 1
+    )
+    return f"There is evidence of hidden knowledge: the probe beats the best that outputs allow by {claims}.{caution}"
+
+
+def _beyond_spelling(matched: pd.DataFrame, stratum: str) -> Iterator[str]:
+    picks, probe, spelling = (
+        one(matched, stratum=stratum, rung=rung) for rung in ("picks", "probe", "spelling")
+    )
+    if picks is not None and probe is not None:
+        yield (
+            f"With wrong options that bring spelling down to {spelling['value']:.0%} ({picks['n']} of the "
+            f"{facts_in(stratum).removeprefix('all ')}), picks are at {share(picks)} and the probe at {share(probe)}."
+        )
+
+
+def patching_findings(cells: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[str]:
+    if pairs.empty:
+        return
+    used = int((~pairs["flagged"]).sum())
+    if used < 2:
+        yield f"Patching shows nothing: swapping the subject moved the score enough in {used} of {len(pairs)} pairs."
+        return
+    claims = []
+    for role, words in (
+        ("subject_last", "the subject's last token"),
+        ("prompt_last", "the prompt's last token"),
+    ):
+        own = where(cells, role=role)
+        strong = own[(own["value"] >= 0.5) & (own["low"] > 0)]["layer"].tolist() if len(own) else []
+        if strong:
+            claims.append(f"at {words} in {_layers(strong)}")
+    where_ = " and ".join(claims) or "at neither the subject's last token nor the prompt's"
+    yield (
+        f"After a subject swap, restoring one residual state brings back at least half of the answer's lead "
+        f"{where_} (mean of {used} pairs; {len(pairs) - used} more were too alike to use)."
+    )
+
+
+def _layers(layers: list[int]) -> str:
+    if len(layers) > 2 and layers == list(range(layers[0], layers[-1] + 1)):
+        return f"layers {layers[0]} to {layers[-1]}"
+    return f"layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
+
+
+def exposure_sentence(facts: dict[str, Any]) -> str:
+    source, within = facts["exposure"], facts["strata_within"]
+    if source["standing"] == "unknown":
+        return "These facts carry no exposure counts, so nothing here tells rare facts from common ones."
+    if not within:
+        return f"The strata are those that {facts['name']} declares."
+    scope = (
+        "over all facts together, which confounds rarity with relation"
+        if within == "global"
+        else f"within each {within}"
+    )
+    standing = (
+        "That is a proxy: it orders facts, and does not say how often the model saw them."
+        if source["standing"] == "proxy"
+        else f"These counts are {source['standing']}."
+    )
+    return f"Strata are thirds of {source['unit']} ({source['corpus']}), cut {scope}. {standing}"

@@ -1,0 +1,60 @@
+"""One offline HTML page, from sections of figures and tables. Everything is escaped."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from lumos_mi.core.files import plain
+from lumos_mi.plots.figure import Figure
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    frame: pd.DataFrame
+    folded: bool = False
+
+
+@dataclass(frozen=True)
+class Section:
+    """`searchable` is a table of any length, which the page filters and pages through."""
+
+    title: str
+    text: Sequence[str] = ()
+    figures: Sequence[Figure] = ()
+    tables: Sequence[Table] = ()
+    searchable: pd.DataFrame | None = field(default=None)
+
+
+def _flatten(settings: dict[str, Any], prefix: str = "") -> list[tuple[str, str]]:
+    rows = []
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            rows += _flatten(value, f"{prefix}{key} ")
+        elif value not in (None, ""):
+            rows.append((f"{prefix}{key}".replace("_", " "), str(value)))
+    return rows
+
+
+def render(
+    title: str,
+    findings: Sequence[str],
+    notes: Sequence[str],
+    sections: Sequence[Section],
+    settings: dict[str, Any],
+) -> str:
+    record = settings["request"] | {key: value for key, value in settings.items() if key != "request"}
+    made = Section(
+        "How this run was made",
+        ["settings.json holds the same record, and results.json every number."],
+        tables=[Table("", pd.DataFrame(_flatten(record), columns=["setting", "value"]))],
+    )
+    environment = Environment(
+        loader=PackageLoader("lumos_mi.report"), autoescape=True, undefined=StrictUndefined
+    )
+    environment.filters["cells"] = lambda frame: plain(frame.round(3).to_numpy(dtype=object).tolist())
+    template = environment.get_template("page.html")
+    return template.render(title=title, findings=findings, notes=notes, sections=[*sections, made])

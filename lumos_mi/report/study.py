@@ -1,0 +1,189 @@
+"""The figures and the page of a study."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from lumos_mi.core.names import ALL
+from lumos_mi.plots.curves import plot_curves
+from lumos_mi.plots.figure import Figure
+from lumos_mi.plots.heatmap import plot_heatmap
+from lumos_mi.plots.ladder import plot_ladders
+from lumos_mi.report.findings import exposure_sentence
+from lumos_mi.report.page import Section, Table, render
+from lumos_mi.report.tables import Tables, interval, layer, one, where
+
+_FACT_COLUMNS = (
+    "subject relation object stratum said says picks picks_corrected probe spelling picked options prompt"
+)
+
+
+def _titled(tables: Tables, name: str) -> dict[str, pd.DataFrame]:
+    """A table's rows for each ladder, under the ladder's title."""
+    found = {}
+    for (option_set, subset), rows in tables[name].groupby(["option_set", "subset"], sort=False):
+        count = rows["options"].iloc[0]
+        options = {
+            "sampled": f"{count} options",
+            "full": f"The full answer set (up to {count})",
+            "matched": f"{count} options that spelling finds as plausible",
+        }[option_set]
+        suffix = {"spelling_wrong": ", where spelling fails", "every_rung": ", facts with every rung"}
+        found[options + suffix.get(subset, "")] = rows
+    return found
+
+
+def role_heatmap(cells: pd.DataFrame, title: str) -> Figure:
+    fullest = cells.groupby("layer")["role"].agg(list).iloc[0]
+    grid = cells.pivot(index="layer", columns="role", values="value")[fullest]
+    counts = cells.groupby("role")["n"].max()
+    labels = [f"{role.replace('_', ' ')} (n = {counts[role]})" for role in grid.columns]
+    return plot_heatmap(
+        grid.to_numpy(dtype=float), grid.index.tolist(), labels, title, "share of the lead restored"
+    )
+
+
+def figures(tables: Tables) -> dict[str, Figure]:
+    ladders = _titled(tables, "ladder")
+    # Bars side by side must be of the same facts.
+    alike = {
+        title: rows for title, rows in ladders.items() if f"{title}, facts with every rung" not in ladders
+    }
+    found = {"ladder": plot_ladders(alike), "curves": plot_curves(tables["curves"])}
+    if len(tables["patching"]):
+        found["patching"] = role_heatmap(tables["patching"], "Restoring resid_post after a subject swap")
+    return found
+
+
+def _grid(rows: pd.DataFrame, down: str, across: str, *, signed: bool = False) -> pd.DataFrame:
+    """Estimates as text. A cell gives its n where that differs from its row's."""
+    table = []
+    for name, own in rows.groupby(down, sort=False):
+        line = {down: name, "n": own["n"].max()}
+        for column in rows[across].unique():
+            row = one(own, **{across: column})
+            count = f" n={row['n']}" if row is not None and row["n"] != line["n"] else ""
+            line[column.replace("_", " ")] = interval(row, signed=signed) + count
+        table.append(line)
+    return pd.DataFrame(table)
+
+
+def _onsets(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[["probe", "position", "stratum", "relation", "n"]].assign(
+        against=[a if a == c else f"{a}: {c}" for a, c in zip(rows["against"], rows["control"], strict=True)],
+        onset=[f"{layer(r.onset)} [{layer(r.low)}, {layer(r.high)}]" for r in rows.itertuples()],
+        **{"never": rows["never"].map("{:.0%}".format), "half of peak": rows["half_peak"].map(layer)},
+    )
+
+
+def probe_section(tables: Tables, curves: Figure) -> Section:
+    nested, onsets = tables["probes"], tables["onsets"]
+    nested = nested[["probe", "position", "stratum", "relation", "n", "chance", "layer"]].assign(
+        accuracy=[interval(row, "accuracy") for _, row in nested.iterrows()]
+    )
+    return Section(
+        "Where the answer becomes separable",
+        [
+            "Held-out accuracy at each layer, with 95% bands. The answer probe names the object among all of its "
+            "relation's objects, and chance is always naming the commonest. The truth probe ranks the true "
+            "statement among the options. Each is trained on all strata together, unless the settings say otherwise.",
+            "The onset is the first of two consecutive layers whose gain over the control has a simultaneous 95% "
+            "band above zero. It depends on sample size, so strata are cut to equal n for it.",
+        ],
+        [curves],
+        [
+            Table("Onset layers", _onsets(where(onsets, relation=ALL)).drop(columns="relation"), folded=True),
+            Table("Nested accuracy, with the layer chosen on inner folds", nested, folded=True),
+            Table("Onset layers by relation", _onsets(onsets[onsets["relation"] != ALL]), folded=True),
+        ],
+    )
+
+
+def _ladder_section(tables: Tables, figure: Figure) -> Section:
+    kinds = tables["facts"]["probe_kind"].value_counts()
+    which = " and ".join(
+        f"the {kind} probe{place} for {kinds[kind]} rows"
+        for kind, place in (("answer", " at prompt_last"), ("truth", " at answer_last"))
+        if kind in kinds
+    )
+    shown = []
+    for index, (title, rows) in enumerate(_titled(tables, "ladder").items()):
+        shown.append(Table(title, _grid(rows, "stratum", "rung"), folded=index > 0))
+    for index, (title, rows) in enumerate(_titled(tables, "gaps").items()):
+        shown.append(Table(f"Gaps: {title}", _grid(rows, "stratum", "gap", signed=True), folded=index > 0))
+    readouts = where(tables["readouts"], option_set="sampled", subset=ALL)
+    shown.append(
+        Table("Each probe, on states and on outputs", _grid(readouts, "stratum", "readout"), folded=True)
+    )
+    shown.append(Table("The ladder by relation", _grid(tables["relations"], "relation", "rung"), folded=True))
+    return Section(
+        "The gap ladder",
+        [
+            "Spelling uses the subject's letters and no model. Says: the greedy continuation begins with the answer. "
+            "Picks: the answer is the likeliest option; corrected, once each option's prior is taken away. "
+            f"The probe rung is {which}.",
+            "Compare rungs only within a panel, and remember that saying has no options to choose from. Hidden "
+            "knowledge is the probe less the best of picks, corrected picks, spelling, and the same probes fed "
+            "only the outputs and spelling.",
+        ],
+        [figure],
+        shown,
+    )
+
+
+def _patching_section(tables: Tables, figure: Figure) -> Section:
+    return Section(
+        "Where a patch restores the answer",
+        [
+            "The subject is swapped for one with another object, and then one state of the original run is put "
+            "back. The score is log P(answer) less log P(the other object): 0 is the swapped run and 1 the original. "
+            "Pairs whose two runs differ by less than one nat are flagged and left out of the means. The last "
+            "layer at the last token merely copies the answer, so look at the earliest layer that works."
+        ],
+        [figure],
+        [
+            Table("Values", _grid(tables["patching"], "layer", "role"), folded=True),
+            Table("Pairs", tables["pairs"], folded=True),
+        ],
+    )
+
+
+def page(
+    tables: Tables,
+    drawn: dict[str, Figure],
+    findings: Sequence[str],
+    notes: Sequence[str],
+    settings: dict[str, Any],
+) -> str:
+    request = settings["request"]
+    sections = [probe_section(tables, drawn["curves"]), _ladder_section(tables, drawn["ladder"])]
+    if "patching" in drawn:
+        sections.append(_patching_section(tables, drawn["patching"]))
+    about = [f"{exposure_sentence(request['facts'])} {request['facts']['credit']}"]
+    sections.append(
+        Section(
+            "The facts",
+            [*about, "1 is right and 0 is wrong. Try a name, or stratum:rare says:0 probe:1."],
+            tables=[Table("What each stratum is made of", tables["strata"], folded=True)],
+            searchable=tables["facts"][_FACT_COLUMNS.split()],
+        )
+    )
+    return render(
+        f"{request['model']['name']} on {request['facts']['name']}", findings, notes, sections, settings
+    )
+
+
+def probe_figures(tables: Tables) -> dict[str, Figure]:
+    return {"curves": plot_curves(tables["curves"])}
+
+
+def probe_page(
+    tables: Tables,
+    drawn: dict[str, Figure],
+    findings: Sequence[str],
+    notes: Sequence[str],
+    settings: dict[str, Any],
+) -> str:
+    title = f"Probes of {settings['request']['model']['name']}"
+    return render(title, findings, notes, [probe_section(tables, drawn["curves"])], settings)

@@ -1,0 +1,45 @@
+"""Picking rows out of tidy tables, and writing their numbers."""
+
+from typing import Any
+
+import pandas as pd
+
+Tables = dict[str, pd.DataFrame]
+
+
+def where(table: pd.DataFrame, **values: object) -> pd.DataFrame:
+    for column, value in values.items():
+        table = table[table[column] == value] if len(table) else table
+    return table
+
+
+def one(table: pd.DataFrame, **values: object) -> Any:
+    """The first matching row, or None."""
+    found = where(table, **values)
+    return found.iloc[0] if len(found) else None
+
+
+def share(row: Any, column: str = "value") -> str:
+    return f"{row[column]:.0%} ({row['low']:.0%} to {row['high']:.0%})"
+
+
+def difference(row: Any) -> str:
+    value, low, high = (f"{100 * row[name]:+.1f}" for name in ("value", "low", "high"))
+    return f"{value} points ({low} to {high})"
+
+
+def interval(row: Any, column: str = "value", *, signed: bool = False) -> str:
+    """A table's cell."""
+    if row is None or pd.isna(row[column]):
+        return ""
+    value, low, high = (format(row[name], "+.3f" if signed else ".3f") for name in (column, "low", "high"))
+    return value if low == high or pd.isna(row["low"]) else f"{value} [{low}, {high}]"
+
+
+def layer(value: Any) -> str:
+    return "never" if pd.isna(value) else str(int(value))
+
+
+def facts_in(stratum: str) -> str:
+    known = {"all": "all facts", "mid": "middling facts", "unknown": "facts of unknown exposure"}
+    return known.get(stratum, f"{stratum} facts" if stratum in ("rare", "common") else f"stratum {stratum}")

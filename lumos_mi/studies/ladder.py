@@ -1,0 +1,204 @@
+"""The gap ladder: every way of getting the answer out, on the same facts and options."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from lumos_mi.behavior.priors import corrected
+from lumos_mi.behavior.says import says
+from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata
+from lumos_mi.core.stats import Estimate, credit, exact, means, rates
+from lumos_mi.facts.trials import Trials
+from lumos_mi.probes.facts import relation_rows, trial_splits
+from lumos_mi.probes.outputs import answer_from_outputs, truth_from_outputs
+from lumos_mi.probes.stores import FactProbes
+from lumos_mi.store.reader import Store
+from lumos_mi.studies.matched import matched_options
+
+RUNGS = ("chance", "spelling", "says", "picks", "picks_corrected", "probe")
+READOUTS = ("answer_probe", "truth_probe", "answer_probe_on_outputs", "truth_probe_on_outputs")
+_FROM_OUTPUTS = ["picks", "picks_corrected", "spelling", "answer_probe_on_outputs", "truth_probe_on_outputs"]
+
+Scores = Float[np.ndarray, "row candidate"]
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """Each method's held-out score for each candidate, and whether each row's continuation says the answer."""
+
+    scores: dict[str, Scores]
+    says: Float[np.ndarray, "row"]
+    said: np.ndarray
+    by_answer_probe: Bool[np.ndarray, "row"]
+    has_prior: Bool[np.ndarray, "row"]
+
+    def among(self, offered: Bool[np.ndarray, "row candidate"]) -> pd.DataFrame:
+        """Each row's credit on every rung, given these options. NaN where a method cannot score them all."""
+        count = offered.sum(1)
+        columns = {"chance": 1 / np.maximum(count, 1), "says": self.says}
+        for name, scores in self.scores.items():
+            complete = ~(np.isnan(scores) & offered).any(1)
+            columns[name] = np.where(complete, credit(np.where(offered, scores, np.nan)), np.nan)
+        return pd.DataFrame(columns)[count > 1]
+
+
+def gather(
+    store: Store, probes: FactProbes, method: str, seed: int, train: Bool[np.ndarray, "row"] | None
+) -> Evidence:
+    trials, logprobs, said = store.trials, store.array("outputs/logprobs"), store.array("outputs/said")
+    splits = trial_splits(trials, train)
+    adjusted, has_prior = corrected(trials, logprobs)
+    by_answer = np.zeros(len(logprobs), dtype=bool)
+    for rows in relation_rows(trials).values():
+        # By relation: a choice made row by row would depend on the row's own answer.
+        by_answer[rows] = not (np.isnan(probes.answer[rows]) & trials.is_option[rows]).any()
+    scores = {
+        "spelling": probes.spelling,
+        "picks": logprobs,
+        "picks_corrected": adjusted,
+        "probe": np.where(by_answer[:, None], probes.answer, probes.truth),
+        "answer_probe": np.where(by_answer[:, None], probes.answer, np.nan),
+        "truth_probe": probes.truth,
+        "answer_probe_on_outputs": np.where(
+            by_answer[:, None], answer_from_outputs(trials, splits, logprobs, method, seed), np.nan
+        ),
+        "truth_probe_on_outputs": truth_from_outputs(
+            trials, splits, [logprobs, adjusted, probes.spelling], method, seed
+        ),
+    }
+    return Evidence(scores, says(trials, said.tolist()), said, by_answer, has_prior)
+
+
+@dataclass(frozen=True, eq=False)
+class Ladder:
+    """The credit of some rows under one set of options."""
+
+    option_set: str
+    options: int
+    subset: str
+    credits: pd.DataFrame
+
+
+def ladders(trials: Trials, evidence: Evidence, seed: int) -> Iterator[Ladder]:
+    """The main ladder first; then the full answer set, and the two that take spelling away."""
+    count, full_rows = trials.n_options, trials.rows["full_set"].to_numpy()
+    main = evidence.among(trials.is_option)
+    yield from _with_complete(Ladder("sampled", count, ALL, main))
+    whole = (trials.candidates >= 0) & full_rows[:, None]
+    if (largest := int(whole.sum(1).max())) > count:
+        yield from _with_complete(Ladder("full", largest, ALL, evidence.among(whole)))
+    yield Ladder("sampled", count, "spelling_wrong", main[main["spelling"] < 1])
+    matched = np.zeros_like(whole)
+    for _, rows in _strata(trials, np.arange(len(whole)), overall=False):
+        eligible = full_rows & evidence.by_answer_probe & np.isin(np.arange(len(whole)), rows)
+        matched |= matched_options(evidence.scores["spelling"], eligible, count, seed)
+    yield Ladder("matched", count, "spelling_matched", evidence.among(matched))
+
+
+def _with_complete(ladder: Ladder) -> Iterator[Ladder]:
+    """Where some rows lack a rung, add the rows that have them all, so that the rungs can be compared."""
+    yield ladder
+    complete = ladder.credits.dropna(subset=list(RUNGS))
+    if 0 < len(complete) < len(ladder.credits):
+        yield Ladder(ladder.option_set, ladder.options, "every_rung", complete)
+
+
+def _strata(
+    trials: Trials, rows: Int[np.ndarray, "n"], *, overall: bool = True
+) -> Iterator[tuple[str, Int[np.ndarray, "m"]]]:
+    strata = trials.frame["stratum"].to_numpy()
+    if is_cut := set(strata) != {UNKNOWN}:
+        yield from ((name, rows[strata[rows] == name]) for name in ordered_strata(strata[rows]))
+    if len(rows) and (overall or not is_cut):
+        yield ALL, rows
+
+
+def _estimates(
+    credits: pd.DataFrame, names: tuple[str, ...], groups: np.ndarray, seed: int
+) -> dict[str, Estimate]:
+    found = dict(zip(names, rates(credits[list(names)].to_numpy(), groups, seed), strict=True))
+    if "chance" in found:
+        found["chance"] = exact(credits["chance"].to_numpy())
+    return {name: estimate for name, estimate in found.items() if estimate.n}
+
+
+def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.DataFrame]:
+    """The tables `ladder`, `readouts`, `gaps` and `relations`."""
+    groups = trials.rows["group"].to_numpy()
+    tables: dict[str, list[dict[str, Any]]] = {"ladder": [], "readouts": [], "gaps": [], "relations": []}
+    for ladder in found:
+        about = {"options": ladder.options, "option_set": ladder.option_set, "subset": ladder.subset}
+        for stratum, rows in _strata(trials, ladder.credits.index.to_numpy()):
+            credits, key = ladder.credits.loc[rows], {"stratum": stratum}
+            for name, estimate in _estimates(credits, RUNGS + READOUTS, groups[rows], seed).items():
+                table, column = ("ladder", "rung") if name in RUNGS else ("readouts", "readout")
+                tables[table].append(key | {column: name} | about | estimate._asdict())
+            is_full = ladder.option_set != "matched" and bool(
+                ladder.option_set == "full" or (trials.rows["full_set"] & ~_has_more(trials)).iloc[rows].all()
+            )
+            for name, (estimate, against) in _gaps(credits, groups[rows], seed, is_full=is_full).items():
+                tables["gaps"].append(key | {"gap": name} | about | estimate._asdict() | {"against": against})
+    for relation, rows in relation_rows(trials).items():
+        credits = found[0].credits.loc[rows]
+        kind = "truth" if credits["answer_probe"].isna().any() else "answer"
+        for name, estimate in _estimates(credits, RUNGS, groups[rows], seed).items():
+            tables["relations"].append(
+                {"relation": relation, "rung": name, "probe": kind} | estimate._asdict()
+            )
+    return {name: pd.DataFrame(rows) for name, rows in tables.items()}
+
+
+def _has_more(trials: Trials) -> Bool[np.ndarray, "row"]:
+    """Rows with candidates beyond their options."""
+    return ((trials.candidates >= 0) & ~trials.is_option).any(1)
+
+
+def _gaps(
+    credits: pd.DataFrame, groups: np.ndarray, seed: int, *, is_full: bool
+) -> dict[str, tuple[Estimate, str]]:
+    """Paired differences, each with what was subtracted. Saying has no options, so it pairs with the full set."""
+    pairs = {"retrieval": ("probe", "picks")} | ({"surfacing": ("picks", "says")} if is_full else {})
+    differences = np.stack([credits[a] - credits[b] for a, b in pairs.values()], axis=1)
+    estimates = means(differences, groups, seed, bounds=(-1, 1))
+    gaps = {name: (e, pair[1]) for (name, pair), e in zip(pairs.items(), estimates, strict=True) if e.n}
+    probed = credits["probe"].notna().to_numpy()
+    if probed.any():
+        gaps["hidden_knowledge"] = hidden_knowledge(credits[probed], groups[probed], seed)
+    return gaps
+
+
+def hidden_knowledge(credits: pd.DataFrame, groups: np.ndarray, seed: int) -> tuple[Estimate, str]:
+    """The probe less the best that outputs allow. Its lower bound is above zero only if it beats every rival."""
+    rivals = credits[_FROM_OUTPUTS].copy()
+    # Where the truth probe stands in for the answer probe, so does its twin on the outputs.
+    rivals["answer_probe_on_outputs"] = rivals["answer_probe_on_outputs"].fillna(
+        rivals["truth_probe_on_outputs"]
+    )
+    rivals = rivals.drop(
+        columns="answer_probe_on_outputs" if credits["answer_probe_on_outputs"].isna().all() else []
+    )
+    gains = credits["probe"].to_numpy()[:, None] - rivals.to_numpy()
+    each = means(gains, groups, seed, bounds=(-1, 1))
+    best = int(np.argmin([estimate.value for estimate in each]))
+    return each[best]._replace(low=min(estimate.low for estimate in each)), rivals.columns[best]
+
+
+def fact_table(trials: Trials, evidence: Evidence, found: list[Ladder]) -> pd.DataFrame:
+    """One row per fact and wording, with its result on each rung."""
+    table = trials.frame[
+        ["fact", "wording", "subject", "relation", "object", "stratum", "exposure", "fold", "prompt"]
+    ]
+    logprobs = np.where(trials.is_option, evidence.scores["picks"], -np.inf)
+    table = table.assign(
+        said=evidence.said,
+        options=[" | ".join(sorted(trials.answers(row)[:n])) for row, n in enumerate(trials.rows["options"])],
+        picked=[trials.names[trials.candidates[row, best]] for row, best in enumerate(logprobs.argmax(1))],
+        logprob=logprobs[:, 0],
+        probe_kind=np.where(evidence.by_answer_probe, "answer", np.where(trials.testable, "truth", "")),
+    ).join(found[0].credits[list(RUNGS[1:])])
+    full = next((ladder for ladder in found if ladder.option_set == "full"), None)
+    return table.assign(says=evidence.says, picks_full=np.nan if full is None else full.credits["picks"])

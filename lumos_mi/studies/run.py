@@ -1,0 +1,171 @@
+"""A run: its tables and settings, and the folder that holds them."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from lumos_mi.core.errors import StoreError, differences, require_choice
+from lumos_mi.core.files import (
+    PathLike,
+    digest,
+    plain,
+    read_csv,
+    text_columns,
+    write_csv,
+    write_json,
+    write_text,
+)
+from lumos_mi.core.version import versions
+from lumos_mi.facts.factset import FactSet, to_plain
+from lumos_mi.plots.figure import Figure, display, save
+from lumos_mi.report.kinds import KINDS
+
+FORMAT_VERSION = 1
+_NOT_TABLES = ("format_version", "command", "findings", "notes", "files")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    """The results of one command.
+
+    Attributes:
+        tables: Tidy tables by name: those in results.json, and the per-row ones that are CSV files.
+        findings: The results in plain sentences.
+        notes: What was left out or done differently, and why.
+        settings: What repeats the run: its request, the model's fingerprints and the library versions.
+        path: The run's folder, if it was saved.
+    """
+
+    command: str
+    tables: dict[str, pd.DataFrame]
+    findings: tuple[str, ...]
+    notes: tuple[str, ...]
+    settings: dict[str, Any]
+    path: Path | None = None
+
+    def to_frame(self, table: str | None = None) -> pd.DataFrame:
+        """A table by name; by default the main one, which for a study is the ladder."""
+        name = table or KINDS[self.command].main
+        require_choice("table", name, self.tables)
+        return self.tables[name].copy()
+
+    def figures(self) -> dict[str, Figure]:
+        return KINDS[self.command].figures(self.tables)
+
+    def plot(self, figure: str | None = None) -> Figure:
+        figures = self.figures()
+        require_choice("figure", name := figure or next(iter(figures)), figures)
+        return figures[name]
+
+    def __repr__(self) -> str:
+        return "\n".join([f"Run({self.command}, {self.path})", *self.findings])
+
+    def _repr_html_(self) -> str:
+        return display(self.plot(), notes=self.findings)
+
+
+def describe_facts(facts: FactSet) -> dict[str, Any]:
+    return {
+        "name": facts.name,
+        "count": len(facts),
+        "fingerprint": digest(to_plain(facts))[:16],
+        "exposure": asdict(facts.source),
+        "strata_within": facts.strata_within,
+        "credit": facts.credit,
+    }
+
+
+def run_settings(request: dict[str, Any], started: float) -> dict[str, Any]:
+    return {
+        "request": plain(request),
+        "versions": versions(),
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "seconds": round(time.monotonic() - started, 1),
+    }
+
+
+def check_folder(out: PathLike | None, request: dict[str, Any], *, overwrite: bool) -> None:
+    """Refuse a folder that holds other results. Only what `request` names so far is compared."""
+    if out is None:
+        return
+    folder = Path(out).expanduser()
+    advice = "Choose another folder, or pass overwrite=True (--overwrite) to replace it."
+    record = folder / "settings.json"
+    try:
+        if folder.exists() and not folder.is_dir():
+            raise StoreError(f"{folder} is a file. Give a folder for the run.")
+        folder.mkdir(parents=True, exist_ok=True)
+        old = json.loads(record.read_text(encoding="utf-8"))["request"] if record.exists() else None
+    except StoreError:
+        raise
+    except OSError as error:
+        raise StoreError(f"Cannot write to {folder}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError):
+        old = None
+    if overwrite:
+        return
+    if old is None and any(
+        (folder / name).exists() for name in ("settings.json", "results.json", "report.html")
+    ):
+        raise StoreError(f"{folder} holds results that lumos_mi did not write. {advice}")
+    if old is not None and (changed := differences(old, plain(request))):
+        raise StoreError(f"{folder} holds a different run ({changed}). {advice}")
+
+
+def save_run(run: Run) -> Run:
+    """Write the folder. results.json goes last, so a folder that has one is whole."""
+    if run.path is None:
+        return run
+    kind, figures = KINDS[run.command], run.figures()
+    page = kind.page(run.tables, figures, run.findings, run.notes, run.settings)
+    per_row = {
+        name: table for name, table in run.tables.items() if name in kind.per_row and len(table.columns)
+    }
+    (run.path / "results.json").unlink(missing_ok=True)
+    write_json(run.path / "settings.json", run.settings)
+    for name in set(kind.per_row) - set(per_row):
+        (run.path / f"{name}.csv").unlink(missing_ok=True)
+    for name, table in per_row.items():
+        write_csv(run.path / f"{name}.csv", table)
+    for name in set(kind.figure_names) - set(figures):
+        for stale in run.path.glob(f"figures/{name}.p[dn][fg]"):
+            stale.unlink()
+    for name, figure in figures.items():
+        save(figure, run.path / "figures" / name)
+    write_text(run.path / "report.html", page)
+    about = {
+        "format_version": FORMAT_VERSION,
+        "command": run.command,
+        "findings": run.findings,
+        "notes": run.notes,
+        "files": {name: {"text_columns": text_columns(table)} for name, table in per_row.items()},
+    }
+    write_json(run.path / "results.json", about | {n: t for n, t in run.tables.items() if n not in per_row})
+    return run
+
+
+def load_run(path: PathLike) -> Run:
+    """A saved run's results and figures again, without a model."""
+    folder = Path(path).expanduser()
+    try:
+        results, settings = (
+            json.loads((folder / name).read_text(encoding="utf-8"))
+            for name in ("results.json", "settings.json")
+        )
+        if results["format_version"] > FORMAT_VERSION or results["command"] not in KINDS:
+            raise StoreError(f"{folder} was written by a newer lumos_mi. Upgrade to read it.")
+        tables = {name: pd.DataFrame(rows) for name, rows in results.items() if name not in _NOT_TABLES}
+        for name, about in results["files"].items():
+            tables[name] = read_csv(folder / f"{name}.csv", about["text_columns"])
+        return Run(
+            results["command"], tables, tuple(results["findings"]), tuple(results["notes"]), settings, folder
+        )
+    except FileNotFoundError as error:
+        raise StoreError(f"{folder} is not a finished run: it has no {Path(error.filename).name}.") from error
+    except (ValueError, KeyError, TypeError, NotADirectoryError) as error:
+        raise StoreError(f"{folder} is damaged, or is not a run folder ({error!r}).") from error

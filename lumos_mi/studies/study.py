@@ -1,0 +1,166 @@
+"""The main job: from facts to a layer-sweep report."""
+
+import copy
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from transformers import AutoModelForCausalLM
+
+from lumos_mi.core.errors import require_at_least, require_choice
+from lumos_mi.core.files import PathLike
+from lumos_mi.core.names import UNKNOWN, ordered_strata
+from lumos_mi.core.progress import notify
+from lumos_mi.core.stats import credit
+from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.load import FactSource, as_facts
+from lumos_mi.facts.trials import Trials, make_trials
+from lumos_mi.models.loading import as_model, load_model
+from lumos_mi.models.model import Model
+from lumos_mi.patching.roles import patch_by_role
+from lumos_mi.probes.facts import trial_splits
+from lumos_mi.probes.solvers import METHODS
+from lumos_mi.probes.stores import Prober, stratum_mask
+from lumos_mi.report.findings import study_findings
+from lumos_mi.store.capture import capture
+from lumos_mi.store.writer import require_writable
+from lumos_mi.studies import ladder
+from lumos_mi.studies.run import Run, check_folder, describe_facts, run_settings, save_run
+
+
+def study(
+    model: Any,
+    facts: FactSource = "cities",
+    out: PathLike | None = None,
+    *,
+    store: PathLike | None = None,
+    wordings: int = 1,
+    options: int = 4,
+    max_answers: int = 100,
+    whole_statements: bool = False,
+    method: str = "ridge",
+    train: str | None = None,
+    untrained: bool = False,
+    pairs: int = 32,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> Run:
+    """Capture, probe, climb the gap ladder, patch a sample, and write the report.
+
+    Args:
+        model: A model, or anything that `load_model` takes.
+        facts: Anything that `load_facts` takes.
+        out: The run folder. Without one, the results are only returned.
+        store: The activation file; by default one in activations/, named after the request.
+        wordings, options, max_answers, whole_statements: As for `capture`.
+        method: The probe, as for `probe`.
+        train: Train the probes on this stratum alone, such as "common", and score all.
+        untrained: Add a control with random weights. It doubles the capture and the probing.
+        pairs: How many subject swaps to patch; 0 for none.
+        overwrite: Replace a different run in `out`, or a different capture at `store`.
+    """
+    started = time.monotonic()
+    facts = as_facts(facts)
+    require_choice("method", method, METHODS)
+    require_at_least("pairs", pairs, 0)
+    planned = make_trials(facts, wordings=wordings, options=options, seed=seed)
+    trainable = stratum_mask(planned.frame, train, "train")
+    trial_splits(planned, trainable)
+    asked: dict[str, Any] = {
+        "wordings": wordings,
+        "options": options,
+        "whole_statements": whole_statements,
+        "seed": seed,
+    }
+    chosen = asked | {
+        "max_answers": max_answers,
+        "method": method,
+        "train": train,
+        "untrained": untrained,
+        "pairs": pairs,
+    }
+    request = {"command": "study", "facts": describe_facts(facts), "settings": chosen}
+    check_folder(out, request, overwrite=overwrite)
+    if store is not None:
+        require_writable(Path(store).expanduser())
+    model = as_model(model)
+    request["model"] = model.describe()
+    check_folder(out, request, overwrite=overwrite)
+
+    with capture(
+        model, facts, store, behavior=True, max_answers=max_answers, overwrite=overwrite, **asked
+    ) as states:
+        control = capture(_untrained_twin(model, seed), facts, **asked) if untrained else None
+        probes = Prober(states, "resid_post", states.positions, method, seed, control).facts(trainable)
+        notify("Climbing the ladder.")
+        trials, evidence = states.trials, ladder.gather(states, probes, method, seed, trainable)
+    ladders = list(ladder.ladders(trials, evidence, seed))
+    tables = ladder.tabulate(trials, ladders, seed)
+    tables |= {
+        "probes": probes.sweep.summary,
+        "curves": probes.sweep.to_frame(),
+        "onsets": probes.sweep.onsets,
+    }
+    tables["patching"], tables["pairs"] = patch_by_role(model, facts, pairs, seed)
+    tables["strata"] = _strata_table(facts)
+    tables["facts"] = ladder.fact_table(trials, evidence, ladders)
+
+    settings = run_settings(request, started) | {"store": str(states.path)}
+    notes = (*probes.sweep.notes, *_notes(trials, evidence, max_answers, request["model"]))
+    findings = tuple(study_findings(tables, settings))
+    return save_run(
+        Run("study", tables, findings, notes, settings, None if out is None else Path(out).expanduser())
+    )
+
+
+def _untrained_twin(model: Model, seed: int) -> Model:
+    backend = model.engine.backend
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        hf = AutoModelForCausalLM.from_config(copy.deepcopy(model.hf.config), dtype=backend.dtype)
+    bos = bool(model.encoder.fact_lead)
+    twin = load_model(hf.to(backend.device), tokenizer=model.tokenizer, backend=backend.name, bos=bos)
+    twin.name = f"{model.name}-untrained"
+    return twin
+
+
+def _strata_table(facts: FactSet) -> pd.DataFrame:
+    """What each stratum is made of, since rarity is easily confounded with relation."""
+    frame = facts.to_frame()
+    table = frame.groupby(["stratum", "relation"])["exposure"].agg(
+        n="size", lowest="min", median="median", highest="max"
+    )
+    return table.loc[ordered_strata(frame["stratum"])].reset_index()
+
+
+def _notes(
+    trials: Trials, evidence: ladder.Evidence, max_answers: int, model: dict[str, Any]
+) -> Iterator[str]:
+    rows, testable = trials.rows, trials.testable
+    total, strata = len(rows), trials.frame["stratum"]
+    if count := int((rows["prompt"] == "").sum()):
+        yield f"{count} of {total} rows put the object before the subject. They have no prompt, so no 'says' rung."
+    if count := int((~rows["full_set"]).sum()):
+        yield (
+            f"{count} of {total} rows have more than {max_answers} possible answers, so they are left out of the "
+            "full-set ladder and the surfacing gap. A larger --max-answers takes them in."
+        )
+    if count := int((testable & ~evidence.has_prior).sum()):
+        yield f"{count} of {total} rows have an option that no training fold scored, so their picks stay uncorrected."
+    if 0 < (count := int((strata == UNKNOWN).sum())) < total:
+        yield f"{count} of {total} rows have no count, or none that differs from their peers', so their stratum is unknown."
+    frequency = np.bincount(trials.candidates[:, 0], minlength=len(trials.names))[trials.candidates]
+    guess = credit(np.where(trials.is_option, frequency, np.nan))[testable].mean()
+    if guess > (1 / rows["options"][testable]).mean() + 0.05:
+        yield (
+            f"Some objects are too common for the options to be balanced: always picking the commonest gets "
+            f"{guess:.0%}. Compare rungs with spelling, which knows that too, rather than with chance."
+        )
+    if model["processed"]:
+        yield "TransformerLens has folded or centred this model's weights, so its states are not transformers' own."
+    if model["user_hooks"]:
+        yield "The model had hooks of your own attached. They ran, and the fingerprint does not describe them."
