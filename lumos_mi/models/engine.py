@@ -18,7 +18,7 @@ from lumos_mi.models.taps import Taps
 from lumos_mi.models.tokens import Row
 
 # Attention over a tree is quadratic in its nodes, while small matrix products run slowly.
-_CPU_NODES = 320
+_CPU_NODES = 384
 _ACCELERATOR_NODES = 2048
 _STACKED_TOKENS = 1024
 UNEMBED_ROWS = 256

@@ -1,6 +1,5 @@
 """The model object that `load_model` returns."""
 
-import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -119,7 +118,7 @@ class Model:
                     if key[0] != "_" and key not in _IDLE_SETTINGS
                 }
             )[:16],
-            "tokenizer_fingerprint": _tokenizer_fingerprint(self.tokenizer),
+            "tokenizer_fingerprint": self.encoder.fingerprint(),
             "leading_tokens": {"texts": list(self.encoder.text_lead), "facts": list(self.encoder.fact_lead)},
             "user_hooks": backend.has_user_hooks(),
         }
@@ -138,9 +137,3 @@ def mean_embeddings(model: Model, spans: Sequence[Sequence[int]]) -> Float[Tenso
     with backend.running():
         vectors = model.hf.get_input_embeddings()(ids)[0].float().cpu()
     return torch.stack([part.mean(0) for part in vectors.split([len(span) for span in spans])])
-
-
-def _tokenizer_fingerprint(tokenizer: Any) -> str:
-    rules = json.loads(tokenizer.backend_tokenizer.to_str())
-    parts = [json.dumps(rules.get(key), sort_keys=True) for key in ("normalizer", "pre_tokenizer", "model")]
-    return digest([*parts, len(tokenizer)])[:16]

@@ -1,10 +1,13 @@
 """Text to token rows: the leading token, spans, and where a prompt ends and its answer begins."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from lumos_mi.core.errors import InputError, ModelError
+from lumos_mi.core.files import digest
 from lumos_mi.facts.templates import Span, Statement
 
 _NO_SPACE_AFTER = "\n\t([{\u201c\u2018"
@@ -86,6 +89,17 @@ class Encoder:
         own, forced = tuple(wrapped[: wrapped.index(bare[0])]), () if token is None else (token,)
         self.text_lead: tuple[int, ...] = own if bos is None else forced if bos else ()
         self.fact_lead: tuple[int, ...] = () if bos is False else forced
+
+    def fingerprint(self) -> str:
+        """A hash of the vocabulary and splitting rules. Tokens added since loading show in the count."""
+        return digest([self._rules, len(self.tokenizer)])[:16]
+
+    @cached_property
+    def _rules(self) -> str:
+        rules = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        return digest(
+            json.dumps([rules.get(key) for key in ("normalizer", "pre_tokenizer", "model")], sort_keys=True)
+        )
 
     def encode(self, texts: Sequence[str], *, facts: bool = False) -> list[Row]:
         """Rows for raw texts or, with `facts`, for statements, where "<|endoftext|>" is only text."""

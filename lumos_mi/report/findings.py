@@ -131,7 +131,7 @@ def patching_findings(cells: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[str]
     where_ = " and ".join(claims) or "at neither the subject's last token nor the prompt's"
     yield (
         f"After a subject swap, restoring one residual state brings back at least half of the answer's lead "
-        f"{where_} (mean of {used} pairs; {len(pairs) - used} more were too alike to use)."
+        f"{where_} (mean of the {used} pairs out of {len(pairs)} in which the swap mattered)."
     )
 
 

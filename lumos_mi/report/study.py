@@ -101,7 +101,7 @@ def probe_section(tables: Tables, curves: Figure) -> Section:
 
 
 def _ladder_section(tables: Tables, figure: Figure) -> Section:
-    kinds = tables["facts"]["probe_kind"].value_counts()
+    kinds = tables["per_fact"]["probe_kind"].value_counts()
     which = " and ".join(
         f"the {kind} probe{place} for {kinds[kind]} rows"
         for kind, place in (("answer", " at prompt_last"), ("truth", " at answer_last"))
@@ -166,7 +166,7 @@ def page(
             "The facts",
             [*about, "1 is right and 0 is wrong. Try a name, or stratum:rare says:0 probe:1."],
             tables=[Table("What each stratum is made of", tables["strata"], folded=True)],
-            searchable=tables["facts"][_FACT_COLUMNS.split()],
+            searchable=tables["per_fact"][_FACT_COLUMNS.split()],
         )
     )
     return render(

@@ -107,7 +107,7 @@ def study(
     }
     tables["patching"], tables["pairs"] = patch_by_role(model, facts, pairs, seed)
     tables["strata"] = _strata_table(facts)
-    tables["facts"] = ladder.fact_table(trials, evidence, ladders)
+    tables["per_fact"] = ladder.fact_table(trials, evidence, ladders)
 
     settings = run_settings(request, started) | {"store": str(states.path)}
     notes = (*probes.sweep.notes, *_notes(trials, evidence, max_answers, request["model"]))

@@ -1,0 +1,46 @@
+"""Timing rivals in turn, so that a busy moment on the machine falls on all of them alike."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+
+def race(
+    runners: Mapping[str, Callable[[], Any]], repeats: int
+) -> tuple[dict[str, list[float]], dict[str, Any]]:
+    """Each runner's times and its result. The first round warms up and is not timed."""
+    results = {name: run() for name, run in runners.items()}
+    times: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(repeats):
+        for name, run in runners.items():
+            started = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - started)
+    return times, results
+
+
+def report(times: Mapping[str, list[float]], errors: Mapping[str, float], tolerance: float) -> None:
+    """Print a Markdown table against the first runner, and fail if any result disagrees."""
+    ours = statistics.median(next(iter(times.values())))
+    print("| | Median | Range | Against the first | Largest difference |\n|---|---|---|---|---|")
+    for name, own in times.items():
+        median = statistics.median(own)
+        print(
+            f"| {name} | {median:.3f} s | {min(own):.3f} to {max(own):.3f} | {median / ours:.1f} | {errors[name]:.0e} |"
+        )
+    print(flush=True)
+    if wrong := [name for name, error in errors.items() if not error <= tolerance]:
+        raise SystemExit(f"Results differ by more than {tolerance}: {wrong}")
+
+
+@contextmanager
+def default_kernels() -> Iterator[None]:
+    """Run lumos_mi on the same matrix kernels as its rivals, to show what its design alone gains."""
+    os.environ["LUMOS_MI_ONEDNN"] = "0"
+    try:
+        yield
+    finally:
+        del os.environ["LUMOS_MI_ONEDNN"]
