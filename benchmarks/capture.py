@@ -51,9 +51,7 @@ def main() -> None:
 
     def batches() -> Iterator[tuple[list[int], Int[Tensor, "row token"], Int[Tensor, "row"]]]:
         """Sorted by length and padded on the right, which a causal model needs no mask for."""
-        rows = [
-            [tokenizer.bos_token_id, *ids] for ids in tokenizer(texts, add_special_tokens=False).input_ids
-        ]
+        rows = [[tokenizer.bos_token_id, *ids] for ids in tokenizer(texts, add_special_tokens=False).input_ids]
         order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
         for start in range(0, len(order), BATCH):
             chosen = order[start : start + BATCH]
@@ -107,13 +105,12 @@ def main() -> None:
     rows = [row.ids for row in model.encoder.encode(texts)]
     tokens, nodes = sum(map(len, rows)), sum(tree.ids.size for tree in trees(rows, [], model.engine.node_cap))
     print(
-        f"{args.model}, {facts.name}: {len(texts)} statements, {tokens} tokens, {nodes} tree nodes ({tokens / nodes:.2f} to 1)\n"
+        f"{args.model}, {facts.name}: {len(texts)} statements, "
+        f"{tokens} tokens, {nodes} tree nodes ({tokens / nodes:.2f} to 1)\n"
     )
     truth = results["transformers, length-sorted, no unembedding"]
     report(
-        times,
-        {name: float(((s - truth).norm(dim=-1) / truth.norm(dim=-1)).max()) for name, s in results.items()},
-        0.01,
+        times, {name: float(((s - truth).norm(dim=-1) / truth.norm(dim=-1)).max()) for name, s in results.items()}, 0.01
     )
 
 

@@ -8,9 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 
-def race(
-    runners: Mapping[str, Callable[[], Any]], repeats: int
-) -> tuple[dict[str, list[float]], dict[str, Any]]:
+def race(runners: Mapping[str, Callable[[], Any]], repeats: int) -> tuple[dict[str, list[float]], dict[str, Any]]:
     """Each runner's times and its result. The first round warms up and is not timed."""
     results = {name: run() for name, run in runners.items()}
     times: dict[str, list[float]] = {name: [] for name in runners}

@@ -4,6 +4,8 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
+import h5py
+import numpy as np
 import pytest
 import torch
 import transformers as tf
@@ -33,9 +35,7 @@ CONFIGS = {
     "gpt2": lambda: tf.GPT2Config(**_SIZE),
     "llama": lambda: tf.LlamaConfig(**_SIZE, **_GATED),
     "opt": lambda: tf.OPTConfig(**_SIZE, ffn_dim=48, word_embed_proj_dim=32),
-    "opt_post_norm": lambda: tf.OPTConfig(
-        **_SIZE, ffn_dim=48, word_embed_proj_dim=16, do_layer_norm_before=False
-    ),
+    "opt_post_norm": lambda: tf.OPTConfig(**_SIZE, ffn_dim=48, word_embed_proj_dim=16, do_layer_norm_before=False),
     "mistral": lambda: tf.MistralConfig(**_SIZE, **_GATED, sliding_window=4),
     "qwen2": lambda: tf.Qwen2Config(**_SIZE, **_GATED),
     "qwen3": lambda: tf.Qwen3Config(**_SIZE, **_GATED, head_dim=16),
@@ -94,9 +94,7 @@ def toy_rows(count=72):
     syllables = ["ka", "lo", "mi", "zu", "te", "ra", "vo", "ni", "se", "du", "fa"]
     return [
         {
-            "subject": (
-                syllables[i % 11] + syllables[i // 11 % 11] + syllables[(i * 7 + i // 121) % 11]
-            ).title(),
+            "subject": (syllables[i % 11] + syllables[i // 11 % 11] + syllables[(i * 7 + i // 121) % 11]).title(),
             "relation": "colour",
             "object": COLOURS[i % len(COLOURS)],
             "template": "The colour of {subject} is {object}|{subject} looks {object}.",
@@ -142,3 +140,34 @@ def assert_states_close(found, expected, tolerance):
     found, expected = torch.as_tensor(found), torch.as_tensor(expected)
     assert found.shape == expected.shape
     assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < tolerance
+
+
+def rewrite_store(path, *, states=None, logprobs=None, said=None):
+    """Plant a truth in a store. `states(position, layer, names)` gives states for [row, option] answer names."""
+    with mi.open_store(path) as store:
+        names = np.array(store.trials.names)[store.trials.candidates[:, :4]]
+    with h5py.File(path, "r+") as file:
+        for position, dataset in file["activations/resid_post"].items() if states else ():
+            for layer in range(len(dataset)):
+                planted = states(position, layer, names)
+                dataset[layer] = planted if position == "answer_last" else planted[:, 0]
+        for name, values in (("logprobs", logprobs), ("said", said)):
+            if values is not None:
+                file["outputs"][name][...] = values
+    return mi.open_store(path)
+
+
+def meaningless_facts(count, objects=6, relations=1):
+    """Subjects whose spelling says nothing about their objects."""
+    rng = np.random.default_rng(0)
+    rows = toy_rows(count)
+    for index, row in enumerate(rows):
+        row["subject"] = "".join(rng.choice(list("abcdefghijklmnop"), 7))
+        row["object"] = COLOURS[index % objects] if objects <= len(COLOURS) else f"shade {index % objects}"
+        row["relation"] = f"r{index * relations // count}"
+    return mi.load_facts(rows)
+
+
+def name_vectors(names, width=32):
+    distinct, index = np.unique(names, return_inverse=True)
+    return np.random.default_rng(1).normal(size=(len(distinct), width))[index.reshape(names.shape)]

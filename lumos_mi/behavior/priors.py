@@ -20,9 +20,7 @@ def corrected(
     """
     row, column = np.nonzero(trials.candidates >= 0)
     context = codes(list(zip(trials.frame["relation"], trials.rows["wording"], strict=True)))
-    answer = np.unique(
-        context[row] * len(trials.names) + trials.candidates[row, column], return_inverse=True
-    )[1]
+    answer = np.unique(context[row] * len(trials.names) + trials.candidates[row, column], return_inverse=True)[1]
     folds, values = trials.rows["fold"].to_numpy()[row], logprobs[row, column].astype(float)
     priors = np.full(logprobs.shape, np.nan)
     for fold in np.unique(folds):

@@ -13,6 +13,5 @@ def says(trials: Trials, continuations: Sequence[str]) -> Float[np.ndarray, "row
     """1 or 0, and NaN for a wording that has no prompt to continue."""
     rows = zip(trials.rows["fact"], trials.rows["prompt"], continuations, strict=True)
     return np.array(
-        [AnswerMatcher(trials.facts[fact]).says(said) if prompt else np.nan for fact, prompt, said in rows],
-        dtype=float,
+        [AnswerMatcher(trials.facts[fact]).says(said) if prompt else np.nan for fact, prompt, said in rows], dtype=float
     )

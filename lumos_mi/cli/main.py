@@ -23,9 +23,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Find where a language model holds a fact, and why it does not say it."""
 
@@ -34,9 +32,7 @@ def main() -> None:
     usual = warnings.formatwarning
 
     def formatted(message: Any, category: type[Warning], *where: Any, **more: Any) -> str:
-        return (
-            f"Warning: {message}\n" if category is LumosWarning else usual(message, category, *where, **more)
-        )
+        return f"Warning: {message}\n" if category is LumosWarning else usual(message, category, *where, **more)
 
     warnings.formatwarning = formatted
     try:

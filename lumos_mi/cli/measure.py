@@ -13,9 +13,7 @@ def study(
     model: o.Model = "pythia-160m",
     facts: o.Facts = "cities",
     out: o.Out = None,
-    store: Annotated[
-        Path | None, Option(help="The activation file. By default, one in activations/.")
-    ] = None,
+    store: Annotated[Path | None, Option(help="The activation file. By default, one in activations/.")] = None,
     wordings: o.Wordings = 1,
     options: o.Options = 4,
     max_answers: o.MaxAnswers = 100,
@@ -62,9 +60,7 @@ def study(
 
 
 def facts(
-    source: Annotated[
-        str | None, Argument(metavar="[FILE]", help="cities, or a file or folder of facts.")
-    ] = None,
+    source: Annotated[str | None, Argument(metavar="[FILE]", help="cities, or a file or folder of facts.")] = None,
     facts: Annotated[str, Option(help="The same as FILE.")] = "cities",
     seed: o.Seed = 0,
     counts: o.Counts = None,
@@ -77,9 +73,7 @@ def facts(
     """Print what was read, as JSON lines."""
     from lumos_mi.core.files import plain
 
-    chosen = o.read_facts(
-        source or facts, counts, count_column, template, relation, strata_within, limit, seed
-    )
+    chosen = o.read_facts(source or facts, counts, count_column, template, relation, strata_within, limit, seed)
     for row in chosen.to_frame().to_dict("records"):
         print(json.dumps(plain(row), ensure_ascii=False))
 
@@ -90,14 +84,10 @@ def capture(
     out: Annotated[Path | None, Option(help="The activation file. By default, one in activations/.")] = None,
     site: Annotated[list[str] | None, Option(help="resid_post by default. Repeatable.")] = None,
     layer: Annotated[list[int] | None, Option(help="All by default. Repeatable.")] = None,
-    position: Annotated[
-        list[str] | None, Option(help="A token role, such as prompt_last. Repeatable.")
-    ] = None,
+    position: Annotated[list[str] | None, Option(help="A token role, such as prompt_last. Repeatable.")] = None,
     wordings: o.Wordings = 1,
     options: o.Options = 4,
-    behavior: Annotated[
-        bool, Option("--behavior", help="Also generate, and score whole answer sets.")
-    ] = False,
+    behavior: Annotated[bool, Option("--behavior", help="Also generate, and score whole answer sets.")] = False,
     max_answers: o.MaxAnswers = 100,
     whole_statements: o.WholeStatements = False,
     store_dtype: Annotated[str, Option(help="float32, or float16 for half the space.")] = "float32",
@@ -142,9 +132,7 @@ def probe(
     store: Annotated[Path, Argument(help="An activation file.")],
     out: o.Out = None,
     site: Annotated[str | None, Option(help="resid_post by default, or the file's only site.")] = None,
-    position: Annotated[
-        list[str] | None, Option(help="All that the file holds by default. Repeatable.")
-    ] = None,
+    position: Annotated[list[str] | None, Option(help="All that the file holds by default. Repeatable.")] = None,
     label: Annotated[str | None, Option(help="Classify this column of the facts instead.")] = None,
     method: o.Method = "ridge",
     train: o.Train = None,

@@ -18,16 +18,12 @@ Revision = Annotated[str | None, _model(help="A hub branch or commit, such as st
 Device = Annotated[str | None, _model(help="cpu, cuda, mps or auto. By default, the best one present.")]
 Dtype = Annotated[str | None, _model(help="float32 (the default), bfloat16 or float16.")]
 Backend = Annotated[str | None, _model(help="native (the default), transformer_lens or nnsight.")]
-Bos = Annotated[
-    bool | None, _model("--bos/--no-bos", help="Start rows with a leading token. Facts do by default.")
-]
+Bos = Annotated[bool | None, _model("--bos/--no-bos", help="Start rows with a leading token. Facts do by default.")]
 
 Facts = Annotated[str, _facts(help="cities, or a file or folder of facts.")]
 Counts = Annotated[Path | None, _facts(help="A table of exposure counts to join.")]
 CountColumn = Annotated[str | None, _facts(help="The column that holds the counts.")]
-Template = Annotated[
-    list[str] | None, _facts(help="A wording for all facts, with {subject} and {object}. Repeatable.")
-]
+Template = Annotated[list[str] | None, _facts(help="A wording for all facts, with {subject} and {object}. Repeatable.")]
 Relation = Annotated[list[str] | None, _facts(help="Keep only this relation. Repeatable.")]
 StrataWithin = Annotated[str | None, _facts(help="Cut strata within each relation, each object, or global.")]
 Limit = Annotated[int | None, _facts(min=1, help="Use a seeded, balanced sample of this many facts.")]
@@ -35,9 +31,7 @@ Limit = Annotated[int | None, _facts(min=1, help="Use a seeded, balanced sample 
 Wordings = Annotated[int, Option(min=1, help="How many of each fact's templates to use.")]
 Options = Annotated[int, Option(min=2, help="Options for each fact, the true one included.")]
 MaxAnswers = Annotated[int, Option(min=0, help="The largest answer set that is scored whole.")]
-WholeStatements = Annotated[
-    bool, Option("--whole-statements", help="Score whole statements, not only answers.")
-]
+WholeStatements = Annotated[bool, Option("--whole-statements", help="Score whole statements, not only answers.")]
 Method = Annotated[str, Option(help="The probe: ridge, logistic, mean_difference or mlp.")]
 Train = Annotated[str | None, Option(help="Train probes on this stratum alone, such as common.")]
 Seed = Annotated[int, Option(min=0, help="Fixes samples, folds, options and resamples.")]
@@ -46,12 +40,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace different result
 
 
 def later_model(
-    name: str,
-    revision: str | None,
-    device: str | None,
-    dtype: str | None,
-    backend: str | None,
-    bos: bool | None,
+    name: str, revision: str | None, device: str | None, dtype: str | None, backend: str | None, bos: bool | None
 ) -> Any:
     """The model, to be loaded once everything else has been checked."""
     from transformers.utils import logging

@@ -57,9 +57,7 @@ def suggestion(value: object, choices: Iterable[object]) -> str:
 
 def require_choice(what: str, value: object, choices: Collection[object]) -> None:
     if value not in list(choices):
-        raise InputError(
-            f"Unknown {what} {value!r}: choose from {some(choices, 16)}.{suggestion(value, choices)}"
-        )
+        raise InputError(f"Unknown {what} {value!r}: choose from {some(choices, 16)}.{suggestion(value, choices)}")
 
 
 def require_at_least(what: str, value: float, least: float) -> None:

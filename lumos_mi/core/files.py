@@ -87,11 +87,5 @@ def write_csv(path: Path, frame: pd.DataFrame) -> None:
 def read_csv(path: Path, text: list[str]) -> pd.DataFrame:
     """Undo `write_csv`. The columns named in `text` stay as typed, "NA" and "007" included."""
     missing = {name: [""] for name in pd.read_csv(path, nrows=0) if name not in text}
-    frame = pd.read_csv(
-        path,
-        dtype=dict.fromkeys(text, str),
-        keep_default_na=False,
-        na_values=missing,
-        float_precision="round_trip",
-    )
+    frame = pd.read_csv(path, dtype=dict.fromkeys(text, str), keep_default_na=False, na_values=missing)
     return frame.assign(**{name: frame[name].str.replace(_ESCAPED, "", regex=True) for name in text})

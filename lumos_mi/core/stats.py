@@ -62,8 +62,8 @@ def means(
     found = [Estimate(np.nan, np.nan, np.nan, 0)] * values.shape[1]
     present = ~np.isnan(values)
     patterns: dict[bytes, list[int]] = {}
-    for column in np.flatnonzero(present.any(0)):
-        patterns.setdefault(present[:, column].tobytes(), []).append(int(column))
+    for column in np.flatnonzero(present.any(0)).tolist():
+        patterns.setdefault(present[:, column].tobytes(), []).append(column)
     for columns in patterns.values():
         rows = present[:, columns[0]]
         block = values[rows][:, columns].astype(float)
@@ -75,15 +75,11 @@ def means(
                 low, high = (value + unseen * (bound - value) for bound in bounds)
             elif count < 2:
                 low = high = np.nan
-            found[column] = Estimate(
-                float(value), float(min(low, value)), float(max(high, value)), len(block)
-            )
+            found[column] = Estimate(float(value), float(min(low, value)), float(max(high, value)), len(block))
     return found
 
 
-def rates(
-    values: Float[np.ndarray, "row column"], clusters: Int[np.ndarray, "row"], seed: int
-) -> list[Estimate]:
+def rates(values: Float[np.ndarray, "row column"], clusters: Int[np.ndarray, "row"], seed: int) -> list[Estimate]:
     """`means` for values between 0 and 1."""
     return means(values, clusters, seed, bounds=(0, 1))
 

@@ -95,9 +95,7 @@ def read_counts(records: Sequence[Record], key: str | None) -> list[float | None
         except ValueError:
             count = -1
         if not 0 <= count < float("inf"):
-            raise InputError(
-                f"{record.place}: the count {typed!r} in column {key} is not a number from 0 up."
-            )
+            raise InputError(f"{record.place}: the count {typed!r} in column {key} is not a number from 0 up.")
         counts.append(count)
     return counts
 

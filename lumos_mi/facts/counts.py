@@ -43,9 +43,7 @@ def join_counts(facts: Sequence[Fact], path: Path, count: str | None) -> tuple[l
         key = tuple(normalize("NFC", cell(record, name)) for name in on.values())
         first, place = table.setdefault(key, (value, record.place))
         if first != value:
-            raise InputError(
-                f"{record.place}: {', '.join(key)} has the count {value}, but {first} at {place}."
-            )
+            raise InputError(f"{record.place}: {', '.join(key)} has the count {value}, but {first} at {place}.")
 
     joined = []
     for fact in facts:
@@ -53,11 +51,7 @@ def join_counts(facts: Sequence[Fact], path: Path, count: str | None) -> tuple[l
         joined.append(replace(fact, exposure=table.get(key, (None,))[0]))
     missing = [fact.describe() for fact in joined if fact.exposure is None]
     if len(missing) == len(joined):
-        raise InputError(
-            f"No row of {path} matches a fact on {', '.join(on)}; the first fact is {missing[0]}."
-        )
+        raise InputError(f"No row of {path} matches a fact on {', '.join(on)}; the first fact is {missing[0]}.")
     if missing:
-        warn(
-            f"{len(missing)} of {len(joined)} facts have no count in {path}, so no stratum: {some(missing, 3)}."
-        )
+        warn(f"{len(missing)} of {len(joined)} facts have no count in {path}, so no stratum: {some(missing, 3)}.")
     return joined, count

@@ -1,5 +1,6 @@
 """A checked, ordered set of facts."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -10,10 +11,12 @@ import pandas as pd
 
 from lumos_mi.core.errors import InputError, require_at_least, require_choice, some, warn
 from lumos_mi.core.names import UNKNOWN
+from lumos_mi.core.text import fold
 from lumos_mi.facts.fact import ExposureSource, Fact
 from lumos_mi.facts.templates import parse_template
 
 _LISTS = ("aliases", "subject_aliases", "templates")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,9 +48,7 @@ class FactSet:
         return f"FactSet({self.name!r}: {len(self)} facts, {relations} relation{'s' * (relations != 1)})"
 
     def _repr_html_(self) -> str:
-        return (
-            self.to_frame().drop(columns=["answers", "templates"]).to_html(max_rows=10, show_dimensions=True)
-        )
+        return self.to_frame().drop(columns=["answers", "templates"]).to_html(max_rows=10, show_dimensions=True)
 
     def to_frame(self) -> pd.DataFrame:
         """One row per fact, with the file's other columns last."""
@@ -63,9 +64,7 @@ class FactSet:
         mask = np.array([keep is None or bool(keep(fact)) for fact in self])
         for column, wanted in columns.items():
             require_choice("column", column, frame.columns)
-            values = (
-                list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
-            )
+            values = list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
             found = frame[column].isin(values).to_numpy()
             if absent := set(values) - set(frame[column]):
                 raise InputError(
@@ -114,9 +113,7 @@ def from_plain(data: dict[str, Any]) -> FactSet:
         Fact(**row | {key: tuple(row[key]) for key in _LISTS} | {"answers": sets[row["answers"]]})
         for row in data["facts"]
     )
-    return FactSet(
-        facts, data["name"], ExposureSource(**data["source"]), data["strata_within"], data["credit"]
-    )
+    return FactSet(facts, data["name"], ExposureSource(**data["source"]), data["strata_within"], data["credit"])
 
 
 def checked(facts: Sequence[Fact], name: str) -> list[Fact]:
@@ -130,10 +127,9 @@ def checked(facts: Sequence[Fact], name: str) -> list[Fact]:
         objects[fact.relation][fact.object] = None
         claims[fact.subject, fact.relation].append(fact)
     if several := [group for group in claims.values() if len(group) > 1]:
-        named = [
-            " and ".join(f"{fact.object!r} for {fact.describe()}" for fact in group) for group in several
-        ]
+        named = [" and ".join(f"{fact.object!r} for {fact.describe()}" for fact in group) for group in several]
         warn(f"Subjects with more than one answer (all are taken as true): {some(named, 3)}.")
+    _warn_of_lookalikes(unique)
     sets = {relation: tuple(sorted(names)) for relation, names in objects.items()}
     return [fact if fact.answers else replace(fact, answers=sets[fact.relation]) for fact in unique]
 
@@ -143,12 +139,13 @@ def _complete(fact: Fact, number: int) -> Fact:
     for key in ("subject", "relation", "object"):
         value = getattr(fact, key)
         if not isinstance(value, str) or not value.strip():
-            raise InputError(
-                f"{place}: the {key} is empty." if not value else f"{place}: the {key} must be text."
-            )
+            raise InputError(f"{place}: the {key} is empty." if not value else f"{place}: the {key} must be text.")
     for key in (*_LISTS, "answers"):
         if isinstance(getattr(fact, key), str):
             raise InputError(f"{place}: {key} must be a list of texts, not one text.")
+    for text in (fact.subject, fact.relation, fact.object, *fact.aliases, *fact.templates):
+        if _NOT_TEXT.search(text):
+            raise InputError(f"{place}: {text!r} is not valid text. It holds a NUL or half a surrogate pair.")
     if fact.exposure is not None and not 0 <= fact.exposure < np.inf:
         raise InputError(f"{place}: the count must be a number from 0 up, not {fact.exposure}.")
     answers = tuple(fact.answers)
@@ -161,6 +158,17 @@ def _complete(fact: Fact, number: int) -> Fact:
         stratum=fact.stratum or UNKNOWN,
         place=place,
     )
+
+
+def _warn_of_lookalikes(facts: Sequence[Fact]) -> None:
+    """Names stay as typed, so two spellings of one would silently be two relations or two classes."""
+    spellings: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for fact in facts:
+        spellings[(fold(fact.relation).strip("."),)].setdefault(fact.relation, fact.place)
+        spellings[fact.relation, fold(fact.object).strip(".")].setdefault(fact.object, fact.place)
+    alike = [own for own in spellings.values() if len(own) > 1]
+    if named := [" and ".join(f"{name!r} ({place})" for name, place in own.items()) for own in alike]:
+        warn(f"These names differ only in case, accents or spacing, and are kept apart: {some(named, 3)}.")
 
 
 def _merge_repeats(facts: Sequence[Fact]) -> list[Fact]:
@@ -177,9 +185,7 @@ def _merge_repeats(facts: Sequence[Fact]) -> list[Fact]:
         merged: dict[str, Any] = {
             name: tuple(dict.fromkeys(getattr(first, name) + getattr(fact, name))) for name in _LISTS
         }
-        kept[key] = replace(
-            first, **merged, exposure=fact.exposure if first.exposure is None else first.exposure
-        )
+        kept[key] = replace(first, **merged, exposure=fact.exposure if first.exposure is None else first.exposure)
     if repeats:
         warn(f"Duplicate facts are counted once, with the first count given: {some(repeats, 3)}.")
     return list(kept.values())

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -20,7 +20,7 @@ from lumos_mi.facts.records import SUFFIXES, Record, column_key, read_json, read
 from lumos_mi.facts.strata import cut_strata
 from lumos_mi.facts.templates import parse_template
 
-FactSource = PathLike | FactSet | pd.DataFrame | Iterable[Fact | Mapping[str, Any]]
+FactSource: TypeAlias = PathLike | FactSet | pd.DataFrame | Iterable[Fact | Mapping[str, Any]]
 
 
 def load_facts(
@@ -120,11 +120,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _read_file(path: Path, count: str | None) -> tuple[list[Fact], str]:
-    if (
-        path.suffix.lower() == ".json"
-        and len(found := read_json(path)) == 1
-        and published.is_lre(found[0][0])
-    ):
+    if path.suffix.lower() == ".json" and len(found := read_json(path)) == 1 and published.is_lre(found[0][0]):
         return published.read_lre(found[0][0], path), "count"
     facts, unit = _from_records(read_records(path, is_fact_header, EXPECTED), path.stem, count)
     return (published.with_companions(facts, path) if path.suffix == ".jsonl" else facts), unit

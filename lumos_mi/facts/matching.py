@@ -64,6 +64,4 @@ class AnswerMatcher:
             return False
         openings = {text, name_key(text)}
         openings |= {opening[:-1] for opening in openings if re.search(r"\d[.,]$", opening)}
-        return not any(
-            name.startswith(opening) for name in self._names | self._rivals for opening in openings
-        )
+        return not any(name.startswith(opening) for name in self._names | self._rivals for opening in openings)

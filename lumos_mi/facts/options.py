@@ -78,7 +78,5 @@ def draw_options(
     for fact, chosen in zip(facts, options, strict=True):
         if len(chosen) < count:
             drawn = rng.choice(len(fact.answers), min(len(fact.answers), 20 * count), replace=False)
-            chosen += wrong.among(fact, [fact.answers[i] for i in drawn], besides=chosen)[
-                : count - len(chosen)
-            ]
+            chosen += wrong.among(fact, [fact.answers[i] for i in drawn], besides=chosen)[: count - len(chosen)]
     return options

@@ -78,10 +78,7 @@ def flatten(record: Record) -> Record:
 def with_companions(facts: Sequence[Fact], path: Path) -> list[Fact]:
     """Add the templates and answers that BEAR, ParaRel and LAMA keep in files beside a relation's own."""
     templates, answers = _bear(path) or (_pararel(path) or _lama(path), ())
-    return [
-        replace(fact, templates=fact.templates or templates, answers=fact.answers or answers)
-        for fact in facts
-    ]
+    return [replace(fact, templates=fact.templates or templates, answers=fact.answers or answers) for fact in facts]
 
 
 def _bear(path: Path) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
@@ -99,22 +96,14 @@ def _bear(path: Path) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
 
 
 def _rows(path: Path) -> list[Record]:
-    return (
-        [record_of(value, f"{path}, line {line}") for value, line in read_json(path)]
-        if path.is_file()
-        else []
-    )
+    return [record_of(value, f"{path}, line {line}") for value, line in read_json(path)] if path.is_file() else []
 
 
 def _pararel(path: Path) -> tuple[str, ...]:
-    rows = [
-        row for name in _PATTERN_FOLDERS for row in _rows(path.absolute().parent.parent / name / path.name)
-    ]
+    rows = [row for name in _PATTERN_FOLDERS for row in _rows(path.absolute().parent.parent / name / path.name)]
     return tuple(parse_template(cell(row, "pattern"), row.place) for row in rows)
 
 
 def _lama(path: Path) -> tuple[str, ...]:
     rows = [row for folder in path.absolute().parents[:2] for row in _rows(folder / LAMA_RELATIONS)]
-    return tuple(
-        parse_template(cell(row, "template"), row.place) for row in rows if cell(row, "relation") == path.stem
-    )
+    return tuple(parse_template(cell(row, "template"), row.place) for row in rows if cell(row, "relation") == path.stem)

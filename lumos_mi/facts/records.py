@@ -77,11 +77,7 @@ def read_records(path: Path, is_header: Callable[[Sequence[str]], bool], expecte
     if len(values) == 1:
         only = values[0][0]
         if isinstance(only, dict) and not is_header([column_key(key) for key in only]):
-            lists = [
-                item
-                for item in only.values()
-                if isinstance(item, list) and item and isinstance(item[0], dict)
-            ]
+            lists = [item for item in only.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
             only = lists[0] if len(lists) == 1 else only
         if isinstance(only, list):
             return [record_of(item, f"{path}, item {number}") for number, item in enumerate(only, 1)]

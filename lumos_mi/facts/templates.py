@@ -64,8 +64,7 @@ def parse_template(template: str, place: str) -> str:
     slots = [slot.lower() for slot in _SLOT.findall(text)]
     if "{subject}" not in slots:
         raise InputError(
-            f"{place}: the template {template!r} has no slot for the subject. "
-            "Mark it with {subject}, [X] or {}."
+            f"{place}: the template {template!r} has no slot for the subject. Mark it with {{subject}}, [X] or {{}}."
         )
     if slots.count("{object}") > 1:
         raise InputError(f"{place}: the template {template!r} has two object slots, so it shows the answer.")
@@ -105,6 +104,4 @@ def fill(template: str, subject: str, answer: str) -> Statement:
         else:
             target = span
     end = max(len(text.rstrip(_CLOSING)), target[1], subjects[-1][1])
-    return Statement(
-        text, max((span for span in subjects if span < target), default=subjects[0]), target, end
-    )
+    return Statement(text, max((span for span in subjects if span < target), default=subjects[0]), target, end)

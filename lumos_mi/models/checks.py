@@ -54,9 +54,7 @@ def check_model(engine: Engine, ids: list[int]) -> None:
         backend.packing_trusted = False
         same, states = agrees()
         if same:
-            warn(
-                "Packed rows did not match plain ones on this model, so it will run unpacked, which is slower."
-            )
+            warn("Packed rows did not match plain ones on this model, so it will run unpacked, which is slower.")
     if not same:
         raise ModelError(
             f"The last layer's states do not unembed to this {backend.config.model_type} model's own logits on "

@@ -109,33 +109,22 @@ class Engine:
         return stacks([row.ids if n else () for row, n in zip(rows, lengths, strict=True)], _STACKED_TOKENS)
 
     def logprobs(
-        self,
-        states: Float[Tensor, "n d_model"],
-        which: Int[np.ndarray, "target"],
-        tokens: Int[np.ndarray, "target"],
+        self, states: Float[Tensor, "n d_model"], which: Int[np.ndarray, "target"], tokens: Int[np.ndarray, "target"]
     ) -> Float[Tensor, "target"]:
         """The log-probability of each token after `states[which]`. Call it while the backend is running."""
         found = torch.empty(len(tokens), dtype=self.result_dtype)
         for start in range(0, len(states), UNEMBED_ROWS):
             logits = self.backend.unembed(states[start : start + UNEMBED_ROWS])
             chosen = np.flatnonzero((which >= start) & (which < start + UNEMBED_ROWS))
-            found[chosen] = logits.log_softmax(-1, dtype=found.dtype)[
-                which[chosen] - start, tokens[chosen]
-            ].cpu()
+            found[chosen] = logits.log_softmax(-1, dtype=found.dtype)[which[chosen] - start, tokens[chosen]].cpu()
         return found
 
     def _require_finite(
-        self,
-        found: Float[Tensor, "n layer width"],
-        rows: Sequence[Row],
-        read: Read,
-        chosen: Int[np.ndarray, "n"],
+        self, found: Float[Tensor, "n layer width"], rows: Sequence[Row], read: Read, chosen: Int[np.ndarray, "n"]
     ) -> None:
         if len(bad := (~found.sum(-1, dtype=self.result_dtype).isfinite()).T.nonzero()):
             layer, point = bad[0].tolist()
-            raise self.not_finite(
-                f"{read.site} at layer {read.layers[layer]}", rows[read.at[chosen[point], 0]]
-            )
+            raise self.not_finite(f"{read.site} at layer {read.layers[layer]}", rows[read.at[chosen[point], 0]])
 
     def not_finite(self, what: str, row: Row) -> ModelError:
         advice = (
@@ -143,9 +132,7 @@ class Engine:
             if self.backend.dtype == torch.float16
             else "Check the weights, and any edits, for NaN or infinity."
         )
-        return ModelError(
-            f"The model gave non-finite {what} for row {row.source}, {row.text[:80]!r}. {advice}"
-        )
+        return ModelError(f"The model gave non-finite {what} for row {row.source}, {row.text[:80]!r}. {advice}")
 
 
 def taps_for(batch: Batch, writes: Sequence[Write]) -> Taps:
@@ -159,9 +146,7 @@ def taps_for(batch: Batch, writes: Sequence[Write]) -> Taps:
 
 def answer_targets(rows: Sequence[Row], first: int = 0) -> Targets:
     """Every token after each row's prompt. `first` is the number of the first of these rows in the run."""
-    at = points(
-        (first + i, p - 1) for i, row in enumerate(rows) for p in range(row.prompt_length, len(row.ids))
-    )
+    at = points((first + i, p - 1) for i, row in enumerate(rows) for p in range(row.prompt_length, len(row.ids)))
     return Targets(at, np.array([token for row in rows for token in row.ids[row.prompt_length :]], dtype=int))
 
 

@@ -41,11 +41,7 @@ def generate(
 
     backend = engine.backend
     with backend.running():
-        if (
-            cache
-            and isinstance(backend, NativeBackend)
-            and backend.can_pack(max(len(r.ids) for r in rows) + most)
-        ):
+        if cache and isinstance(backend, NativeBackend) and backend.can_pack(max(len(r.ids) for r in rows) + most):
             # Steps add one node a row, so larger trees than usual keep their matrix products efficient.
             for tree in trees([row.ids for row in rows], writes, 2 * engine.node_cap):
                 _grow(engine, backend, tree, rows, made, writes, advance)

@@ -1,6 +1,7 @@
 """`load_model`: from a name, a folder, or a model that another library has loaded."""
 
 import os
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ def load_model(
         name = runner.hf.name_or_path or type(runner.hf).__name__
         _require_as_loaded(runner, device, dtype)
         if tokenizer is None:
-            tokenizer = getattr(model, "tokenizer", None)
+            tokenizer = _own_tokenizer(model, runner)
         if tokenizer is None and not runner.hf.name_or_path:
             raise ModelError("This model has no name to find its tokenizer by. Pass one as tokenizer=.")
     if tokenizer is None:
@@ -95,9 +96,7 @@ def _locate(name: str) -> str:
         raise ModelError(f"{name} is not a model folder: it has no config.json.")
     if resolved == name and name.lower().startswith(("pythia", "olmo")) and "/" not in name:
         family = [alias for alias in ALIASES if alias[:4] == name[:4].lower()]
-        raise ModelError(
-            f"There is no model {name!r}.{suggestion(name, ALIASES)} Aliases: {some(family, 10)}."
-        )
+        raise ModelError(f"There is no model {name!r}.{suggestion(name, ALIASES)} Aliases: {some(family, 10)}.")
     return resolved
 
 
@@ -139,9 +138,7 @@ def _download(name: str, revision: str | None, device: str, dtype: torch.dtype, 
             f"the network; a gated model needs `hf auth login`. The cause: {str(error).splitlines()[0]}"
         ) from error
     if report["missing_keys"]:
-        raise ModelError(
-            f"{name} lacks weights, which would be random: {some(sorted(report['missing_keys']), 4)}."
-        )
+        raise ModelError(f"{name} lacks weights, which would be random: {some(sorted(report['missing_keys']), 4)}.")
     return hf
 
 
@@ -150,13 +147,21 @@ def _tokenizer(name: str, revision: str | None) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         cause = str(error).splitlines()[0]
-        raise ModelError(
-            f"Could not load a tokenizer from {name} ({cause}). Pass one as tokenizer=."
-        ) from error
+        raise ModelError(f"Could not load a tokenizer from {name} ({cause}). Pass one as tokenizer=.") from error
     # Given a folder with no tokenizer files, transformers makes an empty tokenizer.
     if not tokenizer.encode("a", add_special_tokens=False) or len(tokenizer) < 8:
         raise ModelError(f"{name} holds no tokenizer. Save one there, or pass one as tokenizer=.")
     return tokenizer
+
+
+def _own_tokenizer(model: Any, runner: Backend) -> Any:
+    """TransformerLens turns BOS on in its tokenizer, so the original says what raw texts start with."""
+    held = getattr(model, "tokenizer", None)
+    if held is not None and isinstance(runner, BridgeBackend) and held.name_or_path:
+        with suppress(ModelError):
+            original = _tokenizer(held.name_or_path, None)
+            return original if original.get_vocab() == held.get_vocab() else held
+    return held
 
 
 def _require_decoder(config: Any, backend: str | None) -> None:
@@ -185,30 +190,20 @@ def _adopt(model: Any, backend: str | None) -> Backend:
     if "nnsight" in libraries:
         traced = TracedBackend(model)
         return traced if backend in (None, "nnsight") else _wrap(traced.hf, backend, ours=False)
-    if (
-        "transformers" not in libraries
-        or not hasattr(model, "config")
-        or model.get_output_embeddings() is None
-    ):
+    if "transformers" not in libraries or not hasattr(model, "config") or model.get_output_embeddings() is None:
         raise ModelError(
             f"Cannot use a {type(model).__name__}. Give a name, a folder, a transformers causal language model "
             "(AutoModelForCausalLM), a TransformerBridge or an nnsight model."
         )
     _require_decoder(model.config, backend)
     if any(name.endswith("_original_component") for name, _ in model.named_modules()):
-        raise ModelError(
-            "TransformerLens has rewritten this model's modules. Pass its TransformerBridge instead."
-        )
+        raise ModelError("TransformerLens has rewritten this model's modules. Pass its TransformerBridge instead.")
     return _wrap(model, backend, ours=False)
 
 
-def _require_as_loaded(
-    runner: Backend, device: str | torch.device | None, dtype: str | torch.dtype | None
-) -> None:
+def _require_as_loaded(runner: Backend, device: str | torch.device | None, dtype: str | torch.dtype | None) -> None:
     """A loaded model belongs to its user, so it is never moved or cast."""
     if device is not None and str(device).split(":")[0] not in ("auto", runner.device.type):
-        raise ModelError(
-            f"The model is on {runner.device}. Move it yourself first, with .to({str(device)!r})."
-        )
+        raise ModelError(f"The model is on {runner.device}. Move it yourself first, with .to({str(device)!r}).")
     if dtype is not None and _dtype(dtype) != runner.dtype:
         raise ModelError(f"The model is {runner.dtype}. Cast it yourself first, with .to({_dtype(dtype)}).")

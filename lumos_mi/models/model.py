@@ -82,9 +82,7 @@ class Model:
         targets = answer_targets(rows)
         return row_sums(self.engine.run(rows, targets=targets, label="Scoring").logprobs, targets, count)
 
-    def generate(
-        self, prompts: str | Sequence[str], max_new_tokens: int = 16, *, cache: bool = True
-    ) -> list[str]:
+    def generate(self, prompts: str | Sequence[str], max_new_tokens: int = 16, *, cache: bool = True) -> list[str]:
         """Each prompt's greedy continuation, up to an end-of-text token."""
         require_at_least("max_new_tokens", max_new_tokens, 1)
         rows = self.encoder.encode(as_texts(prompts, "prompt"))
@@ -112,11 +110,7 @@ class Model:
             "dtype": str(backend.dtype).removeprefix("torch."),
             **backend.weights(),
             "config_fingerprint": digest(
-                {
-                    key: str(value)
-                    for key, value in settings.items()
-                    if key[0] != "_" and key not in _IDLE_SETTINGS
-                }
+                {key: str(value) for key, value in settings.items() if key[0] != "_" and key not in _IDLE_SETTINGS}
             )[:16],
             "tokenizer_fingerprint": self.encoder.fingerprint(),
             "leading_tokens": {"texts": list(self.encoder.text_lead), "facts": list(self.encoder.fact_lead)},

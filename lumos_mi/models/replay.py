@@ -55,9 +55,7 @@ def base_run(engine: Engine, rows: Sequence[Row], reads: Sequence[Read], writes:
 class Rerun(BaseRun):
     """For backends that cannot replay: each cell is a copy of the rows, run from the first layer."""
 
-    def __init__(
-        self, engine: Engine, rows: Sequence[Row], reads: Sequence[Read], writes: Sequence[Write]
-    ) -> None:
+    def __init__(self, engine: Engine, rows: Sequence[Row], reads: Sequence[Read], writes: Sequence[Write]) -> None:
         self._engine, self._rows, self._writes = engine, list(rows), list(writes)
         self.states = engine.run(rows, reads, writes=writes).states if reads else []
 
@@ -71,9 +69,7 @@ class Rerun(BaseRun):
                 for cell, shift in zip(chunk, shifts, strict=True)
                 for write in (*self._writes, *cell.writes)
             ]
-            read = Read(
-                "resid_post", [self._engine.n_layers - 1], np.concatenate([at + shift for shift in shifts])
-            )
+            read = Read("resid_post", [self._engine.n_layers - 1], np.concatenate([at + shift for shift in shifts]))
             (states,) = self._engine.run(self._rows * len(chunk), [read], writes=writes).states
             found.append(states.reshape(len(chunk), len(at), -1))
         return torch.cat(found)
@@ -85,9 +81,7 @@ class _FrozenCache:
     def __init__(self, cache: Any) -> None:
         self._layers = cache.layers
 
-    def update(
-        self, keys: Tensor, values: Tensor, layer: int, *rest: Any, **more: Any
-    ) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, layer: int, *rest: Any, **more: Any) -> tuple[Tensor, Tensor]:
         frozen = self._layers[layer]
         return torch.cat([frozen.keys, keys], -2), torch.cat([frozen.values, values], -2)
 
@@ -125,9 +119,7 @@ class Replay(BaseRun):
             backend.forward(self._tree, taps, cache)
         self._cache = _FrozenCache(cache)
         self._final = taps.found[engine.last_place].pop()
-        self.states = [
-            torch.stack([taps.found[i, read.site].pop(0) for i in read.layers], 1) for read in reads
-        ]
+        self.states = [torch.stack([taps.found[i, read.site].pop(0) for i in read.layers], 1) for read in reads]
 
     def finals(self, cells: Sequence[Cell], at: Points) -> Float[Tensor, "cell point d_model"]:
         count, wanted = self._engine.n_layers, self._tree.locate(at)[1]
@@ -176,9 +168,7 @@ class Replay(BaseRun):
         for own, writes in enumerate(located):
             for write, chosen, slots in writes:
                 held = index[own, slots] >= 0
-                by_layer[write.layer].append(
-                    (write.site, write.change(chosen[held], index[own, slots[held]]))
-                )
+                by_layer[write.layer].append((write.site, write.change(chosen[held], index[own, slots[held]])))
 
         hidden = self._inputs[0][:0]
         arguments: dict[str, Any] = {backend.family.cache_argument: self._cache}
@@ -188,9 +178,7 @@ class Replay(BaseRun):
                 joining = self._inputs[layer][node[len(hidden) : size]]
                 hidden = torch.cat([hidden.to(joining.device), joining])
                 # A copy attends to its cell's copy of an ancestor if there is one yet, and else to the base run.
-                visible = np.hstack(
-                    [sees_base[:size] & (joins[cell[:size]] > layer), sees_copy[:size, :size]]
-                )
+                visible = np.hstack([sees_base[:size] & (joins[cell[:size]] > layer), sees_copy[:size, :size]])
                 arguments["attention_mask"] = backend.mask(visible)
                 if (rotary := self._rotary[layer]) is not None:
                     arguments["position_embeddings"] = tuple(part[:, node[:size]] for part in rotary)
@@ -207,10 +195,6 @@ class Replay(BaseRun):
         for place, changes in self._standing.items():
             for change in changes if place[0] == layer else ():
                 copy, point = np.nonzero(nodes[:, None] == change.slots)
-                values = (
-                    change.values
-                    if change.values is None or len(change.values) == 1
-                    else change.values[point]
-                )
+                values = change.values if change.values is None or len(change.values) == 1 else change.values[point]
                 taps.changes[place].append(replace(change, slots=copy, values=values))
         return taps

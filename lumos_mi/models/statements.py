@@ -35,8 +35,8 @@ class EncodedTrials:
     prompts: list[Row]
     asked: list[int]
     options: Points
-    subject_tokens: list[Sequence[int]]
-    option_tokens: list[Sequence[int]]
+    subject_tokens: list[tuple[int, ...]]
+    option_tokens: list[tuple[int, ...]]
 
     def cells(self, role: str) -> Int[np.ndarray, "point 2"]:
         if role == "answer_last":
@@ -61,9 +61,7 @@ def encode_trials(
     asked = [trial for trial, group in enumerate(filled) if group[0].prompt]
     prompts = model.encoder.prompts([filled[trial][0] for trial in asked]) if asked else []
     prompt_of = {trial: replace(row, source=rows[trial]) for trial, row in zip(asked, prompts, strict=True)}
-    encoded = iter(
-        model.encoder.encode([statement.text for group in filled for statement in group], facts=True)
-    )
+    encoded = iter(model.encoder.encode([statement.text for group in filled for statement in group], facts=True))
 
     statements: list[Row] = []
     cells, options, subjects, answers = [], [], [], []
@@ -80,9 +78,7 @@ def encode_trials(
             cells.append((trial, candidate))
             statements.append(replace(row, prompt_length=start, source=rows[trial]))
         subjects.append(own[0].ids[slice(*own[0].tokens_in(group[0].subject))])
-    return EncodedTrials(
-        statements, points(cells), list(prompt_of.values()), asked, points(options), subjects, answers
-    )
+    return EncodedTrials(statements, points(cells), list(prompt_of.values()), asked, points(options), subjects, answers)
 
 
 def _last_token(row: Row, statement: Statement) -> int:
@@ -115,6 +111,4 @@ def continue_prompts(model: Model, prompts: Sequence[Row], matchers: Sequence[An
 
     # A token is at least a byte, and an article, white space and the boundary need a few more.
     most = max(matcher.longest for matcher in matchers) + _FEWEST_SAID
-    return [
-        text(index, tokens) for index, tokens in enumerate(generate(model.engine, prompts, most, finished))
-    ]
+    return [text(index, tokens) for index, tokens in enumerate(generate(model.engine, prompts, most, finished))]

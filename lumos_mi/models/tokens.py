@@ -45,9 +45,7 @@ class Row:
         if role == "prompt_last":
             return self.prompt_length - 1
         if self.subject is None:
-            raise InputError(
-                f"The position {role} needs a subject, and none is known for {self.text[:60]!r}."
-            )
+            raise InputError(f"The position {role} needs a subject, and none is known for {self.text[:60]!r}.")
         return self.subject[0] if role == "subject_first" else self.subject[1] - 1
 
     def extended(self, tokens: Sequence[int]) -> "Row":
@@ -97,9 +95,7 @@ class Encoder:
     @cached_property
     def _rules(self) -> str:
         rules = json.loads(self.tokenizer.backend_tokenizer.to_str())
-        return digest(
-            json.dumps([rules.get(key) for key in ("normalizer", "pre_tokenizer", "model")], sort_keys=True)
-        )
+        return digest(json.dumps([rules.get(key) for key in ("normalizer", "pre_tokenizer", "model")], sort_keys=True))
 
     def encode(self, texts: Sequence[str], *, facts: bool = False) -> list[Row]:
         """Rows for raw texts or, with `facts`, for statements, where "<|endoftext|>" is only text."""

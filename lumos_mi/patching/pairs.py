@@ -9,14 +9,7 @@ from lumos_mi.models.model import Model
 from lumos_mi.models.tokens import Row
 
 # Left to right. A subject of one token is its own last, and has no first.
-TOKEN_ROLES = (
-    "before_subject",
-    "subject_first",
-    "subject_middle",
-    "subject_last",
-    "after_subject",
-    "prompt_last",
-)
+TOKEN_ROLES = ("before_subject", "subject_first", "subject_middle", "subject_last", "after_subject", "prompt_last")
 
 
 @dataclass(frozen=True)
@@ -42,11 +35,7 @@ class Side:
         if position < first:
             return ["before_subject"]
         return [
-            "subject_last"
-            if position == stop - 1
-            else "subject_first"
-            if position == first
-            else "subject_middle",
+            "subject_last" if position == stop - 1 else "subject_first" if position == first else "subject_middle",
             *roles,
         ]
 
@@ -70,18 +59,14 @@ def find_subject(prompt: str, subject: str) -> Span:
     return found[-1].span()
 
 
-def make_side(
-    model: Model, prompt: str, answers: list[str], subject: Span | None, *, facts: bool = False
-) -> Side:
+def make_side(model: Model, prompt: str, answers: list[str], subject: Span | None, *, facts: bool = False) -> Side:
     rows = model.encoder.pairs([prompt] * len(answers), answers, facts=facts)
     if len({row.ids[: row.prompt_length] for row in rows}) > 1:
         raise InputError(
             f"The end of {prompt!r} merges with one of {answers} into one token. End it with a whole word."
         )
     if len({row.ids for row in rows}) < len(rows):
-        raise InputError(
-            f"The answer and the foil, {answers}, are the same tokens, so they cannot differ in score."
-        )
+        raise InputError(f"The answer and the foil, {answers}, are the same tokens, so they cannot differ in score.")
     if subject is None:
         return Side(tuple(rows))
     first, stop = rows[0].tokens_in(subject)
@@ -100,9 +85,7 @@ def align(model: Model, clean: Side, corrupt: Side) -> Pair:
         # The opening and the subject's first token match from the left, and the rest from the right.
         left = first + (shorter - first > 1)
         right = min(len(a.ids), len(b.ids)) - left
-        aligned = [(i, i) for i in range(left)] + [
-            (len(a.ids) - i, len(b.ids) - i) for i in range(right, 0, -1)
-        ]
+        aligned = [(i, i) for i in range(left)] + [(len(a.ids) - i, len(b.ids) - i) for i in range(right, 0, -1)]
         return Pair(clean, corrupt, tuple(aligned))
     if len(a.ids) == len(b.ids) and a.subject == b.subject:
         return Pair(clean, corrupt, tuple((i, i) for i in range(len(a.ids))))

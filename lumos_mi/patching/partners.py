@@ -58,14 +58,10 @@ def fact_pairs(model: Model, facts: FactSet, seed: int, *, swap: bool = True) ->
         drawn = [pool[i] for i in rng.choice(len(pool), min(len(pool), _PARTNERS_TRIED), replace=False)]
         others = [o for o in drawn if wrong.allows(fact, [o.object])[0] and wrong.allows(o, [fact.object])[0]]
         own, *theirs = model.encoder.prompts([fill(template, f.subject, f.object) for f in (fact, *others)])
-        for _, partner in sorted(
-            zip(theirs, others, strict=True), key=lambda o: abs(len(o[0].ids) - len(own.ids))
-        ):
+        for _, partner in sorted(zip(theirs, others, strict=True), key=lambda o: abs(len(o[0].ids) - len(own.ids))):
             answers = [fact.object, partner.object]
             try:
-                pair = align(
-                    model, *(fact_side(model, template, f.subject, answers) for f in (fact, partner))
-                )
+                pair = align(model, *(fact_side(model, template, f.subject, answers) for f in (fact, partner)))
             except InputError:
                 continue
             yield FactPair(fact, partner, pair)

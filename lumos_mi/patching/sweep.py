@@ -33,15 +33,7 @@ def sweep_pair(model: Model, pair: Pair, site: str) -> Effects:
         run = base_run(engine, rows, [Read(site, layers, points((0, source) for source, _ in moved))], [])
         cells = [
             Cell(
-                [
-                    Write(
-                        site,
-                        layer,
-                        points((row, target) for row in range(first, len(rows))),
-                        0.0,
-                        state[layer, None],
-                    )
-                ]
+                [Write(site, layer, points((row, target) for row in range(first, len(rows))), 0.0, state[layer, None])]
             )
             for layer in layers
             for (_, target), state in zip(moved, run.states[0], strict=True)

@@ -36,9 +36,7 @@ def plot_curves(curves: pd.DataFrame, relation: str = ALL) -> Figure:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
             tidy(axes)
         panels[0].set_ylim(0, min(1.02, 1.05 * panels[0].get_ylim()[1]))
-        panels[0].set_ylabel(
-            f"{probe} probe" + f" at\n{position}" * bool(position) + ": accuracy", fontsize=9
-        )
+        panels[0].set_ylabel(f"{probe} probe" + f" at\n{position}" * bool(position) + ": accuracy", fontsize=9)
     for axes in grid[-1]:
         axes.set_xlabel("layer", fontsize=9)
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=5, fontsize=8, frameon=False)

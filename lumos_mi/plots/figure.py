@@ -15,13 +15,7 @@ from matplotlib.figure import Figure as _Figure
 from lumos_mi.core.files import atomic
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
-_STRATUM_COLOURS = {
-    "rare": "#D55E00",
-    "mid": "#009E73",
-    "common": "#0072B2",
-    "all": "#222222",
-    "unknown": "#999999",
-}
+_STRATUM_COLOURS = {"rare": "#D55E00", "mid": "#009E73", "common": "#0072B2", "all": "#222222", "unknown": "#999999"}
 # Text in a PDF stays editable, as publishers ask, and an SVG comes out the same each time.
 _OUTPUT: Any = {"pdf.fonttype": 42, "svg.hashsalt": "lumos_mi"}
 

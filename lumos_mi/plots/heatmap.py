@@ -27,9 +27,7 @@ def draw_heatmap(
     mesh = axes.pcolormesh(*edges, values.T, cmap="RdBu", vmin=centre - reach, vmax=centre + reach)
     axes.invert_yaxis()
     axes.set_yticks(range(len(columns)), [literal(column) for column in columns])
-    ticks = [
-        int(t) for t in MaxNLocator(12, integer=True).tick_values(0, len(layers)) if 0 <= t < len(layers)
-    ]
+    ticks = [int(t) for t in MaxNLocator(12, integer=True).tick_values(0, len(layers)) if 0 <= t < len(layers)]
     axes.set_xticks(ticks, [str(layers[tick]) for tick in ticks])
     axes.set_xlabel("layer", fontsize=9)
     axes.tick_params(labelsize=8)

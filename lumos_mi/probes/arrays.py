@@ -41,9 +41,7 @@ def probe_layers(
     require_choice("method", method, METHODS)
     x = as_array(x)
     if x.ndim != 3 or 0 in x.shape:
-        raise InputError(
-            f"x must be [row, layer, d_model], and its shape is {x.shape}. For one layer, use x[:, None]."
-        )
+        raise InputError(f"x must be [row, layer, d_model], and its shape is {x.shape}. For one layer, use x[:, None].")
     for layer in range(x.shape[1]):
         if (bad := np.flatnonzero(~np.isfinite(x[:, layer]).all(-1))).size:
             raise InputError(f"x is not finite at row {bad[0]}, layer {layer}.")
@@ -58,13 +56,9 @@ def probe_layers(
 def per_row(values: Any, count: int, name: str) -> np.ndarray:
     array = np.asarray(values.tolist() if hasattr(values, "tolist") else values, dtype=object)
     if array.shape != (count,):
-        raise InputError(
-            f"{name} must have one value for each of the {count} rows, and has shape {array.shape}."
-        )
+        raise InputError(f"{name} must have one value for each of the {count} rows, and has shape {array.shape}.")
     if (missing := np.flatnonzero(pd.isna(array))).size:
-        raise InputError(
-            f"{name} has no value at row {missing[0]}. Leave such rows out, or give them a class."
-        )
+        raise InputError(f"{name} has no value at row {missing[0]}. Leave such rows out, or give them a class.")
     return array
 
 
@@ -99,10 +93,7 @@ def label_task(
     if len(classes) < 2:
         raise InputError(f"A probe needs at least 2 classes, and every label is {classes[0]!r}.")
     counts = (
-        pd.Series(groups[trainable])
-        .groupby(numbers[trainable])
-        .nunique()
-        .reindex(range(len(classes)), fill_value=0)
+        pd.Series(groups[trainable]).groupby(numbers[trainable]).nunique().reindex(range(len(classes)), fill_value=0)
     )
     if small := [f"{classes[i]!r} has {n}" for i, n in counts.items() if n < FEWEST_PER_CLASS]:
         raise InputError(

@@ -10,9 +10,7 @@ from lumos_mi.core.errors import InputError
 from lumos_mi.core.stats import credit
 
 # Given the folds to hold out and the items to score: the scores under each labelling and penalty.
-Predict = Callable[
-    [Sequence[int], Int[np.ndarray, "item"]], Float[np.ndarray, "labelling candidate item choice"]
-]
+Predict = Callable[[Sequence[int], Int[np.ndarray, "item"]], Float[np.ndarray, "labelling candidate item choice"]]
 
 
 @dataclass(frozen=True, eq=False)

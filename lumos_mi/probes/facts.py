@@ -27,9 +27,7 @@ def trial_splits(
             "least 2 different objects, or an answers column."
         )
     usable = splits.trainable & trials.testable
-    if (found := len(set(groups[usable]))) < FEWEST_SUBJECTS or len(
-        set(splits.folds[usable])
-    ) < FEWEST_PER_CLASS:
+    if (found := len(set(groups[usable]))) < FEWEST_SUBJECTS or len(set(splits.folds[usable])) < FEWEST_PER_CLASS:
         raise InputError(
             f"Probes need facts about at least {FEWEST_SUBJECTS} different subjects to train on, spread over "
             f"the folds, and {trials.facts.name} has {found}. Hundreds are needed for narrow intervals."
@@ -42,9 +40,7 @@ def relation_rows(trials: Trials) -> dict[str, Int[np.ndarray, "n"]]:
     return {name: own.index.to_numpy() for name, own in testable.groupby("relation", sort=False)}
 
 
-def answer_part(
-    trials: Trials, name: str, rows: Int[np.ndarray, "n"], splits: Splits, seed: int | None
-) -> Part | None:
+def answer_part(trials: Trials, name: str, rows: Int[np.ndarray, "n"], splits: Splits, seed: int | None) -> Part | None:
     """The classification of those rows whose objects have enough subjects, if two objects do."""
     objects = trials.candidates[:, 0]
     training = rows[splits.trainable[rows]]
@@ -55,19 +51,14 @@ def answer_part(
         return None
     labels, names = np.searchsorted(classes, objects[rows]), [trials.names[index] for index in classes]
     return Part(
-        name,
-        rows,
-        Classification(labels, names, trials.rows["group"].to_numpy()[rows], splits.take(rows), seed),
+        name, rows, Classification(labels, names, trials.rows["group"].to_numpy()[rows], splits.take(rows), seed)
     )
 
 
 def answer_parts(trials: Trials, splits: Splits, seed: int | None) -> list[Part]:
     """Only rows with a prompt: where the object comes first, the subject's state has already seen it."""
     asked = trials.rows["prompt"].to_numpy() != ""
-    parts = (
-        answer_part(trials, name, rows[asked[rows]], splits, seed)
-        for name, rows in relation_rows(trials).items()
-    )
+    parts = (answer_part(trials, name, rows[asked[rows]], splits, seed) for name, rows in relation_rows(trials).items())
     return [part for part in parts if part is not None]
 
 
@@ -77,9 +68,7 @@ def truth_part(trials: Trials, splits: Splits, seed: int | None) -> Part:
     objects = codes(trials.frame["relation"])[:, None] * len(trials.names) + trials.candidates[:, options]
     objects = np.unique(objects, return_inverse=True)[1].reshape(objects.shape)
     objects = np.where(trials.is_option[:, options], objects, -1)
-    return Part(
-        ALL, rows, Ranking(objects[rows], trials.rows["fact"].to_numpy()[rows], splits.take(rows), seed)
-    )
+    return Part(ALL, rows, Ranking(objects[rows], trials.rows["fact"].to_numpy()[rows], splits.take(rows), seed))
 
 
 def class_columns(trials: Trials, part: Part) -> Int[np.ndarray, "name"]:

@@ -60,9 +60,7 @@ class Probe:
         """Each class's score, for activations [..., d_model] of this probe's layer. Higher is likelier."""
         x, width = as_array(x), self._fits.layers[0][0].shape[1]
         if x.shape[-1:] != (width,):
-            raise InputError(
-                f"This probe reads activations of width {width}, and these have shape {x.shape}."
-            )
+            raise InputError(f"This probe reads activations of width {width}, and these have shape {x.shape}.")
         return self._fits(x.reshape(-1, width))[0].reshape(*x.shape[:-1], len(self.classes))
 
     def predict(self, x: Any) -> np.ndarray:
@@ -71,19 +69,12 @@ class Probe:
             raise InputError("A truth probe ranks one fact's statements and has no threshold. Use scores().")
         scores = self.scores(x)
         if np.isnan(scores).any():
-            raise InputError(
-                "Some of these activations are NaN, so they have no class. Leave those rows out."
-            )
+            raise InputError("Some of these activations are NaN, so they have no class. Leave those rows out.")
         return np.array(self.classes)[scores.argmax(-1)]
 
     def save(self, path: PathLike) -> None:
         """Write an .npz archive of plain arrays."""
-        about = {
-            "format": _FORMAT,
-            "format_version": _FORMAT_VERSION,
-            "classes": self.classes,
-            "meta": self.meta,
-        }
+        about = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "classes": self.classes, "meta": self.meta}
         arrays: dict[str, Any] = {"about": json.dumps(plain(about), default=str)}
         for index, (weights, bias) in enumerate(self._fits.layers):
             arrays |= {f"weights_{index}": weights[0], f"bias_{index}": bias[0]}

@@ -18,9 +18,7 @@ Scores = Float[np.ndarray, "row candidate"]
 
 def _centred(scores: Scores) -> Scores:
     present = ~np.isnan(scores)
-    return scores - np.where(present, scores, 0).sum(1, keepdims=True) / np.maximum(
-        present.sum(1, keepdims=True), 1
-    )
+    return scores - np.where(present, scores, 0).sum(1, keepdims=True) / np.maximum(present.sum(1, keepdims=True), 1)
 
 
 def answer_from_outputs(trials: Trials, splits: Splits, logprobs: Scores, method: str, seed: int) -> Scores:
@@ -36,23 +34,17 @@ def answer_from_outputs(trials: Trials, splits: Splits, logprobs: Scores, method
         # Both halves of the input get the same spread, so that neither drowns the other.
         outputs /= np.sqrt(outputs.var(0).sum()) + 1e-12
         x = np.hstack([outputs, spelling_features(trials.frame["subject"].to_numpy()[part.rows])])
-        scores[part.rows] = on_candidates(
-            trials, part, part.task.held_out(x, method, scale=False, seed=seed).scores[0]
-        )
+        scores[part.rows] = on_candidates(trials, part, part.task.held_out(x, method, scale=False, seed=seed).scores[0])
     return scores
 
 
-def truth_from_outputs(
-    trials: Trials, splits: Splits, evidence: list[Scores], method: str, seed: int
-) -> Scores:
+def truth_from_outputs(trials: Trials, splits: Splits, evidence: list[Scores], method: str, seed: int) -> Scores:
     """The truth probe, on a few scores for each option. Fitted on the options, it then ranks any candidate."""
     part = truth_part(trials, splits, None)
     x = np.stack([_centred(scores) for scores in evidence], axis=-1)[part.rows]
     solver = part.task.solver(x[:, : trials.n_options], method, seed=seed)
 
-    def predict(
-        held: Sequence[int], items: Int[np.ndarray, "n"]
-    ) -> Float[np.ndarray, "1 penalty n candidate"]:
+    def predict(held: Sequence[int], items: Int[np.ndarray, "n"]) -> Float[np.ndarray, "1 penalty n candidate"]:
         (fits,) = solver.fit(held, part.task.targets(solver.training_rows(held)))
         return fits(x[items].reshape(-1, len(evidence))).reshape(1, -1, len(items), x.shape[1])
 

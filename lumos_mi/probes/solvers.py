@@ -46,9 +46,7 @@ class Fits:
     def __call__(self, x: Float[np.ndarray, "row d_model"]) -> Float[np.ndarray, "candidate row output"]:
         (weights, bias), *rest = self.layers
         flat = x @ rearrange(weights, "candidate i o -> i (candidate o)")
-        scores = (
-            rearrange(flat, "row (candidate o) -> candidate row o", candidate=len(weights)) + bias[:, None]
-        )
+        scores = rearrange(flat, "row (candidate o) -> candidate row o", candidate=len(weights)) + bias[:, None]
         for weights, bias in rest:
             scores = np.maximum(scores, 0) @ weights + bias[:, None]
         return scores
@@ -90,9 +88,7 @@ class Solver:
         inverse = 1 / scaler.scale_ if self._scale else np.ones(x.shape[1])
         return [self._raw(self._other(scaler.transform(x), t), scaler.mean_, inverse) for t in targets]
 
-    def _raw(
-        self, fits: Fits, mean: Float[np.ndarray, "d_model"], inverse: Float[np.ndarray, "d_model"]
-    ) -> Fits:
+    def _raw(self, fits: Fits, mean: Float[np.ndarray, "d_model"], inverse: Float[np.ndarray, "d_model"]) -> Fits:
         """Fold the standardisation into the first map."""
         (weights, bias), *rest = fits.layers
         weights = weights * inverse[:, None]
@@ -105,7 +101,7 @@ class Solver:
         y_mean = y.mean(0)
         y = y - y_mean
         count, width = len(y), blocks[0].shape[1]
-        mean = sum(block.sum(0) for block in blocks) / count
+        mean = np.sum([block.sum(0) for block in blocks], axis=0) / count
         is_tall = count > width
         if is_tall:
             for fold in set(folds) - set(self._grams):
@@ -138,9 +134,7 @@ class Solver:
         weights = np.ones(len(z)) if target.weights is None else target.weights
         present = np.unique(target.labels[weights > 0])
         if len(present) < 2:
-            raise LumosError(
-                f"A training split holds one class only, which {self._method} cannot fit. Use ridge."
-            )
+            raise LumosError(f"A training split holds one class only, which {self._method} cannot fit. Use ridge.")
         if self._method == "mean_difference":
             means = np.stack([np.average(z, 0, weights * (target.labels == label)) for label in present], 1)
             layers = [(means[None], -0.5 * (means**2).sum(0)[None])]
@@ -148,9 +142,7 @@ class Solver:
             fitted = [_converged(LogisticRegression(C=c, max_iter=2000), z, target) for c in _LOGISTIC_C]
             layers = [(np.stack([f.coef_.T for f in fitted]), np.stack([f.intercept_ for f in fitted]))]
         else:
-            network = _converged(
-                MLPClassifier((256,), alpha=1e-2, max_iter=2000, random_state=self._seed), z, target
-            )
+            network = _converged(MLPClassifier((256,), alpha=1e-2, max_iter=2000, random_state=self._seed), z, target)
             layers = [(w[None], b[None]) for w, b in zip(network.coefs_, network.intercepts_, strict=True)]
         return Fits([*layers[:-1], _outputs(*layers[-1], present, target)])
 
@@ -161,9 +153,7 @@ def _converged(estimator: Any, z: Float[np.ndarray, "row d_model"], target: Targ
         try:
             return estimator.fit(z, target.labels, sample_weight=target.weights)
         except ConvergenceWarning as warning:
-            raise LumosError(
-                f"{type(estimator).__name__} did not converge. Use the ridge probe."
-            ) from warning
+            raise LumosError(f"{type(estimator).__name__} did not converge. Use the ridge probe.") from warning
 
 
 def _outputs(

@@ -63,9 +63,7 @@ def spelling_scores(
     solver = part.task.solver(x[np.searchsorted(rows, part.rows)], "ridge", scale=False)
     columns = class_columns(trials, part)[offered]
 
-    def predict(
-        held: Sequence[int], items: Int[np.ndarray, "n"]
-    ) -> Float[np.ndarray, "1 candidate n choice"]:
+    def predict(held: Sequence[int], items: Int[np.ndarray, "n"]) -> Float[np.ndarray, "1 candidate n choice"]:
         (fits,) = solver.fit(held, part.task.targets(solver.training_rows(held)))
         classes = fits(x[items])
         classes = (classes - classes.mean(-1, keepdims=True)) / (classes.std(-1, keepdims=True) + 1e-12)
@@ -80,7 +78,5 @@ def candidate_spelling(trials: Trials, splits: Splits) -> Float[np.ndarray, "row
     """Spelling's score for every candidate of every tested row."""
     scores = np.full(trials.candidates.shape, np.nan)
     for rows in relation_rows(trials).values():
-        scores[rows] = spelling_scores(
-            trials, rows, splits, trials.candidates[rows], np.zeros(len(rows), dtype=int)
-        )
+        scores[rows] = spelling_scores(trials, rows, splits, trials.candidates[rows], np.zeros(len(rows), dtype=int))
     return scores

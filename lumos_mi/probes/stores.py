@@ -15,14 +15,7 @@ from lumos_mi.core.names import ALL
 from lumos_mi.facts.trials import Trials
 from lumos_mi.probes.arrays import label_task, per_row, row_mask
 from lumos_mi.probes.crossval import Splits
-from lumos_mi.probes.facts import (
-    answer_parts,
-    class_columns,
-    on_candidates,
-    relation_rows,
-    trial_splits,
-    truth_part,
-)
+from lumos_mi.probes.facts import answer_parts, class_columns, on_candidates, relation_rows, trial_splits, truth_part
 from lumos_mi.probes.readout import Part, Readout, sweep_layers
 from lumos_mi.probes.solvers import METHODS
 from lumos_mi.probes.spelling import candidate_spelling, spelling_features, spelling_scores
@@ -57,9 +50,7 @@ class Prober:
     def _sweep(self, probe: str, position: str, parts: Sequence[Part]) -> Readout:
         def run(store: Store) -> Readout:
             read = partial(store.read_layer if probe == "truth" else store.read, self.site, position=position)
-            return sweep_layers(
-                probe, position, parts, read, self.store.layers, len(store), self.method, self.seed
-            )
+            return sweep_layers(probe, position, parts, read, self.store.layers, len(store), self.method, self.seed)
 
         readout = run(self.store)
         if self.untrained is not None:
@@ -72,9 +63,7 @@ class Prober:
         return ProbeSweep.of(readouts, self.store.rows, meta, notes)
 
     def _from_embeddings(self, x: np.ndarray, parts: Sequence[Part]) -> dict[Part, np.ndarray]:
-        return {
-            part: part.task.held_out(x[part.rows], self.method, seed=self.seed).scores[0] for part in parts
-        }
+        return {part: part.task.held_out(x[part.rows], self.method, seed=self.seed).scores[0] for part in parts}
 
     def facts(self, train: Mask = None, test: Mask = None) -> FactProbes:
         """Answer probes at the prompt's positions, and the truth probe at the statements' ends."""
@@ -108,15 +97,11 @@ class Prober:
             # The subject's embedding is the same for every option; its product with the answer's is not.
             products = subjects[:, None] * self.store.array("embeddings/answer")
             readout.add_control("embedding", self._from_embeddings(products, [part]).__getitem__)
-            readout.add_control(
-                "spelling", lambda p: np.where(trials.is_option, spelling, np.nan)[p.rows, options]
-            )
+            readout.add_control("spelling", lambda p: np.where(trials.is_option, spelling, np.nan)[p.rows, options])
             readouts.append(readout)
             truth[part.rows, options] = readout.nested_scores(0)
         if not readouts:
-            raise InputError(
-                f"Nothing can be probed: {notes[0]} A truth probe needs the position answer_last."
-            )
+            raise InputError(f"Nothing can be probed: {notes[0]} A truth probe needs the position answer_last.")
         if alone := int((~trials.testable).sum()):
             notes.append(f"{alone} rows are left out, since their relation has no other object to offer.")
         return FactProbes(self._result(readouts, notes), spelling, answer, truth)

@@ -52,9 +52,7 @@ class ProbeSweep:
     def accuracy(self) -> float:
         """The nested estimate on all rows: of the answer probe at prompt_last, where there are several."""
         main, table = self._readout(None, None), self.summary
-        return float(
-            table["accuracy"][(table["probe"] == main.probe) & (table["position"] == main.position)].iloc[0]
-        )
+        return float(table["accuracy"][(table["probe"] == main.probe) & (table["position"] == main.position)].iloc[0])
 
     def to_frame(self) -> pd.DataFrame:
         """One row per probe, position, stratum, relation and layer, with each control beside it."""
@@ -78,9 +76,7 @@ class ProbeSweep:
             }
             if not isinstance(part.task, Ranking):
                 frame["predicted"] = np.array(part.task.choices, dtype=object)[scores.argmax(-1)]
-            frames.append(
-                pd.DataFrame({key: np.broadcast_to(v, own.shape).ravel() for key, v in frame.items()})
-            )
+            frames.append(pd.DataFrame({key: np.broadcast_to(v, own.shape).ravel() for key, v in frame.items()}))
         return pd.concat(frames).sort_values(["row", "layer"], ignore_index=True)
 
     def fit(
@@ -115,9 +111,7 @@ class ProbeSweep:
         found = [r for r in self._readouts if probe in (None, r.probe) and position in (None, r.position)]
         if not found:
             held = [f"{readout.probe} at {readout.position}" for readout in self._readouts]
-            raise InputError(
-                f"This sweep has no probe={probe!r} at position={position!r}. It has {some(held)}."
-            )
+            raise InputError(f"This sweep has no probe={probe!r} at position={position!r}. It has {some(held)}.")
         return next((readout for readout in found if readout.position == "prompt_last"), found[0])
 
     def plot(self, relation: str = ALL) -> Figure:

@@ -67,9 +67,7 @@ def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Ta
             own = own[np.isin(groups[own], kept)]
         for against, control in (("chance", "chance"), ("strongest", strongest)):
             gain = readout.credit[own] - readout.controls[control][own]
-            onsets.append(
-                key | {"against": against, "control": control} | onset(gain, groups[own], layers, seed)
-            )
+            onsets.append(key | {"against": against, "control": control} | onset(gain, groups[own], layers, seed))
     return curves, summary, onsets
 
 

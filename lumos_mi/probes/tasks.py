@@ -85,9 +85,7 @@ class Classification(Task):
     def targets(self, rows: Int[np.ndarray, "row"]) -> list[Target]:
         return [Target(labels[rows], len(self.choices)) for labels in self.right]
 
-    def apply(
-        self, fits: Fits, x: np.ndarray, items: Int[np.ndarray, "n"]
-    ) -> Float[np.ndarray, "candidate n choice"]:
+    def apply(self, fits: Fits, x: np.ndarray, items: Int[np.ndarray, "n"]) -> Float[np.ndarray, "candidate n choice"]:
         return fits(x[items])
 
     def chance(self) -> Float[np.ndarray, "item"]:
@@ -101,11 +99,7 @@ class Ranking(Task):
     """States are [item, option, d_model], and option 0 is the true one."""
 
     def __init__(
-        self,
-        objects: Int[np.ndarray, "item option"],
-        units: Int[np.ndarray, "item"],
-        splits: Splits,
-        seed: int | None,
+        self, objects: Int[np.ndarray, "item option"], units: Int[np.ndarray, "item"], splits: Splits, seed: int | None
     ) -> None:
         """`objects` numbers each option's object within its relation, and is -1 where there is no option.
 
@@ -135,9 +129,7 @@ class Ranking(Task):
             found.append(Target(true.astype(int), 1, weights * (share > 0) * (share < 1)))
         return found
 
-    def apply(
-        self, fits: Fits, x: np.ndarray, items: Int[np.ndarray, "n"]
-    ) -> Float[np.ndarray, "candidate n choice"]:
+    def apply(self, fits: Fits, x: np.ndarray, items: Int[np.ndarray, "n"]) -> Float[np.ndarray, "candidate n choice"]:
         offered = self._offered[items]
         found = fits(x[items][offered])[..., 0]
         scores = np.full((len(found), *offered.shape), np.nan)

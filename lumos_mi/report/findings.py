@@ -15,11 +15,7 @@ _RIVALS = {
     "answer_probe_on_outputs": "the answer probe fed only outputs and spelling",
     "truth_probe_on_outputs": "the truth probe fed only outputs and spelling",
 }
-_CONTROLS = {
-    "shuffled": "shuffled labels",
-    "embedding": "the subject's embedding",
-    "untrained": "untrained weights",
-}
+_CONTROLS = {"shuffled": "shuffled labels", "embedding": "the subject's embedding", "untrained": "untrained weights"}
 
 
 def study_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
@@ -54,11 +50,7 @@ def onset_findings(onsets: pd.DataFrame, strata: list[str]) -> Iterator[str]:
         chance, strongest = (one(onsets, stratum=stratum, against=name) for name in ("chance", "strongest"))
         control = _CONTROLS.get(strongest["control"], strongest["control"])
         text = f"For {facts_in(stratum)}, the {kind['probe']} probe at {kind['position']} {_beats(chance, 'chance')}."
-        yield (
-            text
-            if control == "chance"
-            else f"{text} It {_beats(strongest, f'the strongest control, {control},')}."
-        )
+        yield (text if control == "chance" else f"{text} It {_beats(strongest, f'the strongest control, {control},')}.")
 
 
 def _beats(row: Any, control: str) -> str:
@@ -75,11 +67,10 @@ def _gaps(gaps: pd.DataFrame, stratum: str) -> Iterator[str]:
         yield f"The retrieval gap (probe less picks) on {subject} is {difference(row)}: {verdict}."
     if (row := one(gaps, gap="surfacing", stratum=stratum)) is not None:
         verdict = _verdict(
-            row,
-            "the model often ranks first an answer that it does not say",
-            "it says more than it ranks first",
+            row, "the model often ranks first an answer that it does not say", "it says more than it ranks first"
         )
-        yield f"The surfacing gap (picks over the full answer set, less says) on {subject} is {difference(row)}: {verdict}."
+        name = "The surfacing gap (picks over the full answer set, less says)"
+        yield f"{name} on {subject} is {difference(row)}: {verdict}."
 
 
 def _verdict(row: Any, above: str, below: str) -> str:
@@ -95,16 +86,12 @@ def _hidden(gaps: pd.DataFrame) -> str:
             f"outputs allow. On all facts it stands at {difference(row)} against {_RIVALS[row['against']]}."
         )
     claims = "; ".join(f"{difference(row)} on {facts_in(row['stratum'])}" for _, row in shown.iterrows())
-    caution = f" That is {len(shown)} of {len(gaps)} comparisons, not corrected for their number." * (
-        len(gaps) > 1
-    )
+    caution = f" That is {len(shown)} of {len(gaps)} comparisons, not corrected for their number." * (len(gaps) > 1)
     return f"There is evidence of hidden knowledge: the probe beats the best that outputs allow by {claims}.{caution}"
 
 
 def _beyond_spelling(matched: pd.DataFrame, stratum: str) -> Iterator[str]:
-    picks, probe, spelling = (
-        one(matched, stratum=stratum, rung=rung) for rung in ("picks", "probe", "spelling")
-    )
+    picks, probe, spelling = (one(matched, stratum=stratum, rung=rung) for rung in ("picks", "probe", "spelling"))
     if picks is not None and probe is not None:
         yield (
             f"With wrong options that bring spelling down to {spelling['value']:.0%} ({picks['n']} of the "
@@ -120,10 +107,7 @@ def patching_findings(cells: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[str]
         yield f"Patching shows nothing: swapping the subject moved the score enough in {used} of {len(pairs)} pairs."
         return
     claims = []
-    for role, words in (
-        ("subject_last", "the subject's last token"),
-        ("prompt_last", "the prompt's last token"),
-    ):
+    for role, words in (("subject_last", "the subject's last token"), ("prompt_last", "the prompt's last token")):
         own = where(cells, role=role)
         strong = own[(own["value"] >= 0.5) & (own["low"] > 0)]["layer"].tolist() if len(own) else []
         if strong:

@@ -21,8 +21,6 @@ class Kind:
 
 
 KINDS = {
-    "study": Kind(
-        "ladder", ("per_fact", "pairs"), ("ladder", "curves", "patching"), study.figures, study.page
-    ),
+    "study": Kind("ladder", ("per_fact", "pairs"), ("ladder", "curves", "patching"), study.figures, study.page),
     "probe": Kind("curves", ("held_out",), ("curves",), study.probe_figures, study.probe_page),
 }

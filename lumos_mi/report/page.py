@@ -40,11 +40,7 @@ def _flatten(settings: dict[str, Any], prefix: str = "") -> list[tuple[str, str]
 
 
 def render(
-    title: str,
-    findings: Sequence[str],
-    notes: Sequence[str],
-    sections: Sequence[Section],
-    settings: dict[str, Any],
+    title: str, findings: Sequence[str], notes: Sequence[str], sections: Sequence[Section], settings: dict[str, Any]
 ) -> str:
     record = settings["request"] | {key: value for key, value in settings.items() if key != "request"}
     made = Section(
@@ -52,9 +48,7 @@ def render(
         ["settings.json holds the same record, and results.json every number."],
         tables=[Table("", pd.DataFrame(_flatten(record), columns=["setting", "value"]))],
     )
-    environment = Environment(
-        loader=PackageLoader("lumos_mi.report"), autoescape=True, undefined=StrictUndefined
-    )
+    environment = Environment(loader=PackageLoader("lumos_mi.report"), autoescape=True, undefined=StrictUndefined)
     environment.filters["cells"] = lambda frame: plain(frame.round(3).to_numpy(dtype=object).tolist())
     template = environment.get_template("page.html")
     return template.render(title=title, findings=findings, notes=notes, sections=[*sections, made])

@@ -14,9 +14,7 @@ from lumos_mi.report.findings import exposure_sentence
 from lumos_mi.report.page import Section, Table, render
 from lumos_mi.report.tables import Tables, interval, layer, one, where
 
-_FACT_COLUMNS = (
-    "subject relation object stratum said says picks picks_corrected probe spelling picked options prompt"
-)
+_FACT_COLUMNS = "subject relation object stratum said says picks picks_corrected probe spelling picked options prompt"
 
 
 def _titled(tables: Tables, name: str) -> dict[str, pd.DataFrame]:
@@ -39,17 +37,13 @@ def role_heatmap(cells: pd.DataFrame, title: str) -> Figure:
     grid = cells.pivot(index="layer", columns="role", values="value")[fullest]
     counts = cells.groupby("role")["n"].max()
     labels = [f"{role.replace('_', ' ')} (n = {counts[role]})" for role in grid.columns]
-    return plot_heatmap(
-        grid.to_numpy(dtype=float), grid.index.tolist(), labels, title, "share of the lead restored"
-    )
+    return plot_heatmap(grid.to_numpy(dtype=float), grid.index.tolist(), labels, title, "share of the lead restored")
 
 
 def figures(tables: Tables) -> dict[str, Figure]:
     ladders = _titled(tables, "ladder")
     # Bars side by side must be of the same facts.
-    alike = {
-        title: rows for title, rows in ladders.items() if f"{title}, facts with every rung" not in ladders
-    }
+    alike = {title: rows for title, rows in ladders.items() if f"{title}, facts with every rung" not in ladders}
     found = {"ladder": plot_ladders(alike), "curves": plot_curves(tables["curves"])}
     if len(tables["patching"]):
         found["patching"] = role_heatmap(tables["patching"], "Restoring resid_post after a subject swap")
@@ -113,9 +107,7 @@ def _ladder_section(tables: Tables, figure: Figure) -> Section:
     for index, (title, rows) in enumerate(_titled(tables, "gaps").items()):
         shown.append(Table(f"Gaps: {title}", _grid(rows, "stratum", "gap", signed=True), folded=index > 0))
     readouts = where(tables["readouts"], option_set="sampled", subset=ALL)
-    shown.append(
-        Table("Each probe, on states and on outputs", _grid(readouts, "stratum", "readout"), folded=True)
-    )
+    shown.append(Table("Each probe, on states and on outputs", _grid(readouts, "stratum", "readout"), folded=True))
     shown.append(Table("The ladder by relation", _grid(tables["relations"], "relation", "rung"), folded=True))
     return Section(
         "The gap ladder",
@@ -150,11 +142,7 @@ def _patching_section(tables: Tables, figure: Figure) -> Section:
 
 
 def page(
-    tables: Tables,
-    drawn: dict[str, Figure],
-    findings: Sequence[str],
-    notes: Sequence[str],
-    settings: dict[str, Any],
+    tables: Tables, drawn: dict[str, Figure], findings: Sequence[str], notes: Sequence[str], settings: dict[str, Any]
 ) -> str:
     request = settings["request"]
     sections = [probe_section(tables, drawn["curves"]), _ladder_section(tables, drawn["ladder"])]
@@ -169,9 +157,7 @@ def page(
             searchable=tables["per_fact"][_FACT_COLUMNS.split()],
         )
     )
-    return render(
-        f"{request['model']['name']} on {request['facts']['name']}", findings, notes, sections, settings
-    )
+    return render(f"{request['model']['name']} on {request['facts']['name']}", findings, notes, sections, settings)
 
 
 def probe_figures(tables: Tables) -> dict[str, Figure]:
@@ -179,11 +165,7 @@ def probe_figures(tables: Tables) -> dict[str, Figure]:
 
 
 def probe_page(
-    tables: Tables,
-    drawn: dict[str, Figure],
-    findings: Sequence[str],
-    notes: Sequence[str],
-    settings: dict[str, Any],
+    tables: Tables, drawn: dict[str, Figure], findings: Sequence[str], notes: Sequence[str], settings: dict[str, Any]
 ) -> str:
     title = f"Probes of {settings['request']['model']['name']}"
     return render(title, findings, notes, [probe_section(tables, drawn["curves"])], settings)

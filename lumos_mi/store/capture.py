@@ -80,9 +80,7 @@ def capture(
         require_writable(path)
 
     model = as_model(model)
-    selection = Selection(
-        site_names, sorted(set(resolve_layers(layers, model.n_layers))), position_names, dtype
-    )
+    selection = Selection(site_names, sorted(set(resolve_layers(layers, model.n_layers))), position_names, dtype)
     request: dict[str, Any] = {"lumos_mi": VERSION, "model": model.describe(), "settings": asdict(selection)}
     job: Job
     if trials is None:

@@ -55,12 +55,7 @@ class FactJob:
         self.arrays = [
             Array(
                 activations_name(site, position),
-                (
-                    len(selection.layers),
-                    count,
-                    *[options] * (position == "answer_last"),
-                    model.engine.width(site),
-                ),
+                (len(selection.layers), count, *[options] * (position == "answer_last"), model.engine.width(site)),
                 selection.dtype,
             )
             for site in selection.sites
@@ -78,9 +73,7 @@ class FactJob:
         trials = self._trials
         texts = [
             fill(template, trials.facts[fact].subject, max(trials.answers(row), key=len)).text
-            for row, (fact, template) in enumerate(
-                zip(trials.rows["fact"], trials.rows["template"], strict=True)
-            )
+            for row, (fact, template) in enumerate(zip(trials.rows["fact"], trials.rows["template"], strict=True))
         ]
         for start in range(0, len(texts), 4096):
             self._model.encoder.encode(texts[start : start + 4096], facts=True)
@@ -117,9 +110,7 @@ class FactJob:
         if self._behavior:
             asked = encoded.cells("prompt_last")[:, 0]
             facts = [self._trials.facts[self._trials.rows["fact"].iloc[items[trial]]] for trial in asked]
-            out["outputs/said"][asked] = continue_prompts(
-                model, encoded.prompts, list(map(AnswerMatcher, facts))
-            )
+            out["outputs/said"][asked] = continue_prompts(model, encoded.prompts, list(map(AnswerMatcher, facts)))
             out["outputs/said"] = out["outputs/said"].astype(str)
         return out
 
@@ -143,9 +134,7 @@ class TextJob:
             for index, (row, kept) in enumerate(zip(self._rows, self._kept, strict=True))
             for position in kept
         ]
-        layout.write_table(
-            file, "rows", pd.DataFrame(table, columns=["group", "position", "token_id", "token"])
-        )
+        layout.write_table(file, "rows", pd.DataFrame(table, columns=["group", "position", "token_id", "token"]))
         file["texts"] = layout.storable([row.text for row in self._rows])
 
     def compute(self, items: range) -> dict[str, np.ndarray]:

@@ -46,9 +46,7 @@ class Store:
             self._handle = path.open("rb")
         except OSError as error:
             if isinstance(error, FileNotFoundError) and parts_folder(path).is_dir():
-                raise StoreError(
-                    f"The capture to {path} has not finished. Run it again to resume it."
-                ) from None
+                raise StoreError(f"The capture to {path} has not finished. Run it again to resume it.") from None
             raise StoreError(f"Cannot open {path}: {error.strerror}.") from error
         self._close = weakref.finalize(self, self._handle.close)
         with self._file() as file:
@@ -147,9 +145,7 @@ class Store:
         require_choice("option", option, range(states.shape[1] if states.ndim == 3 else 1))
         return np.ascontiguousarray(states[:, option]) if states.ndim == 3 else states
 
-    def read_layer(
-        self, site: str, layer: int, position: str | None
-    ) -> Float[np.ndarray, "row *option d_model"]:
+    def read_layer(self, site: str, layer: int, position: str | None) -> Float[np.ndarray, "row *option d_model"]:
         """`read`, with every option at once."""
         if position is None:
             position = "prompt_last" if "prompt_last" in self.positions else self.positions[0]
@@ -163,9 +159,7 @@ class Store:
             if value not in held:
                 raise InputError(f"{self.path} has no {what} {value!r}. It holds {some(held, 64)}.")
         with self._file() as file:
-            return np.asarray(
-                file[layout.activations_name(site, position)][self.layers.index(layer)], np.float32
-            )
+            return np.asarray(file[layout.activations_name(site, position)][self.layers.index(layer)], np.float32)
 
     def array(self, name: str) -> np.ndarray:
         """A whole dataset, by its name in the layout."""

@@ -52,12 +52,8 @@ def write_store(job: Job, request: dict[str, Any], path: Path, *, overwrite: boo
         parts = _claim(folder, request, _cuts(job), overwrite)
         size = sum(array.size for array in job.arrays)
         todo = [file for file in parts if not _is_whole(file)]
-        done = f" Resuming: {len(parts) - len(todo)} of {len(parts)} parts are done." * (
-            len(todo) < len(parts)
-        )
-        notify(
-            f"Capturing {request['rows']} rows to {path}: {size_text(size)}, twice that while writing.{done}"
-        )
+        done = f" Resuming: {len(parts) - len(todo)} of {len(parts)} parts are done." * (len(todo) < len(parts))
+        notify(f"Capturing {request['rows']} rows to {path}: {size_text(size)}, twice that while writing.{done}")
         _require_space(folder, size + size * len(todo) // len(parts))
         for file in track(todo, "Capture", unit="part"):
             arrays: dict[str, Any] = job.compute(parts[file])

@@ -46,9 +46,7 @@ class Evidence:
         return pd.DataFrame(columns)[count > 1]
 
 
-def gather(
-    store: Store, probes: FactProbes, method: str, seed: int, train: Bool[np.ndarray, "row"] | None
-) -> Evidence:
+def gather(store: Store, probes: FactProbes, method: str, seed: int, train: Bool[np.ndarray, "row"] | None) -> Evidence:
     trials, logprobs, said = store.trials, store.array("outputs/logprobs"), store.array("outputs/said")
     splits = trial_splits(trials, train)
     adjusted, has_prior = corrected(trials, logprobs)
@@ -117,9 +115,7 @@ def _strata(
         yield ALL, rows
 
 
-def _estimates(
-    credits: pd.DataFrame, names: tuple[str, ...], groups: np.ndarray, seed: int
-) -> dict[str, Estimate]:
+def _estimates(credits: pd.DataFrame, names: tuple[str, ...], groups: np.ndarray, seed: int) -> dict[str, Estimate]:
     found = dict(zip(names, rates(credits[list(names)].to_numpy(), groups, seed), strict=True))
     if "chance" in found:
         found["chance"] = exact(credits["chance"].to_numpy())
@@ -146,9 +142,7 @@ def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.Dat
         credits = found[0].credits.loc[rows]
         kind = "truth" if credits["answer_probe"].isna().any() else "answer"
         for name, estimate in _estimates(credits, RUNGS, groups[rows], seed).items():
-            tables["relations"].append(
-                {"relation": relation, "rung": name, "probe": kind} | estimate._asdict()
-            )
+            tables["relations"].append({"relation": relation, "rung": name, "probe": kind} | estimate._asdict())
     return {name: pd.DataFrame(rows) for name, rows in tables.items()}
 
 
@@ -157,9 +151,7 @@ def _has_more(trials: Trials) -> Bool[np.ndarray, "row"]:
     return ((trials.candidates >= 0) & ~trials.is_option).any(1)
 
 
-def _gaps(
-    credits: pd.DataFrame, groups: np.ndarray, seed: int, *, is_full: bool
-) -> dict[str, tuple[Estimate, str]]:
+def _gaps(credits: pd.DataFrame, groups: np.ndarray, seed: int, *, is_full: bool) -> dict[str, tuple[Estimate, str]]:
     """Paired differences, each with what was subtracted. Saying has no options, so it pairs with the full set."""
     pairs = {"retrieval": ("probe", "picks")} | ({"surfacing": ("picks", "says")} if is_full else {})
     differences = np.stack([credits[a] - credits[b] for a, b in pairs.values()], axis=1)
@@ -175,12 +167,8 @@ def hidden_knowledge(credits: pd.DataFrame, groups: np.ndarray, seed: int) -> tu
     """The probe less the best that outputs allow. Its lower bound is above zero only if it beats every rival."""
     rivals = credits[_FROM_OUTPUTS].copy()
     # Where the truth probe stands in for the answer probe, so does its twin on the outputs.
-    rivals["answer_probe_on_outputs"] = rivals["answer_probe_on_outputs"].fillna(
-        rivals["truth_probe_on_outputs"]
-    )
-    rivals = rivals.drop(
-        columns="answer_probe_on_outputs" if credits["answer_probe_on_outputs"].isna().all() else []
-    )
+    rivals["answer_probe_on_outputs"] = rivals["answer_probe_on_outputs"].fillna(rivals["truth_probe_on_outputs"])
+    rivals = rivals.drop(columns="answer_probe_on_outputs" if credits["answer_probe_on_outputs"].isna().all() else [])
     gains = credits["probe"].to_numpy()[:, None] - rivals.to_numpy()
     each = means(gains, groups, seed, bounds=(-1, 1))
     best = int(np.argmin([estimate.value for estimate in each]))
@@ -189,9 +177,7 @@ def hidden_knowledge(credits: pd.DataFrame, groups: np.ndarray, seed: int) -> tu
 
 def fact_table(trials: Trials, evidence: Evidence, found: list[Ladder]) -> pd.DataFrame:
     """One row per fact and wording, with its result on each rung."""
-    table = trials.frame[
-        ["fact", "wording", "subject", "relation", "object", "stratum", "exposure", "fold", "prompt"]
-    ]
+    table = trials.frame[["fact", "wording", "subject", "relation", "object", "stratum", "exposure", "fold", "prompt"]]
     logprobs = np.where(trials.is_option, evidence.scores["picks"], -np.inf)
     table = table.assign(
         said=evidence.said,

@@ -22,9 +22,7 @@ def matched_options(
 
     # Find how many leading rows an even spread has room for, then deal the others, least flexible first.
     deepest = np.minimum(rank[others], count - 1)
-    quota = int(
-        min(len(rows) / count, *((deepest >= place).sum() / (count - place) for place in range(1, count)))
-    )
+    quota = int(min(len(rows) / count, *((deepest >= place).sum() / (count - place) for place in range(1, count))))
     lead = spelling[leading, 0] - spelling[leading, order[leading, 1]]
     places = dict.fromkeys(leading[np.argsort(lead, kind="stable")][:quota].tolist(), 0)
     filled = np.bincount(list(places.values()), minlength=count)

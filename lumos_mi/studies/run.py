@@ -10,16 +10,7 @@ from typing import Any
 import pandas as pd
 
 from lumos_mi.core.errors import StoreError, differences, require_choice
-from lumos_mi.core.files import (
-    PathLike,
-    digest,
-    plain,
-    read_csv,
-    text_columns,
-    write_csv,
-    write_json,
-    write_text,
-)
+from lumos_mi.core.files import PathLike, digest, plain, read_csv, text_columns, write_csv, write_json, write_text
 from lumos_mi.core.version import versions
 from lumos_mi.facts.factset import FactSet, to_plain
 from lumos_mi.plots.figure import Figure, display, save
@@ -109,9 +100,7 @@ def check_folder(out: PathLike | None, request: dict[str, Any], *, overwrite: bo
         old = None
     if overwrite:
         return
-    if old is None and any(
-        (folder / name).exists() for name in ("settings.json", "results.json", "report.html")
-    ):
+    if old is None and any((folder / name).exists() for name in ("settings.json", "results.json", "report.html")):
         raise StoreError(f"{folder} holds results that lumos_mi did not write. {advice}")
     if old is not None and (changed := differences(old, plain(request))):
         raise StoreError(f"{folder} holds a different run ({changed}). {advice}")
@@ -123,9 +112,7 @@ def save_run(run: Run) -> Run:
         return run
     kind, figures = KINDS[run.command], run.figures()
     page = kind.page(run.tables, figures, run.findings, run.notes, run.settings)
-    per_row = {
-        name: table for name, table in run.tables.items() if name in kind.per_row and len(table.columns)
-    }
+    per_row = {name: table for name, table in run.tables.items() if name in kind.per_row and len(table.columns)}
     (run.path / "results.json").unlink(missing_ok=True)
     write_json(run.path / "settings.json", run.settings)
     for name in set(kind.per_row) - set(per_row):
@@ -154,17 +141,14 @@ def load_run(path: PathLike) -> Run:
     folder = Path(path).expanduser()
     try:
         results, settings = (
-            json.loads((folder / name).read_text(encoding="utf-8"))
-            for name in ("results.json", "settings.json")
+            json.loads((folder / name).read_text(encoding="utf-8")) for name in ("results.json", "settings.json")
         )
         if results["format_version"] > FORMAT_VERSION or results["command"] not in KINDS:
             raise StoreError(f"{folder} was written by a newer lumos_mi. Upgrade to read it.")
         tables = {name: pd.DataFrame(rows) for name, rows in results.items() if name not in _NOT_TABLES}
         for name, about in results["files"].items():
             tables[name] = read_csv(folder / f"{name}.csv", about["text_columns"])
-        return Run(
-            results["command"], tables, tuple(results["findings"]), tuple(results["notes"]), settings, folder
-        )
+        return Run(results["command"], tables, tuple(results["findings"]), tuple(results["notes"]), settings, folder)
     except FileNotFoundError as error:
         raise StoreError(f"{folder} is not a finished run: it has no {Path(error.filename).name}.") from error
     except (ValueError, KeyError, TypeError, NotADirectoryError) as error:

@@ -83,7 +83,7 @@ def study(
         "untrained": untrained,
         "pairs": pairs,
     }
-    request = {"command": "study", "facts": describe_facts(facts), "settings": chosen}
+    request: dict[str, Any] = {"command": "study", "facts": describe_facts(facts), "settings": chosen}
     check_folder(out, request, overwrite=overwrite)
     if store is not None:
         require_writable(Path(store).expanduser())
@@ -91,20 +91,14 @@ def study(
     request["model"] = model.describe()
     check_folder(out, request, overwrite=overwrite)
 
-    with capture(
-        model, facts, store, behavior=True, max_answers=max_answers, overwrite=overwrite, **asked
-    ) as states:
+    with capture(model, facts, store, behavior=True, max_answers=max_answers, overwrite=overwrite, **asked) as states:
         control = capture(_untrained_twin(model, seed), facts, **asked) if untrained else None
         probes = Prober(states, "resid_post", states.positions, method, seed, control).facts(trainable)
         notify("Climbing the ladder.")
         trials, evidence = states.trials, ladder.gather(states, probes, method, seed, trainable)
     ladders = list(ladder.ladders(trials, evidence, seed))
     tables = ladder.tabulate(trials, ladders, seed)
-    tables |= {
-        "probes": probes.sweep.summary,
-        "curves": probes.sweep.to_frame(),
-        "onsets": probes.sweep.onsets,
-    }
+    tables |= {"probes": probes.sweep.summary, "curves": probes.sweep.to_frame(), "onsets": probes.sweep.onsets}
     tables["patching"], tables["pairs"] = patch_by_role(model, facts, pairs, seed)
     tables["strata"] = _strata_table(facts)
     tables["per_fact"] = ladder.fact_table(trials, evidence, ladders)
@@ -112,9 +106,7 @@ def study(
     settings = run_settings(request, started) | {"store": str(states.path)}
     notes = (*probes.sweep.notes, *_notes(trials, evidence, max_answers, request["model"]))
     findings = tuple(study_findings(tables, settings))
-    return save_run(
-        Run("study", tables, findings, notes, settings, None if out is None else Path(out).expanduser())
-    )
+    return save_run(Run("study", tables, findings, notes, settings, None if out is None else Path(out).expanduser()))
 
 
 def _untrained_twin(model: Model, seed: int) -> Model:
@@ -137,9 +129,7 @@ def _strata_table(facts: FactSet) -> pd.DataFrame:
     return table.loc[ordered_strata(frame["stratum"])].reset_index()
 
 
-def _notes(
-    trials: Trials, evidence: ladder.Evidence, max_answers: int, model: dict[str, Any]
-) -> Iterator[str]:
+def _notes(trials: Trials, evidence: ladder.Evidence, max_answers: int, model: dict[str, Any]) -> Iterator[str]:
     rows, testable = trials.rows, trials.testable
     total, strata = len(rows), trials.frame["stratum"]
     if count := int((rows["prompt"] == "").sum()):
@@ -152,7 +142,7 @@ def _notes(
     if count := int((testable & ~evidence.has_prior).sum()):
         yield f"{count} of {total} rows have an option that no training fold scored, so their picks stay uncorrected."
     if 0 < (count := int((strata == UNKNOWN).sum())) < total:
-        yield f"{count} of {total} rows have no count, or none that differs from their peers', so their stratum is unknown."
+        yield f"{count} of {total} rows have no stratum: they have no count, or the same as all their peers."
     frequency = np.bincount(trials.candidates[:, 0], minlength=len(trials.names))[trials.candidates]
     guess = credit(np.where(trials.is_option, frequency, np.nan))[testable].mean()
     if guess > (1 / rows["options"][testable]).mean() + 0.05:

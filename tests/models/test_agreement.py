@@ -77,9 +77,7 @@ def test_equals_transformer_lens_cache(subject):
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
     model, tolerance, score_tolerance = subject
-    bridge = build_bridge_from_module(
-        copy.deepcopy(model.hf), type(model.hf).__name__, hf_config=model.hf.config
-    )
+    bridge = build_bridge_from_module(copy.deepcopy(model.hf), type(model.hf).__name__, hf_config=model.hf.config)
     found = {site: model.activations(TEXTS, site) for site in set(SITES) - set(model.engine.backend.missing)}
     for index, text in enumerate(TEXTS):
         with torch.no_grad():
@@ -125,8 +123,7 @@ def test_real_pythia_cannot_see_the_future(pythia):
 
     at = points((0, position) for position in range(7))
     first, second = (
-        pythia.engine.run(pythia.encoder.encode([text]), [Read("resid_post", range(6), at)]).states[0]
-        for text in texts
+        pythia.engine.run(pythia.encoder.encode([text]), [Read("resid_post", range(6), at)]).states[0] for text in texts
     )
     assert torch.equal(first[:-1], second[:-1])
     assert not torch.equal(first[-1], second[-1])
@@ -144,9 +141,7 @@ def test_last_layer_is_before_the_final_norm():
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
 def test_the_stream_is_the_sum_of_its_parts(family):
     model = tiny_model(family)
-    pre, attn, mlp, post = (
-        model.activations(TEXTS, s) for s in ("resid_pre", "attn_out", "mlp_out", "resid_post")
-    )
+    pre, attn, mlp, post = (model.activations(TEXTS, s) for s in ("resid_pre", "attn_out", "mlp_out", "resid_post"))
     assert_states_close(pre + attn + mlp, post, 1e-6)
 
 
@@ -182,7 +177,5 @@ def test_each_node_sees_exactly_its_own_prefix(rows, cap):
             for position, slot in enumerate(slots[: len(rows[row])]):
                 assert tree.ids[0, tree.sees[slot]].tolist() == rows[row][: position + 1]
                 assert tree.depth[slot] == position
-        assert tree.ids.size == len(
-            {tuple(rows[row][: n + 1]) for row in tree.rows for n in range(len(rows[row]))}
-        )
+        assert tree.ids.size == len({tuple(rows[row][: n + 1]) for row in tree.rows for n in range(len(rows[row]))})
     assert sorted(seen) == [index for index, row in enumerate(rows) if row]

@@ -23,9 +23,7 @@ def build_bridge(hf: Any, *, ours: bool) -> Any:
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
     try:
-        return build_bridge_from_module(
-            hf if ours else copy.deepcopy(hf), type(hf).__name__, hf_config=hf.config
-        )
+        return build_bridge_from_module(hf if ours else copy.deepcopy(hf), type(hf).__name__, hf_config=hf.config)
     except ValueError as error:
         raise ModelError(f"TransformerLens cannot wrap {type(hf).__name__}: {error}") from error
 
@@ -75,9 +73,7 @@ class BridgeBackend(Backend):
         """The fingerprint covers transformers' own parameters, so that it agrees with the other backends."""
         hashes = parameter_hashes(self.hf)
         with torch.device("meta"):
-            names = [
-                name for name, _ in type(self.hf)(self.hf.config).named_parameters(remove_duplicate=False)
-            ]
+            names = [name for name, _ in type(self.hf)(self.hf.config).named_parameters(remove_duplicate=False)]
         return {
             "fingerprint": fingerprint({name: hashes.get(name, "") for name in names}),
             "bridge_fingerprint": fingerprint(hashes),

@@ -78,9 +78,7 @@ class NativeBackend(Backend):
             return visit(place, args[0]), *args[1:]
 
         def after(place: Place, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-            return (
-                (visit(place, output[0]), *output[1:]) if isinstance(output, tuple) else visit(place, output)
-            )
+            return (visit(place, output[0]), *output[1:]) if isinstance(output, tuple) else visit(place, output)
 
         with ExitStack() as hooks:
             for layer, site in taps.stops():

@@ -33,9 +33,7 @@ class TracedBackend(Backend):
 
     def forward(self, batch: Batch, taps: Taps) -> None:
         ids = torch.from_numpy(batch.ids).to(self.device)
-        steps = [
-            (layer, site, self._module(layer, site), site in INPUT_SITES) for layer, site in taps.stops()
-        ]
+        steps = [(layer, site, self._module(layer, site), site in INPUT_SITES) for layer, site in taps.stops()]
         with self.envoy.trace(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False) as tracer:
             for layer, site, module, is_input in steps:
                 if is_input:

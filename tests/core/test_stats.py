@@ -1,0 +1,54 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from lumos_mi.core.errors import StoreError
+from lumos_mi.core.files import atomic, read_csv, write_csv
+from lumos_mi.core.folds import assign_folds
+from lumos_mi.core.stats import credit, rates
+
+
+def test_ties_share_credit_and_missing_options_do_not_count():
+    scores = np.array([[1, 1, 1, 1], [2, 1, np.nan, 0], [0, 1, 0, 0], [np.nan, 1, 0, 0], [3, 3, 0, np.nan]])
+    np.testing.assert_array_equal(credit(scores), [0.25, 1, 0, np.nan, 0.5])
+
+
+def test_intervals_match_scipy_and_ignore_repeats_within_a_cluster():
+    values = np.random.default_rng(0).random(200) < 0.3
+    expected = stats.bootstrap((values,), np.mean, method="percentile", rng=0).confidence_interval
+    (found,) = rates(np.repeat(values, 5)[:, None].astype(float), np.repeat(np.arange(200), 5), 0)
+    assert (found.low, found.high) == pytest.approx(tuple(expected), abs=0.011)
+
+
+def test_a_rate_of_zero_gets_wilsons_interval():
+    (found,) = rates(np.zeros((20, 1)), np.arange(20), 0)
+    assert (found.low, found.high) == pytest.approx(tuple(stats.binomtest(0, 20).proportion_ci(method="wilson")))
+
+
+@given(st.lists(st.tuples(st.integers(0, 15), st.integers(0, 3)), min_size=1, max_size=60), st.integers(0, 9))
+def test_folds_keep_groups_whole(rows, seed):
+    groups, labels = np.array(rows).T
+    folds = assign_folds(groups, [labels], 5, seed)
+    assert all(len(set(folds[groups == group])) == 1 for group in groups)
+    alone = assign_folds(np.arange(len(rows)), [labels], 5, seed)
+    assert all(np.ptp(np.bincount(alone[labels == label], minlength=5)) <= 1 for label in labels)
+
+
+def test_csv_text_is_inert_and_comes_back_as_typed(tmp_path):
+    texts = ["=SUM(A1)", "+1", "-x", "@a", "'=b", "'plain", "NA", "007", "", "two\nlines", "a\rb", 'q"q']
+    frame = pd.DataFrame({"text": texts, "number": [-1.5, np.nan] * 6})
+    write_csv(tmp_path / "t.csv", frame)
+    assert "'=SUM(A1),-1.5" in (tmp_path / "t.csv").read_text()
+    pd.testing.assert_frame_equal(read_csv(tmp_path / "t.csv", ["text"]), frame)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    path = tmp_path / "kept.txt"
+    path.write_text("old")
+    with pytest.raises(StoreError, match="No space left"), atomic(path) as temporary:
+        temporary.write_text("half")
+        raise OSError(28, "full")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]

@@ -1,0 +1,105 @@
+"""Strata, folds, options, matching and the built-in set."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lumos_mi as mi
+from lumos_mi.core.text import fold
+from lumos_mi.facts.matching import AnswerMatcher
+from lumos_mi.facts.trials import make_trials
+
+T = ("{subject} is {object}",)
+
+
+def test_cities_are_balanced_and_give_nothing_away():
+    facts = mi.load_facts("cities")
+    frame = facts.to_frame()
+    assert len(frame) == frame["subject"].map(fold).nunique() == 1440
+    assert set(frame.groupby(["object", "stratum"]).size()) == {20}
+    assert not any(fold(answer) in fold(fact.subject) for fact in facts for answer in fact.answers)
+    sizes = frame.pivot_table(index="object", columns="stratum", values="exposure", aggfunc=["min", "max"])
+    assert (sizes["max", "rare"] < sizes["min", "common"]).all()
+    assert facts.source.standing == "proxy"
+
+
+def test_samples_keep_the_mix():
+    frame = mi.load_facts("cities").sample(240, seed=3).to_frame()
+    assert set(frame["object"].value_counts()) == {10}
+    assert np.ptp(frame["stratum"].value_counts()) <= 12
+
+
+def test_filter():
+    facts = mi.load_facts("cities")
+    assert len(facts.filter(stratum="rare", object=["Italy", "Spain"])) == 40
+    assert len(facts.filter(lambda fact: fact.object == "Italy")) == 60
+    with pytest.raises(mi.LumosError, match="has object 'Peru'"):
+        facts.filter(object=["Italy", "Peru"])
+
+
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 6)), min_size=1, max_size=40))
+def test_strata_keep_ties_together_and_in_order_within_a_relation(rows):
+    frame = mi.load_facts([mi.Fact(f"s{i}", r, "o", exposure=n) for i, (r, n) in enumerate(rows)]).to_frame()
+    for _, own in frame.groupby("relation"):
+        ranks = own.sort_values("exposure")["stratum"].map({"rare": 0, "mid": 1, "common": 2})
+        assert own.groupby("exposure")["stratum"].nunique().max() == 1
+        if own["exposure"].nunique() == 1:
+            assert set(own["stratum"]) == {"unknown"}
+        else:
+            assert ranks.is_monotonic_increasing and (ranks.iloc[0], ranks.iloc[-1]) == (0, 2)
+
+
+@given(st.integers(0, 99), st.sampled_from([(6, 10), (24, 6), (40, 1)]))
+def test_every_object_is_true_in_a_quarter_of_its_statements_in_every_fold(seed, shape):
+    objects, each = shape
+    facts = mi.load_facts([mi.Fact(f"s{i}", "r", f"o{i % objects}", templates=T) for i in range(objects * each)])
+    trials = make_trials(facts, seed=seed)
+    assert all(len(set(row)) == 4 for row in trials.candidates)
+    for number in range(5):
+        own = trials.candidates[trials.rows["fold"] == number]
+        assert Counter(own[:, 1:].ravel()) == {name: 3 * n for name, n in Counter(own[:, 0]).items()}
+
+
+@pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
+@given(st.integers(0, 99))
+def test_related_facts_share_a_fold_and_no_true_answer_is_offered_as_wrong(seed):
+    related = [
+        mi.Fact("Ann", "likes", "Bob", aliases=("Robert",), templates=T),
+        mi.Fact("ANN", "likes", "Cy", templates=T),
+        mi.Fact("Bob", "knows", "Ann", subject_aliases=("Bobby",), templates=T),
+        mi.Fact("Bobby", "knows", "Di", templates=T),
+    ]
+    names = ["Robert", "the bob", "Cy", "Di", "Ed", "Flo", "Gus"]
+    others = [mi.Fact(f"s{i}", "likes", names[i % 7], templates=T) for i in range(28)]
+    trials = make_trials(mi.load_facts(related + others), max_answers=100, seed=seed)
+    assert trials.rows["fold"][:4].nunique() == 1
+    assert set(trials.answers(0)) == {"Bob", "Di", "Ed", "Flo", "Gus"}
+
+
+@pytest.mark.parametrize(
+    ("answer", "said", "expected"),
+    [
+        ("Niger", " Niger.", True),
+        ("Niger", " Nigeria", False),
+        ("Niger", " in Niger", False),
+        ("Netherlands", " the NETHERLANDS, a", True),
+        ("The Gambia", "\nGambia", True),
+        ("Łódź", " Lodz is", True),
+        ("Guinea", " Guinea-Bissau", False),
+        ("Guinea", " Guinea, which", True),
+        ("Russia", " the Russian Federation", True),
+        ("18", " 18,000", False),
+        ("18", " 18, when", True),
+        ("A", " A major", True),
+        ("Niger", "", False),
+    ],
+)
+def test_says(answer, said, expected):
+    fact = mi.Fact("s", "r", answer, aliases=("Russian Federation",), answers=("Guinea-Bissau", answer))
+    matcher = AnswerMatcher(fact)
+    assert matcher.says(said) is expected
+    # Generation may stop as soon as the verdict is settled, so that must never come too early.
+    assert all(matcher.says(said[:n]) is expected for n in range(len(said)) if matcher.settled(said[:n]))

@@ -1,0 +1,104 @@
+"""Whole studies on tiny models: the run folder and the report."""
+
+import json
+import re
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+
+import lumos_mi as mi
+from tests.support import BACKENDS, DATA, meaningless_facts, needs_data, tiny_model, toy_facts, toy_rows
+
+HOSTILE = ["</script><script>alert(1)</script>", "=SUM(A1)", "$x^2$ $\\bad{", "{0} {subject}", "<b>NA</b>"]
+
+
+def test_the_run_folder_and_users_text():
+    rows = toy_rows()
+    for index, row in enumerate(rows):
+        row |= {"subject": HOSTILE[index] if index < 5 else row["subject"], "relation": HOSTILE[0]}
+        row["stratum"] = HOSTILE[2 * (index % 2)]
+    run = mi.study(tiny_model(), rows, "out", wordings=2, pairs=6, untrained=True)
+
+    ladder = json.loads(Path("out/results.json").read_text())["ladder"]
+    assert {"stratum", "rung", "options", "subset", "value", "low", "high", "n"} <= set(ladder[0])
+    assert all(row["low"] <= row["value"] <= row["high"] for row in ladder)
+    assert {f"{name}.{kind}" for name in ("ladder", "curves", "patching") for kind in ("pdf", "png")} == {
+        path.name for path in Path("out/figures").iterdir()
+    }
+    assert ",'=SUM(A1)," in Path("out/per_fact.csv").read_text()
+
+    html = Path("out/report.html").read_text()
+    page = BeautifulSoup(html, "html.parser")
+    assert len(page.find_all("script")) == 2 and not page.find("b")
+    assert not re.search(r"""(src|href)=["'](?!data:|#)""", html)
+    assert {row[0] for row in json.loads(page.find("script").string)} >= set(HOSTILE)
+    assert [item.text for item in page.select("#findings ul")[0].find_all("li")] == list(run.findings)
+
+    again = mi.load_run("out")
+    assert (again.findings, again.settings) == (run.findings, run.settings)
+    for name in ("ladder", "per_fact", "curves", "patching"):
+        pd.testing.assert_frame_equal(again.to_frame(name), run.to_frame(name), check_dtype=False)
+    assert again.plot("curves").render("png", 40) == run.plot("curves").render("png", 40)
+    assert "untrained" in again.to_frame("curves")
+
+
+def test_the_ladder_is_the_mean_of_the_per_fact_table_on_every_backend():
+    ladders = []
+    for backend in BACKENDS:
+        run = mi.study(tiny_model(backend=backend), toy_facts(), pairs=3)
+        ladder = run.to_frame().query("subset == 'all' and options == 4 and rung != 'chance' and stratum != 'all'")
+        means = run.to_frame("per_fact").groupby("stratum").mean(numeric_only=True)
+        assert ladder["value"].tolist() == pytest.approx([means.loc[r.stratum, r.rung] for r in ladder.itertuples()])
+        ladders.append(ladder["value"].tolist() + run.to_frame("patching")["value"].tolist())
+    assert ladders[1] == pytest.approx(ladders[0], abs=1e-3) and ladders[2] == pytest.approx(ladders[0], abs=1e-3)
+
+
+def test_a_different_run_does_not_overwrite_and_is_refused_before_the_model_loads():
+    mi.study(tiny_model(), toy_facts(), "out", pairs=2)
+    with pytest.raises(mi.LumosError, match=r"different run \(settings seed was 0, is now 1"):
+        mi.study("./no-such-model", toy_facts(), "out", pairs=2, seed=1)
+    with pytest.raises(mi.LumosError, match="model fingerprint"):
+        mi.study(tiny_model(seed=1), toy_facts(), "out", pairs=2)
+    mi.study(tiny_model(), toy_facts(), "out", pairs=0, overwrite=True)
+    assert not Path("out/figures/patching.pdf").exists() and not Path("out/pairs.csv").exists()
+    with pytest.raises(mi.LumosError, match="at least 10 different subjects"):
+        mi.study("./no-such-model", toy_facts(6), "other")
+
+
+@pytest.mark.parametrize(
+    ("facts", "keywords", "rungs", "note"),
+    [
+        (lambda: meaningless_facts(40, 40), {}, 6, "40 of 40 rows have no answer probe"),
+        (lambda: meaningless_facts(40, 40), {"max_answers": 0}, 6, "left out of the full-set ladder"),
+        (lambda: mi.load_facts(toy_rows(), templates="{object} suits {subject}."), {}, 5, "no 'says' rung"),
+        (lambda: [*toy_rows(), toy_rows(1)[0] | {"relation": "alone"}], {}, 6, "1 rows are left out"),
+        (lambda: [row | {"object": "red"} if row["count"] % 4 else row for row in toy_rows()], {}, 6, "too common"),
+    ],
+)
+def test_awkward_fact_sets_run_and_say_what_they_lack(facts, keywords, rungs, note):
+    run = mi.study(tiny_model(), facts(), "out", pairs=2, **keywords)
+    assert run.to_frame()["rung"].nunique() == rungs
+    assert any(note in text for text in run.notes)
+
+
+def test_two_answers_and_no_counts():
+    rows = [
+        {key: row[key] for key in ("subject", "template")} | {"object": "ab"[row["count"] % 2]} for row in toy_rows(30)
+    ]
+    run = mi.study(tiny_model(), rows, "out", pairs=1)
+    assert run.to_frame().query("rung == 'chance' and subset == 'all'")[
+        ["stratum", "options", "value"]
+    ].values.tolist() == [["all", 2, 0.5]]
+    assert "surfacing" in set(run.to_frame("gaps")["gap"])
+
+
+@needs_data
+@pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
+@pytest.mark.parametrize("name", ["bear", "lre", "pararel", "known_1000.json", "popqa_sample.tsv"])
+def test_published_sets_go_through_a_study(name):
+    facts = mi.load_facts(DATA / name).sample(100)
+    run = mi.study("pythia-14m", facts, "out", pairs=2, max_answers=10)
+    assert len(run.to_frame("per_fact")) == 100
+    assert run.to_frame().query("subset == 'all' and options == 4")["rung"].nunique() == 6
