@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from lumos_mi.core.errors import LumosError, LumosWarning
     from lumos_mi.facts.fact import Fact
     from lumos_mi.facts.load import load_facts
+    from lumos_mi.models.edits import Edit
     from lumos_mi.models.loading import load_model
+    from lumos_mi.patching.knockout import knockout
+    from lumos_mi.patching.patch import patch
     from lumos_mi.probes.arrays import probe_layers
     from lumos_mi.probes.fitted import load_probe
     from lumos_mi.probes.stores import probe
@@ -24,30 +27,36 @@ if TYPE_CHECKING:
 __version__ = VERSION
 
 _HOMES = {
+    "Edit": "models.edits",
     "Fact": "facts.fact",
     "LumosError": "core.errors",
     "LumosWarning": "core.errors",
     "capture": "store.capture",
+    "knockout": "patching.knockout",
     "load_facts": "facts.load",
     "load_model": "models.loading",
     "load_probe": "probes.fitted",
     "load_run": "studies.run",
     "open_store": "store.reader",
+    "patch": "patching.patch",
     "probe": "probes.stores",
     "probe_layers": "probes.arrays",
     "study": "studies.study",
 }
 
 __all__ = [
+    "Edit",
     "Fact",
     "LumosError",
     "LumosWarning",
     "capture",
+    "knockout",
     "load_facts",
     "load_model",
     "load_probe",
     "load_run",
     "open_store",
+    "patch",
     "probe",
     "probe_layers",
     "study",

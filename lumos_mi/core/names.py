@@ -15,6 +15,10 @@ ALL = "all"
 UNKNOWN = "unknown"
 STRATA = ("rare", "mid", "common")
 
+# In the order they are tried.
+DIAGNOSES = ("crowded_out", "outvoted", "overwritten", "not_moved", "not_detected", "unclear")
+EXPRESSED = "expressed"
+
 
 def ordered_strata(names: Iterable[str]) -> list[str]:
     """Distinct strata from least to most exposed; numbers, such as doses, sort as numbers."""

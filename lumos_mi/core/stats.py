@@ -15,6 +15,9 @@ class Estimate(NamedTuple):
     high: float
     n: int
 
+    def columns(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
 
 def credit(
     scores: Float[np.ndarray, "*batch row option"], right: Int[np.ndarray, "row"] | int = 0
@@ -27,6 +30,13 @@ def credit(
     best = scores == np.fmax.reduce(scores, axis=-1, keepdims=True)
     share = best[..., rows, right] / np.maximum(best.sum(-1), 1)
     return np.where(np.isnan(scores[..., rows, right]), np.nan, share)
+
+
+def margins(scores: Float[np.ndarray, "*batch choice"]) -> Float[np.ndarray, "*batch choice"]:
+    """Each choice's score less the best of the others': positive only for an outright winner."""
+    second, first = np.split(np.sort(np.nan_to_num(scores, nan=-np.inf))[..., -2:], 2, axis=-1)
+    rival = np.where(scores == first, second, first)
+    return scores - np.where(np.isinf(rival), np.nan, rival)
 
 
 def resample_means(
@@ -82,6 +92,17 @@ def means(
 def rates(values: Float[np.ndarray, "row column"], clusters: Int[np.ndarray, "row"], seed: int) -> list[Estimate]:
     """`means` for values between 0 and 1."""
     return means(values, clusters, seed, bounds=(0, 1))
+
+
+def ratio(
+    top: Float[np.ndarray, "row"], bottom: Float[np.ndarray, "row"], clusters: Int[np.ndarray, "row"], seed: int
+) -> Estimate:
+    """One mean as a share of another. It has no value unless the second is reliably above zero."""
+    tops, bottoms = resample_means(np.c_[top, bottom], clusters, seed).T
+    if not np.quantile(bottoms, 0.025) > 0:
+        return Estimate(np.nan, np.nan, np.nan, len(top))
+    low, high = np.quantile(tops / np.maximum(bottoms, 1e-12), [0.025, 0.975])
+    return Estimate(float(top.mean() / bottom.mean()), float(low), float(high), len(top))
 
 
 def exact(values: Float[np.ndarray, "row"]) -> Estimate:

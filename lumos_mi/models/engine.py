@@ -1,6 +1,7 @@
 """The engine: rows, reads and writes in; states and log-probabilities out; each piece of work done once."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lumos_mi.core.errors import ModelError, require_choice
+from lumos_mi.core.errors import InputError, ModelError, require_at_least, require_choice
 from lumos_mi.core.names import SITES
 from lumos_mi.core.progress import track
 from lumos_mi.models.backends.base import Backend
+from lumos_mi.models.edits import Edit
 from lumos_mi.models.packing import Batch, stacks, trees
 from lumos_mi.models.passes import Points, Read, Targets, Write, points
 from lumos_mi.models.taps import Taps
@@ -20,8 +22,8 @@ from lumos_mi.models.tokens import Row
 # Attention over a tree is quadratic in its nodes, while small matrix products run slowly.
 _CPU_NODES = 384
 _ACCELERATOR_NODES = 2048
-_STACKED_TOKENS = 1024
-UNEMBED_ROWS = 256
+_UNEMBED_ROWS = 256
+DEFAULT_MEMORY_MB = 1024
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,44 @@ class Engine:
         self.n_heads: int = config.num_attention_heads
         self.d_head: int = getattr(config, "head_dim", None) or self.d_model // self.n_heads
         self.last_place = (self.n_layers - 1, "resid_post")
+        self.edits: list[Edit] = []
+        self._memory = DEFAULT_MEMORY_MB * 2.0**20
+
+    @contextmanager
+    def budget(self, memory_mb: float) -> Iterator[None]:
+        """Size batches so that their working memory, beyond the weights, stays near this."""
+        require_at_least("memory_mb", memory_mb, 1)
+        before, self._memory = self._memory, memory_mb * 2.0**20
+        try:
+            yield
+        finally:
+            self._memory = before
 
     @property
     def node_cap(self) -> int:
-        return _CPU_NODES if self.backend.device.type == "cpu" else _ACCELERATOR_NODES
+        fastest = _CPU_NODES if self.backend.device.type == "cpu" else _ACCELERATOR_NODES
+        # A block holds about twenty vectors for each node at once, and a row of attention for each head.
+        per_node = 4 * (20 * self.d_model + 2 * self.n_heads * fastest)
+        return max(1, min(fastest, int(self._memory / per_node)))
+
+    @property
+    def unembed_rows(self) -> int:
+        return max(1, min(_UNEMBED_ROWS, int(self._memory / (8 * self.backend.config.vocab_size))))
+
+    def edit_writes(self, rows: Sequence[Row]) -> list[Write]:
+        """The active edits, on these rows."""
+        return [
+            write
+            for edit in self.edits
+            for write in edit.writes(rows, self.n_layers, self.n_heads, self.width(edit.site))
+        ]
+
+    def require_texts(self, count: int | None) -> None:
+        """An edit with a value for each text fits only a call on that many. None is a call on rows of its own."""
+        for edit in self.edits:
+            if edit.texts not in (None, count):
+                fits = "This call makes its own rows, so give one value." if count is None else f"There are {count}."
+                raise InputError(f"An active edit has a value for each of {edit.texts} texts. {fits}")
 
     @property
     def result_dtype(self) -> torch.dtype:
@@ -66,7 +102,8 @@ class Engine:
         *,
         label: str | None = None,
     ) -> Outputs:
-        """Run the rows. With a `label`, a long run shows progress."""
+        """Run the rows, under the active edits and then `writes`. With a `label`, a long run shows progress."""
+        writes = [*self.edit_writes(rows), *writes]
         targets = targets or Targets(points([]), np.zeros(0, dtype=int))
         states = [
             torch.empty((len(read.at), len(read.layers), self.width(read.site)), dtype=self.result_dtype)
@@ -106,16 +143,17 @@ class Engine:
         np.maximum.at(lengths, needed[:, 0], needed[:, 1] + 1)
         if self.backend.can_pack(int(lengths.max())):
             return trees([row.ids[:n] for row, n in zip(rows, lengths, strict=True)], writes, self.node_cap)
-        return stacks([row.ids if n else () for row, n in zip(rows, lengths, strict=True)], _STACKED_TOKENS)
+        return stacks([row.ids if n else () for row, n in zip(rows, lengths, strict=True)], 3 * self.node_cap)
 
     def logprobs(
         self, states: Float[Tensor, "n d_model"], which: Int[np.ndarray, "target"], tokens: Int[np.ndarray, "target"]
     ) -> Float[Tensor, "target"]:
         """The log-probability of each token after `states[which]`. Call it while the backend is running."""
         found = torch.empty(len(tokens), dtype=self.result_dtype)
-        for start in range(0, len(states), UNEMBED_ROWS):
-            logits = self.backend.unembed(states[start : start + UNEMBED_ROWS])
-            chosen = np.flatnonzero((which >= start) & (which < start + UNEMBED_ROWS))
+        step = self.unembed_rows
+        for start in range(0, len(states), step):
+            logits = self.backend.unembed(states[start : start + step])
+            chosen = np.flatnonzero((which >= start) & (which < start + step))
             found[chosen] = logits.log_softmax(-1, dtype=found.dtype)[which[chosen] - start, tokens[chosen]].cpu()
         return found
 
@@ -145,9 +183,9 @@ def taps_for(batch: Batch, writes: Sequence[Write]) -> Taps:
 
 
 def answer_targets(rows: Sequence[Row], first: int = 0) -> Targets:
-    """Every token after each row's prompt. `first` is the number of the first of these rows in the run."""
-    at = points((first + i, p - 1) for i, row in enumerate(rows) for p in range(row.prompt_length, len(row.ids)))
-    return Targets(at, np.array([token for row in rows for token in row.ids[row.prompt_length :]], dtype=int))
+    """Each row's scored tokens. `first` is the number of the first of these rows in the run."""
+    at = points((first + index, position - 1) for index, row in enumerate(rows) for position in row.scored)
+    return Targets(at, np.array([row.ids[position] for row in rows for position in row.scored], dtype=int))
 
 
 def row_sums(logprobs: Float[Tensor, "target"], targets: Targets, count: int) -> Float[Tensor, "row"]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from lumos_mi.models.backends.native import NativeBackend
-from lumos_mi.models.engine import UNEMBED_ROWS, Engine, taps_for
+from lumos_mi.models.engine import Engine, taps_for
 from lumos_mi.models.packing import Batch, trees
 from lumos_mi.models.passes import Read, Write, points
 from lumos_mi.models.tokens import Row
@@ -31,7 +31,7 @@ def generate(
 
     def advance(active: Sequence[int], states: Float[Tensor, "row d_model"]) -> list[int]:
         """Append each row's likeliest token, and say which of `active` go on."""
-        tops = [engine.backend.unembed(part).max(-1) for part in states.split(UNEMBED_ROWS)]
+        tops = [engine.backend.unembed(part).max(-1) for part in states.split(engine.unembed_rows)]
         values, tokens = (torch.cat(parts).tolist() for parts in zip(*tops, strict=True))
         for row, value, token in zip(active, values, tokens, strict=True):
             if not np.isfinite(value):
@@ -42,6 +42,7 @@ def generate(
     backend = engine.backend
     with backend.running():
         if cache and isinstance(backend, NativeBackend) and backend.can_pack(max(len(r.ids) for r in rows) + most):
+            writes = [*engine.edit_writes([row.extended([0] * most) for row in rows]), *writes]
             # Steps add one node a row, so larger trees than usual keep their matrix products efficient.
             for tree in trees([row.ids for row in rows], writes, 2 * engine.node_cap):
                 _grow(engine, backend, tree, rows, made, writes, advance)

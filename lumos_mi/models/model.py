@@ -1,7 +1,8 @@
 """The model object that `load_model` returns."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
 
 import torch
 from jaxtyping import Float
@@ -10,10 +11,14 @@ from torch import Tensor
 from lumos_mi.core.errors import InputError, require_at_least
 from lumos_mi.core.files import digest
 from lumos_mi.core.names import resolve_layers
-from lumos_mi.models.engine import Engine, answer_targets, row_sums
+from lumos_mi.models.direct import DirectEffects, attribute_pair
+from lumos_mi.models.edits import Edit
+from lumos_mi.models.engine import Engine, answer_targets, row_sums, taps_for
 from lumos_mi.models.generation import generate
+from lumos_mi.models.lens import Lens, logit_lens
+from lumos_mi.models.packing import stacks
 from lumos_mi.models.passes import Read, points
-from lumos_mi.models.tokens import Encoder, as_texts
+from lumos_mi.models.tokens import Encoder, Row, as_texts
 
 # Settings that do not change what the model computes, or that the record holds elsewhere.
 _IDLE_SETTINGS = ("transformers_version", "use_cache", "dtype", "architectures", "output_attentions")
@@ -61,6 +66,7 @@ class Model:
     ) -> Float[Tensor, "text layer d_model"]:
         """States at one token of each text, by default the last. The final norm is never applied."""
         rows = self.encoder.encode(as_texts(texts, "text"))
+        self.engine.require_texts(len(rows))
         for row in rows:
             if not isinstance(position, int) or not -len(row.ids) <= position < len(row.ids):
                 raise InputError(f"{row.text[:60]!r} has {len(row.ids)} tokens, so no position {position!r}.")
@@ -74,18 +80,23 @@ class Model:
         A single prompt, or a single answer, pairs with each of the others. One space joins the two,
         whether the prompt, the answer or neither brings it.
         """
+        rows = self._pairs(prompts, answers)
+        targets = answer_targets(rows)
+        return row_sums(self.engine.run(rows, targets=targets, label="Scoring").logprobs, targets, len(rows))
+
+    def _pairs(self, prompts: str | Sequence[str], answers: str | Sequence[str]) -> list[Row]:
         heads, tails = as_texts(prompts, "prompt"), as_texts(answers, "answer")
         count = max(len(heads), len(tails))
         if {len(heads), len(tails)} - {1, count}:
             raise InputError(f"There are {len(heads)} prompts and {len(tails)} answers; they must pair up.")
-        rows = self.encoder.pairs(heads * (count // len(heads)), tails * (count // len(tails)))
-        targets = answer_targets(rows)
-        return row_sums(self.engine.run(rows, targets=targets, label="Scoring").logprobs, targets, count)
+        self.engine.require_texts(count)
+        return self.encoder.pairs(heads * (count // len(heads)), tails * (count // len(tails)))
 
     def generate(self, prompts: str | Sequence[str], max_new_tokens: int = 16, *, cache: bool = True) -> list[str]:
         """Each prompt's greedy continuation, up to an end-of-text token."""
         require_at_least("max_new_tokens", max_new_tokens, 1)
         rows = self.encoder.encode(as_texts(prompts, "prompt"))
+        self.engine.require_texts(len(rows))
         for row in rows:
             self.encoder.require_room(row, max_new_tokens)
         ends = end_tokens(self)
@@ -94,6 +105,50 @@ class Model:
             self.encoder.decode([token for token in tokens if token not in ends], after=row.ids)
             for row, tokens in zip(rows, made, strict=True)
         ]
+
+    @contextmanager
+    def edit(self, *edits: Edit | Iterable[Edit]) -> Iterator[Self]:
+        """Apply edits, in order, to everything that lumos_mi runs on this model inside the block.
+
+        Blocks nest. No hook stays on the transformers model between calls, so calling `hf` itself is unedited.
+        """
+        engine, before = self.engine, self.engine.edits
+        listed = [edit for item in edits for edit in (item if isinstance(item, Iterable) else [item])]
+        for edit in listed:
+            if not isinstance(edit, Edit):
+                raise InputError(f"model.edit takes edits, such as Edit.add(vector, layer=5), not {edit!r}.")
+            edit.writes([], self.n_layers, self.n_heads, engine.width(edit.site))
+        engine.edits = [*before, *listed]
+        try:
+            yield self
+        finally:
+            engine.edits = before
+
+    def lens(self, prompts: str | Sequence[str], answers: str | Sequence[str] | None = None) -> Lens:
+        """The logit lens: what each layer's state would say, and the rank and probability of each answer."""
+        if answers is not None:
+            return logit_lens(self.engine, self.encoder, self._pairs(prompts, answers))
+        rows = self.encoder.encode(as_texts(prompts, "prompt"))
+        self.engine.require_texts(len(rows))
+        return logit_lens(self.engine, self.encoder, rows)
+
+    def attention(self, text: str) -> Float[Tensor, "layer head query key"]:
+        """Attention patterns, over `tokens(text)`."""
+        engine, rows = self.engine, self.encoder.encode([text])
+        engine.require_texts(1)
+        (batch,) = stacks([rows[0].ids], 1)
+        taps = taps_for(batch, engine.edit_writes(rows))
+        taps.wanted[engine.last_place].append(batch.slots[0, -1:])
+        with engine.backend.running():
+            return engine.backend.attention(batch, taps).to(engine.result_dtype)
+
+    def attribute(self, prompt: str, answer: str, foil: str) -> DirectEffects:
+        """Direct logit attribution: each head's and MLP's own part in the answer's lead over the foil.
+
+        It is read at the first token where the two differ, with the norms' scales held as they were.
+        """
+        self.engine.require_texts(None)
+        return attribute_pair(self.engine, self.encoder, *self.encoder.pairs([prompt] * 2, [answer, foil]))
 
     def describe(self) -> dict[str, Any]:
         """What this model is now: its name, settings, and fingerprints of its weights and tokenizer."""
@@ -114,6 +169,7 @@ class Model:
             )[:16],
             "tokenizer_fingerprint": self.encoder.fingerprint(),
             "leading_tokens": {"texts": list(self.encoder.text_lead), "facts": list(self.encoder.fact_lead)},
+            "edits": [edit.describe() for edit in self.engine.edits],
             "user_hooks": backend.has_user_hooks(),
         }
 

@@ -55,5 +55,8 @@ class Write:
 
     def change(self, chosen: Int[np.ndarray, "n"], slots: Int[np.ndarray, "n"]) -> Change:
         """This write for the `chosen` points, which a batch holds at `slots`."""
+        # Rows that share a node name it more than once, which would count its gradient more than once.
+        slots, first = np.unique(slots, return_index=True)
+        chosen = chosen[first]
         values = self.values if self.values is None or self.which is None else self.values[self.which[chosen]]
         return Change(slots, self.keep, values, self.basis)

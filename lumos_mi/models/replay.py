@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from lumos_mi.core.errors import ModelError
 from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.engine import Engine, taps_for
 from lumos_mi.models.packing import trees
@@ -24,10 +25,20 @@ _RERUN_CELLS = 128
 
 
 @dataclass(frozen=True, eq=False)
+class Cut:
+    """In one layer, no head at any of the `queries` may attend to any of the `keys`."""
+
+    layer: int
+    queries: Points
+    keys: Points
+
+
+@dataclass(frozen=True, eq=False)
 class Cell:
     """One intervention on the base run."""
 
     writes: Sequence[Write] = ()
+    cuts: Sequence[Cut] = ()
 
 
 class BaseRun(ABC):
@@ -46,10 +57,24 @@ class BaseRun(ABC):
 
 def base_run(engine: Engine, rows: Sequence[Row], reads: Sequence[Read], writes: Sequence[Write]) -> BaseRun:
     """Call this, and the result's methods, while the backend is running."""
+    engine.require_texts(None)
+    for read in reads:
+        engine.width(read.site)
     backend = engine.backend
     if isinstance(backend, NativeBackend) and backend.can_pack(max(len(row.ids) for row in rows)):
-        return Replay(engine, backend, rows, reads, writes)
+        return Replay(engine, backend, rows, reads, [*engine.edit_writes(rows), *writes])
     return Rerun(engine, rows, reads, writes)
+
+
+def require_replay(engine: Engine, rows: Sequence[Row], what: str) -> None:
+    backend = engine.backend
+    if not isinstance(backend, NativeBackend):
+        raise backend.cannot(what)
+    if not backend.can_pack(max(len(row.ids) for row in rows)):
+        raise ModelError(
+            f"To {what}, the model must run packed. It cannot while it has hooks of your own, uses flash "
+            "attention, or has an attention window shorter than the prompt."
+        )
 
 
 class Rerun(BaseRun):
@@ -126,12 +151,17 @@ class Replay(BaseRun):
         located = [[(write, *self._tree.locate(write.at)) for write in cell.writes] for cell in cells]
         # The layer from which each cell must recompute each node; `count` means never.
         joins = np.full((len(cells), len(self._sees)), count)
-        for own, writes in zip(joins, located, strict=True):
-            for write, _, slots in writes:
+        cuts = [
+            [(c.layer, self._tree.locate(c.queries)[1], self._tree.locate(c.keys)[1]) for c in cell.cuts]
+            for cell in cells
+        ]
+        for own, writes, own_cuts in zip(joins, located, cuts, strict=True):
+            changed = [(write.layer, write.site, slots) for write, _, slots in writes]
+            for layer, site, slots in changed + [(layer, "z", queries) for layer, queries, _ in own_cuts]:
                 # Later positions see a change only through the keys and values of the next block to read it.
                 later = self._sees[:, slots].any(1)
-                own[later] = np.minimum(own[later], write.layer + (write.site != "resid_pre"))
-                own[slots] = np.minimum(own[slots], write.layer)
+                own[later] = np.minimum(own[later], layer + (site != "resid_pre"))
+                own[slots] = np.minimum(own[slots], layer)
         joins[:, ~self._sees[wanted].any(0)] = count
 
         out = self._final[wanted].repeat(len(cells), 1, 1)
@@ -146,13 +176,18 @@ class Replay(BaseRun):
                 chunks[-1].append(int(cell))
                 room = max(room - sizes[cell], 0)
         for chunk in chunks:
-            states, index = self._recompute(joins[chunk], [located[cell] for cell in chunk])
+            states, index = self._recompute(
+                joins[chunk], [located[cell] for cell in chunk], [cuts[cell] for cell in chunk]
+            )
             own, point = np.nonzero(index[:, wanted] >= 0)
             out[np.array(chunk)[own], point] = states[index[own, wanted[point]]].to(out.device)
         return out
 
     def _recompute(
-        self, joins: Int[np.ndarray, "cell node"], located: list[list[tuple[Write, np.ndarray, np.ndarray]]]
+        self,
+        joins: Int[np.ndarray, "cell node"],
+        located: list[list[tuple[Write, np.ndarray, np.ndarray]]],
+        cuts: list[list[tuple[int, np.ndarray, np.ndarray]]],
     ) -> tuple[Float[Tensor, "copy d_model"], Int[np.ndarray, "cell node"]]:
         """Run some cells' copies of their nodes as one sequence, which grows as each copy's layer comes."""
         backend, sees, count = self._backend, self._sees, self._engine.n_layers
@@ -172,13 +207,18 @@ class Replay(BaseRun):
 
         hidden = self._inputs[0][:0]
         arguments: dict[str, Any] = {backend.family.cache_argument: self._cache}
+        has_cuts = any(cuts)
         for layer in range(starts[0], count):
             size = int(np.searchsorted(starts, layer, side="right"))
-            if size > len(hidden):
+            if size > len(hidden) or has_cuts:
                 joining = self._inputs[layer][node[len(hidden) : size]]
                 hidden = torch.cat([hidden.to(joining.device), joining])
                 # A copy attends to its cell's copy of an ancestor if there is one yet, and else to the base run.
                 visible = np.hstack([sees_base[:size] & (joins[cell[:size]] > layer), sees_copy[:size, :size]])
+                for own, own_cuts in enumerate(cuts):
+                    for queries, keys in (cut[1:] for cut in own_cuts if cut[0] == layer):
+                        asking = (cell[:size] == own) & np.isin(node[:size], queries)
+                        visible[np.ix_(asking, np.isin(np.r_[: len(sees), node[:size]], keys))] = False
                 arguments["attention_mask"] = backend.mask(visible)
                 if (rotary := self._rotary[layer]) is not None:
                     arguments["position_embeddings"] = tuple(part[:, node[:size]] for part in rotary)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -13,7 +14,7 @@ from lumos_mi.facts.trials import Trials
 from lumos_mi.models.engine import answer_targets, row_sums
 from lumos_mi.models.generation import generate
 from lumos_mi.models.model import Model, end_tokens
-from lumos_mi.models.passes import Points, Read, points
+from lumos_mi.models.passes import Points, Read, Write, points
 from lumos_mi.models.tokens import Row, shared_length
 
 # Enough of a wrong continuation for a reader to see what the model said instead.
@@ -25,7 +26,7 @@ class EncodedTrials:
     """A run of trials as token rows. A cell is (trial, candidate), with trials counted from the run's first.
 
     Attributes:
-        statements: One per candidate, with `prompt_length` where its scored tokens start.
+        statements: One per candidate.
         prompts: One per trial that has a prompt; `asked` says which.
         options: Which statements are options, and the token at which each ends.
     """
@@ -76,7 +77,9 @@ def encode_trials(
                 options.append((len(statements), _last_token(row, statement)))
                 answers.append(row.ids[slice(*row.tokens_in(statement.object))])
             cells.append((trial, candidate))
-            statements.append(replace(row, prompt_length=start, source=rows[trial]))
+            length = min(len(prompt_of[trial].ids), len(row.ids)) if trial in prompt_of else len(row.ids)
+            subject = row.tokens_in(statement.subject)
+            statements.append(Row(row.ids, row.text, row.offsets, length, subject, rows[trial], start))
         subjects.append(own[0].ids[slice(*own[0].tokens_in(group[0].subject))])
     return EncodedTrials(statements, points(cells), list(prompt_of.values()), asked, points(options), subjects, answers)
 
@@ -95,20 +98,31 @@ def run_trials(
     return found.states, row_sums(found.logprobs, targets, len(encoded.statements))
 
 
-def continue_prompts(model: Model, prompts: Sequence[Row], matchers: Sequence[AnswerMatcher]) -> list[str]:
-    """Greedy continuations, each long enough to settle whether it says its answer."""
+def continue_prompts(
+    model: Model,
+    prompts: Sequence[Row],
+    matchers: Sequence[AnswerMatcher],
+    writes: Sequence[Write] = (),
+    *,
+    fewest: int = _FEWEST_SAID,
+) -> list[str]:
+    """Greedy continuations of at least `fewest` tokens, each long enough to settle whether it says its answer."""
     if not prompts:
         return []
     encoder, ends = model.encoder, end_tokens(model)
 
+    @cache
+    def decoded(before: tuple[int, ...], tokens: tuple[int, ...]) -> str:
+        return encoder.decode([token for token in tokens if token not in ends], after=before)
+
     def text(index: int, tokens: Sequence[int]) -> str:
-        return encoder.decode([token for token in tokens if token not in ends], after=prompts[index].ids)
+        return decoded(prompts[index].ids[-4:], tuple(tokens))
 
     def finished(index: int, tokens: Sequence[int]) -> bool:
         if tokens[-1] in ends or len(tokens) > encoder.room(prompts[index]):
             return True
-        return len(tokens) >= _FEWEST_SAID and matchers[index].settled(text(index, tokens))
+        return len(tokens) >= fewest and matchers[index].settled(text(index, tokens))
 
     # A token is at least a byte, and an article, white space and the boundary need a few more.
     most = max(matcher.longest for matcher in matchers) + _FEWEST_SAID
-    return [text(index, tokens) for index, tokens in enumerate(generate(model.engine, prompts, most, finished))]
+    return [text(index, tokens) for index, tokens in enumerate(generate(model.engine, prompts, most, finished, writes))]

@@ -23,6 +23,7 @@ class Row:
         prompt_length: Tokens from here on are an answer or a continuation.
         subject: The subject's tokens, half-open, where it is known.
         source: Which of the caller's texts this row comes from.
+        scored_from: The first token that is scored, where that is not the answer's first.
     """
 
     ids: tuple[int, ...]
@@ -31,6 +32,7 @@ class Row:
     prompt_length: int
     subject: Span | None = None
     source: int = 0
+    scored_from: int | None = None
 
     def tokens_in(self, characters: Span) -> Span:
         """The tokens that overlap a span. One character may be several tokens, or none."""
@@ -47,6 +49,14 @@ class Row:
         if self.subject is None:
             raise InputError(f"The position {role} needs a subject, and none is known for {self.text[:60]!r}.")
         return self.subject[0] if role == "subject_first" else self.subject[1] - 1
+
+    @property
+    def prompt(self) -> "Row":
+        return replace(self, ids=self.ids[: self.prompt_length])
+
+    @property
+    def scored(self) -> range:
+        return range(self.prompt_length if self.scored_from is None else self.scored_from, len(self.ids))
 
     def extended(self, tokens: Sequence[int]) -> "Row":
         return replace(self, ids=(*self.ids, *tokens))
@@ -131,12 +141,14 @@ class Encoder:
     def room(self, row: Row) -> int:
         return (self._context or 2**31) - len(row.ids)
 
-    def pairs(self, prompts: Sequence[str], answers: Sequence[str], *, facts: bool = False) -> list[Row]:
+    def pairs(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Row]:
         """Each prompt and answer encoded as one text. A token that straddles the two is the answer's."""
         for index, answer in enumerate(answers):
             if not answer.strip(" "):
                 raise InputError(f"The answer at index {index} is empty, so there is nothing to score.")
-        rows = self.encode([join(*pair) for pair in zip(prompts, answers, strict=True)], facts=facts)
+        return self._split(self.encode([join(*pair) for pair in zip(prompts, answers, strict=True)]), prompts)
+
+    def _split(self, rows: Sequence[Row], prompts: Sequence[str]) -> list[Row]:
         paired = []
         for row, prompt in zip(rows, prompts, strict=True):
             start = row.tokens_in((len(prompt.rstrip(" ")), len(row.text)))[0]
@@ -158,6 +170,14 @@ class Encoder:
             replace(row, subject=row.tokens_in(statement.subject))
             for row, statement in zip(rows, statements, strict=True)
         ]
+
+    def completions(self, statements: Sequence[Statement], *, shots: str = "", whole: bool = False) -> list[Row]:
+        """Statements as a prompt and an answer: the object, or with `whole` all that follows the prompt."""
+        openings = [shots + statement.text[: statement.object[0]] for statement in statements]
+        answers = [s.text[s.object[0] : None if whole else s.object[1]] for s in statements]
+        rows = self._split(self.encode([a + b for a, b in zip(openings, answers, strict=True)], facts=True), openings)
+        spans = [(s.subject[0] + len(shots), s.subject[1] + len(shots)) for s in statements]
+        return [replace(row, subject=row.tokens_in(span)) for row, span in zip(rows, spans, strict=True)]
 
     def decode(self, ids: Sequence[int], *, after: Sequence[int] = ()) -> str:
         """The text of `ids`. Decoding them after their context keeps a space that SentencePiece would drop."""

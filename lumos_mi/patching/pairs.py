@@ -1,6 +1,7 @@
 """A clean prompt and a corrupt one, and which of their tokens stand for one another."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lumos_mi.core.errors import InputError
@@ -20,8 +21,13 @@ class Side:
 
     @property
     def prompt(self) -> Row:
-        row = self.rows[0]
-        return replace(row, ids=row.ids[: row.prompt_length])
+        return self.rows[0].prompt
+
+    def is_among(self, position: int, chosen: Sequence[int | str] | None) -> bool:
+        """Whether a position is one of some roles or indices. "subject" is all three of its roles."""
+        roles = self.roles(position)
+        names = {position, position - self.rows[0].prompt_length, *roles, *(role.split("_")[0] for role in roles)}
+        return chosen is None or bool(names & set(chosen))
 
     def roles(self, position: int) -> list[str]:
         row = self.rows[0]
@@ -59,18 +65,20 @@ def find_subject(prompt: str, subject: str) -> Span:
     return found[-1].span()
 
 
-def make_side(model: Model, prompt: str, answers: list[str], subject: Span | None, *, facts: bool = False) -> Side:
-    rows = model.encoder.pairs([prompt] * len(answers), answers, facts=facts)
-    if len({row.ids[: row.prompt_length] for row in rows}) > 1:
-        raise InputError(
-            f"The end of {prompt!r} merges with one of {answers} into one token. End it with a whole word."
-        )
+def text_side(model: Model, prompt: str, answers: list[str], subject: str | None) -> Side:
+    rows = model.encoder.pairs([prompt] * len(answers), answers) if answers else model.encoder.encode([prompt])
+    if subject is not None:
+        rows = [replace(row, subject=row.tokens_in(find_subject(prompt, subject))) for row in rows]
+    return make_side(rows)
+
+
+def make_side(rows: Sequence[Row]) -> Side:
+    texts = " and ".join(repr(row.text) for row in rows)
+    if len({row.prompt.ids for row in rows}) > 1:
+        raise InputError(f"In {texts}, the prompt's end merges with one of the answers. End it with a whole word.")
     if len({row.ids for row in rows}) < len(rows):
-        raise InputError(f"The answer and the foil, {answers}, are the same tokens, so they cannot differ in score.")
-    if subject is None:
-        return Side(tuple(rows))
-    first, stop = rows[0].tokens_in(subject)
-    return Side(tuple(replace(row, subject=(first, min(stop, row.prompt_length))) for row in rows))
+        raise InputError(f"The answer and the foil are the same tokens in {texts}, so their scores cannot differ.")
+    return Side(tuple(rows))
 
 
 def align(model: Model, clean: Side, corrupt: Side) -> Pair:

@@ -26,9 +26,7 @@ class FactPair:
 
 
 def fact_side(model: Model, template: str, subject: str, answers: list[str]) -> Side:
-    statement = fill(template, subject, answers[0])
-    opening = statement.text[: statement.object[0]]
-    return make_side(model, opening, answers, statement.subject, facts=True)
+    return make_side(model.encoder.completions([fill(template, subject, answer) for answer in answers]))
 
 
 def fact_pairs(model: Model, facts: FactSet, seed: int, *, swap: bool = True) -> Iterator[FactPair]:

@@ -1,47 +1,178 @@
 """Every patch of one pair."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Float
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
 
-from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Read, Write, points
-from lumos_mi.models.replay import Cell, base_run
+from lumos_mi.core.errors import InputError
+from lumos_mi.models.model import Model, mean_embeddings
+from lumos_mi.models.passes import Points, Read, Write, points
+from lumos_mi.models.replay import BaseRun, Cell, base_run, require_replay
 from lumos_mi.models.tokens import shared_length
-from lumos_mi.patching.metric import Scorer
+from lumos_mi.patching.metric import Metric, Scorer
 from lumos_mi.patching.pairs import Pair
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What to patch. Columns are heads at site "z", and otherwise positions.
+
+    Attributes:
+        positions: Roles or indices of the patched prompt; None for all.
+        noise: The standard deviation of noise on the subject's embeddings, which then is the corruption.
+    """
+
+    site: str
+    layers: Sequence[int]
+    direction: str = "restore"
+    window: int = 1
+    positions: Sequence[int | str] | None = None
+    metric: Metric = "logprob"
+    noise: float | None = None
+    draws: int = 1
+
+
+def window_of(layer: int, size: int, count: int) -> range:
+    """`size` layers round one, as ROME takes them, cut at the model's ends."""
+    return range(max(0, layer - size // 2), min(count, layer + (size + 1) // 2))
+
+
+def embedding_deviation(model: Model) -> float:
+    count = len(model.tokenizer)
+    return float(mean_embeddings(model, [[token] for token in range(0, count, 1 + count // 8192)]).std())
+
+
 @dataclass(frozen=True, eq=False)
-class Effects:
-    """The score after each patch, and of the two runs without one. NaN where a token has no counterpart."""
+class _Draw:
+    """One source run and one target run, by the numbers of their first rows."""
 
-    values: Float[np.ndarray, "layer position"]
-    clean: float
-    corrupt: float
+    source: int
+    target: int
+    scorer: Scorer
 
 
-def sweep_pair(model: Model, pair: Pair, site: str) -> Effects:
-    """Restore each clean state, one layer and position at a time, in the corrupt run."""
-    engine, layers = model.engine, range(model.n_layers)
-    rows, first = [*pair.clean.rows, *pair.corrupt.rows], len(pair.clean.rows)
-    # Until the prompts part, the two runs are the same and a patch changes nothing.
-    same = shared_length(pair.clean.prompt.ids, pair.corrupt.prompt.ids)
-    moved = [(source, target) for source, target in pair.aligned if max(source, target) >= same]
-    with engine.backend.running():
-        run = base_run(engine, rows, [Read(site, layers, points((0, source) for source, _ in moved))], [])
-        cells = [
-            Cell(
-                [Write(site, layer, points((row, target) for row in range(first, len(rows))), 0.0, state[layer, None])]
-            )
-            for layer in layers
-            for (_, target), state in zip(moved, run.states[0], strict=True)
+class PairRun:
+    """A pair's two runs, ready to patch. Make and use it while the backend is running.
+
+    Attributes:
+        target: The side that is patched: the corrupt one when restoring.
+        covered: The columns that have a patch.
+    """
+
+    def __init__(self, model: Model, pair: Pair, plan: Plan, rng: np.random.Generator) -> None:
+        self._engine, self._plan, self._size = model.engine, plan, len(pair.clean.rows)
+        restoring = plan.direction == "restore"
+        self.target = pair.corrupt if restoring else pair.clean
+        self._rows = [*pair.clean.rows, *pair.corrupt.rows * plan.draws]
+        self._noise = self._draw_noise(pair, rng)
+        firsts = [self._size * (1 + draw) for draw in range(plan.draws)]
+        clean = Scorer(model.engine, pair.clean.rows, 0, plan.metric)
+        corrupts = [Scorer(model.engine, pair.corrupt.rows, first, plan.metric) for first in firsts]
+        self._draws = [
+            _Draw(0, first, corrupt) if restoring else _Draw(first, 0, clean)
+            for first, corrupt in zip(firsts, corrupts, strict=True)
         ]
-        clean, corrupt = Scorer(engine, pair.clean.rows, 0), Scorer(engine, pair.corrupt.rows, first)
-        (clean_score,) = clean(run.finals([Cell()], clean.at))
-        corrupt_score, *patched = corrupt(run.finals([Cell(), *cells], corrupt.at))
-    values = np.full((len(layers), pair.corrupt.prompt.prompt_length), np.nan)
-    values[:, [target for _, target in pair.aligned]] = corrupt_score
-    values[:, [target for _, target in moved]] = np.reshape(patched, (len(layers), -1))
-    return Effects(values, float(clean_score), float(corrupt_score))
+
+        aligned = [(a, b) if restoring else (b, a) for a, b in pair.aligned]
+        aligned = [(source, target) for source, target in aligned if self.target.is_among(target, plan.positions)]
+        # Until the runs part they are the same, and a patch changes nothing. Edits may tell them apart sooner.
+        same = 0 if model.engine.edits else shared_length(pair.clean.prompt.ids, pair.corrupt.prompt.ids)
+        same = min(same, pair.clean.prompt.position("subject_first")) if self._noise else same
+        self._moved = [(source, target) for source, target in aligned if max(source, target) >= same]
+        by_head = plan.site == "z"
+        self.covered = np.zeros(model.n_heads if by_head else self.target.prompt.prompt_length, dtype=bool)
+        self.covered[slice(None) if by_head else [target for _, target in aligned]] = bool(aligned)
+
+        reads = [self._read(draw.source, [source for source, _ in self._moved]) for draw in self._draws]
+        self._run = base_run(model.engine, self._rows, reads, self._noise)
+        self.clean = float(clean(self._run.finals([Cell()], clean.at)))
+        self.corrupt = float(np.mean([float(own(self._run.finals([Cell()], own.at))) for own in corrupts]))
+        self._unpatched = self.corrupt if restoring else self.clean
+
+    def _read(self, row: int, positions: Sequence[int]) -> Read:
+        return Read(self._plan.site, range(self._engine.n_layers), points((row, p) for p in positions))
+
+    def _at(self, first: int, positions: Sequence[int]) -> tuple[Points, np.ndarray]:
+        """The positions in both the answer's row and the foil's, and each point's index among the positions."""
+        at = points((first + row, position) for row in range(self._size) for position in positions)
+        return at, np.tile(np.arange(len(positions)), self._size)
+
+    def _draw_noise(self, pair: Pair, rng: np.random.Generator) -> list[Write]:
+        if self._plan.noise is None:
+            return []
+        prompt, writes = pair.clean.prompt, []
+        subject = range(prompt.position("subject_first"), prompt.position("subject_last") + 1)
+        for draw in range(self._plan.draws):
+            at, which = self._at(self._size * (1 + draw), subject)
+            values = torch.from_numpy(self._plan.noise * rng.standard_normal((len(subject), self._engine.d_model)))
+            writes.append(Write("resid_pre", 0, at, 1.0, values, which))
+        return writes
+
+    @property
+    def live(self) -> Bool[np.ndarray, "layer column"]:
+        """The cells where a patch can change anything."""
+        live = np.zeros((len(self._plan.layers), len(self.covered)), dtype=bool)
+        live[:, slice(None) if self._plan.site == "z" else [target for _, target in self._moved]] = bool(self._moved)
+        return live
+
+    def exact(self, chosen: Bool[np.ndarray, "layer column"] | None = None) -> Float[np.ndarray, "layer column"]:
+        """The score after each real patch, or only the chosen ones, averaged over the draws."""
+        cells = np.argwhere(self.live if chosen is None else self.live & chosen)
+        values = np.where(self.covered if chosen is None else chosen, self._unpatched, np.nan) * np.ones(
+            self.live.shape
+        )
+        if len(cells):
+            scores = [
+                draw.scorer(self._run.finals([self._cell(draw, states, *cell) for cell in cells], draw.scorer.at))
+                for draw, states in zip(self._draws, self._run.states, strict=True)
+            ]
+            values[tuple(cells.T)] = torch.stack(scores).mean(0).numpy()
+        return values
+
+    def _cell(self, draw: _Draw, states: Float[Tensor, "moved layer width"], index: int, column: int) -> Cell:
+        plan, targets = self._plan, [target for _, target in self._moved]
+        keep: float | Tensor = 0.0
+        if plan.site == "z":
+            keep = (torch.arange(states.shape[2], device=states.device) // self._engine.d_head != column).float()
+        else:
+            states, targets = states[targets.index(column), None], [column]
+        at, which = self._at(draw.target, targets)
+        layers = window_of(plan.layers[index], plan.window, self._engine.n_layers)
+        return Cell([Write(plan.site, layer, at, keep, states[:, layer] * (1 - keep), which) for layer in layers])
+
+    def attribution(self) -> Float[np.ndarray, "layer column"]:
+        """Every patch to first order: the change of state, times the score's gradient in the target run."""
+        engine, plan, targets = self._engine, self._plan, [target for _, target in self._moved]
+        require_replay(engine, self._rows, "take gradients for attribution patching")
+        values = np.where(self.covered, self._unpatched, np.nan) * np.ones(self.live.shape)
+        for draw, source in zip(self._draws if targets else (), self._run.states, strict=False):
+            at, which = self._at(draw.target, targets)
+            with torch.enable_grad():
+                nudge = torch.zeros_like(source, requires_grad=True)
+                nudges = [Write(plan.site, layer, at, 1.0, nudge[:, layer], which) for layer in range(engine.n_layers)]
+                run = self._own_run(draw, [self._read(draw.target, targets)], nudges)
+                scorer = Scorer(engine, self.target.rows, 0, plan.metric)
+                score = scorer(run.finals([Cell()], scorer.at)).sum()
+                if not score.requires_grad:
+                    raise InputError("Attribution needs a metric made of differentiable torch operations.")
+                (gradient,) = torch.autograd.grad(score, nudge)
+            change = ((source - run.states[0].detach()) * gradient).cpu().double()
+            by_layer = change.unflatten(2, (engine.n_heads, -1)).sum((0, 3)) if plan.site == "z" else change.sum(2).T
+            sums = [by_layer[window_of(layer, plan.window, engine.n_layers)].sum(0) for layer in plan.layers]
+            values[:, slice(None) if plan.site == "z" else targets] += torch.stack(sums).numpy() / len(self._draws)
+        return values
+
+    def _own_run(self, draw: _Draw, reads: Sequence[Read], writes: Sequence[Write]) -> BaseRun:
+        """The draw's target rows alone, renumbered from 0, so that the backward pass covers no others."""
+        shift = np.array([draw.target, 0])
+        noise = [write for write in self._noise if write.at[0, 0] == draw.target]
+        return base_run(
+            self._engine,
+            self.target.rows,
+            [replace(read, at=read.at - shift) for read in reads],
+            [replace(write, at=write.at - shift) for write in (*noise, *writes)],
+        )

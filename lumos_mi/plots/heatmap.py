@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
@@ -50,3 +51,26 @@ def plot_heatmap(
     draw_heatmap(axes, values, layers, columns, legend, centre=centre)
     axes.set_title(literal(title), fontsize=9)
     return figure
+
+
+def patching_grid(cells: pd.DataFrame, measure: str) -> tuple[Float[np.ndarray, "layer column"], list[int], list[str]]:
+    """A patching table's values, layers and column labels."""
+    layers = cells["layer"].unique().tolist()
+    first = cells[cells["layer"] == layers[0]]
+    if "role" in first:
+        counts = first["normalized_n" if measure == "normalized" else "n"]
+        labels = [f"{role.replace('_', ' ')} (n = {n})" for role, n in zip(first["role"], counts, strict=True)]
+    elif "token" in first:
+        labels = [f"{token} {position:2}" for position, token in zip(first["position"], first["token"], strict=True)]
+    else:
+        labels = [f"head {head}" for head in first["head"]]
+    return cells[measure].to_numpy(dtype=float).reshape(len(layers), -1), layers, labels
+
+
+def plot_patching(cells: pd.DataFrame, measure: str | None = None) -> Figure:
+    measure = measure or ("normalized" if cells["normalized"].notna().any() else "effect")
+    site, direction = cells["site"].iloc[0], cells["direction"].iloc[0]
+    title = {"restore": f"Restoring {site}", "corrupt": f"Corrupting {site}"}.get(direction, "Attention knockout")
+    verb = "restored" if direction == "restore" else "lost"
+    legend = {"normalized": f"share of the clean lead {verb}", "effect": f"score {verb}", "score": "score"}[measure]
+    return plot_heatmap(*patching_grid(cells, measure), title, legend)

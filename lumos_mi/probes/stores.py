@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float
 from lumos_mi.core.errors import InputError, require_at_least, require_choice
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import ALL
+from lumos_mi.core.stats import margins
 from lumos_mi.facts.trials import Trials
 from lumos_mi.probes.arrays import label_task, per_row, row_mask
 from lumos_mi.probes.crossval import Splits
@@ -27,6 +28,26 @@ Mask = Bool[np.ndarray, "row"] | None
 
 
 @dataclass(frozen=True, eq=False)
+class Trajectory:
+    """Each option's held-out lead over every other choice by layer, and at the layer that inner folds chose."""
+
+    by_layer: Float[np.ndarray, "row layer option"]
+    nested: Float[np.ndarray, "row option"]
+
+    @classmethod
+    def of(cls, trials: Trials, readout: Readout) -> "Trajectory":
+        count = trials.n_options
+        leads = np.full((len(trials.rows), len(readout.layers), count), np.nan, dtype=np.float32)
+        for part, scores in zip(readout.parts, readout.scores, strict=True):
+            for layer in range(len(readout.layers)):
+                own = margins(scores[:, layer])
+                leads[part.rows, layer] = (own if readout.probe == "truth" else on_candidates(trials, part, own))[
+                    :, :count
+                ]
+        return cls(leads, leads[np.arange(len(leads)), readout.chosen])
+
+
+@dataclass(frozen=True, eq=False)
 class FactProbes:
     """A sweep over trials, with the held-out scores that a ladder compares. NaN where there are none."""
 
@@ -34,6 +55,7 @@ class FactProbes:
     spelling: Float[np.ndarray, "row candidate"]
     answer: Float[np.ndarray, "row candidate"]
     truth: Float[np.ndarray, "row candidate"]
+    trajectories: dict[str, Trajectory]
 
 
 @dataclass(frozen=True)
@@ -104,7 +126,13 @@ class Prober:
             raise InputError(f"Nothing can be probed: {notes[0]} A truth probe needs the position answer_last.")
         if alone := int((~trials.testable).sum()):
             notes.append(f"{alone} rows are left out, since their relation has no other object to offer.")
-        return FactProbes(self._result(readouts, notes), spelling, answer, truth)
+        return FactProbes(
+            self._result(readouts, notes),
+            spelling,
+            answer,
+            truth,
+            {readout.position: Trajectory.of(trials, readout) for readout in readouts},
+        )
 
     def labels(self, labels: np.ndarray, train: Mask, test: Mask) -> ProbeSweep:
         """One classifier of the user's own labels at each position."""

@@ -29,10 +29,6 @@ def _slices(readout: Readout, rows: pd.DataFrame) -> Iterator[tuple[str, str, In
             yield ALL, relation, own.index.to_numpy()
 
 
-def _columns(name: str, found: Estimate) -> dict[str, float]:
-    return {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}
-
-
 def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Table, Table]:
     """The curves, the nested estimates and the onsets."""
     curves: Table = []
@@ -56,7 +52,7 @@ def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Ta
         for index, layer in enumerate(layers):
             row = key | {"layer": layer} | _accuracy(by_layer[index]) | {"chance": chance}
             for name, estimates in zip(controls, by_control, strict=True):
-                row |= _columns(name, estimates[index % len(estimates)])
+                row |= estimates[index % len(estimates)].columns(name)
             curves.append(row)
 
         if stratum != ALL:

@@ -69,7 +69,7 @@ def capture(
         position_names = _names("position", positions or DEFAULT_POSITIONS, ROLES)
         largest = max_answers if behavior else None
         trials = make_trials(
-            as_facts(facts),  # type: ignore[arg-type]
+            as_facts(facts),
             wordings=wordings,
             options=options,
             max_answers=largest,
@@ -82,6 +82,7 @@ def capture(
     model = as_model(model)
     selection = Selection(site_names, sorted(set(resolve_layers(layers, model.n_layers))), position_names, dtype)
     request: dict[str, Any] = {"lumos_mi": VERSION, "model": model.describe(), "settings": asdict(selection)}
+    model.engine.require_texts(len(texts if trials is None else trials.rows))
     job: Job
     if trials is None:
         job = TextJob(model, texts, selection)

@@ -1,7 +1,7 @@
 """The interface that the three backends share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from lumos_mi.core.errors import ModelError
 from lumos_mi.models.families import Family, missing_sites
 from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
 from lumos_mi.models.packing import Batch
@@ -37,6 +38,16 @@ class Backend(ABC):
     @abstractmethod
     def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
         """Logits from residual states, through the final norm."""
+
+    def some_logits(self, states: Float[Tensor, "n d_model"], tokens: list[int]) -> Float[Tensor, "n token"]:
+        return torch.cat([self.unembed(part)[:, tokens] for part in states.split(128)])
+
+    def attention(self, batch: Batch, taps: Taps) -> Float[Tensor, "layer head query key"]:
+        """The attention patterns of a batch of one row."""
+        raise self.cannot("read attention patterns")
+
+    def cannot(self, what: str) -> ModelError:
+        return ModelError(f'The {self.name} backend cannot {what}. Load the model with backend="native".')
 
     def plain_logits(self, ids: Int[Tensor, "1 token"]) -> Float[Tensor, "token vocab"]:
         """The model's own forward pass, to check the rest against."""
@@ -81,10 +92,14 @@ class Backend(ABC):
                 module.training = True
 
 
-def table_unembed(hf: Any, family: Family, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
-    """Call the modules rather than index their weights, which may be offloaded."""
-    for path in family.readout:
-        parent, _, name = path.rpartition(".")
-        if (module := getattr(hf.get_submodule(parent), name)) is not None:
-            states = module(states)
-    return hf.get_output_embeddings()(states)
+def readout(hf: Any, family: Family) -> list[nn.Module]:
+    """The modules from the last block's output to the logits. Call them: their weights may be offloaded."""
+    paths = (path.rpartition(".") for path in family.readout)
+    modules = (getattr(hf.get_submodule(parent), name) for parent, _, name in paths)
+    return [*(module for module in modules if module is not None), hf.get_output_embeddings()]
+
+
+def through(modules: Iterable[nn.Module], states: Float[Tensor, "n width"]) -> Float[Tensor, "n out"]:
+    for module in modules:
+        states = module(states)
+    return states

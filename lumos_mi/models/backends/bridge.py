@@ -38,12 +38,16 @@ class BridgeBackend(Backend):
 
     def forward(self, batch: Batch, taps: Taps) -> None:
         def visit(place: Place, tensor: Tensor, hook: Any) -> Tensor:
+            visited.add(place)
             return taps.visit(*place, tensor)
 
         stops = taps.stops()
+        visited: set[Place] = set()
         hooks = [(_hook_name(*place), partial(visit, place)) for place in stops]
         with self.bridge.hooks(fwd_hooks=hooks):
             self.bridge(torch.from_numpy(batch.ids).to(self.device), stop_at_layer=stops[-1][0] + 1)
+        if missed := set(stops) - visited:
+            raise self.cannot(f"reach {min(missed)[1]} on this architecture")
 
     def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
         states = states.to(self.device, self.dtype)[None]
@@ -52,6 +56,19 @@ class BridgeBackend(Backend):
                 states = module(states)
         cap = getattr(self.config, "final_logit_softcapping", None)
         return cap * torch.tanh(states[0] / cap) if cap else states[0]
+
+    def attention(self, batch: Batch, taps: Taps) -> Float[Tensor, "layer head query key"]:
+        patterns = []
+
+        def keep(pattern: Tensor, hook: Any) -> None:
+            patterns.append(pattern[0].cpu())
+
+        names = [f"blocks.{layer}.attn.hook_pattern" for layer in range(self.config.num_hidden_layers)]
+        with self.bridge.hooks(fwd_hooks=[(name, keep) for name in names]):
+            self.forward(batch, taps)
+        if not patterns:
+            raise self.cannot("read attention patterns on this architecture")
+        return torch.stack(patterns)
 
     def plain_logits(self, ids: Int[Tensor, "1 token"]) -> Float[Tensor, "token vocab"]:
         return self.bridge(ids.to(self.device))[0]

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from lumos_mi.models.backends.base import Backend, table_unembed
+from lumos_mi.models.backends.base import Backend, readout, through
 from lumos_mi.models.families import INPUT_SITES, family_of
 from lumos_mi.models.kernels import fast_linear
 from lumos_mi.models.packing import Batch
@@ -62,7 +62,26 @@ class NativeBackend(Backend):
             self.hf(**inputs, past_key_values=cache, use_cache=cache is not None)
 
     def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
-        return table_unembed(self.hf, self.family, states.to(self.device, self.dtype))
+        return through(readout(self.hf, self.family), states.to(self.device, self.dtype))
+
+    def some_logits(self, states: Float[Tensor, "n d_model"], tokens: list[int]) -> Float[Tensor, "n token"]:
+        *norms, head = readout(self.hf, self.family)
+        if type(head) is not nn.Linear or head.weight.is_meta or head._forward_hooks or head._forward_pre_hooks:
+            return super().some_logits(states, tokens)
+        normed = through(norms, states.to(self.device, self.dtype)).to(head.weight.device)
+        return nn.functional.linear(normed, head.weight[tokens], None if head.bias is None else head.bias[tokens])
+
+    def attention(self, batch: Batch, taps: Taps) -> Float[Tensor, "layer head query key"]:
+        patterns, before = [], self.config._attn_implementation
+        with ExitStack() as undo:
+            # The fused kernels never form the pattern.
+            undo.callback(self.hf.set_attn_implementation, before)
+            self.hf.set_attn_implementation("eager")
+            for block in self.blocks:
+                module = block.get_submodule(self.family.z.rpartition(".")[0])
+                undo.enter_context(module.register_forward_hook(lambda _, __, out: patterns.append(out[1][0].cpu())))
+            self.forward(batch, taps)
+        return torch.stack(patterns)
 
     @contextmanager
     def hooked(self, taps: Taps, last: Place | None = None) -> Iterator[None]:

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lumos_mi.models.backends.base import Backend, table_unembed
+from lumos_mi.models.backends.base import Backend, readout, through
 from lumos_mi.models.families import INPUT_SITES, family_of
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.taps import Taps
@@ -49,7 +49,7 @@ class TracedBackend(Backend):
         return block if site.startswith("resid") else attrgetter(getattr(self.family, site))(block)
 
     def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
-        return table_unembed(self.hf, self.family, states.to(self.device, self.dtype))
+        return through(readout(self.hf, self.family), states.to(self.device, self.dtype))
 
     def has_user_hooks(self) -> bool:
         return bool(self.envoy._edits) or super().has_user_hooks()

@@ -1,0 +1,115 @@
+"""Direct logit attribution: what each head and MLP writes straight to a difference of two logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from accelerate.utils import align_module_device
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from lumos_mi.core.errors import InputError
+from lumos_mi.models.backends.base import readout, through
+from lumos_mi.models.backends.native import NativeBackend
+from lumos_mi.models.engine import Engine
+from lumos_mi.models.passes import Read, points
+from lumos_mi.models.tokens import Encoder, Row, shared_length
+from lumos_mi.plots.figure import Figure, display
+from lumos_mi.plots.heatmap import plot_heatmap
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DirectEffects:
+    """Parts of `total`, the logit of `tokens[0]` less that of `tokens[1]`.
+
+    Attributes:
+        rest: What no head, MLP or embedding accounts for: biases, and any edits to the stream.
+    """
+
+    heads: Float[np.ndarray, "layer head"]
+    mlps: Float[np.ndarray, "layer"]
+    embedding: float
+    total: float
+    tokens: tuple[str, str]
+
+    @property
+    def rest(self) -> float:
+        return float(self.total - self.embedding - self.heads.sum() - self.mlps.sum())
+
+    def to_frame(self) -> pd.DataFrame:
+        rows: list[tuple[Any, ...]] = [("embedding", None, None, self.embedding)]
+        for layer, (heads, mlp) in enumerate(zip(self.heads, self.mlps, strict=True)):
+            rows += [*(("head", layer, head, value) for head, value in enumerate(heads)), ("mlp", layer, None, mlp)]
+        frame = pd.DataFrame([*rows, ("rest", None, None, self.rest)], columns=["component", "layer", "head", "value"])
+        return frame.astype({"layer": "Int64", "head": "Int64"})
+
+    def plot(self) -> Figure:
+        columns = [*(f"head {head}" for head in range(self.heads.shape[1])), "MLP"]
+        title = f"Direct effects on {self.tokens[0]!r} against {self.tokens[1]!r} (total {self.total:.2f})"
+        return plot_heatmap(np.c_[self.heads, self.mlps], range(len(self.mlps)), columns, title, "logits")
+
+    def __repr__(self) -> str:
+        largest = self.to_frame().sort_values("value", key=abs, ascending=False).head(8)
+        return f"DirectEffects(total {self.total:.3f})\n{largest.to_string(index=False)}"
+
+    def _repr_html_(self) -> str:
+        return display(self.plot())
+
+
+def attribute_pair(engine: Engine, encoder: Encoder, answer: Row, foil: Row) -> DirectEffects:
+    split = shared_length(answer.ids, foil.ids)
+    if split in (len(answer.ids), len(foil.ids)):
+        raise InputError(f"{answer.text!r} and {foil.text!r} have no token at which they differ. Add a full stop.")
+    tokens = np.array([[answer.ids[split], foil.ids[split]]])
+    parts, embedding, total = direct_effects(engine, [replace(answer, ids=answer.ids[:split])], tokens)
+    names = (encoder.piece(answer, split), encoder.piece(foil, split))
+    return DirectEffects(parts[0, :, :-1], parts[0, :, -1], float(embedding[0]), float(total[0]), names)
+
+
+def direct_effects(
+    engine: Engine, rows: Sequence[Row], tokens: Int[np.ndarray, "row 2"]
+) -> tuple[Float[np.ndarray, "row layer head+1"], Float[np.ndarray, "row"], Float[np.ndarray, "row"]]:
+    """At each row's last token: each head's part and then the MLP's; the embedding's; and the whole difference."""
+    backend = engine.backend
+    if not isinstance(backend, NativeBackend):
+        raise backend.cannot("attribute logits to heads")
+    layers, at = range(engine.n_layers), points((index, len(row.ids) - 1) for index, row in enumerate(rows))
+    reads = [Read("z", layers, at), Read("mlp_out", layers, at), Read("resid_pre", [0], at)]
+    states = engine.run(rows, [*reads, Read("resid_post", layers[-1:], at)]).states
+    z, mlp, embedding, final = (part.to(backend.device, backend.dtype) for part in states)
+    norm, *head = readout(backend.hf, backend.family)
+    with backend.running():
+        with torch.enable_grad():
+            normed = norm(final[:, 0]).detach().requires_grad_()
+            logits = through(head, normed).gather(1, torch.from_numpy(tokens).to(normed.device))
+            total = logits[:, 0] - logits[:, 1]
+            (toward,) = torch.autograd.grad(total.sum(), normed)
+        toward = _back_through(norm, final[:, 0], toward)
+        parts = []
+        for layer, block in enumerate(backend.blocks):
+            project, own = block.get_submodule(backend.family.z), toward
+            with torch.enable_grad():
+                heads = z[:, layer].clone().requires_grad_()
+                written = project(heads)
+            if not backend.family.z.startswith(backend.family.attn_out):
+                own = _back_through(block.get_submodule(backend.family.attn_out), written.detach(), toward)
+            (reach,) = torch.autograd.grad(written, heads, own.to(written))
+            by_head = (reach * heads).unflatten(1, (engine.n_heads, -1)).sum(2)
+            parts.append(torch.cat([by_head, (mlp[:, layer] * toward).sum(1, keepdim=True)], 1))
+        found = torch.stack(parts, 1), (embedding[:, 0] * toward).sum(1), total.detach()
+    first, second, third = (part.cpu().double().numpy() for part in found)
+    return first, second, third
+
+
+def _back_through(
+    norm: Any, inputs: Float[Tensor, "row d_model"], toward: Float[Tensor, "row d_model"]
+) -> Float[Tensor, "row d_model"]:
+    """A direction on a norm's output as one on its input. With its scale frozen, a norm is affine."""
+    with align_module_device(norm):
+        toward = toward.to(inputs) if norm.weight is None else toward.to(inputs) * norm.weight.to(inputs)
+    if isinstance(norm, nn.LayerNorm):
+        return (toward - toward.mean(1, keepdim=True)) / (inputs.var(1, correction=0, keepdim=True) + norm.eps).sqrt()
+    return toward / (inputs.square().mean(1, keepdim=True) + norm.variance_epsilon).sqrt()
