@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from lumos_mi.probes.stores import probe
     from lumos_mi.store.capture import capture
     from lumos_mi.store.reader import open_store
+    from lumos_mi.studies.explain import explain
     from lumos_mi.studies.run import load_run
     from lumos_mi.studies.study import study
 
@@ -32,6 +33,7 @@ _HOMES = {
     "LumosError": "core.errors",
     "LumosWarning": "core.errors",
     "capture": "store.capture",
+    "explain": "studies.explain",
     "knockout": "patching.knockout",
     "load_facts": "facts.load",
     "load_model": "models.loading",
@@ -50,6 +52,7 @@ __all__ = [
     "LumosError",
     "LumosWarning",
     "capture",
+    "explain",
     "knockout",
     "load_facts",
     "load_model",

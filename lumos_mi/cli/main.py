@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from lumos_mi.cli import measure
+from lumos_mi.cli import intervene, measure
 from lumos_mi.core.errors import LumosError, LumosWarning
 from lumos_mi.core.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (measure.study, measure.facts, measure.capture, measure.probe):
+for command in (measure.study, measure.facts, measure.capture, measure.probe, intervene.patch, intervene.explain):
     app.command()(command)
 
 

@@ -87,7 +87,7 @@ def _read(source: FactSource, count: str | None) -> FactSet:
         facts, unit = [fact for part, _ in parts for fact in part], max(unit for _, unit in parts)
     else:
         name = "facts"
-        items = plain(source) if isinstance(source, pd.DataFrame) else list(source)
+        items: list[Any] = plain(source) if isinstance(source, pd.DataFrame) else list(source)
         if all(isinstance(item, Fact) for item in items):
             facts, unit = items, "exposure"
         else:

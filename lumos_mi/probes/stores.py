@@ -152,6 +152,18 @@ class Prober:
         return self._result(readouts)
 
 
+def answer_scores(store: Store, seed: int) -> Float[np.ndarray, "row candidate"]:
+    """The nested answer probe at prompt_last alone, without controls. NaN where there is none."""
+    trials = store.trials
+    scores = np.full(trials.candidates.shape, np.nan)
+    if parts := answer_parts(trials, trial_splits(trials), None):
+        read = partial(store.read, "resid_post", position="prompt_last")
+        readout = sweep_layers("answer", "prompt_last", parts, read, store.layers, len(store), "ridge", seed)
+        for index, part in enumerate(parts):
+            scores[part.rows] = on_candidates(trials, part, readout.nested_scores(index))
+    return scores
+
+
 def _class_spelling(trials: Trials, part: Part, splits: Splits) -> Float[np.ndarray, "item class"]:
     names = np.flatnonzero(class_columns(trials, part) >= 0)
     return spelling_scores(trials, part.rows, splits, np.tile(names, (len(part.rows), 1)), part.task.right[0])

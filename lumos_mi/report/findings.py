@@ -6,6 +6,8 @@ from typing import Any
 import pandas as pd
 
 from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata
+from lumos_mi.report.explain import diagnosis_findings
+from lumos_mi.report.patching import swap_findings
 from lumos_mi.report.tables import Tables, difference, facts_in, layer, one, share, where
 
 _RIVALS = {
@@ -27,7 +29,8 @@ def study_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     yield from _gaps(where(tables["gaps"], subset=ALL), ends[0])
     yield _hidden(where(tables["gaps"], gap="hidden_knowledge", option_set="sampled", subset=ALL))
     yield from _beyond_spelling(where(tables["ladder"], subset="spelling_matched"), ends[0])
-    yield from patching_findings(tables["patching"], tables["pairs"])
+    yield from swap_findings(tables["patching"], tables["pairs"])
+    yield from diagnosis_findings(tables, ends[0])
     yield exposure_sentence(settings["request"]["facts"])
 
 
@@ -97,32 +100,6 @@ def _beyond_spelling(matched: pd.DataFrame, stratum: str) -> Iterator[str]:
             f"With wrong options that bring spelling down to {spelling['value']:.0%} ({picks['n']} of the "
             f"{facts_in(stratum).removeprefix('all ')}), picks are at {share(picks)} and the probe at {share(probe)}."
         )
-
-
-def patching_findings(cells: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[str]:
-    if pairs.empty:
-        return
-    used = int((~pairs["flagged"]).sum())
-    if used < 2:
-        yield f"Patching shows nothing: swapping the subject moved the score enough in {used} of {len(pairs)} pairs."
-        return
-    claims = []
-    for role, words in (("subject_last", "the subject's last token"), ("prompt_last", "the prompt's last token")):
-        own = where(cells, role=role)
-        strong = own[(own["value"] >= 0.5) & (own["low"] > 0)]["layer"].tolist() if len(own) else []
-        if strong:
-            claims.append(f"at {words} in {_layers(strong)}")
-    where_ = " and ".join(claims) or "at neither the subject's last token nor the prompt's"
-    yield (
-        f"After a subject swap, restoring one residual state brings back at least half of the answer's lead "
-        f"{where_} (mean of the {used} pairs out of {len(pairs)} in which the swap mattered)."
-    )
-
-
-def _layers(layers: list[int]) -> str:
-    if len(layers) > 2 and layers == list(range(layers[0], layers[-1] + 1)):
-        return f"layers {layers[0]} to {layers[-1]}"
-    return f"layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
 
 
 def exposure_sentence(facts: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lumos_mi.plots.figure import Figure
-from lumos_mi.report import study
+from lumos_mi.report import explain, patching, study
 from lumos_mi.report.tables import Tables
 
 
@@ -20,7 +20,23 @@ class Kind:
     page: Callable[[Tables, dict[str, Figure], Sequence[str], Sequence[str], dict[str, Any]], str]
 
 
+_DIAGNOSED = ("per_diagnosis", "trajectories")
+
 KINDS = {
-    "study": Kind("ladder", ("per_fact", "pairs"), ("ladder", "curves", "patching"), study.figures, study.page),
+    "study": Kind(
+        "ladder",
+        ("per_fact", "pairs", *_DIAGNOSED),
+        ("ladder", "curves", "patching", "diagnoses"),
+        study.figures,
+        study.page,
+    ),
     "probe": Kind("curves", ("held_out",), ("curves",), study.probe_figures, study.probe_page),
+    "patch": Kind("patching", ("pairs", "per_pair", "confirmed"), ("patching",), patching.figures, patching.page),
+    "explain": Kind(
+        "interventions",
+        (*_DIAGNOSED, "outcomes", "repair_edits"),
+        ("interventions", "diagnoses"),
+        explain.figures,
+        explain.page,
+    ),
 }

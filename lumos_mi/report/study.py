@@ -8,11 +8,11 @@ import pandas as pd
 from lumos_mi.core.names import ALL
 from lumos_mi.plots.curves import plot_curves
 from lumos_mi.plots.figure import Figure
-from lumos_mi.plots.heatmap import plot_heatmap
 from lumos_mi.plots.ladder import plot_ladders
+from lumos_mi.report import explain, patching
 from lumos_mi.report.findings import exposure_sentence
 from lumos_mi.report.page import Section, Table, render
-from lumos_mi.report.tables import Tables, interval, layer, one, where
+from lumos_mi.report.tables import Tables, grid, interval, layer, where
 
 _FACT_COLUMNS = "subject relation object stratum said says picks picks_corrected probe spelling picked options prompt"
 
@@ -32,35 +32,12 @@ def _titled(tables: Tables, name: str) -> dict[str, pd.DataFrame]:
     return found
 
 
-def role_heatmap(cells: pd.DataFrame, title: str) -> Figure:
-    fullest = cells.groupby("layer")["role"].agg(list).iloc[0]
-    grid = cells.pivot(index="layer", columns="role", values="value")[fullest]
-    counts = cells.groupby("role")["n"].max()
-    labels = [f"{role.replace('_', ' ')} (n = {counts[role]})" for role in grid.columns]
-    return plot_heatmap(grid.to_numpy(dtype=float), grid.index.tolist(), labels, title, "share of the lead restored")
-
-
 def figures(tables: Tables) -> dict[str, Figure]:
     ladders = _titled(tables, "ladder")
     # Bars side by side must be of the same facts.
     alike = {title: rows for title, rows in ladders.items() if f"{title}, facts with every rung" not in ladders}
     found = {"ladder": plot_ladders(alike), "curves": plot_curves(tables["curves"])}
-    if len(tables["patching"]):
-        found["patching"] = role_heatmap(tables["patching"], "Restoring resid_post after a subject swap")
-    return found
-
-
-def _grid(rows: pd.DataFrame, down: str, across: str, *, signed: bool = False) -> pd.DataFrame:
-    """Estimates as text. A cell gives its n where that differs from its row's."""
-    table = []
-    for name, own in rows.groupby(down, sort=False):
-        line = {down: name, "n": own["n"].max()}
-        for column in rows[across].unique():
-            row = one(own, **{across: column})
-            count = f" n={row['n']}" if row is not None and row["n"] != line["n"] else ""
-            line[column.replace("_", " ")] = interval(row, signed=signed) + count
-        table.append(line)
-    return pd.DataFrame(table)
+    return found | patching.figures(tables) | explain.figures(tables)
 
 
 def _onsets(rows: pd.DataFrame) -> pd.DataFrame:
@@ -103,12 +80,12 @@ def _ladder_section(tables: Tables, figure: Figure) -> Section:
     )
     shown = []
     for index, (title, rows) in enumerate(_titled(tables, "ladder").items()):
-        shown.append(Table(title, _grid(rows, "stratum", "rung"), folded=index > 0))
+        shown.append(Table(title, grid(rows, "stratum", "rung"), folded=index > 0))
     for index, (title, rows) in enumerate(_titled(tables, "gaps").items()):
-        shown.append(Table(f"Gaps: {title}", _grid(rows, "stratum", "gap", signed=True), folded=index > 0))
+        shown.append(Table(f"Gaps: {title}", grid(rows, "stratum", "gap", signed=True), folded=index > 0))
     readouts = where(tables["readouts"], option_set="sampled", subset=ALL)
-    shown.append(Table("Each probe, on states and on outputs", _grid(readouts, "stratum", "readout"), folded=True))
-    shown.append(Table("The ladder by relation", _grid(tables["relations"], "relation", "rung"), folded=True))
+    shown.append(Table("Each probe, on states and on outputs", grid(readouts, "stratum", "readout"), folded=True))
+    shown.append(Table("The ladder by relation", grid(tables["relations"], "relation", "rung"), folded=True))
     return Section(
         "The gap ladder",
         [
@@ -124,30 +101,20 @@ def _ladder_section(tables: Tables, figure: Figure) -> Section:
     )
 
 
-def _patching_section(tables: Tables, figure: Figure) -> Section:
-    return Section(
-        "Where a patch restores the answer",
-        [
-            "The subject is swapped for one with another object, and then one state of the original run is put "
-            "back. The score is log P(answer) less log P(the other object): 0 is the swapped run and 1 the original. "
-            "Pairs whose two runs differ by less than one nat are flagged and left out of the means. The last "
-            "layer at the last token merely copies the answer, so look at the earliest layer that works."
-        ],
-        [figure],
-        [
-            Table("Values", _grid(tables["patching"], "layer", "role"), folded=True),
-            Table("Pairs", tables["pairs"], folded=True),
-        ],
-    )
-
-
 def page(
     tables: Tables, drawn: dict[str, Figure], findings: Sequence[str], notes: Sequence[str], settings: dict[str, Any]
 ) -> str:
     request = settings["request"]
     sections = [probe_section(tables, drawn["curves"]), _ladder_section(tables, drawn["ladder"])]
     if "patching" in drawn:
-        sections.append(_patching_section(tables, drawn["patching"]))
+        text = (
+            "The subject is swapped for one with another object, and then one state of the original run is put "
+            "back. The score is log P(answer) less log P(the other object): 0 is the swapped run and 1 the original. "
+            "Pairs whose two runs differ by less than one nat are flagged and left out of the means."
+        )
+        sections.append(patching.section(tables, drawn["patching"], "Where a patch restores the answer", text))
+    if "diagnoses" in drawn:
+        sections.append(explain.diagnosis_section(tables, drawn["diagnoses"]))
     about = [f"{exposure_sentence(request['facts'])} {request['facts']['credit']}"]
     sections.append(
         Section(

@@ -36,6 +36,24 @@ def interval(row: Any, column: str = "value", *, signed: bool = False) -> str:
     return value if low == high or pd.isna(row["low"]) else f"{value} [{low}, {high}]"
 
 
+def grid(rows: pd.DataFrame, down: str, across: str, *, signed: bool = False) -> pd.DataFrame:
+    """Estimates as text. A cell gives its n where that differs from its row's."""
+    table = []
+    for name, own in rows.groupby(down, sort=False):
+        line = {down: name, "n": own["n"].max()}
+        for column in rows[across].unique():
+            row = one(own, **{across: column})
+            count = f" n={row['n']}" if row is not None and row["n"] != line["n"] else ""
+            line[column.replace("_", " ")] = interval(row, signed=signed) + count
+        table.append(line)
+    return pd.DataFrame(table)
+
+
+def estimate(row: Any, name: str) -> dict[str, Any]:
+    """One of a wide row's estimates, as `value`, `low` and `high`."""
+    return {"value": row[name], "low": row[f"{name}_low"], "high": row[f"{name}_high"]}
+
+
 def layer(value: Any) -> str:
     return "never" if pd.isna(value) else str(int(value))
 

@@ -5,16 +5,19 @@ import time
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from lumos_mi.core.errors import StoreError, differences, require_choice
+from lumos_mi.core.errors import InputError, StoreError, differences, require_choice
 from lumos_mi.core.files import PathLike, digest, plain, read_csv, text_columns, write_csv, write_json, write_text
 from lumos_mi.core.version import versions
 from lumos_mi.facts.factset import FactSet, to_plain
 from lumos_mi.plots.figure import Figure, display, save
 from lumos_mi.report.kinds import KINDS
+
+if TYPE_CHECKING:
+    from lumos_mi.models.edits import Edit
 
 FORMAT_VERSION = 1
 _NOT_TABLES = ("format_version", "command", "findings", "notes", "files")
@@ -52,6 +55,32 @@ class Run:
         figures = self.figures()
         require_choice("figure", name := figure or next(iter(figures)), figures)
         return figures[name]
+
+    def story(self, subject: str, relation: str | None = None, *, model: Any = None) -> Figure:
+        """One fact's story: what was said, its diagnosis, and its probe and lens trajectories.
+
+        Given the run's model, it adds the answer's rank among all tokens, a causal trace and a knockout.
+        """
+        # Imported here so that reading a run needs no torch.
+        from lumos_mi.diagnosis.story import tell
+        from lumos_mi.models.loading import as_model
+
+        self._require("per_diagnosis", "diagnoses", "study or explain")
+        model = None if model is None else as_model(model)
+        if model is not None and model.describe()["fingerprint"] != self.settings["request"]["model"]["fingerprint"]:
+            raise InputError(f"This run was made with other weights: {self.settings['request']['model']['name']}'s.")
+        return tell(self.tables, subject, relation, model)
+
+    def repair(self, relation: str | None = None) -> list["Edit"]:
+        """The best repair, as edits for `model.edit`. It was fitted with a leading token, as `bos=True` gives."""
+        from lumos_mi.diagnosis.repair import repair_edits
+
+        self._require("repair_edits", "repair", "explain")
+        return repair_edits(self.tables["repair_edits"], relation)
+
+    def _require(self, table: str, what: str, commands: str) -> None:
+        if table not in self.tables:
+            raise InputError(f"A {self.command} run has no {what}. That comes from {commands}.")
 
     def __repr__(self) -> str:
         return "\n".join([f"Run({self.command}, {self.path})", *self.findings])
@@ -100,8 +129,14 @@ def check_folder(out: PathLike | None, request: dict[str, Any], *, overwrite: bo
         old = None
     if overwrite:
         return
-    if old is None and any((folder / name).exists() for name in ("settings.json", "results.json", "report.html")):
-        raise StoreError(f"{folder} holds results that lumos_mi did not write. {advice}")
+    names = (
+        "settings.json",
+        "results.json",
+        "report.html",
+        *(f"{name}.csv" for name in KINDS[request["command"]].per_row),
+    )
+    if old is None and (taken := [name for name in names if (folder / name).exists()]):
+        raise StoreError(f"{folder} holds a {taken[0]} that lumos_mi did not write. {advice}")
     if old is not None and (changed := differences(old, plain(request))):
         raise StoreError(f"{folder} holds a different run ({changed}). {advice}")
 

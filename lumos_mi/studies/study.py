@@ -21,7 +21,9 @@ from lumos_mi.facts.load import FactSource, as_facts
 from lumos_mi.facts.trials import Trials, make_trials
 from lumos_mi.models.loading import as_model, load_model
 from lumos_mi.models.model import Model
-from lumos_mi.patching.roles import patch_by_role
+from lumos_mi.patching.examples import fact_examples
+from lumos_mi.patching.patch import sweep
+from lumos_mi.patching.sweep import Plan
 from lumos_mi.probes.facts import trial_splits
 from lumos_mi.probes.solvers import METHODS
 from lumos_mi.probes.stores import Prober, stratum_mask
@@ -29,6 +31,7 @@ from lumos_mi.report.findings import study_findings
 from lumos_mi.store.capture import capture
 from lumos_mi.store.writer import require_writable
 from lumos_mi.studies import ladder
+from lumos_mi.studies.explain import diagnosis_tables
 from lumos_mi.studies.run import Run, check_folder, describe_facts, run_settings, save_run
 
 
@@ -88,25 +91,35 @@ def study(
     if store is not None:
         require_writable(Path(store).expanduser())
     model = as_model(model)
+    model.engine.require_texts(None)
     request["model"] = model.describe()
     check_folder(out, request, overwrite=overwrite)
 
     with capture(model, facts, store, behavior=True, max_answers=max_answers, overwrite=overwrite, **asked) as states:
         control = capture(_untrained_twin(model, seed), facts, **asked) if untrained else None
         probes = Prober(states, "resid_post", states.positions, method, seed, control).facts(trainable)
-        notify("Climbing the ladder.")
+        notify("Diagnosing, and climbing the ladder.")
+        diagnosed, limits = diagnosis_tables(model, states, probes, seed)
         trials, evidence = states.trials, ladder.gather(states, probes, method, seed, trainable)
     ladders = list(ladder.ladders(trials, evidence, seed))
-    tables = ladder.tabulate(trials, ladders, seed)
+    tables = ladder.tabulate(trials, ladders, seed) | diagnosed
     tables |= {"probes": probes.sweep.summary, "curves": probes.sweep.to_frame(), "onsets": probes.sweep.onsets}
-    tables["patching"], tables["pairs"] = patch_by_role(model, facts, pairs, seed)
+    tables["patching"], tables["pairs"] = _patch_sample(model, facts, pairs, seed)
     tables["strata"] = _strata_table(facts)
     tables["per_fact"] = ladder.fact_table(trials, evidence, ladders)
 
     settings = run_settings(request, started) | {"store": str(states.path)}
-    notes = (*probes.sweep.notes, *_notes(trials, evidence, max_answers, request["model"]))
+    notes = (*probes.sweep.notes, *_notes(trials, evidence, max_answers, request["model"]), *limits)
     findings = tuple(study_findings(tables, settings))
     return save_run(Run("study", tables, findings, notes, settings, None if out is None else Path(out).expanduser()))
+
+
+def _patch_sample(model: Model, facts: FactSet, count: int, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    examples = fact_examples(model, facts, count, seed, swap=True, answered=False) if count else []
+    if not examples:
+        return pd.DataFrame(), pd.DataFrame()
+    result = sweep(model, examples, Plan("resid_post", range(model.n_layers)), seed, by_role=True)
+    return result.to_frame(), result.pairs
 
 
 def _untrained_twin(model: Model, seed: int) -> Model:
@@ -152,5 +165,7 @@ def _notes(trials: Trials, evidence: ladder.Evidence, max_answers: int, model: d
         )
     if model["processed"]:
         yield "TransformerLens has folded or centred this model's weights, so its states are not transformers' own."
+    if model["edits"]:
+        yield f"{len(model['edits'])} edits were active throughout, so this is not the unedited model."
     if model["user_hooks"]:
         yield "The model had hooks of your own attached. They ran, and the fingerprint does not describe them."

@@ -52,3 +52,26 @@ def test_an_error_is_one_message(run):
         "study --facts citys",
         "Error: There is no file or folder citys, and the built-in set is 'cities'. Did you mean 'cities'?",
     )
+
+
+@pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
+@pytest.mark.parametrize(
+    ("flags", "axis"),
+    [
+        ("--clean Paris --corrupt The --answer Italy --foil Peru", "position"),
+        ("--clean Paris,is --subject Paris --noise 3 --draws 2 --answer Italy --site z --position -1", "head"),
+        ("--facts toy.csv --pairs 3 --stratum rare --method attribution --site mlp_out --window 2", "role"),
+        ("--facts toy.csv --pairs 3 --method knockout", "role"),
+    ],
+)
+def test_patch(run, flags, axis):
+    printed = run(f"patch --model tiny --out patched {flags}")
+    saved = mi.load_run("patched")
+    assert "the largest effect is in layer" in printed and ("Pearson" in printed) == ("attribution" in flags)
+    assert saved.to_frame()[axis].nunique() * 3 == len(saved.to_frame())
+    assert saved.plot().axes
+
+
+def test_explain(run):
+    assert "The repair that did best" in run("explain --model tiny --facts toy.csv --controls 1")
+    assert mi.load_run("runs/tiny-toy-explain").repair()

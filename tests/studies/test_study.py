@@ -24,16 +24,16 @@ def test_the_run_folder_and_users_text():
     ladder = json.loads(Path("out/results.json").read_text())["ladder"]
     assert {"stratum", "rung", "options", "subset", "value", "low", "high", "n"} <= set(ladder[0])
     assert all(row["low"] <= row["value"] <= row["high"] for row in ladder)
-    assert {f"{name}.{kind}" for name in ("ladder", "curves", "patching") for kind in ("pdf", "png")} == {
+    assert {f"{name}.{kind}" for name in ("ladder", "curves", "patching", "diagnoses") for kind in ("pdf", "png")} == {
         path.name for path in Path("out/figures").iterdir()
     }
     assert ",'=SUM(A1)," in Path("out/per_fact.csv").read_text()
 
     html = Path("out/report.html").read_text()
     page = BeautifulSoup(html, "html.parser")
-    assert len(page.find_all("script")) == 2 and not page.find("b")
+    assert len(page.find_all("script")) == 3 and not page.find("b")
     assert not re.search(r"""(src|href)=["'](?!data:|#)""", html)
-    assert {row[0] for row in json.loads(page.find("script").string)} >= set(HOSTILE)
+    assert {row[0] for row in json.loads(page.find_all("script")[1].string)} >= set(HOSTILE)
     assert [item.text for item in page.select("#findings ul")[0].find_all("li")] == list(run.findings)
 
     again = mi.load_run("out")
@@ -51,7 +51,7 @@ def test_the_ladder_is_the_mean_of_the_per_fact_table_on_every_backend():
         ladder = run.to_frame().query("subset == 'all' and options == 4 and rung != 'chance' and stratum != 'all'")
         means = run.to_frame("per_fact").groupby("stratum").mean(numeric_only=True)
         assert ladder["value"].tolist() == pytest.approx([means.loc[r.stratum, r.rung] for r in ladder.itertuples()])
-        ladders.append(ladder["value"].tolist() + run.to_frame("patching")["value"].tolist())
+        ladders.append(ladder["value"].tolist() + run.to_frame("patching")["effect"].tolist())
     assert ladders[1] == pytest.approx(ladders[0], abs=1e-3) and ladders[2] == pytest.approx(ladders[0], abs=1e-3)
 
 

@@ -1,0 +1,1 @@
+"""Why a fact is not expressed, and whether interventions bear that out."""

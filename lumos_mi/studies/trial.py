@@ -1,0 +1,176 @@
+"""Putting diagnoses to the test: fit interventions on one fold, and score them on the rest in another wording."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lumos_mi.behavior.says import says
+from lumos_mi.core.errors import InputError, ModelError, require_at_least, require_choice
+from lumos_mi.core.names import ALL, EXPRESSED, UNKNOWN, ordered_strata
+from lumos_mi.core.progress import notify, track
+from lumos_mi.core.stats import credit
+from lumos_mi.diagnosis import interventions, outcomes
+from lumos_mi.diagnosis.bench import Bench, Items
+from lumos_mi.diagnosis.repair import repair_table
+from lumos_mi.diagnosis.search import Tuned, tune
+from lumos_mi.diagnosis.shots import draw_shots
+from lumos_mi.diagnosis.story import knockout_window
+from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.templates import subject_comes_first
+from lumos_mi.facts.trials import Trials, chosen_templates
+from lumos_mi.models.model import Model
+from lumos_mi.patching.examples import Example
+from lumos_mi.patching.knockout import knock_out
+from lumos_mi.patching.pairs import align
+from lumos_mi.patching.partners import fact_side
+from lumos_mi.probes.stores import answer_scores
+from lumos_mi.store.reader import Store
+
+_MOST_FITTING = 512
+_MOST_SEARCHED = 64
+_FEWEST_SEARCHED = 16
+_FEWEST_FITTING = 5
+_KNOCKED_OUT = 24
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Rows by their part. Fold 0 fits; the other folds are held out, and share no subject with it.
+
+    Attributes:
+        searched: The fitting rows on which layers and strengths are chosen.
+        scored: The held-out rows of the stratum under study.
+        held_out: Those and the other strata's, on all of which a repair is scored.
+    """
+
+    stratum: str
+    fitting: Items
+    searched: Items
+    scored: Items
+    held_out: Items
+
+    @classmethod
+    def of(cls, trials: Trials, stratum: str | None, most: int, seed: int) -> "Split":
+        require_at_least("max_facts", most, 1)
+        frame = trials.frame[(trials.rows["prompt"] != "") & trials.testable].sample(frac=1, random_state=seed)
+        strata = ordered_strata(frame["stratum"])
+        stratum = stratum or (strata[0] if strata and strata[0] != UNKNOWN else ALL)
+        require_choice("stratum", stratum, [*strata, ALL])
+        frame = frame.assign(wanted=(frame["stratum"] == stratum) | (stratum == ALL))
+        fitting = frame[frame["fold"] == 0].sort_values("wanted", ascending=False, kind="stable")[:_MOST_FITTING]
+        held_out = frame[frame["fold"] != 0].groupby("wanted" if stratum == ALL else "stratum").head(most)
+        if len(fitting) < _FEWEST_FITTING or not held_out["wanted"].any():
+            raise InputError(
+                f"Interventions need at least {5 * _FEWEST_FITTING} facts with a wording that puts the subject "
+                f"first, some of them {stratum}; {trials.facts.name} has {len(frame)}. Hundreds give a verdict."
+            )
+        searched = fitting[: np.clip(fitting["wanted"].sum(), _FEWEST_SEARCHED, _MOST_SEARCHED)]
+        parts = (fitting, searched, held_out[held_out["wanted"]], held_out)
+        return cls(stratum, *(np.sort(part.index) for part in parts))
+
+
+def in_test_wording(facts: FactSet) -> FactSet:
+    """Each fact with its second wording first, where it has a second that is a prompt."""
+    turned = []
+    for fact in facts:
+        first, *rest = chosen_templates(fact, len(fact.templates))
+        has_second = bool(rest) and subject_comes_first(rest[0])
+        turned.append(replace(fact, templates=(rest[0], first, *rest[1:])) if has_second else fact)
+    return replace(facts, facts=tuple(turned))
+
+
+def put_to_test(
+    model: Model, store: Store, diagnosed: pd.DataFrame, split: Split, controls: int, seed: int
+) -> tuple[dict[str, pd.DataFrame], list[str]]:
+    """`store` holds the facts in the test wording, and `diagnosed` their diagnoses in the first. Tables and notes."""
+    trials, logprobs, notes = store.trials, store.array("outputs/logprobs"), []
+    groups, diagnoses = trials.rows["group"].to_numpy(), diagnosed.set_index("row")["diagnosis"]
+    bench = Bench(model, trials)
+    primed = Bench(model, trials, draw_shots(bench, split.fitting, np.r_[split.fitting, split.held_out], seed))
+    before = says(trials, store.array("outputs/said").tolist())
+    if same := int(
+        (diagnosed.set_index("row")["template"] == trials.rows["template"][diagnoses.index])[split.scored].sum()
+    ):
+        notes.append(
+            f"{same} of {len(split.scored)} scored facts have no second wording, so they are tested in the first."
+        )
+
+    notify("Fitting interventions.")
+    planned = [interventions.few_shot_direction(bench, primed, split.fitting), interventions.subject_free_state(bench)]
+    demoted = split.fitting[diagnoses[split.fitting] == "overwritten"]
+    demoted = demoted if len(demoted) >= _FEWEST_FITTING else split.fitting[credit(logprobs[split.fitting]) < 1]
+    try:
+        planned.append(interventions.late_ablation(bench, demoted, logprobs))
+    except ModelError as error:
+        notes.append(f"late_ablation was not run. {error}")
+    planned.append(interventions.donor_wording(bench, np.r_[split.searched, split.scored]))
+    planned.append(interventions.answer_set_direction(bench, split.fitting))
+
+    results = []
+    for intervention in track(planned, "Interventions and their controls", unit="intervention"):
+        tuned = tune(bench, intervention, split.searched, controls, seed)
+        said = bench.says(split.scored, [tuned.setting, *tuned.controls])
+        results.append(outcomes.Trial(tuned, said[0], said[1:]))
+
+    scored = (before[split.scored], diagnoses[split.scored].to_numpy(), groups[split.scored], seed)
+    repairs = [result.tuned for result in results if not result.tuned.intervention.oracle]
+    best = max(repairs, key=lambda tuned: tuned.gain)
+    notify("Scoring the repairs.")
+    full, rows = trials.rows["full_set"].to_numpy(), split.held_out
+    probed = answer_scores(store, seed)
+    probe = np.where(full & ~(np.isnan(probed) & (trials.candidates >= 0)).any(1), credit(probed), np.nan)
+    base = outcomes.Baseline(before[rows], np.where(full, credit(logprobs), np.nan)[rows], probe[rows], groups[rows])
+    tables = {
+        "interventions": pd.DataFrame([row for own in results for row in outcomes.intervention_rows(own, *scored)]),
+        "verdicts": pd.DataFrame(
+            [outcomes.verdict_row(own, *scored) for own in results if own.tuned.intervention.treats]
+        ),
+        "repairs": _repairs(bench, primed, repairs, best, base, split, seed),
+        "outcomes": outcomes.outcome_table(results, split.scored, *scored[:2]),
+        "repair_edits": repair_table(bench, best.setting),
+    }
+    try:
+        tables["knockouts"] = _knockouts(model, diagnosed[diagnosed["row"].isin(split.scored)], seed)
+    except (ModelError, InputError) as error:
+        notes.append(f"Knockout was not run. {error}")
+    return tables, notes
+
+
+def _repairs(
+    bench: Bench, primed: Bench, repairs: list[Tuned], best: Tuned, base: outcomes.Baseline, split: Split, seed: int
+) -> pd.DataFrame:
+    """Every repair, and plain few-shot prompting, on all held-out facts. Only the best repair's picks are scored."""
+    rows, table = split.held_out, []
+    strata = bench.trials.frame["stratum"].to_numpy()[rows]
+    names = [ALL] if set(strata) == {UNKNOWN} else [*ordered_strata(strata), ALL]
+    for tuned in track([*repairs, None], "Repairs", unit="repair"):
+        own, setting = (primed, []) if tuned is None else (bench, tuned.setting)
+        said, picks = own.says(rows, [setting])[0], own.picks(rows, setting) if tuned in (best, None) else None
+        about: dict[str, Any] = {
+            "repair": tuned.intervention.name if tuned else "few_shot_prompt",
+            "chosen": tuned is best,
+        }
+        for name in names:
+            table.append(
+                about
+                | {"stratum": name}
+                | outcomes.repair_row(base, said, picks, (strata == name) | (name == ALL), seed)
+            )
+    return pd.DataFrame(table)
+
+
+def _knockouts(model: Model, diagnosed: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """What cutting the last token off from the subject costs facts that were not moved, and facts that were said."""
+    frames = []
+    for diagnosis in ("not_moved", EXPRESSED):
+        own = diagnosed[diagnosed["diagnosis"] == diagnosis].sample(frac=1, random_state=seed)[:_KNOCKED_OUT]
+        sides = {row.subject: fact_side(model, row.template, row.subject, [row.object]) for row in own.itertuples()}
+        if examples := [Example(align(model, side, side), {"subject": name}) for name, side in sides.items()]:
+            cells = knock_out(
+                model, examples, range(model.n_layers), knockout_window(model), "logprob", seed
+            ).to_frame()
+            cells = cells[cells["role"] == "subject"].assign(diagnosis=diagnosis)
+            frames.append(cells[["diagnosis", "layer", "effect", "effect_low", "effect_high", "n"]])
+    return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()

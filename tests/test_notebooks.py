@@ -1,0 +1,22 @@
+"""Each notebook's code, top to bottom, at a small size."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+SMALL = {"MODEL": "pythia-14m", "LIMIT": 96, "PAIRS": 3, "CONTROLS": 1}
+
+
+@pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook_runs(path):
+    settings, *cells = ("".join(c["source"]) for c in json.loads(path.read_text())["cells"] if c["cell_type"] == "code")
+    names = {}
+    exec(settings, names)
+    names |= SMALL
+    for cell in cells:
+        exec(cell, names)
+    assert (names["run"].path / "report.html").is_file()
+    assert "<img" in names["run"]._repr_html_()
