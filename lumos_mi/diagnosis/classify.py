@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from lumos_mi.core.folds import codes
 from lumos_mi.core.names import ALL, DIAGNOSES, EXPRESSED, UNKNOWN, ordered_strata
 from lumos_mi.core.stats import rates
 from lumos_mi.diagnosis.evidence import Leads
@@ -31,22 +32,43 @@ def thresholds(
     return found
 
 
+def answer_thresholds(trials: Trials, leads: Float[np.ndarray, "row candidate"]) -> Float[np.ndarray, "row option"]:
+    """For each option, the lead that its own answer exceeds for at most 5% of other folds' subjects that lack it.
+
+    Middle layers have favourites: under pythia-160m's lens, one country leads whatever the city. That is
+    under 5% of wrong options, so a pooled threshold would call all of that country's facts overwritten.
+    """
+    keys = codes(trials.frame["relation"])[:, None] * len(trials.names) + trials.candidates
+    folds, found = trials.rows["fold"].to_numpy(), np.zeros((len(leads), trials.n_options))
+    for fold in np.unique(folds):
+        wrong = pd.Series(leads[folds != fold, 1:].ravel(), keys[folds != fold, 1:].ravel()).dropna()
+        bars = wrong.groupby(level=0).quantile(1 - FALSE_RATE, interpolation="higher")
+        own = keys[folds == fold, : trials.n_options]
+        found[folds == fold] = bars.reindex(own.ravel(), fill_value=0).to_numpy().reshape(own.shape)
+    return found
+
+
 def diagnose(
     trials: Trials, leads: Leads, says: Float[np.ndarray, "row"], said: Sequence[str], seed: int
 ) -> dict[str, pd.DataFrame]:
     """The tables `per_diagnosis` (a row for each fact that has a prompt), `trajectories`, `diagnoses`, `evidence`."""
     layers = leads.lens.shape[1]
+    lens = np.fmax.reduce(leads.lens[:, middle_layers(layers)], axis=1)
     evidence = {
         "output": leads.output,
         "corrected": leads.corrected,
-        "lens": np.fmax.reduce(leads.lens[:, middle_layers(layers)], axis=1),
+        "lens": lens[:, : trials.n_options],
         "subject_probe": leads.subject.nested,
         "last_probe": leads.last.nested,
     }
     evidence = {name: np.where(trials.is_option[:, : trials.n_options], own, np.nan) for name, own in evidence.items()}
     rows, failed = np.flatnonzero(~np.isnan(says) & trials.testable), (says == 0) & trials.testable
-    bars = {name: thresholds(own, trials.rows["fold"].to_numpy(), failed) for name, own in evidence.items()}
-    passes = {name: own > bars[name][:, None] for name, own in evidence.items()}
+    bars = {name: thresholds(own, trials.rows["fold"].to_numpy(), failed)[:, None] for name, own in evidence.items()}
+    # A wrong option that passes only as a favourite should not raise the bar for the other answers.
+    favoured = answer_thresholds(trials, lens)
+    beyond = np.where(evidence["lens"] <= favoured, np.minimum(evidence["lens"], 0), evidence["lens"])
+    bars["lens"] = np.maximum(favoured, thresholds(beyond, trials.rows["fold"].to_numpy(), failed)[:, None])
+    passes = {name: own > bars[name] for name, own in evidence.items()}
     found = {name: own[:, 0] for name, own in passes.items()}
     fits = [
         found["output"],
@@ -70,7 +92,7 @@ def diagnose(
         ),
         lost_layer=lost,
         **{f"{name}_lead": own[:, 0] for name, own in evidence.items()},
-        **{f"{name}_threshold": own for name, own in bars.items()},
+        **{f"{name}_threshold": own[:, 0] for name, own in bars.items()},
     )
     paths = {"lens": leads.lens, "subject_probe": leads.subject.by_layer, "last_probe": leads.last.by_layer}
     trajectories = pd.DataFrame(

@@ -1,8 +1,7 @@
 """The evidence on each fact: how far each option leads the rest of the answer set, by every read-out."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
@@ -30,7 +29,7 @@ class Leads:
 
     output: Float[np.ndarray, "row option"]
     corrected: Float[np.ndarray, "row option"]
-    lens: Float[np.ndarray, "row layer option"]
+    lens: Float[np.ndarray, "row layer candidate"]
     subject: Trajectory
     last: Trajectory
 
@@ -39,7 +38,7 @@ def gather_leads(
     model: Model, trials: Trials, logprobs: Float[np.ndarray, "row candidate"], probes: FactProbes
 ) -> Leads:
     count, lens = trials.n_options, lens_leads(model, trials)
-    nothing = Trajectory(np.full(lens.shape, np.nan), np.full(lens[:, 0].shape, np.nan))
+    nothing = Trajectory(np.full((*lens.shape[:2], count), np.nan), np.full((len(lens), count), np.nan))
     subject, last, truth = (
         probes.trajectories.get(key, nothing) for key in ("subject_last", "prompt_last", "answer_last")
     )
@@ -56,43 +55,50 @@ def statements_of(trials: Trials, row: int) -> list[Statement]:
     return [fill(template, subject, answer) for answer in trials.answers(row)]
 
 
-def lens_leads(model: Model, trials: Trials) -> Float[np.ndarray, "row layer option"]:
-    """Each option's lead in logits under the lens, where decoding may only spell an answer in the set.
+def lens_leads(model: Model, trials: Trials) -> Float[np.ndarray, "row layer candidate"]:
+    """Each candidate's lead in logits under the lens, where decoding may only spell an answer in the set.
 
-    Answers may share their first tokens, so an option's lead is its narrowest at any fork on its way.
+    Answers may share their first tokens, so a candidate's lead is its narrowest at any fork on its way.
     """
-    leads = np.full((len(trials.rows), model.n_layers, trials.n_options), np.nan)
+    leads = np.full((len(trials.rows), model.n_layers, trials.candidates.shape[1]), np.nan, dtype=np.float32)
     asked = np.flatnonzero((trials.rows["prompt"] != "") & trials.testable)
     engine, layers = model.engine, range(model.n_layers)
     for chunk in track(np.array_split(asked, len(asked) // _ROWS_AT_ONCE + 1), "Lens", unit="batch"):
-        rows: list[Row] = []
-        forks = []
-        for row in chunk:
-            candidates = model.encoder.completions(statements_of(trials, row), whole=True)
-            for option, own in enumerate(_forks(candidates, trials.rows["options"].iloc[row])):
-                forks += [(row, option, len(rows), *fork) for fork in own]
-                rows.append(candidates[option])
+        forks = [
+            (row, fork)
+            for row in chunk
+            for fork in _forks(model.encoder.completions(statements_of(trials, row), whole=True))
+        ]
         if not forks:
             continue
-        at = points((index, position - 1) for _, _, index, position, _ in forks)
-        (states,) = engine.run(rows, [Read("resid_post", layers, at)]).states
-        tokens = sorted({token for *_, onward in forks for token in onward})
+        at = points((index, len(fork.context.ids) - 1) for index, (_, fork) in enumerate(forks))
+        (states,) = engine.run([fork.context for _, fork in forks], [Read("resid_post", layers, at)]).states
+        tokens = np.unique([token for _, fork in forks for token in fork.tokens])
         with engine.backend.running():
-            logits = engine.backend.some_logits(states.flatten(0, 1), tokens).unflatten(0, states.shape[:2])
-        for (row, option, index, position, onward), own in zip(forks, logits.float().cpu().numpy(), strict=True):
-            lead = margins(own[:, np.searchsorted(tokens, onward)])[:, onward.index(rows[index].ids[position])]
-            leads[row, :, option] = np.fmin(leads[row, :, option], lead)
+            logits = engine.backend.some_logits(states.flatten(0, 1), tokens.tolist()).unflatten(0, states.shape[:2])
+        for (row, fork), own in zip(forks, logits.float().cpu().numpy(), strict=True):
+            onward, taken = np.unique(fork.tokens, return_inverse=True)
+            lead = margins(own[:, np.searchsorted(tokens, onward)])[:, taken]
+            leads[row][:, fork.candidates] = np.fmin(leads[row][:, fork.candidates], lead)
     return leads
 
 
-def _forks(candidates: Sequence[Row], options: int) -> list[list[tuple[int, list[int]]]]:
-    """For each option, the positions at which answers that have matched it so far part, and their tokens there."""
+@dataclass(frozen=True)
+class _Fork:
+    """Tokens that some candidates share, and the token with which each of them goes on."""
+
+    context: Row
+    candidates: list[int]
+    tokens: list[int]
+
+
+def _forks(candidates: Sequence[Row]) -> list[_Fork]:
     start = min(row.prompt_length for row in candidates)
-    onward: dict[tuple[int, ...], set[int]] = defaultdict(set)
-    for row in candidates:
+    found: dict[tuple[int, ...], _Fork] = {}
+    for index, row in enumerate(candidates):
         for position in range(start, len(row.ids)):
-            onward[row.ids[:position]].add(row.ids[position])
-    return [
-        [(p, sorted(onward[row.ids[:p]])) for p in range(start, len(row.ids)) if len(onward[row.ids[:p]]) > 1]
-        for row in candidates[:options]
-    ]
+            if (shared := row.ids[:position]) not in found:
+                found[shared] = _Fork(replace(row, ids=shared, prompt_length=start), [], [])
+            found[shared].candidates.append(index)
+            found[shared].tokens.append(row.ids[position])
+    return [fork for fork in found.values() if len(set(fork.tokens)) > 1]

@@ -66,10 +66,9 @@ def _headline(fact: Any, outcomes: pd.DataFrame) -> list[str]:
     ]
     for _, row in outcomes.iterrows():
         worked = [name.replace("_", " ") for name in row.index[3:] if row[name] == 1]
+        after = f"It says it under: {', '.join(worked)}." if worked else "It says it under no intervention."
         before = "says" if row["before"] == 1 else "does not say"
-        lines.append(
-            f"In the test wording it {before} the answer. It does after: {', '.join(worked) or 'no intervention'}."
-        )
+        lines.append(f"In the test wording it {before} the answer. {after}")
     return [part for line in lines for part in textwrap.wrap(line, 120)]
 
 

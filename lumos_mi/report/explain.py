@@ -64,22 +64,23 @@ def explain_findings(tables: Tables, stratum: str) -> Iterator[str]:
         f"The repair that did best on the fitting facts is the {_words(best['repair'])}. On {best['n']} held-out "
         f"{facts_in(stratum).removeprefix('all ')} it {_repair(best)} Its best random control reaches {luck:.0%}."
     )
-    yield f"Plain few-shot prompting {_repair(prompted)}"
     if (floor := one(tables["interventions"], diagnosis="not_detected", intervention=best["repair"])) is not None:
         yield (
             f"On the {floor['n']} facts that no read-out detects, the negative control, that repair's gain is "
             f"{difference(estimate(floor, 'gain'))}."
         )
+    yield f"Plain few-shot prompting {_repair(prompted)}"
 
 
 def _repair(row: Any) -> str:
     def closes(gap: str) -> str:
         found = estimate(row, f"{gap}_closed")
-        return (
-            f"there is no measurable {gap} gap to close"
-            if pd.isna(found["value"])
-            else f"it closes {share(found)} of the {gap} gap"
-        )
+        if pd.isna(found["value"]):
+            return f"there is no measurable {gap} gap to close"
+        if found["high"] < 0:
+            widened = {"value": -found["value"], "low": -found["high"], "high": -found["low"]}
+            return f"it widens the {gap} gap by {share(widened)}"
+        return f"it closes {share(found)} of the {gap} gap"
 
     harm = f" It breaks {share(estimate(row, 'harm'))} of the {row['n_right_before']} that were right." * bool(
         row["n_right_before"]
@@ -172,7 +173,7 @@ def page(
             "A repair never uses a fact's own answer, and is scored on all held-out facts, the right ones included. "
             "Harm is the share of those that it breaks. A share of a gap is given only where that gap is reliably "
             "above zero. The answer set direction knows which answers are possible, so it is a soft form of "
-            "constrained decoding: it shows that the gap is one of format, and adds no knowledge."
+            "constrained decoding, and adds no knowledge."
         ],
         tables=[
             Table("", _with_intervals(repairs, ["repair", "chosen", "stratum", "n", "before"], *measures)),

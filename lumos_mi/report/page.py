@@ -29,6 +29,11 @@ class Section:
     searchable: pd.DataFrame | None = field(default=None)
 
 
+def _cells(frame: pd.DataFrame) -> list[list[Any]]:
+    rows = plain(frame.to_numpy(dtype=object).tolist())
+    return [[round(cell, 3) if isinstance(cell, float) else cell for cell in row] for row in rows]
+
+
 def _flatten(settings: dict[str, Any], prefix: str = "") -> list[tuple[str, str]]:
     rows = []
     for key, value in settings.items():
@@ -49,6 +54,6 @@ def render(
         tables=[Table("", pd.DataFrame(_flatten(record), columns=["setting", "value"]))],
     )
     environment = Environment(loader=PackageLoader("lumos_mi.report"), autoescape=True, undefined=StrictUndefined)
-    environment.filters["cells"] = lambda frame: plain(frame.round(3).to_numpy(dtype=object).tolist())
+    environment.filters["cells"] = _cells
     template = environment.get_template("page.html")
     return template.render(title=title, findings=findings, notes=notes, sections=[*sections, made])

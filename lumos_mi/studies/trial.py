@@ -116,7 +116,8 @@ def put_to_test(
 
     scored = (before[split.scored], diagnoses[split.scored].to_numpy(), groups[split.scored], seed)
     repairs = [result.tuned for result in results if not result.tuned.intervention.oracle]
-    best = max(repairs, key=lambda tuned: tuned.gain)
+    # By saying, not by the search's probability, which also rises when a few answers win everywhere.
+    best = repairs[int(bench.says(split.fitting, [tuned.setting for tuned in repairs]).mean(1).argmax())]
     notify("Scoring the repairs.")
     full, rows = trials.rows["full_set"].to_numpy(), split.held_out
     probed = answer_scores(store, seed)

@@ -1,5 +1,7 @@
 """Diagnoses on planted evidence, and the lens against brute force."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -56,8 +58,19 @@ def test_luck_passes_each_test_about_five_times_in_a_hundred():
     leads = leads_of(lambda _: margins(rng.normal(size=(1200, LAYERS, 4))))
     rates = diagnose(make_trials(meaningless_facts(1200)), leads, np.zeros(1200), [""] * 1200, 0)["evidence"][:-1]
     assert (leads.lens.max(1) > 0).mean() > 0.8, "unthresholded, nearly every option leads at some layer"
-    assert rates["wrong"].tolist() == pytest.approx([0.05] * 5, abs=0.005)
+    assert rates["wrong"].drop(2).tolist() == pytest.approx([0.05] * 4, abs=0.005)
+    assert 0.035 < rates["wrong"][2] < 0.055, "the lens must pass two thresholds"
     assert rates["true"].tolist() == pytest.approx([0.05] * 5, abs=0.02)
+
+
+def test_an_answer_that_the_lens_favours_for_every_subject_is_not_called_overwritten():
+    trials, rng = make_trials(meaningless_facts(1200, objects=30), max_answers=100), np.random.default_rng(0)
+    favourite, known = trials.candidates[:, 0] == 0, trials.candidates[:, 0] == 1
+    lens = rng.normal(size=(1200, LAYERS, 30)) + 10 * (trials.candidates == 0)[:, None]
+    lens[known, 4, 0] = 20
+    leads = replace(leads_of(lambda _: np.full((1200, LAYERS, 4), -1.0)), lens=margins(lens))
+    overwritten = diagnose(trials, leads, np.zeros(1200), [""] * 1200, 0)["per_diagnosis"]["diagnosis"] == "overwritten"
+    assert overwritten[known].all() and overwritten[favourite].mean() < 0.15
 
 
 def test_the_lens_lead_follows_answers_that_share_tokens():
