@@ -1,6 +1,6 @@
 """Residual states at the end of four-option statements: lumos_mi, TransformerLens and transformers.
 
-python benchmarks/capture.py [--model pythia-160m] [--facts cities] [--limit 256]
+python benchmarks/capture.py [--model pythia-160m] [--facts cities] [--limit 128]
 """
 
 import argparse
@@ -31,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="pythia-160m")
     parser.add_argument("--facts", default="cities")
-    parser.add_argument("--limit", type=int, default=256)
+    parser.add_argument("--limit", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     os.environ["LUMOS_MI_QUIET"] = "1"
