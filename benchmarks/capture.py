@@ -45,8 +45,13 @@ def main() -> None:
         for row in trials.rows.itertuples()
         for answer in trials.answers(row.Index)[: row.options]
     ]
-    texts = [statement.text[: statement.end] for statement in statements]
     hf, tokenizer = model.hf, model.tokenizer
+    # Each text runs to the end of the token that a capture reads, which may include closing punctuation.
+    offsets = tokenizer([statement.text for statement in statements], return_offsets_mapping=True).offset_mapping
+    texts = [
+        statement.text[: max(end for start, end in spans if start < statement.end)]
+        for statement, spans in zip(statements, offsets, strict=True)
+    ]
     bridge = build_bridge_from_module(copy.deepcopy(hf), type(hf).__name__, hf_config=hf.config)
 
     def batches() -> Iterator[tuple[list[int], Int[Tensor, "row token"], Int[Tensor, "row"]]]:

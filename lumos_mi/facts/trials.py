@@ -41,8 +41,9 @@ class Trials:
 
     @cached_property
     def frame(self) -> pd.DataFrame:
-        """The rows, beside their facts' columns."""
-        facts = self.facts.to_frame().drop(columns=["templates", "answers", *self.rows], errors="ignore")
+        """The rows, beside their facts' columns. A user's column with one of our names gets "_given" after it."""
+        facts = self.facts.to_frame().drop(columns=["templates", "answers"])
+        facts = facts.rename(columns={name: f"{name}_given" for name in self.rows})
         return pd.concat([self.rows, facts.iloc[self.rows["fact"]].reset_index(drop=True)], axis=1)
 
     @property

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from sklearn.feature_extraction.text import HashingVectorizer
 
+from lumos_mi.core.progress import track
 from lumos_mi.core.text import fold
 from lumos_mi.facts.trials import Trials
 from lumos_mi.probes.crossval import Splits, cross_validate
@@ -77,6 +78,6 @@ def spelling_scores(
 def candidate_spelling(trials: Trials, splits: Splits) -> Float[np.ndarray, "row candidate"]:
     """Spelling's score for every candidate of every tested row."""
     scores = np.full(trials.candidates.shape, np.nan)
-    for rows in relation_rows(trials).values():
+    for rows in track(relation_rows(trials).values(), "Spelling", unit="relation"):
         scores[rows] = spelling_scores(trials, rows, splits, trials.candidates[rows], np.zeros(len(rows), dtype=int))
     return scores

@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float
 from lumos_mi.core.errors import InputError, require_at_least, require_choice
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import ALL
+from lumos_mi.core.progress import track
 from lumos_mi.core.stats import margins
 from lumos_mi.facts.trials import Trials
 from lumos_mi.probes.arrays import label_task, per_row, row_mask
@@ -103,7 +104,7 @@ class Prober:
                 f"subject first, and at least 2 objects with {FEWEST_PER_CLASS} subjects each in the relation."
             )
         embedded = self._from_embeddings(subjects, parts)
-        spelled = {part: _class_spelling(trials, part, splits) for part in parts}
+        spelled = {part: _class_spelling(trials, part, splits) for part in track(parts, "Controls", unit="relation")}
         for position in prompt_positions if parts else ():
             readout = self._sweep("answer", position, parts)
             readout.add_control("embedding", embedded.__getitem__)

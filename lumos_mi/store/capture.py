@@ -6,6 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from lumos_mi.core.errors import InputError, require_at_least, require_choice
 from lumos_mi.core.files import PathLike, digest, plain, slug
 from lumos_mi.core.names import ROLES, SITES, resolve_layers
@@ -60,6 +63,8 @@ def capture(
     require_choice("storage dtype", dtype, ("float32", "float16"))
     require_at_least("max_answers", max_answers, 0)
     site_names = _names("site", sites, SITES)
+    if isinstance(facts, np.ndarray | pd.Series):
+        facts = facts.tolist()
     if isinstance(facts, list | tuple) and facts and all(isinstance(item, str) for item in facts):
         texts, trials = [str(item) for item in facts], None
         position_names = _names("position", positions or "last", ("last", "all"))

@@ -93,6 +93,11 @@ def test_plain_h5py_reads_the_documented_layout():
     assert meta["model"]["leading_tokens"]["facts"] == [0]
 
 
+def test_a_users_columns_reach_the_rows():
+    rows = mi.capture(tiny_model(), [row | {"group": "mine", "note": "007"} for row in toy_rows(12)]).rows
+    assert (set(rows["group_given"]), set(rows["note"]), rows["group"].nunique()) == ({"mine"}, {"007"}, 12)
+
+
 def test_the_size_is_printed_first(monkeypatch, capsys):
     monkeypatch.setenv("LUMOS_MI_QUIET", "0")
     store = mi.capture(tiny_model(), toy_facts(600))
