@@ -29,6 +29,7 @@ def patch(
     confirm: Annotated[int, Option(min=0, help="Top cells of attribution to patch for real.")] = 10,
     pairs: Annotated[int, Option(min=1, help="How many of the facts to patch.")] = 64,
     answered: Annotated[bool, Option("--answered", help="Only facts that the model says.")] = False,
+    min_gap: Annotated[float | None, Option(help="Flag pairs whose two scores differ by less.")] = None,
     memory_mb: Annotated[int, Option(min=1, help="Working memory for a batch of patches.")] = 1024,
     out: o.Out = None,
     seed: o.Seed = 0,
@@ -55,6 +56,7 @@ def patch(
     if facts is not None:
         source = o.read_facts(facts, counts, count_column, template, relation, strata_within, limit, seed)
         source = source.filter(stratum=stratum) if stratum else source
+    from lumos_mi.core.files import digest
     from lumos_mi.patching.knockout import knockout
     from lumos_mi.patching.patch import patch
     from lumos_mi.studies.patching import patch_run
@@ -67,13 +69,13 @@ def patch(
         settings["subject"] = subject[0] if subject else None
     else:
         settings |= {"corrupt": corrupt, "subjects": subject, "site": site, "direction": direction, "noise": noise}
-        settings |= {"draws": draws, "method": method, "confirm": confirm, "memory_mb": memory_mb}
+        settings |= {"draws": draws, "method": method, "confirm": confirm, "min_gap": min_gap, "memory_mb": memory_mb}
         settings["positions"] = position and [int(p) if p.lstrip("-").isdecimal() else p for p in position]
     run = patch_run(
         knockout if method == "knockout" else patch,
         o.later_model(model, revision, device, dtype, backend, bos),
         source,
-        o.run_folder(out, model, source.name if facts else "prompt", method if method == "knockout" else site),
+        o.run_folder(out, model, source.name if facts else "prompt", "patch", digest([clean, stratum, settings])[:6]),
         overwrite=overwrite,
         **settings,
     )

@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 
 RESAMPLES = 2000
 _Z = 1.959964
+_FEW = 10
 
 
 class Estimate(NamedTuple):
@@ -90,8 +91,19 @@ def means(
 
 
 def rates(values: Float[np.ndarray, "row column"], clusters: Int[np.ndarray, "row"], seed: int) -> list[Estimate]:
-    """`means` for values between 0 and 1."""
-    return means(values, clusters, seed, bounds=(0, 1))
+    """`means` for values between 0 and 1. Near either end the bootstrap is too narrow, so Wilson's widens it."""
+    found = means(values, clusters, seed, bounds=(0, 1))
+    rows_each = len(clusters) / max(len(np.unique(clusters)), 1)
+    for index, own in enumerate(found):
+        rarer = min(own.value, 1 - own.value)
+        if rarer * own.n < _FEW * rows_each:
+            count = len(np.unique(clusters[~np.isnan(values[:, index])]))
+            centre = (count * own.value + _Z**2 / 2) / (count + _Z**2)
+            reach = _Z * np.sqrt(count * max(rarer * (1 - rarer), 0) + _Z**2 / 4) / (count + _Z**2)
+            found[index] = own._replace(
+                low=float(min(own.low, max(centre - reach, 0))), high=float(max(own.high, min(centre + reach, 1)))
+            )
+    return found
 
 
 def ratio(

@@ -75,7 +75,7 @@ def diagnose(
         found["corrected"] & (leads.output[:, 0] <= 0),
         found["lens"] & (leads.output[:, 0] <= 0),
         found["subject_probe"] & ~found["last_probe"],
-        ~np.any(list(found.values()), axis=0),
+        ~np.any(list(found.values()), axis=0) & (leads.output[:, 0] <= 0),
     ]
     diagnosis = np.where(says == 1, EXPRESSED, np.select(fits, DIAGNOSES[:-1], DIAGNOSES[-1]))
 

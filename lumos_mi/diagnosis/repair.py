@@ -1,6 +1,7 @@
 """The chosen repair as a table that a run folder keeps, and that table as edits."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -22,7 +23,7 @@ def repair_table(bench: Bench, setting: Setting) -> pd.DataFrame:
     return pd.DataFrame(table, columns=["relation", "template", "site", "layer", "head", "vector"])
 
 
-def repair_edits(table: pd.DataFrame, relation: str | None) -> list[Edit]:
+def repair_edits(table: pd.DataFrame, relation: str | None, *, with_lead: bool) -> list[Edit]:
     relations = table["relation"].unique()
     if relation is None and len(relations) > 1:
         raise InputError(f"Each relation has its own repair. Give relation=, one of {some(relations)}.")
@@ -33,4 +34,4 @@ def repair_edits(table: pd.DataFrame, relation: str | None) -> list[Edit]:
         vector = json.loads(step.vector)
         head = None if np.isnan(step.head) else int(step.head)
         edits.append(Edit.add(vector, **where) if vector else Edit.zero(head=head, **where))
-    return edits
+    return [replace(edit, fitted_with_lead=with_lead) for edit in edits]

@@ -98,7 +98,7 @@ def _read(source: FactSource, count: str | None) -> FactSet:
 
 
 def _files(path: Path) -> list[Path]:
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
         raise InputError(
             f"There is no file or folder {path}, and the built-in set is 'cities'.{suggestion(path, ['cities'])}"
         )

@@ -13,6 +13,7 @@ _STYLES = {
     "{subject}": re.compile(r"\[X\]|\{(?:s|x|X|0|subj|SUBJECT)\}|<subject>"),
     "{object}": re.compile(r"\[Y\]|\[MASK\]|<mask>|\{(?:o|y|Y|1|obj|answer|OBJECT)\}|<object>"),
 }
+_STRAY = re.compile(r"\{ *\w+ *\}|\[[xyZ]\]")
 _CLOSING = " \t\r\n.!?\"')]\u3002\u201d\u2019"
 
 
@@ -65,6 +66,12 @@ def parse_template(template: str, place: str) -> str:
     if "{subject}" not in slots:
         raise InputError(
             f"{place}: the template {template!r} has no slot for the subject. Mark it with {{subject}}, [X] or {{}}."
+        )
+    # Without a slot of its own the object goes last, which would leave a misspelt one in the prompt.
+    if text.endswith(" {object}") and "{object}" not in template and (stray := _STRAY.search(_SLOT.sub("", text))):
+        raise InputError(
+            f"{place}: the template {template!r} has an unknown slot, {stray[0]}. The slots are {{subject}} and "
+            "{object}; with both written out, other braces stay text."
         )
     if slots.count("{object}") > 1:
         raise InputError(f"{place}: the template {template!r} has two object slots, so it shows the answer.")

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lumos_mi.core.errors import InputError, require_choice
+from lumos_mi.core.errors import InputError, require_choice, warn
 from lumos_mi.core.names import PROMPT_ROLES, SITES, resolve_layers
 from lumos_mi.models.fingerprint import tensor_hash
 from lumos_mi.models.passes import Write, points
@@ -51,6 +51,7 @@ class Edit:
     position: Position
     head: int | Sequence[int] | None
     values: Tensor | None = field(default=None, repr=False)
+    fitted_with_lead: bool | None = field(default=None, repr=False)
 
     @classmethod
     def _make(
@@ -118,6 +119,11 @@ class Edit:
 
     def writes(self, rows: Sequence[Row], n_layers: int, n_heads: int, width: int) -> list[Write]:
         """This edit on some rows. Raises if it does not fit the model or a row."""
+        if rows and self.fitted_with_lead not in (None, rows[0].offsets[0] == (0, 0)):
+            warn(
+                f"This edit was fitted {'with' if self.fitted_with_lead else 'without'} a leading token, and may "
+                f"not work otherwise. Load the model with bos={self.fitted_with_lead}."
+            )
         at = points((index, position) for index, row in enumerate(rows) for position in self._positions(row))
         mask = torch.ones(width) if self.head is None else self._heads(n_heads, width).flatten()
         values = None if self.values is None else self._widened(torch.atleast_2d(self.values), mask)

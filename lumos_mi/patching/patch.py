@@ -110,6 +110,11 @@ def patch(
             f"The clean and corrupt scores barely differ ({result.clean:.3g} and {result.corrupt:.3g}), so no "
             "effect is normalised. Choose prompts that the model tells apart, or lower min_gap."
         )
+    elif result.clean < result.corrupt and not callable(metric):
+        warn(
+            f"The corrupt run scores higher than the clean one ({result.corrupt:.3g} against {result.clean:.3g}), "
+            "so there is no lead to restore. Check that the answer is the clean prompt's, and that the model knows it."
+        )
     return result
 
 

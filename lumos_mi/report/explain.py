@@ -15,7 +15,7 @@ _MEANINGS = (
     "Crowded out: first among the answers, but another continuation wins. Outvoted: first only once each answer's "
     "prior is taken away. Overwritten: ahead under the lens at a middle layer, then behind. Not moved: a probe finds "
     "it at the subject, but not at the last token. Not detected: no read-out finds it. A fact gets the first that "
-    "fits, or unclear."
+    "fits; one whose evidence is too weak, or fits none, is unclear."
 )
 _FACT_COLUMNS = (
     "subject relation object stratum said diagnosis lost_at output_lead corrected_lead lens_lead subject_probe_lead "
@@ -86,7 +86,8 @@ def _repair(row: Any) -> str:
         row["n_right_before"]
     )
     change = f"takes saying from {row['before']:.0%} to {share(estimate(row, 'after'))}"
-    return f"{change}: {closes('surfacing')}, and {closes('retrieval')}.{harm}"
+    picks = f" Picks over the full set go from {row['picks_before']:.0%} to {row['picks_after']:.0%}."
+    return f"{change}: {closes('surfacing')}, and {closes('retrieval')}.{picks * pd.notna(row['picks_after'])}{harm}"
 
 
 def figures(tables: Tables) -> dict[str, Figure]:

@@ -31,12 +31,15 @@ def study_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     yield from _beyond_spelling(where(tables["ladder"], subset="spelling_matched"), ends[0])
     yield from swap_findings(tables["patching"], tables["pairs"])
     yield from diagnosis_findings(tables, ends[0])
-    yield exposure_sentence(settings["request"]["facts"])
+    yield exposure_sentence(settings["request"]["facts"], tables["strata"])
 
 
 def _rungs(ladder: pd.DataFrame, stratum: str) -> str:
     rung = {row["rung"]: row for _, row in ladder.iterrows()}
-    says = f"says the answer for {share(rung['says'])} and " if "says" in rung else ""
+    says = ""
+    if "says" in rung:
+        asked = f" of the {rung['says']['n']} with a prompt," * bool(rung["says"]["n"] != rung["picks"]["n"])
+        says = f"says the answer for {share(rung['says'])}{asked} and "
     return (
         f"On {facts_in(stratum)} (n = {rung['picks']['n']}), the model {says}picks it from {rung['picks']['options']} "
         f"options for {share(rung['picks'])}. A probe reads it out for {share(rung['probe'])}. Spelling alone gets "
@@ -52,7 +55,8 @@ def onset_findings(onsets: pd.DataFrame, strata: list[str]) -> Iterator[str]:
     for stratum in shown:
         chance, strongest = (one(onsets, stratum=stratum, against=name) for name in ("chance", "strongest"))
         control = _CONTROLS.get(strongest["control"], strongest["control"])
-        text = f"For {facts_in(stratum)}, the {kind['probe']} probe at {kind['position']} {_beats(chance, 'chance')}."
+        probe = f"the {kind['probe']} probe at {kind['position']}"
+        text = f"For {facts_in(stratum)} (n = {chance['n']}), {probe} {_beats(chance, 'chance')}."
         yield (text if control == "chance" else f"{text} It {_beats(strongest, f'the strongest control, {control},')}.")
 
 
@@ -70,7 +74,7 @@ def _gaps(gaps: pd.DataFrame, stratum: str) -> Iterator[str]:
         yield f"The retrieval gap (probe less picks) on {subject} is {difference(row)}: {verdict}."
     if (row := one(gaps, gap="surfacing", stratum=stratum)) is not None:
         verdict = _verdict(
-            row, "the model often ranks first an answer that it does not say", "it says more than it ranks first"
+            row, "the model ranks first answers that it does not say", "it says more than it ranks first"
         )
         name = "The surfacing gap (picks over the full answer set, less says)"
         yield f"{name} on {subject} is {difference(row)}: {verdict}."
@@ -97,15 +101,17 @@ def _beyond_spelling(matched: pd.DataFrame, stratum: str) -> Iterator[str]:
     picks, probe, spelling = (one(matched, stratum=stratum, rung=rung) for rung in ("picks", "probe", "spelling"))
     if picks is not None and probe is not None:
         yield (
-            f"With wrong options that bring spelling down to {spelling['value']:.0%} ({picks['n']} of the "
+            f"With wrong options chosen to hold spelling at {spelling['value']:.0%} ({picks['n']} of the "
             f"{facts_in(stratum).removeprefix('all ')}), picks are at {share(picks)} and the probe at {share(probe)}."
         )
 
 
-def exposure_sentence(facts: dict[str, Any]) -> str:
+def exposure_sentence(facts: dict[str, Any], strata: pd.DataFrame) -> str:
     source, within = facts["exposure"], facts["strata_within"]
     if source["standing"] == "unknown":
         return "These facts carry no exposure counts, so nothing here tells rare facts from common ones."
+    if set(strata["stratum"]) == {UNKNOWN}:
+        return "These facts' counts are all tied or missing, so nothing here tells rare facts from common ones."
     if not within:
         return f"The strata are those that {facts['name']} declares."
     scope = (

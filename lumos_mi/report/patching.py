@@ -17,7 +17,7 @@ def swap_findings(cells: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[str]:
         return
     used = int((~pairs["flagged"]).sum())
     if used < 2:
-        yield f"Patching shows nothing: swapping the subject moved the score enough in {used} of {len(pairs)} pairs."
+        yield f"Patching has too little to average: the subject swap mattered in {used} of {len(pairs)} pairs."
         return
     claims = []
     for role, words in (("subject_last", "the subject's last token"), ("prompt_last", "the prompt's last token")):
@@ -40,19 +40,20 @@ def _layers(layers: list[int]) -> str:
 def sweep_findings(tables: Tables) -> Iterator[str]:
     """For any sweep: the two scores, and the largest effects."""
     cells, pairs = tables["patching"].dropna(subset="effect"), tables["pairs"]
-    scores = "".join(
-        f" The {name} score is {pairs[name].mean():.3g}." for name in ("clean", "corrupt") if pairs[name].notna().any()
-    )
-    flagged = f" {pairs['flagged'].sum()} barely differ, and are not normalised." * bool(pairs["flagged"].any())
-    yield f"{len(pairs)} example{'s' * (len(pairs) > 1)}.{scores}{flagged}"
+    scores = [f"{name} {pairs[name].mean():.3g}" for name in ("clean", "corrupt") if pairs[name].notna().any()]
+    yield f"The unpatched scores{f', over {len(pairs)} examples,' * (len(pairs) > 1)} are: {', '.join(scores)}."
+    if flagged := pairs["flagged"].sum():
+        yield f"In {flagged} of {len(pairs)}, the two barely differ, so no effect there is normalised."
     axis = next(name for name in ("role", "position", "head") if name in cells)
-    peaks = cells.loc[cells["effect"].abs().groupby(cells[axis], sort=False).idxmax()]
+    peaks = cells.loc[cells["effect"].abs().groupby(cells[axis], sort=False).idxmax()].query("effect != 0")
     for _, row in peaks.sort_values("effect", key=abs, ascending=False)[:3].iterrows():
-        place = (
-            row[axis] if axis == "role" else f"{axis} {row[axis]}" + (f" ({row['token']!r})" if "token" in row else "")
-        )
-        share = "" if pd.isna(row["normalized"]) else f", or {row['normalized']:.0%} of the clean lead"
-        yield f"At {place}, the largest effect is in layer {row['layer']}: {interval(estimate(row, 'effect'))}{share}."
+        place = row[axis] if axis == "role" else f"{axis} {row[axis]}"
+        place += f" ({row['token']!r})" if "token" in row else ""
+        text = f"At {place}, the largest effect is in layer {row['layer']}: {interval(estimate(row, 'effect'))}."
+        if row["normalized_n"]:
+            over = f", averaged over the {row['normalized_n']} not flagged" * (len(pairs) > 1)
+            text += f" As a share of clean less corrupt{over}, it is {interval(estimate(row, 'normalized'))}."
+        yield text
     if (row := one(tables["agreement"], cells="all")) is not None:
         yield (
             f"These are first-order estimates. On {row['n']} cells also patched for real, Pearson's r is "

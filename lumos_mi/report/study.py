@@ -115,7 +115,7 @@ def page(
         sections.append(patching.section(tables, drawn["patching"], "Where a patch restores the answer", text))
     if "diagnoses" in drawn:
         sections.append(explain.diagnosis_section(tables, drawn["diagnoses"]))
-    about = [f"{exposure_sentence(request['facts'])} {request['facts']['credit']}"]
+    about = [f"{exposure_sentence(request['facts'], tables['strata'])} {request['facts']['credit']}"]
     sections.append(
         Section(
             "The facts",

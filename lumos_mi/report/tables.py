@@ -32,7 +32,8 @@ def interval(row: Any, column: str = "value", *, signed: bool = False) -> str:
     """A table's cell."""
     if row is None or pd.isna(row[column]):
         return ""
-    value, low, high = (format(row[name], "+.3f" if signed else ".3f") for name in (column, "low", "high"))
+    digits = 5 if 0 < max(abs(row[column]), abs(row["high"])) < 0.01 else 3
+    value, low, high = (format(row[name], f"{'+' * signed}.{digits}f") for name in (column, "low", "high"))
     return value if low == high or pd.isna(row["low"]) else f"{value} [{low}, {high}]"
 
 
@@ -60,4 +61,4 @@ def layer(value: Any) -> str:
 
 def facts_in(stratum: str) -> str:
     known = {"all": "all facts", "mid": "middling facts", "unknown": "facts of unknown exposure"}
-    return known.get(stratum, f"{stratum} facts" if stratum in ("rare", "common") else f"stratum {stratum}")
+    return known.get(stratum, f"{stratum} facts" if stratum in ("rare", "common") else f"facts of stratum {stratum}")

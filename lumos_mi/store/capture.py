@@ -1,5 +1,6 @@
 """`capture`: from a model and facts, or raw texts, to one HDF5 file."""
 
+import os
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -63,6 +64,8 @@ def capture(
     require_choice("storage dtype", dtype, ("float32", "float16"))
     require_at_least("max_answers", max_answers, 0)
     site_names = _names("site", sites, SITES)
+    if isinstance(facts, str) and " " in facts and not os.path.exists(Path(facts).expanduser()):  # noqa: PTH110
+        raise InputError(f"There is no file or folder {facts[:80]!r}. To capture raw text, give a list of texts.")
     if isinstance(facts, np.ndarray | pd.Series):
         facts = facts.tolist()
     if isinstance(facts, list | tuple) and facts and all(isinstance(item, str) for item in facts):

@@ -92,7 +92,8 @@ class Store:
             raise
         except (OSError, KeyError) as error:
             raise StoreError(
-                f"{self.path} is damaged, or is not an activation file ({error}). Delete it and capture again."
+                f"{self.path} is damaged, or is not an activation file ({error}). Those are made by capture, "
+                "which needs a new path to make this one again."
             ) from error
 
     @property
@@ -142,6 +143,8 @@ class Store:
         At "answer_last", `option` chooses the statement: 0 is the true one, and the rest are wrong.
         """
         states = self.read_layer(site, layer, position)
+        if option and states.ndim == 2:
+            raise InputError('Options share their prompt, so option= applies only at "answer_last".')
         require_choice("option", option, range(states.shape[1] if states.ndim == 3 else 1))
         return np.ascontiguousarray(states[:, option]) if states.ndim == 3 else states
 

@@ -76,7 +76,8 @@ class Run:
         from lumos_mi.diagnosis.repair import repair_edits
 
         self._require("repair_edits", "repair", "explain")
-        return repair_edits(self.tables["repair_edits"], relation)
+        with_lead = bool(self.settings["request"]["model"]["leading_tokens"]["facts"])
+        return repair_edits(self.tables["repair_edits"], relation, with_lead=with_lead)
 
     def _require(self, table: str, what: str, commands: str) -> None:
         if table not in self.tables:
@@ -186,5 +187,7 @@ def load_run(path: PathLike) -> Run:
         return Run(results["command"], tables, tuple(results["findings"]), tuple(results["notes"]), settings, folder)
     except FileNotFoundError as error:
         raise StoreError(f"{folder} is not a finished run: it has no {Path(error.filename).name}.") from error
-    except (ValueError, KeyError, TypeError, NotADirectoryError) as error:
+    except NotADirectoryError as error:
+        raise StoreError(f"{folder} is a file. Give the run's folder, such as {folder.parent}.") from error
+    except (ValueError, KeyError, TypeError) as error:
         raise StoreError(f"{folder} is damaged, or is not a run folder ({error!r}).") from error

@@ -23,6 +23,11 @@ def test_intervals_match_scipy_and_ignore_repeats_within_a_cluster():
     assert (found.low, found.high) == pytest.approx(tuple(expected), abs=0.011)
 
 
+def test_a_rate_near_zero_is_no_narrower_than_wilsons():
+    (found,) = rates(1.0 * (np.arange(45) == 0)[:, None], np.arange(45), 0)
+    assert found.high == pytest.approx(stats.binomtest(1, 45).proportion_ci(method="wilson").high)
+
+
 def test_a_rate_of_zero_gets_wilsons_interval():
     (found,) = rates(np.zeros((20, 1)), np.arange(20), 0)
     assert (found.low, found.high) == pytest.approx(tuple(stats.binomtest(0, 20).proportion_ci(method="wilson")))

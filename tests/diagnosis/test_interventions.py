@@ -31,8 +31,8 @@ def test_each_fact_gets_its_own_step_and_no_other_rows(bench):
     for index, (item, picks) in enumerate(zip(ITEMS, bench.picks(ITEMS, setting), strict=True)):
         prompt, answers = [0, *encode(bench.trials.rows["prompt"][item])], bench.trials.answers(item)
         assert np.log(plain[index]) == pytest.approx(plain_score(model.hf, prompt, encode(" " + answers[0])), abs=1e-3)
-        vector = values[which[item]] * (which[item] >= 0)
-        with touching(model.hf, "resid_post", 1, lambda x, at=len(prompt) - 1, vector=vector: x[at].add_(vector)):
+        vector, last = values[which[item]] * (which[item] >= 0), len(prompt) - 1
+        with touching(model.hf, "resid_post", 1, lambda x, at=last, vector=vector: x[at].add_(vector)):
             scores = [plain_score(model.hf, prompt, encode(" " + answer)) for answer in answers]
         assert (np.log(stepped[index]), picks) == (pytest.approx(scores[0], abs=1e-3), np.argmax(scores) == 0)
 

@@ -83,6 +83,7 @@ def test_frames_lists_and_our_own_output_read_the_same():
         ("f.csv", 'subject,object\n"Lima,Peru\nQuito,Ecuador\n', "line 2: unexpected end"),
         ("f.csv", "subject,object,Object\na,b,c\n", "more than one column is named object"),
         ("f.csv", "subject,object,template\nLima,Peru,It is in\n", "line 2: .* no slot for the subject"),
+        ("f.csv", "subject,object,template\nLima,Peru,{subject} is in {objet}\n", "line 2: .* unknown slot, {objet}"),
         ("f.csv", "subject,object,count\nLima,Peru,many\n", "line 2: the count 'many'"),
         ("f.csv", "subject,object,count\nLima,Peru,-1\n", "line 2: the count '-1'"),
         ("f.csv", "subject,object,count\nLima,Peru,1.234\na,b,5\n", "line 2: .* could be 1234"),
@@ -93,7 +94,7 @@ def test_frames_lists_and_our_own_output_read_the_same():
         ("f.json", "[1, 2]", "item 1: expected an object"),
         ("f.json", "[" * 100_000, "nested too deeply"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_bad_files_name_the_cause_and_the_place(name, content, message):
     with pytest.raises(mi.LumosError, match=message):

@@ -11,7 +11,7 @@ import lumos_mi as mi
 from tests.patching.oracle import brute_force, lead, states_of, touching
 from tests.support import BACKENDS, MAIN_FAMILIES, blocks_of, tiny_model, toy_facts
 
-pytestmark = pytest.mark.filterwarnings("ignore:The clean and corrupt scores barely differ")
+pytestmark = pytest.mark.filterwarnings("ignore:The clean and corrupt scores", "ignore:The corrupt run scores")
 
 CLEAN, CORRUPT = "The capital of Peru is in", "The capital of Korea is in"
 SITES = ["resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "z"]
@@ -145,6 +145,11 @@ def test_a_pair_that_barely_differs_is_flagged_not_normalised():
     with pytest.warns(mi.LumosWarning, match="barely differ"):
         found = mi.patch(tiny_model(), CLEAN, CLEAN, answer="Italy", foil="Peru")
     assert found.pairs["flagged"].all() and np.isnan(found.normalized).all() and not found.effects.any()
+
+
+def test_a_swapped_answer_and_foil_are_pointed_out(pythia):
+    with pytest.warns(mi.LumosWarning, match="no lead to restore"):
+        mi.patch(pythia, "The capital of France is", "The capital of Italy is", answer="Rome", foil="Paris", layers=0)
 
 
 def test_other_metrics():

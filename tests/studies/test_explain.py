@@ -48,6 +48,10 @@ def test_the_saved_repair_does_what_the_report_says(cities):
         [means.loc[r.diagnosis, r.intervention] for r in cells.itertuples()]
     )
 
+    unled = mi.load_model(model.hf)
+    with unled.edit(run.repair()), pytest.warns(mi.LumosWarning, match="bos=True"):
+        unled.generate("Kyoto is in", 1)
+
     subject = held[0].subject
     assert len(run.story(subject).axes) == 2 < len(run.story(subject.upper(), model=model).axes)
     with pytest.raises(mi.LumosError, match="other weights"):
