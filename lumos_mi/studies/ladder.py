@@ -125,6 +125,7 @@ def _estimates(credits: pd.DataFrame, names: tuple[str, ...], groups: np.ndarray
 def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.DataFrame]:
     """The tables `ladder`, `readouts`, `gaps` and `relations`."""
     groups = trials.rows["group"].to_numpy()
+    options_are_all = trials.rows["full_set"].to_numpy() & ((trials.candidates >= 0) == trials.is_option).all(1)
     tables: dict[str, list[dict[str, Any]]] = {"ladder": [], "readouts": [], "gaps": [], "relations": []}
     for ladder in found:
         about = {"options": ladder.options, "option_set": ladder.option_set, "subset": ladder.subset}
@@ -133,10 +134,13 @@ def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.Dat
             for name, estimate in _estimates(credits, RUNGS + READOUTS, groups[rows], seed).items():
                 table, column = ("ladder", "rung") if name in RUNGS else ("readouts", "readout")
                 tables[table].append(key | {column: name} | about | estimate._asdict())
-            is_full = ladder.option_set != "matched" and bool(
-                ladder.option_set == "full" or (trials.rows["full_set"] & ~_has_more(trials)).iloc[rows].all()
-            )
-            for name, (estimate, against) in _gaps(credits, groups[rows], seed, is_full=is_full).items():
+            is_full = ladder.option_set == "full" or bool(options_are_all[rows].all())
+            gaps = _gaps(credits, groups[rows], seed, is_full=is_full)
+            probed = credits["probe"].notna().to_numpy()
+            # Its rivals use spelling, so on facts or options chosen against spelling it would be inflated.
+            if probed.any() and not ladder.subset.startswith("spelling"):
+                gaps["hidden_knowledge"] = hidden_knowledge(credits[probed], groups[rows][probed], seed)
+            for name, (estimate, against) in gaps.items():
                 tables["gaps"].append(key | {"gap": name} | about | estimate._asdict() | {"against": against})
     for relation, rows in relation_rows(trials).items():
         credits = found[0].credits.loc[rows]
@@ -146,21 +150,12 @@ def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.Dat
     return {name: pd.DataFrame(rows) for name, rows in tables.items()}
 
 
-def _has_more(trials: Trials) -> Bool[np.ndarray, "row"]:
-    """Rows with candidates beyond their options."""
-    return ((trials.candidates >= 0) & ~trials.is_option).any(1)
-
-
 def _gaps(credits: pd.DataFrame, groups: np.ndarray, seed: int, *, is_full: bool) -> dict[str, tuple[Estimate, str]]:
     """Paired differences, each with what was subtracted. Saying has no options, so it pairs with the full set."""
     pairs = {"retrieval": ("probe", "picks")} | ({"surfacing": ("picks", "says")} if is_full else {})
     differences = np.stack([credits[a] - credits[b] for a, b in pairs.values()], axis=1)
     estimates = means(differences, groups, seed, bounds=(-1, 1))
-    gaps = {name: (e, pair[1]) for (name, pair), e in zip(pairs.items(), estimates, strict=True) if e.n}
-    probed = credits["probe"].notna().to_numpy()
-    if probed.any():
-        gaps["hidden_knowledge"] = hidden_knowledge(credits[probed], groups[probed], seed)
-    return gaps
+    return {name: (e, pair[1]) for (name, pair), e in zip(pairs.items(), estimates, strict=True) if e.n}
 
 
 def hidden_knowledge(credits: pd.DataFrame, groups: np.ndarray, seed: int) -> tuple[Estimate, str]:

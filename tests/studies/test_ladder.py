@@ -42,6 +42,7 @@ def test_knowledge_in_the_states_alone_is_hidden():
     assert cell(run, "ladder", rung="says")["value"] == cell(run, "ladder", rung="chance")["value"] == 0.25
     assert cell(run, "gaps", gap="surfacing", options=6)["value"] == pytest.approx(full - 0.25)
     assert cell(run, "gaps", gap="surfacing") is None
+    assert set(run.to_frame("gaps").query("gap == 'hidden_knowledge'")["subset"]) == {"all"}
     assert cell(run, "gaps", gap="retrieval")["value"] == pytest.approx(1 - picks, abs=0.01)
     assert cell(run, "gaps", gap="hidden_knowledge")["low"] > 0.6
     assert any(finding.startswith("There is evidence of hidden knowledge") for finding in run.findings)
