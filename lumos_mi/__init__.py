@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from lumos_mi.store.capture import capture
     from lumos_mi.store.reader import open_store
     from lumos_mi.studies.explain import explain
+    from lumos_mi.studies.exposure import count_exposure, query_infinigram
+    from lumos_mi.studies.plant import plant
     from lumos_mi.studies.run import load_run
     from lumos_mi.studies.study import study
 
@@ -33,6 +35,7 @@ _HOMES = {
     "LumosError": "core.errors",
     "LumosWarning": "core.errors",
     "capture": "store.capture",
+    "count_exposure": "studies.exposure",
     "explain": "studies.explain",
     "knockout": "patching.knockout",
     "load_facts": "facts.load",
@@ -41,8 +44,10 @@ _HOMES = {
     "load_run": "studies.run",
     "open_store": "store.reader",
     "patch": "patching.patch",
+    "plant": "studies.plant",
     "probe": "probes.stores",
     "probe_layers": "probes.arrays",
+    "query_infinigram": "studies.exposure",
     "study": "studies.study",
 }
 
@@ -52,6 +57,7 @@ __all__ = [
     "LumosError",
     "LumosWarning",
     "capture",
+    "count_exposure",
     "explain",
     "knockout",
     "load_facts",
@@ -60,8 +66,10 @@ __all__ = [
     "load_run",
     "open_store",
     "patch",
+    "plant",
     "probe",
     "probe_layers",
+    "query_infinigram",
     "study",
 ]
 

@@ -36,17 +36,9 @@ def patch(
     overwrite: o.Overwrite = False,
     facts: Annotated[str | None, Option(help="cities, or a file or folder of facts.", rich_help_panel="Facts")] = None,
     stratum: Annotated[str | None, Option(help="Keep only this stratum.", rich_help_panel="Facts")] = None,
-    counts: o.Counts = None,
-    count_column: o.CountColumn = None,
-    template: o.Template = None,
-    relation: o.Relation = None,
-    strata_within: o.StrataWithin = None,
-    limit: o.Limit = None,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    backend: o.Backend = None,
-    bos: o.Bos = None,
+    *,
+    reading: o.FactFlags,
+    loading: o.ModelFlags,
 ) -> None:
     """Sweep patches over layers by token, role or head: for one pair of prompts, or for facts."""
     if (clean is None) == (facts is None):
@@ -54,7 +46,7 @@ def patch(
     require_choice("method", method, ("exact", "attribution", "knockout"))
     source: Any = clean
     if facts is not None:
-        source = o.read_facts(facts, counts, count_column, template, relation, strata_within, limit, seed)
+        source = reading.read(facts, seed)
         source = source.filter(stratum=stratum) if stratum else source
     from lumos_mi.core.files import digest
     from lumos_mi.patching.knockout import knockout
@@ -73,7 +65,7 @@ def patch(
         settings["positions"] = position and [int(p) if p.lstrip("-").isdecimal() else p for p in position]
     run = patch_run(
         knockout if method == "knockout" else patch,
-        o.later_model(model, revision, device, dtype, backend, bos),
+        loading.later(model),
         source,
         o.run_folder(out, model, source.name if facts else "prompt", "patch", digest([clean, stratum, settings])[:6]),
         overwrite=overwrite,
@@ -94,24 +86,16 @@ def explain(
     max_answers: o.MaxAnswers = 100,
     seed: o.Seed = 0,
     overwrite: o.Overwrite = False,
-    counts: o.Counts = None,
-    count_column: o.CountColumn = None,
-    template: o.Template = None,
-    relation: o.Relation = None,
-    strata_within: o.StrataWithin = None,
-    limit: o.Limit = None,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    backend: o.Backend = None,
-    bos: o.Bos = None,
+    *,
+    reading: o.FactFlags,
+    loading: o.ModelFlags,
 ) -> None:
     """Diagnose each fact that the model does not say, test the diagnoses, and offer a repair."""
-    chosen = o.read_facts(facts, counts, count_column, template, relation, strata_within, limit, seed)
+    chosen = reading.read(facts, seed)
     from lumos_mi.studies.explain import explain
 
     run = explain(
-        o.later_model(model, revision, device, dtype, backend, bos),
+        loading.later(model),
         chosen,
         o.run_folder(out, model, chosen.name, "explain"),
         stratum=stratum,

@@ -6,13 +6,23 @@ from typing import Annotated, Any
 
 import typer
 
-from lumos_mi.cli import intervene, measure
+from lumos_mi.cli import expose, intervene, measure
+from lumos_mi.cli.options import with_groups
 from lumos_mi.core.errors import LumosError, LumosWarning
 from lumos_mi.core.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (measure.study, measure.facts, measure.capture, measure.probe, intervene.patch, intervene.explain):
-    app.command()(command)
+for command in (
+    measure.study,
+    measure.facts,
+    measure.capture,
+    measure.probe,
+    intervene.patch,
+    intervene.explain,
+    expose.exposure,
+    expose.plant,
+):
+    app.command()(with_groups(command))
 
 
 def _print_version(asked: bool) -> None:

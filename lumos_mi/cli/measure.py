@@ -24,24 +24,16 @@ def study(
     pairs: Annotated[int, Option(min=0, help="Subject swaps to patch.")] = 32,
     seed: o.Seed = 0,
     overwrite: o.Overwrite = False,
-    counts: o.Counts = None,
-    count_column: o.CountColumn = None,
-    template: o.Template = None,
-    relation: o.Relation = None,
-    strata_within: o.StrataWithin = None,
-    limit: o.Limit = None,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    backend: o.Backend = None,
-    bos: o.Bos = None,
+    *,
+    reading: o.FactFlags,
+    loading: o.ModelFlags,
 ) -> None:
     """From facts to a report: capture, behaviour, probes, the gap ladder and patching."""
-    chosen = o.read_facts(facts, counts, count_column, template, relation, strata_within, limit, seed)
+    chosen = reading.read(facts, seed)
     from lumos_mi.studies.study import study
 
     run = study(
-        o.later_model(model, revision, device, dtype, backend, bos),
+        loading.later(model),
         chosen,
         o.run_folder(out, model, chosen.name),
         store=store,
@@ -63,17 +55,13 @@ def facts(
     source: Annotated[str | None, Argument(metavar="[FILE]", help="cities, or a file or folder of facts.")] = None,
     facts: Annotated[str, Option(help="The same as FILE.")] = "cities",
     seed: o.Seed = 0,
-    counts: o.Counts = None,
-    count_column: o.CountColumn = None,
-    template: o.Template = None,
-    relation: o.Relation = None,
-    strata_within: o.StrataWithin = None,
-    limit: o.Limit = None,
+    *,
+    reading: o.FactFlags,
 ) -> None:
     """Print what was read, as JSON lines."""
     from lumos_mi.core.files import plain
 
-    chosen = o.read_facts(source or facts, counts, count_column, template, relation, strata_within, limit, seed)
+    chosen = reading.read(source or facts, seed)
     for row in chosen.to_frame().to_dict("records"):
         print(json.dumps(plain(row), ensure_ascii=False))
 
@@ -93,24 +81,16 @@ def capture(
     store_dtype: Annotated[str, Option(help="float32, or float16 for half the space.")] = "float32",
     seed: o.Seed = 0,
     overwrite: o.Overwrite = False,
-    counts: o.Counts = None,
-    count_column: o.CountColumn = None,
-    template: o.Template = None,
-    relation: o.Relation = None,
-    strata_within: o.StrataWithin = None,
-    limit: o.Limit = None,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    backend: o.Backend = None,
-    bos: o.Bos = None,
+    *,
+    reading: o.FactFlags,
+    loading: o.ModelFlags,
 ) -> None:
     """Store layerwise activations in an HDF5 file, and print its path."""
-    chosen = o.read_facts(facts, counts, count_column, template, relation, strata_within, limit, seed)
+    chosen = reading.read(facts, seed)
     from lumos_mi.store.capture import capture
 
     store = capture(
-        o.later_model(model, revision, device, dtype, backend, bos),
+        loading.later(model),
         chosen,
         out,
         sites=site or "resid_post",

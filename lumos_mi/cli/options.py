@@ -1,10 +1,16 @@
 """Flags that several commands share, and what they turn into. Nothing here imports torch before it must."""
 
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
+
+from lumos_mi.core.errors import InputError
 
 if TYPE_CHECKING:
     from lumos_mi.facts.factset import FactSet
@@ -14,18 +20,10 @@ _model = partial(Option, rich_help_panel="Model")
 _facts = partial(Option, rich_help_panel="Facts")
 
 Model = Annotated[str, _model(help="An alias (pythia-160m, olmo2-7b), a hub id or a folder.")]
-Revision = Annotated[str | None, _model(help="A hub branch or commit, such as step1000.")]
-Device = Annotated[str | None, _model(help="cpu, cuda, mps or auto. By default, the best one present.")]
-Dtype = Annotated[str | None, _model(help="float32 (the default), bfloat16 or float16.")]
-Backend = Annotated[str | None, _model(help="native (the default), transformer_lens or nnsight.")]
-Bos = Annotated[bool | None, _model("--bos/--no-bos", help="Start rows with a leading token. Facts do by default.")]
-
 Facts = Annotated[str, _facts(help="cities, or a file or folder of facts.")]
-Counts = Annotated[Path | None, _facts(help="A table of exposure counts to join.")]
-CountColumn = Annotated[str | None, _facts(help="The column that holds the counts.")]
-Template = Annotated[list[str] | None, _facts(help="A wording for all facts, with {subject} and {object}. Repeatable.")]
 Relation = Annotated[list[str] | None, _facts(help="Keep only this relation. Repeatable.")]
 StrataWithin = Annotated[str | None, _facts(help="Cut strata within each relation, each object, or global.")]
+Bins = Annotated[str | None, _facts(help="thirds (the default), mass, a number of quantiles, or edges: 1,10,100.")]
 Limit = Annotated[int | None, _facts(min=1, help="Use a seeded, balanced sample of this many facts.")]
 
 Wordings = Annotated[int, Option(min=1, help="How many of each fact's templates to use.")]
@@ -39,35 +37,77 @@ Out = Annotated[Path | None, Option(help="The run folder. By default, one in run
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace different results at the same path.")]
 
 
-def later_model(
-    name: str, revision: str | None, device: str | None, dtype: str | None, backend: str | None, bos: bool | None
-) -> Any:
-    """The model, to be loaded once everything else has been checked."""
+@dataclass(frozen=True)
+class ModelFlags:
+    revision: Annotated[str | None, _model(help="A hub branch or commit, such as step1000.")] = None
+    device: Annotated[str | None, _model(help="cpu, cuda, mps or auto. By default, the best one present.")] = None
+    dtype: Annotated[str | None, _model(help="float32 (the default), bfloat16 or float16.")] = None
+    backend: Annotated[str | None, _model(help="native (the default), transformer_lens or nnsight.")] = None
+    bos: Annotated[
+        bool | None, _model("--bos/--no-bos", help="Start rows with a leading token. Facts do by default.")
+    ] = None
+
+    def later(self, name: str) -> Any:
+        """The model, to be loaded once everything else has been checked."""
+        from lumos_mi.models.loading import load_model
+
+        quiet_transformers()
+        return partial(load_model, name, **vars(self))
+
+
+@dataclass(frozen=True)
+class FactFlags:
+    counts: Annotated[Path | None, _facts(help="A table of counts, or an exposure run's folder, to join.")] = None
+    count_column: Annotated[str | None, _facts(help="The column that holds the counts.")] = None
+    template: Annotated[
+        list[str] | None, _facts(help="A wording for all facts, with {subject} and {object}. Repeatable.")
+    ] = None
+    templates: Annotated[Path | None, _facts(help="A table of wordings, with relation and template columns.")] = None
+    relation: Relation = None
+    strata_within: StrataWithin = None
+    bins: Bins = None
+    limit: Limit = None
+
+    def read(self, source: str, seed: int) -> "FactSet":
+        from lumos_mi.facts.load import load_facts, read_templates
+
+        if self.template and self.templates:
+            raise InputError("Give --template for all facts, or --templates by relation, but not both.")
+        facts = load_facts(
+            source,
+            counts=self.counts,
+            count_column=self.count_column,
+            templates=read_templates(self.templates) if self.templates else self.template,
+            strata_within=self.strata_within,
+            bins=self.bins,
+        )
+        facts = facts.filter(relation=self.relation) if self.relation else facts
+        return facts.sample(self.limit, seed=seed) if self.limit else facts
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as typer should see it: each dataclass among its parameters spread into that class's flags."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    def run(**flags: Any) -> None:
+        built = {name: group(**{key: flags.pop(key) for key in members[name]}) for name, group in groups.items()}
+        command(**flags, **built)
+
+    spread = [p.replace(kind=p.KEYWORD_ONLY) for name in own for p in members.get(name, {name: own[name]}).values()]
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in spread}
+    run.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
+    return run
+
+
+def quiet_transformers() -> None:
     from transformers.utils import logging
 
-    from lumos_mi.models.loading import load_model
-
     logging.set_verbosity_error()
-    return partial(load_model, name, revision=revision, device=device, dtype=dtype, backend=backend, bos=bos)
-
-
-def read_facts(
-    source: str,
-    counts: Path | None,
-    count_column: str | None,
-    templates: list[str] | None,
-    relations: list[str] | None,
-    strata_within: str | None,
-    limit: int | None,
-    seed: int,
-) -> "FactSet":
-    from lumos_mi.facts.load import load_facts
-
-    facts = load_facts(
-        source, counts=counts, count_column=count_column, templates=templates, strata_within=strata_within
-    )
-    facts = facts.filter(relation=relations) if relations else facts
-    return facts.sample(limit, seed=seed) if limit else facts
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
 
 
 def run_folder(out: Path | None, *names: str) -> Path:

@@ -84,6 +84,11 @@ def write_csv(path: Path, frame: pd.DataFrame) -> None:
     write_text(path, frame.assign(**safe).to_csv(index=False, lineterminator="\r\n"))
 
 
+def unescaped(text: str) -> str:
+    """One cell of `write_csv`, as it was."""
+    return _ESCAPED.sub("", text)
+
+
 def read_csv(path: Path, text: list[str]) -> pd.DataFrame:
     """Undo `write_csv`. The columns named in `text` stay as typed, "NA" and "007" included."""
     missing = {name: [""] for name in pd.read_csv(path, nrows=0) if name not in text}

@@ -1,5 +1,6 @@
 """The names of sites, token roles and strata."""
 
+import re
 from collections.abc import Iterable
 from numbers import Integral
 
@@ -13,7 +14,10 @@ ROLES = (*PROMPT_ROLES, "answer_last")
 
 ALL = "all"
 UNKNOWN = "unknown"
-STRATA = ("rare", "mid", "common")
+UNSEEN = "unseen"
+# Planted subjects that are nowhere in the training text. Those of dose 0 are there, without their facts.
+NEVER_SEEN = "never_seen"
+STRATA = (NEVER_SEEN, UNSEEN, "zero", "rare", "tail", "mid", "torso", "common", "head")
 
 # In the order they are tried.
 DIAGNOSES = ("crowded_out", "outvoted", "overwritten", "not_moved", "not_detected", "unclear")
@@ -21,13 +25,13 @@ EXPRESSED = "expressed"
 
 
 def ordered_strata(names: Iterable[str]) -> list[str]:
-    """Distinct strata from least to most exposed; numbers, such as doses, sort as numbers."""
+    """Distinct strata from least to most exposed. Doses, quantiles ("q2") and bins ("[10, 100)") sort as numbers."""
 
-    def rank(name: str) -> tuple[int, int, str]:
+    def rank(name: str) -> tuple[int, float, str]:
         if name in STRATA:
             return 0, STRATA.index(name), name
-        if name.isdecimal():
-            return 1, int(name), name
+        if number := re.fullmatch(r"[q\[]?(\d+(?:\.\d+)?(?:e[+-]\d+)?)(?:, .+\))?", name):
+            return 1, float(number[1]), name
         return {UNKNOWN: 3, ALL: 4}.get(name, 2), 0, name
 
     return sorted(set(names), key=rank)

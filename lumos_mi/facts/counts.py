@@ -1,57 +1,145 @@
-"""Joining a file of exposure counts to facts."""
+"""Joining exposure counts to facts: a plain table of counts, or an exposure table that states its standing."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, Protocol, TypeAlias, get_args
 from unicodedata import normalize
 
+import pandas as pd
+
 from lumos_mi.core.errors import InputError, some, warn
+from lumos_mi.core.files import PathLike, plain, unescaped
+from lumos_mi.core.names import UNKNOWN, UNSEEN
 from lumos_mi.facts.columns import cell, column, read_counts
-from lumos_mi.facts.fact import Fact
-from lumos_mi.facts.records import read_records
+from lumos_mi.facts.fact import ExposureSource, Fact, Standing
+from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.records import Record, read_records, record_of
 
 _IDS = ("sub_id", "subj_id", "subject_id")
+# A set of counts stands no higher than its weakest known one.
+_WEAKEST_FIRST: tuple[Standing, ...] = ("proxy", "declared", "estimated", "exact")
 
 
-def join_counts(facts: Sequence[Fact], path: Path, count: str | None) -> tuple[list[Fact], str]:
-    """The facts with the file's counts, and the name of the column that they came from.
+class HasTables(Protocol):
+    def to_frame(self, table: str | None = None) -> pd.DataFrame: ...
+
+
+CountSource: TypeAlias = PathLike | pd.DataFrame | HasTables
+
+
+def weakest(standings: Sequence[str]) -> Standing:
+    return next((standing for standing in _WEAKEST_FIRST if standing in standings), "unknown")
+
+
+def exposure_table(facts: FactSet, standings: Sequence[str], columns: dict[str, Any]) -> pd.DataFrame:
+    """The table that every source of exposure writes, and `join_counts` reads. `columns` are the source's own."""
+    frame = facts.to_frame()
+    table = frame[["subject", "relation", "object"]].assign(
+        count=frame["exposure"], standing=list(standings), stratum=frame["stratum"], **columns
+    )
+    about = {name: getattr(facts.source, name) for name in ("corpus", "unit", "model", "caveat")}
+    return table.assign(**about, bins=facts.bins, strata_within=facts.strata_within)
+
+
+def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactSet:
+    """The facts with the table's counts. They keep strata only if the table is an exposure table that has them.
 
     Rows match on the subject's id where both sides have one, or else on the subject and the object; and on
-    the relation, where the file has one.
+    the relation, where the table has one.
     """
-
-    def is_header(keys: Sequence[str]) -> bool:
-        return len(keys) > 1 and (column(keys, "subject") is not None or any(key in keys for key in _IDS))
-
-    records = read_records(path, is_header, "a subject column and a count column")
+    records, name = _records(counts)
     keys = list(dict.fromkeys(key for record in records for key in record.values))
     count = count or column(keys, "count")
     if count is None or count not in keys:
         raise InputError(
-            f"{path} has no column {count or 'count'!r}. Name one of {some(keys, 20)} with --count-column."
+            f"{name} has no column {count or 'count'!r}. Name one of {some(keys, 20)} with --count-column."
         )
+    if states_standing := "standing" in keys:
+        records = [
+            Record({k: unescaped(v) if isinstance(v, str) else v for k, v in r.values.items()}, r.place)
+            for r in records
+        ]
+    rows = _match(facts, records, keys, count, name)
+    is_own = states_standing and count == column(keys, "count")
+    joined, standings = [], []
+    for fact, (value, record) in zip(facts, rows, strict=True):
+        standing = _standing(record) if states_standing and record else "proxy"
+        value = None if standing == "unknown" and is_own else value
+        stratum = cell(record, "stratum") if is_own and record and value is not None else ""
+        if record and stratum == UNSEEN and (standing not in ("exact", "declared") or value):
+            raise InputError(
+                f"{record.place}: only an exact or declared zero is unseen, and this is {standing} {value}."
+            )
+        joined.append(replace(fact, exposure=value, stratum=stratum or UNKNOWN))
+        standings += [standing] * (value is not None)
+    missing = [fact.describe() for fact in joined if fact.exposure is None]
+    if len(missing) == len(joined):
+        raise InputError(f"{name} has rows for these facts, but none with a count in the column {count}.")
+    if missing:
+        warn(f"{len(missing)} of {len(joined)} facts have no count in {name}, so no stratum: {some(missing, 3)}.")
+
+    def stated(key: str) -> list[str]:
+        cells = (cell(record, key) for _, record in rows if record and states_standing)
+        return list(dict.fromkeys(filter(None, cells)))
+
+    source = ExposureSource(
+        corpus=", ".join(stated("corpus")) or Path(name).name,
+        unit=", ".join(stated("unit") * is_own) or count,
+        standing=weakest(standings),
+        model=", ".join(stated("model")),
+        caveat=" ".join(stated("caveat")),
+    )
+    if len(stated("corpus")) > 1 or len(stated("unit")) > 1:
+        raise InputError(f"{name} mixes counts that cannot be compared: {source.unit}, of {source.corpus}.")
+    bins, within = (next(iter(stated(key) * is_own), "") for key in ("bins", "strata_within"))
+    return replace(facts, facts=tuple(joined), source=source, bins=bins, strata_within=within)
+
+
+def _records(counts: CountSource) -> tuple[list[Record], str]:
+    if not isinstance(counts, str | os.PathLike):
+        frame = counts if isinstance(counts, pd.DataFrame) else counts.to_frame("exposure")
+        return [record_of(row, f"row {n} of the counts") for n, row in enumerate(plain(frame))], "the counts table"
+
+    def is_header(keys: Sequence[str]) -> bool:
+        return len(keys) > 1 and (column(keys, "subject") is not None or any(key in keys for key in _IDS))
+
+    path = Path(counts).expanduser()
+    path = path / "exposure.csv" if os.path.isdir(path) else path  # noqa: PTH112 (is_dir raises on an overlong name)
+    return read_records(path, is_header, "a subject column and a count column"), str(path)
+
+
+def _standing(record: Record) -> str:
+    standing = cell(record, "standing").casefold() or "unknown"
+    if standing not in get_args(Standing):
+        raise InputError(f"{record.place}: the standing {standing!r} is not one of {some(get_args(Standing))}.")
+    return standing
+
+
+def _match(
+    facts: FactSet, records: list[Record], keys: list[str], count: str, name: str
+) -> list[tuple[float | None, Record | None]]:
     shared_id = next((key for key in _IDS if key in keys and all(key in fact.extra for fact in facts)), None)
     fields = ("relation",) if shared_id else ("relation", "subject", "object")
-    on = {field: name for field in fields if (name := column(keys, field))}
+    on = {field: key for field in fields if (key := column(keys, field))}
     if shared_id:
         on[shared_id] = shared_id
     elif "subject" not in on:
-        raise InputError(f"{path} has no subject column to join on. It has {some(keys, 20)}.")
+        raise InputError(f"{name} has no subject column to join on. It has {some(keys, 20)}.")
 
-    table: dict[tuple[str, ...], tuple[float | None, str]] = {}
+    table: dict[tuple[str, ...], tuple[float | None, Record]] = {}
     for record, value in zip(records, read_counts(records, count), strict=True):
-        key = tuple(normalize("NFC", cell(record, name)) for name in on.values())
-        first, place = table.setdefault(key, (value, record.place))
+        key = tuple(normalize("NFC", cell(record, own)) for own in on.values())
+        first, earlier = table.setdefault(key, (value, record))
         if first != value:
-            raise InputError(f"{record.place}: {', '.join(key)} has the count {value}, but {first} at {place}.")
+            raise InputError(f"{record.place}: {', '.join(key)} has the count {value}, but {first} at {earlier.place}.")
 
-    joined = []
-    for fact in facts:
-        key = tuple(normalize("NFC", getattr(fact, field, None) or fact.extra[field]) for field in on)
-        joined.append(replace(fact, exposure=table.get(key, (None,))[0]))
-    missing = [fact.describe() for fact in joined if fact.exposure is None]
-    if len(missing) == len(joined):
-        raise InputError(f"No row of {path} matches a fact on {', '.join(on)}; the first fact is {missing[0]}.")
-    if missing:
-        warn(f"{len(missing)} of {len(joined)} facts have no count in {path}, so no stratum: {some(missing, 3)}.")
-    return joined, count
+    def key_of(fact: Fact) -> tuple[str, ...]:
+        return tuple(normalize("NFC", getattr(fact, field, None) or fact.extra[field]).strip() for field in on)
+
+    if not any(key_of(fact) in table for fact in facts):
+        raise InputError(
+            f"No row of {name} matches a fact on {', '.join(on)}; the first fact is {facts[0].describe()}."
+        )
+    return [table.get(key_of(fact), (None, None)) for fact in facts]

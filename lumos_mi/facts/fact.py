@@ -39,8 +39,15 @@ class Fact:
 
 @dataclass(frozen=True)
 class ExposureSource:
-    """What a set's exposure counts count, and how far they can be trusted."""
+    """What a set's exposure counts count, and how far they can be trusted.
+
+    Attributes:
+        model: The model whose training data the standing speaks of, if one was named.
+        caveat: What else a reader of the counts must know, in sentences.
+    """
 
     corpus: str = ""
     unit: str = ""
     standing: Standing = "unknown"
+    model: str = ""
+    caveat: str = ""

@@ -26,6 +26,7 @@ class FactSet:
     Attributes:
         strata_within: What the strata were cut within: "relation", "object" or "global"; "" if not cut.
         credit: Whose data this is, for the report.
+        bins: How the strata were cut, as `parse_bins` writes it; "dose" for planted facts; "" if not cut.
     """
 
     facts: tuple[Fact, ...]
@@ -33,6 +34,7 @@ class FactSet:
     source: ExposureSource = field(default_factory=ExposureSource)
     strata_within: str = ""
     credit: str = ""
+    bins: str = ""
 
     def __len__(self) -> int:
         return len(self.facts)
@@ -113,7 +115,8 @@ def from_plain(data: dict[str, Any]) -> FactSet:
         Fact(**row | {key: tuple(row[key]) for key in _LISTS} | {"answers": sets[row["answers"]]})
         for row in data["facts"]
     )
-    return FactSet(facts, data["name"], ExposureSource(**data["source"]), data["strata_within"], data["credit"])
+    source = ExposureSource(**data["source"])
+    return FactSet(facts, data["name"], source, data["strata_within"], data["credit"], data["bins"])
 
 
 def checked(facts: Sequence[Fact], name: str) -> list[Fact]:
@@ -143,7 +146,7 @@ def _complete(fact: Fact, number: int) -> Fact:
     for key in (*_LISTS, "answers"):
         if isinstance(getattr(fact, key), str):
             raise InputError(f"{place}: {key} must be a list of texts, not one text.")
-    for text in (fact.subject, fact.relation, fact.object, *fact.aliases, *fact.templates):
+    for text in (fact.subject, fact.relation, fact.object, *fact.aliases, *fact.subject_aliases, *fact.templates):
         if _NOT_TEXT.search(text):
             raise InputError(f"{place}: {text!r} is not valid text. It holds a NUL or half a surrogate pair.")
     if fact.exposure is not None and not 0 <= fact.exposure < np.inf:

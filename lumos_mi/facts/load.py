@@ -12,64 +12,94 @@ from lumos_mi.core.errors import InputError, some, suggestion
 from lumos_mi.core.files import PathLike, plain
 from lumos_mi.core.names import UNKNOWN
 from lumos_mi.facts import cities, published
-from lumos_mi.facts.columns import EXPECTED, column, facts_of, is_fact_header
-from lumos_mi.facts.counts import join_counts
+from lumos_mi.facts.columns import EXPECTED, cell, cells, column, facts_of, is_fact_header
+from lumos_mi.facts.counts import CountSource, join_counts
 from lumos_mi.facts.fact import ExposureSource, Fact
 from lumos_mi.facts.factset import FactSet, checked
 from lumos_mi.facts.records import SUFFIXES, Record, column_key, read_json, read_records, record_of
-from lumos_mi.facts.strata import cut_strata
+from lumos_mi.facts.strata import Bins, cut_strata, parse_bins, scope_for
 from lumos_mi.facts.templates import parse_template
 
+Wordings: TypeAlias = str | Sequence[str]
 FactSource: TypeAlias = PathLike | FactSet | pd.DataFrame | Iterable[Fact | Mapping[str, Any]]
 
 
 def load_facts(
     source: FactSource = "cities",
     *,
-    counts: PathLike | None = None,
+    counts: CountSource | None = None,
     count_column: str | None = None,
-    templates: str | Sequence[str] | None = None,
+    templates: Wordings | Mapping[str, Wordings] | None = None,
     strata_within: str | None = None,
+    bins: Bins | None = None,
 ) -> FactSet:
     """Read facts and cut them into exposure strata.
 
     Args:
         source: "cities"; a CSV, TSV, JSON or JSON Lines file; a folder of them; BEAR, LRE, LAMA, ParaRel,
             CounterFact, known_1000 or PopQA as published; a data frame; or a list of `Fact`s or dicts.
-        counts: A table of exposure counts to join, in place of any that the facts carry.
+        counts: Exposure counts to join, in place of any that the facts carry: a table, a data frame, or the
+            result or folder of `count_exposure`, `query_infinigram` or `plant`.
         count_column: The column that holds the counts, in `counts` if given and else in `source`.
-        templates: Wordings for every fact, in place of their own.
+        templates: Wordings in place of the facts' own: for every fact, or in a dict by relation.
         strata_within: Cut strata within each "relation" (the default), within each "object" (the default
             for cities), or "global"ly, which confounds rarity with relation.
+        bins: "thirds" (the default); "mass", for a tail, torso and head that each hold a third of the total
+            count; a number of quantiles; or a list of edges.
     """
     count = column_key(count_column) if count_column else None
-    found = _read(source, None if counts else count)
-    facts, origin = list(found.facts), found.source
-    if templates:
-        given = [templates] if isinstance(templates, str) else templates
-        wordings = tuple(parse_template(template, "templates") for template in given)
-        facts = [replace(fact, templates=wordings) for fact in facts]
-    facts = checked(facts, found.name)
+    cut = None if bins is None else parse_bins(bins)
+    found = _read(source, count if counts is None else None)
+    usual = found.strata_within * ("," not in found.bins)
+    facts = _reworded(found.facts, templates) if templates else found.facts
+    found = replace(found, facts=tuple(checked(facts, found.name)))
     if counts is not None:
-        facts, unit = join_counts(facts, Path(counts).expanduser(), count)
-        origin = ExposureSource(Path(counts).name, unit, "proxy")
+        found = join_counts(found, counts, count)
 
-    within = found.strata_within
-    has_strata = any(fact.stratum != UNKNOWN for fact in facts)
-    if has_strata and not counts and not strata_within:
-        origin = origin if within else ExposureSource(found.name, "stratum column", "declared")
-    elif any(fact.exposure is not None for fact in facts):
-        within = strata_within or within or "relation"
-        facts = cut_strata(facts, within)
-    elif strata_within:
+    if any(fact.stratum != UNKNOWN for fact in found) and not strata_within and not cut:
+        is_declared = counts is None and not found.bins
+        return replace(found, source=ExposureSource(found.name, "stratum column", "declared")) if is_declared else found
+    if any(fact.exposure is not None for fact in found):
+        cut = cut or (found.bins if found.bins not in ("", "dose") else "thirds")
+        within = scope_for(cut, strata_within, usual)
+        return replace(found, facts=tuple(cut_strata(found.facts, within, cut)), strata_within=within, bins=cut)
+    if strata_within or cut:
         raise InputError(f"{found.name} has no counts to cut strata by. Add a count column, or --counts.")
-    else:
-        origin = ExposureSource()
-    return replace(found, facts=tuple(facts), source=origin, strata_within=within)
+    return replace(found, source=ExposureSource())
 
 
 def as_facts(source: FactSource) -> FactSet:
     return source if isinstance(source, FactSet) else load_facts(source)
+
+
+def read_templates(path: Path) -> dict[str, list[str]]:
+    """Each relation's wordings, from a table with a relation and a template column."""
+
+    def is_header(keys: Sequence[str]) -> bool:
+        return column(keys, "relation") is not None and column(keys, "templates") is not None
+
+    found: dict[str, list[str]] = {}
+    for record in read_records(path, is_header, "a relation and a template column"):
+        relation, given = (
+            cell(record, column(record.values, "relation")),
+            cells(record, column(record.values, "templates")),
+        )
+        if not relation or not given:
+            raise InputError(f"{record.place}: a row needs both a relation and a template.")
+        found.setdefault(relation, []).extend(parse_template(template, record.place) for template in given)
+    return found
+
+
+def _reworded(facts: Sequence[Fact], templates: Wordings | Mapping[str, Wordings]) -> list[Fact]:
+    relations = dict.fromkeys(fact.relation for fact in facts)
+    by_relation = templates if isinstance(templates, Mapping) else dict.fromkeys(relations, templates)
+    if facts and not set(by_relation) & set(relations):
+        raise InputError(f"The templates are for {some(by_relation)}, but the relations are {some(relations)}.")
+    parsed = {
+        relation: tuple(parse_template(text, "templates") for text in ([given] if isinstance(given, str) else given))
+        for relation, given in by_relation.items()
+    }
+    return [replace(fact, templates=parsed.get(fact.relation, fact.templates)) for fact in facts]
 
 
 def _read(source: FactSource, count: str | None) -> FactSet:
@@ -79,7 +109,7 @@ def _read(source: FactSource, count: str | None) -> FactSet:
             raise InputError("count_column names a column of a file: give that file as counts.")
         if isinstance(source, FactSet):
             return source
-        return FactSet(cities.cities(), "cities", cities.SOURCE, "object", cities.CREDIT)
+        return FactSet(cities.cities(), "cities", cities.SOURCE, "object", cities.CREDIT, "thirds")
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         name = path.resolve().name if path.is_dir() else path.stem

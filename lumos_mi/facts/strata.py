@@ -1,35 +1,109 @@
-"""Cutting facts into rare, mid and common thirds."""
+"""Cutting facts into strata by their exposure: quantiles, thirds of the total mass, or fixed bins."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
+from numbers import Integral
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
-from lumos_mi.core.errors import require_choice
-from lumos_mi.core.names import UNKNOWN
+from lumos_mi.core.errors import InputError, require_choice
+from lumos_mi.core.names import UNKNOWN, UNSEEN, ordered_strata
 from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.factset import FactSet
 
 SCOPES = ("relation", "object", "global")
+Bins: TypeAlias = str | int | Sequence[float]
 
 
-def cut_strata(facts: Sequence[Fact], within: str) -> list[Fact]:
-    """Give each fact its third of the exposure counts within its relation, its object or the whole set.
+def parse_bins(bins: Bins) -> str:
+    """The bins in one spelling: "thirds", "mass", a number of quantiles, or edges with a comma after each."""
+    text = str(bins).strip() if isinstance(bins, str | Integral | float | int) else ",".join(map(str, bins)) + ","
+    if text in ("thirds", "mass"):
+        return text
+    if text.isdecimal() and 2 <= int(text) <= 100:
+        return "thirds" if int(text) == 3 else str(int(text))
+    try:
+        edges = _edges(text) if "," in text else []
+    except ValueError:
+        edges = []
+    if not edges or not all(low < high for low, high in pairwise([0, *edges, np.inf])):
+        raise InputError(
+            f"Cannot cut strata by {bins!r}. Give thirds, mass, a number of quantiles from 2 to 100, or rising edges "
+            "above 0, such as 1,10,100."
+        )
+    return "".join(f"{edge:.15g}," for edge in edges)
 
-    Ties stay together, in the third that holds their middle, except that the lowest count is always rare
-    and the highest always common. Facts with no count, or no different count to compare with, are unknown.
+
+def _edges(text: str) -> list[float]:
+    return [float(edge) for edge in text.removesuffix(",").split(",")]
+
+
+def scope_for(bins: str, asked: str | None, usual: str) -> str:
+    """Fixed edges are the same for every relation, so they have no scope but the whole set."""
+    if asked is not None:
+        require_choice("scope for strata", asked, SCOPES)
+    if "," not in bins:
+        return asked or usual or "relation"
+    if asked not in (None, "global"):
+        raise InputError(f"Fixed bins are the same for all facts, so they cannot be cut within each {asked}.")
+    return "global"
+
+
+def cut_strata(facts: Sequence[Fact], within: str, bins: str = "thirds") -> list[Fact]:
+    """Give each fact its stratum within its relation, its object or the whole set.
+
+    Ties stay together. Facts with no count, or no different count to compare with, are unknown, and those that
+    an exposure table calls unseen stay so.
     """
-    require_choice("scope for strata", within, SCOPES)
     frame = pd.DataFrame(
         [(fact.exposure, fact.relation, fact.object, "") for fact in facts], columns=["count", *SCOPES]
     ).astype({"count": float})
-    counts = frame["count"]
-    scopes = frame.groupby(["relation", "object"] if within == "object" else within)["count"]
-    middle, total = scopes.rank() - 0.5, scopes.transform("count")
-    lowest, highest = counts == scopes.transform("min"), counts == scopes.transform("max")
-    strata = np.select(
-        [counts.isna() | (lowest & highest), lowest, highest, 3 * middle < total, 3 * middle > 2 * total],
-        [UNKNOWN, "rare", "common", "rare", "common"],
-        "mid",
-    )
+    unseen = np.array([fact.stratum == UNSEEN for fact in facts])
+    strata = np.where(unseen, UNSEEN, UNKNOWN).astype(object)
+    counted = frame[frame["count"].notna() & ~unseen]
+    for _, scope in counted.groupby(["relation", "object"] if within == "object" else within)["count"]:
+        strata[scope.index] = _cut(scope.to_numpy(), bins)
     return [replace(fact, stratum=str(stratum)) for fact, stratum in zip(facts, strata, strict=True)]
+
+
+def strata_table(facts: FactSet) -> pd.DataFrame:
+    """What each stratum is made of, since rarity is easily confounded with relation."""
+    frame = facts.to_frame()
+    table = frame.groupby(["stratum", "relation"])["exposure"].agg(
+        n="size", lowest="min", median="median", highest="max"
+    )
+    return table.loc[ordered_strata(frame["stratum"])].reset_index()
+
+
+def _cut(counts: Float[np.ndarray, "fact"], bins: str) -> np.ndarray:
+    if "," in bins:
+        edges = _edges(bins)
+        names = [f"[{low:.15g}, {high:.15g})" for low, high in pairwise([0, *edges, np.inf])]
+        return np.array(names)[np.searchsorted(edges, counts, side="right")]
+    if counts.min() == counts.max():
+        return np.full(len(counts), UNKNOWN)
+    if bins == "mass":
+        return _by_mass(counts)
+    names = ["rare", "mid", "common"] if bins == "thirds" else [f"q{n + 1}" for n in range(int(bins))]
+    return np.array(names)[_quantiles(counts, len(names))]
+
+
+def _quantiles(counts: Float[np.ndarray, "fact"], parts: int) -> np.ndarray:
+    """A tie goes to the part that holds its middle, but the lowest count is always first and the highest last."""
+    place = (pd.Series(counts).rank().to_numpy() - 0.5) * parts
+    # A middle that falls on a border goes to the part nearer the centre.
+    part = np.where(2 * place > parts * len(counts), np.ceil(place / len(counts)) - 1, place // len(counts))
+    return np.select([counts == counts.min(), counts == counts.max()], [0, parts - 1], part).astype(int)
+
+
+def _by_mass(counts: Float[np.ndarray, "fact"]) -> np.ndarray:
+    """The head is the fewest commonest facts that hold a third of the total, and the tail the fewest rarest."""
+    values, index, ties = np.unique(counts, return_inverse=True, return_counts=True)
+    mass = values * ties
+    below, total = np.cumsum(mass) - mass, mass.sum()
+    above = total - below - mass
+    return np.select([values == 0, 3 * above < total, 3 * below < total], ["zero", "head", "tail"], "torso")[index]

@@ -87,6 +87,7 @@ def require_templates(facts: FactSet) -> None:
     if bare := [fact.describe() for fact in facts if not fact.templates]:
         raise InputError(
             f"{len(bare)} facts have no wording to ask them in: {some(bare, 2)}. Fill a template column, "
+            "give a table of them by relation (--templates), "
             'or give one for all, such as --template "The capital of {subject} is {object}".'
         )
 

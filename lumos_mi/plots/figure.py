@@ -16,6 +16,8 @@ from lumos_mi.core.files import atomic
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _STRATUM_COLOURS = {"rare": "#D55E00", "mid": "#009E73", "common": "#0072B2", "all": "#222222", "unknown": "#999999"}
+_STRATUM_COLOURS |= {"tail": "#D55E00", "torso": "#009E73", "head": "#0072B2"}
+_STRATUM_COLOURS |= dict.fromkeys(("unseen", "zero", "never_seen"), "#CC79A7")
 # Text in a PDF stays editable, as publishers ask, and an SVG comes out the same each time.
 _OUTPUT: Any = {"pdf.fonttype": 42, "svg.hashsalt": "lumos_mi"}
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata
+from lumos_mi.core.names import ALL, NEVER_SEEN, UNKNOWN, ordered_strata
 from lumos_mi.report.explain import diagnosis_findings
+from lumos_mi.report.exposure import exposure_sentence
 from lumos_mi.report.patching import swap_findings
 from lumos_mi.report.tables import Tables, difference, facts_in, layer, one, share, where
 
@@ -22,7 +23,7 @@ _CONTROLS = {"shuffled": "shuffled labels", "embedding": "the subject's embeddin
 
 def study_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     main = where(tables["ladder"], option_set="sampled", subset=ALL)
-    named = [name for name in ordered_strata(main["stratum"]) if name not in (ALL, UNKNOWN)]
+    named = [name for name in ordered_strata(main["stratum"]) if name not in (ALL, UNKNOWN, NEVER_SEEN)]
     ends = list(dict.fromkeys([named[0], named[-1]])) if named else [ALL]
     yield from (_rungs(where(main, stratum=stratum), stratum) for stratum in ends)
     yield from onset_findings(tables["onsets"], ends)
@@ -104,24 +105,3 @@ def _beyond_spelling(matched: pd.DataFrame, stratum: str) -> Iterator[str]:
             f"With wrong options chosen to hold spelling at {spelling['value']:.0%} ({picks['n']} of the "
             f"{facts_in(stratum).removeprefix('all ')}), picks are at {share(picks)} and the probe at {share(probe)}."
         )
-
-
-def exposure_sentence(facts: dict[str, Any], strata: pd.DataFrame) -> str:
-    source, within = facts["exposure"], facts["strata_within"]
-    if source["standing"] == "unknown":
-        return "These facts carry no exposure counts, so nothing here tells rare facts from common ones."
-    if set(strata["stratum"]) == {UNKNOWN}:
-        return "These facts' counts are all tied or missing, so nothing here tells rare facts from common ones."
-    if not within:
-        return f"The strata are those that {facts['name']} declares."
-    scope = (
-        "over all facts together, which confounds rarity with relation"
-        if within == "global"
-        else f"within each {within}"
-    )
-    standing = (
-        "That is a proxy: it orders facts, and does not say how often the model saw them."
-        if source["standing"] == "proxy"
-        else f"These counts are {source['standing']}."
-    )
-    return f"Strata are thirds of {source['unit']} ({source['corpus']}), cut {scope}. {standing}"

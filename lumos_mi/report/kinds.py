@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lumos_mi.plots.figure import Figure
-from lumos_mi.report import explain, patching, study
+from lumos_mi.report import explain, exposure, patching, plant, study
 from lumos_mi.report.tables import Tables
 
 
@@ -18,6 +18,7 @@ class Kind:
     figure_names: tuple[str, ...]
     figures: Callable[[Tables], dict[str, Figure]]
     page: Callable[[Tables, dict[str, Figure], Sequence[str], Sequence[str], dict[str, Any]], str]
+    other_files: tuple[str, ...] = ()
 
 
 _DIAGNOSED = ("per_diagnosis", "trajectories")
@@ -38,5 +39,14 @@ KINDS = {
         ("interventions", "diagnoses"),
         explain.figures,
         explain.page,
+    ),
+    "exposure": Kind("exposure", ("exposure", "passages", "shards"), ("counts",), exposure.figures, exposure.page),
+    "plant": Kind(
+        "ladder",
+        ("per_fact", "pairs", *_DIAGNOSED),
+        ("doses", "ladder", "curves", "patching", "diagnoses"),
+        plant.figures,
+        plant.page,
+        ("corpus.jsonl", "facts.jsonl", "exposure.csv", "model"),
     ),
 }

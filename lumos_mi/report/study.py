@@ -10,7 +10,7 @@ from lumos_mi.plots.curves import plot_curves
 from lumos_mi.plots.figure import Figure
 from lumos_mi.plots.ladder import plot_ladders
 from lumos_mi.report import explain, patching
-from lumos_mi.report.findings import exposure_sentence
+from lumos_mi.report.exposure import exposure_sentence
 from lumos_mi.report.page import Section, Table, render
 from lumos_mi.report.tables import Tables, grid, interval, layer, where
 
@@ -105,6 +105,11 @@ def page(
     tables: Tables, drawn: dict[str, Figure], findings: Sequence[str], notes: Sequence[str], settings: dict[str, Any]
 ) -> str:
     request = settings["request"]
+    title = f"{request['model']['name']} on {request['facts']['name']}"
+    return render(title, findings, notes, study_sections(tables, drawn, request), settings)
+
+
+def study_sections(tables: Tables, drawn: dict[str, Figure], request: dict[str, Any]) -> list[Section]:
     sections = [probe_section(tables, drawn["curves"]), _ladder_section(tables, drawn["ladder"])]
     if "patching" in drawn:
         text = (
@@ -124,7 +129,7 @@ def page(
             searchable=tables["per_fact"][_FACT_COLUMNS.split()],
         )
     )
-    return render(f"{request['model']['name']} on {request['facts']['name']}", findings, notes, sections, settings)
+    return sections
 
 
 def probe_figures(tables: Tables) -> dict[str, Figure]:

@@ -4,6 +4,8 @@ from typing import Any
 
 import pandas as pd
 
+from lumos_mi.core.names import NEVER_SEEN, STRATA
+
 Tables = dict[str, pd.DataFrame]
 
 
@@ -60,5 +62,11 @@ def layer(value: Any) -> str:
 
 
 def facts_in(stratum: str) -> str:
-    known = {"all": "all facts", "mid": "middling facts", "unknown": "facts of unknown exposure"}
-    return known.get(stratum, f"{stratum} facts" if stratum in ("rare", "common") else f"facts of stratum {stratum}")
+    known = {
+        "all": "all facts",
+        "mid": "middling facts",
+        "unknown": "facts of unknown exposure",
+        "zero": "facts with a count of zero",
+        NEVER_SEEN: "facts about never-seen names",
+    }
+    return known.get(stratum, f"{stratum} facts" if stratum in STRATA else f"facts of stratum {stratum}")

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lumos_mi.models.edits import Edit
 
 FORMAT_VERSION = 1
+_RECORDS = ("settings.json", "results.json", "report.html")
 _NOT_TABLES = ("format_version", "command", "findings", "notes", "files")
 
 
@@ -97,6 +98,7 @@ def describe_facts(facts: FactSet) -> dict[str, Any]:
         "fingerprint": digest(to_plain(facts))[:16],
         "exposure": asdict(facts.source),
         "strata_within": facts.strata_within,
+        "bins": facts.bins,
         "credit": facts.credit,
     }
 
@@ -108,6 +110,12 @@ def run_settings(request: dict[str, Any], started: float) -> dict[str, Any]:
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "seconds": round(time.monotonic() - started, 1),
     }
+
+
+def own_paths(folder: Path | None, command: str) -> list[Path]:
+    """What a run writes in its folder."""
+    tables = [f"{name}.csv" for name in KINDS[command].per_row]
+    return [folder / name for name in (*_RECORDS, *tables, "figures", "parts")] if folder else []
 
 
 def check_folder(out: PathLike | None, request: dict[str, Any], *, overwrite: bool) -> None:
@@ -130,16 +138,18 @@ def check_folder(out: PathLike | None, request: dict[str, Any], *, overwrite: bo
         old = None
     if overwrite:
         return
-    names = (
-        "settings.json",
-        "results.json",
-        "report.html",
-        *(f"{name}.csv" for name in KINDS[request["command"]].per_row),
-    )
+    kind = KINDS[request["command"]]
+    names = (*_RECORDS, *(f"{name}.csv" for name in kind.per_row), *kind.other_files)
     if old is None and (taken := [name for name in names if (folder / name).exists()]):
         raise StoreError(f"{folder} holds a {taken[0]} that lumos_mi did not write. {advice}")
     if old is not None and (changed := differences(old, plain(request))):
         raise StoreError(f"{folder} holds a different run ({changed}). {advice}")
+
+
+def claim_folder(folder: Path, request: dict[str, Any]) -> None:
+    """Record the request before long work writes to the folder, so that only the same request resumes there."""
+    (folder / "results.json").unlink(missing_ok=True)
+    write_json(folder / "settings.json", {"request": request})
 
 
 def save_run(run: Run) -> Run:

@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ from transformers import AutoModelForCausalLM
 
 from lumos_mi.core.errors import require_at_least, require_choice
 from lumos_mi.core.files import PathLike
-from lumos_mi.core.names import UNKNOWN, ordered_strata
+from lumos_mi.core.names import UNKNOWN
 from lumos_mi.core.progress import notify
 from lumos_mi.core.stats import credit
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.load import FactSource, as_facts
+from lumos_mi.facts.strata import strata_table
 from lumos_mi.facts.trials import Trials, make_trials
+from lumos_mi.models.aliases import resolve_alias
 from lumos_mi.models.loading import as_model, load_model
 from lumos_mi.models.model import Model
 from lumos_mi.patching.examples import fact_examples
@@ -33,6 +36,30 @@ from lumos_mi.store.writer import require_writable
 from lumos_mi.studies import ladder
 from lumos_mi.studies.explain import diagnosis_tables
 from lumos_mi.studies.run import Run, check_folder, describe_facts, run_settings, save_run
+
+
+@dataclass(frozen=True)
+class Settings:
+    """As `study` describes them."""
+
+    wordings: int = 1
+    options: int = 4
+    whole_statements: bool = False
+    seed: int = 0
+    max_answers: int = 100
+    method: str = "ridge"
+    train: str | None = None
+    untrained: bool = False
+    pairs: int = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    tables: dict[str, pd.DataFrame]
+    notes: tuple[str, ...]
+    trials: Trials
+    evidence: ladder.Evidence
+    store: Path
 
 
 def study(
@@ -71,22 +98,9 @@ def study(
     require_choice("method", method, METHODS)
     require_at_least("pairs", pairs, 0)
     planned = make_trials(facts, wordings=wordings, options=options, seed=seed)
-    trainable = stratum_mask(planned.frame, train, "train")
-    trial_splits(planned, trainable)
-    asked: dict[str, Any] = {
-        "wordings": wordings,
-        "options": options,
-        "whole_statements": whole_statements,
-        "seed": seed,
-    }
-    chosen = asked | {
-        "max_answers": max_answers,
-        "method": method,
-        "train": train,
-        "untrained": untrained,
-        "pairs": pairs,
-    }
-    request: dict[str, Any] = {"command": "study", "facts": describe_facts(facts), "settings": chosen}
+    trial_splits(planned, stratum_mask(planned.frame, train, "train"))
+    chosen = Settings(wordings, options, whole_statements, seed, max_answers, method, train, untrained, pairs)
+    request: dict[str, Any] = {"command": "study", "facts": describe_facts(facts), "settings": asdict(chosen)}
     check_folder(out, request, overwrite=overwrite)
     if store is not None:
         require_writable(Path(store).expanduser())
@@ -95,8 +109,20 @@ def study(
     request["model"] = model.describe()
     check_folder(out, request, overwrite=overwrite)
 
+    found = measure(model, facts, chosen, store, overwrite=overwrite)
+    settings = run_settings(request, started) | {"store": str(found.store)}
+    findings, folder = tuple(study_findings(found.tables, settings)), None if out is None else Path(out).expanduser()
+    return save_run(Run("study", found.tables, findings, found.notes, settings, folder))
+
+
+def measure(
+    model: Model, facts: FactSet, chosen: Settings, store: PathLike | None = None, *, overwrite: bool = False
+) -> Measured:
+    seed, method, max_answers = chosen.seed, chosen.method, chosen.max_answers
+    asked = {name: getattr(chosen, name) for name in ("wordings", "options", "whole_statements", "seed")}
     with capture(model, facts, store, behavior=True, max_answers=max_answers, overwrite=overwrite, **asked) as states:
-        control = capture(_untrained_twin(model, seed), facts, **asked) if untrained else None
+        trainable = stratum_mask(states.trials.frame, chosen.train, "train")
+        control = capture(_untrained_twin(model, seed), facts, **asked) if chosen.untrained else None
         probes = Prober(states, "resid_post", states.positions, method, seed, control).facts(trainable)
         notify("Diagnosing, and climbing the ladder.")
         diagnosed, limits = diagnosis_tables(model, states, probes, seed)
@@ -104,14 +130,11 @@ def study(
     ladders = list(ladder.ladders(trials, evidence, seed))
     tables = ladder.tabulate(trials, ladders, seed) | diagnosed
     tables |= {"probes": probes.sweep.summary, "curves": probes.sweep.to_frame(), "onsets": probes.sweep.onsets}
-    tables["patching"], tables["pairs"] = _patch_sample(model, facts, pairs, seed)
-    tables["strata"] = _strata_table(facts)
+    tables["patching"], tables["pairs"] = _patch_sample(model, facts, chosen.pairs, seed)
+    tables["strata"] = strata_table(facts)
     tables["per_fact"] = ladder.fact_table(trials, evidence, ladders)
-
-    settings = run_settings(request, started) | {"store": str(states.path)}
-    notes = (*probes.sweep.notes, *_notes(trials, evidence, max_answers, request["model"]), *limits)
-    findings = tuple(study_findings(tables, settings))
-    return save_run(Run("study", tables, findings, notes, settings, None if out is None else Path(out).expanduser()))
+    notes = (*probes.sweep.notes, *_notes(trials, evidence, max_answers, model.describe()), *limits)
+    return Measured(tables, notes, trials, evidence, states.path)
 
 
 def _patch_sample(model: Model, facts: FactSet, count: int, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -131,15 +154,6 @@ def _untrained_twin(model: Model, seed: int) -> Model:
     twin = load_model(hf.to(backend.device), tokenizer=model.tokenizer, backend=backend.name, bos=bos)
     twin.name = f"{model.name}-untrained"
     return twin
-
-
-def _strata_table(facts: FactSet) -> pd.DataFrame:
-    """What each stratum is made of, since rarity is easily confounded with relation."""
-    frame = facts.to_frame()
-    table = frame.groupby(["stratum", "relation"])["exposure"].agg(
-        n="size", lowest="min", median="median", highest="max"
-    )
-    return table.loc[ordered_strata(frame["stratum"])].reset_index()
 
 
 def _notes(trials: Trials, evidence: ladder.Evidence, max_answers: int, model: dict[str, Any]) -> Iterator[str]:
@@ -162,6 +176,15 @@ def _notes(trials: Trials, evidence: ladder.Evidence, max_answers: int, model: d
         yield (
             f"Some objects are too common for the options to be balanced: always picking the commonest gets "
             f"{guess:.0%}. Compare rungs with spelling, which knows that too, rather than with chance."
+        )
+    counted_for = trials.facts.source.model
+    if (
+        counted_for
+        and len({Path(resolve_alias(name)).expanduser().resolve() for name in (counted_for, model["name"])}) > 1
+    ):
+        yield (
+            f"The standing of the exposure counts is for {counted_for}. Unless {model['name']} was trained on the "
+            "same data, they are only a proxy for it, and none of these facts is known to be unseen."
         )
     if model["processed"]:
         yield "TransformerLens has folded or centred this model's weights, so its states are not transformers' own."

@@ -75,3 +75,30 @@ def test_patch(run, flags, axis):
 def test_explain(run):
     assert "The repair that did best" in run("explain --model tiny --facts toy.csv --controls 1")
     assert mi.load_run("runs/tiny-toy-explain").repair()
+
+
+def test_exposure_feeds_the_other_commands(run):
+    rows = toy_rows()
+    Path("a.txt").write_text("".join(f"{row['subject']} is {row['object']}\n" * row["count"] for row in rows))
+    Path("b.txt").write_text("Nothing here.")
+    assert "Of 72 facts, 71 have a count" in run(
+        "exposure --facts toy.csv --corpus a.txt b.txt --bins mass --workers 1"
+    )
+    Path("wordings.csv").write_text("relation,template\ncolour,{subject} seems {object}\n")
+    printed = run("facts toy.csv --counts runs/toy-exposure --templates wordings.csv").splitlines()
+    assert [json.loads(line)["stratum"] for line in printed[::35]] == ["zero", "tail", "head"]
+    assert json.loads(printed[0])["templates"] == ["{subject} seems {object}"]
+    Path("b.txt").write_bytes(b"\x1f\x8b")
+    with pytest.warns(mi.LumosWarning):
+        run(
+            "exposure --facts toy.csv --corpus a.txt b.txt --bins mass --workers 1",
+            "Error: The counts were written, but are incomplete. Mend what the notes name, and run this again.",
+        )
+    run("exposure --corpus a.txt --cache x", "Error: --cache does not go with --corpus.")
+
+
+def test_plant(run):
+    assert "Facts of dose 0" in run(
+        "plant --model neox --layers 2 --width 32 --facts-per-dose 20 --doses 0,2 --pairs 0 --batch-size 500"
+    )
+    assert mi.load_run("runs/neox-planted").plot().axes

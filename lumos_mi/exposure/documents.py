@@ -1,0 +1,190 @@
+"""Streaming the documents of one shard, and keeping a record of everything that could not be read."""
+
+import bz2
+import codecs
+import io
+import json
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+import orjson
+from isal import igzip, isal_zlib
+
+from lumos_mi.exposure.shards import COMPRESSED, JSON_LINES, Shard, public
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+TEXT_UNITS = ("line", "paragraph", "file")
+_BUFFER = 1 << 18
+# A zstd file may open with a skippable frame, as those of pzstd do.
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
+_DAMAGE = (EOFError, zlib.error, isal_zlib.error, lzma.LZMAError, zstd.ZstdError, igzip.BadGzipFile, UnicodeError)
+
+Document = tuple[int, str]
+
+
+@dataclass
+class Damage:
+    """What is wrong with a shard. `retry` marks a failure to read, which may not be the file's own."""
+
+    first_line: str = ""
+    lines: int = 0
+    stop: str = ""
+    retry: bool = False
+
+    def skip(self, line: int, why: str) -> None:
+        self.lines += 1
+        self.first_line = self.first_line or f"line {line} {why}"
+
+    def __str__(self) -> str:
+        more = f", and {self.lines - 1} more lines are faulty" * (self.lines > 1)
+        return "; ".join(filter(None, [self.first_line + more, self.stop]))
+
+
+def documents(shard: Shard, damage: Damage, *, text_field: str, text_unit: str) -> Iterator[Document]:
+    """Each document's first line (in Parquet its row), counted from 1, and its text. It raises for no damage."""
+    last = 0
+    try:
+        for document in _read(shard, damage, text_field, text_unit):
+            last = document[0]
+            yield document
+        if not last and not str(damage):
+            damage.stop = "it holds no documents"
+    except _DAMAGE as error:
+        damage.stop = f"it is {'cut short' if isinstance(error, EOFError) else 'corrupt'} after line {last} ({error})"
+    # Each remote file system has exceptions of its own.
+    except Exception as error:
+        cause = public(str(error).partition("\n")[0]) or type(error).__name__
+        damage.stop, damage.retry = f"it could not be read{f' past line {last}' * bool(last)} ({cause})", True
+
+
+def _read(shard: Shard, damage: Damage, text_field: str, text_unit: str) -> Iterator[Document]:
+    name = PurePosixPath(shard.name.lower())
+    suffix = (name.with_suffix("") if name.suffix in COMPRESSED else name).suffix
+    with ExitStack() as stack:
+        # A plain web server need not serve ranges, so a web page is streamed unless it must be sought in.
+        streams = shard.name.startswith(("http://", "https://")) and suffix != ".parquet"
+        file = stack.enter_context(shard.system.open(shard.path, "rb", **({"block_size": 0} if streams else {})))
+        stream = io.BufferedReader(_Source(file), _BUFFER)
+        if suffix == ".parquet" or stream.peek(4).startswith(b"PAR1"):
+            yield from _parquet(file, damage, text_field)
+            return
+        stream = stack.enter_context(_decompressed(stream))
+        start = stream.peek(512)
+        if start[257:262] == b"ustar" or start.startswith(b"PK\x03\x04"):
+            damage.stop = "it is an archive, to be unpacked first"
+            return
+        lines = _utf8_lines(stream)
+        is_json = suffix not in (".txt", ".text") and re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', start)
+        yield from (
+            _json_lines(lines, damage, text_field)
+            if suffix in JSON_LINES or is_json
+            else _plain(lines, damage, text_unit)
+        )
+
+
+class _Source(io.RawIOBase):
+    """Any object with `read`, as a raw stream. A decompressor's `read1` gives up all that lies before any damage."""
+
+    def __init__(self, file: Any, method: str = "read") -> None:
+        self._read = getattr(file, method)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _decompressed(stream: Any) -> Any:
+    """By the first bytes, since the corpora's extensions vary and browsers unpack files without renaming them."""
+    start = stream.peek(10)
+    file: Any
+    if start.startswith(b"\x1f\x8b"):
+        file = igzip.IGzipFile(fileobj=stream)
+    elif _ZSTD.match(start):
+        file = zstd.ZstdFile(stream, options={zstd.DecompressionParameter.window_log_max: 31})
+    elif re.match(rb"BZh\d1AY&SY", start):
+        file = bz2.BZ2File(stream)
+    elif start.startswith(b"\xfd7zXZ\0"):
+        file = lzma.LZMAFile(stream)  # noqa: SIM115 (it holds no file of its own)
+    else:
+        return stream
+    return io.BufferedReader(_Source(file, "read1"), _BUFFER)
+
+
+def _utf8_lines(stream: Any) -> Iterator[bytes]:
+    start = stream.peek(3)
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return (line.encode() for line in io.TextIOWrapper(stream, "utf-16", newline="\n"))
+    if start.startswith(codecs.BOM_UTF8):
+        stream.read(3)
+    return iter(stream)
+
+
+def _json_lines(lines: Iterator[bytes], damage: Damage, key: str) -> Iterator[Document]:
+    for number, line in enumerate(lines, 1):
+        try:
+            record = orjson.loads(line)
+        except orjson.JSONDecodeError:
+            if not line.strip():
+                continue
+            try:
+                # Web text holds lone surrogates, and its metadata NaN, which only the lenient parser takes.
+                record = json.loads(line.decode("utf-8-sig", "surrogatepass"), strict=False)
+            except (ValueError, RecursionError):
+                damage.skip(number, "is not one whole JSON object in UTF-8")
+                continue
+        text = record.get(key) if type(record) is dict else None
+        if type(text) is str:
+            yield number, text
+        else:
+            fields = f" (it has {', '.join(list(record)[:8])[:120]})" if isinstance(record, dict) else ""
+            damage.skip(number, f"has no text in the field {key!r}{fields}")
+
+
+def _plain(lines: Iterator[bytes], damage: Damage, unit: str) -> Iterator[Document]:
+    first, held = 0, []
+    for number, line in enumerate(lines, 1):
+        try:
+            text = line.decode()
+        except UnicodeDecodeError:
+            damage.skip(number, "is not UTF-8")
+            text = line.decode(errors="replace")
+        if "\0" in text:
+            damage.skip(number, "holds NUL bytes")
+        if not text.isspace() or (held and unit == "file"):
+            first = first or number
+            held.append(text)
+        if held and (unit == "line" or (unit == "paragraph" and text.isspace())):
+            yield first, "".join(held).replace("\r\n", "\n").rstrip("\n")
+            first, held = 0, []
+    if held:
+        yield first, "".join(held).replace("\r\n", "\n").rstrip("\n")
+
+
+def _parquet(file: Any, damage: Damage, key: str) -> Iterator[Document]:
+    from pyarrow.parquet import ParquetFile
+
+    table = ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True)
+    if key not in (names := table.schema_arrow.names):
+        damage.stop = f"it has no column {key!r} (it has {', '.join(names[:8])[:120]})"
+        return
+    batches = table.iter_batches(256, columns=[key], use_threads=False)
+    for number, text in enumerate((text for batch in batches for text in batch.column(0).to_pylist()), 1):
+        if isinstance(text, str):
+            yield number, text
+        else:
+            damage.skip(number, f"has no text in the column {key!r}")

@@ -1,0 +1,131 @@
+"""Finding whole-word mentions of many names in a batch of documents at once.
+
+The batch is one UTF-8 buffer, searched by one call of an Aho-Corasick automaton. Python touches no match:
+word boundaries are checked on arrays, and only the rare documents that may not be in NFC are normalised.
+"""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from ahocorasick_rs import BytesAhoCorasick, Implementation
+from jaxtyping import Bool, Int
+
+from lumos_mi.exposure.names import Targets, is_word, lower
+
+Indices = Int[np.ndarray, "n"]
+
+_ASCII_WORD = np.array([byte < 128 and is_word(chr(byte)) for byte in range(256)])
+# Documents are parted by a NUL, which no name holds. Three more let a character be read at either end.
+_PAD = b"\0\0\0\0"
+# A DFA is the fastest automaton, at about 500 bytes for each byte of the names.
+_DFA_UP_TO = 500_000
+
+
+class Batch:
+    """Documents in NFC, and the buffer that is searched. All offsets are into the buffer."""
+
+    def __init__(self, texts: list[str], *, ignore_case: bool) -> None:
+        self.texts = texts
+        self._encode(texts)
+        changed = False
+        for index in self._unstable():
+            normal = unicodedata.normalize("NFC", texts[index])
+            changed |= normal != texts[index]
+            texts[index] = normal
+        if changed or ignore_case:
+            self._encode([lower(text) for text in texts] if ignore_case else texts)
+        self._continuations = self._high[self.bytes[self._high] < 0xC0]
+
+    def _encode(self, texts: list[str]) -> None:
+        encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
+        self.buffer = b"\0".join([_PAD, *encoded, _PAD])
+        self.bytes = np.frombuffer(self.buffer, np.uint8)
+        sizes = np.fromiter(map(len, encoded), np.int64, len(encoded)) + 1
+        self.starts = np.cumsum(sizes) - sizes + len(_PAD) + 1
+        self._high = np.flatnonzero(self.bytes >= 0x80)
+
+    def _unstable(self) -> list[int]:
+        """Documents that NFC may change: it leaves alone all below U+0300, and the punctuation U+2002 to U+203F."""
+        lead = self._high[self.bytes[self._high] >= 0xCC]
+        punctuation = (self.bytes[lead] == 0xE2) & (self.bytes[lead + 1] == 0x80) & (self.bytes[lead + 2] >= 0x82)
+        return np.unique(self.document(lead[~punctuation])).tolist()
+
+    def document(self, offsets: Indices) -> Indices:
+        return np.searchsorted(self.starts, offsets, side="right") - 1
+
+    def characters(self, offsets: Indices) -> Indices:
+        """Byte offsets as character offsets."""
+        return offsets - np.searchsorted(self._continuations, offsets)
+
+    def in_word(self, offsets: Indices) -> Bool[np.ndarray, "n"]:
+        """Whether the character that holds each byte is part of a word."""
+        found = _ASCII_WORD[self.bytes[offsets]]
+        if (wide := np.flatnonzero(self.bytes[offsets] >= 0x80)).size:
+            first = offsets[wide]
+            for _ in range(3):
+                first = first - (self.bytes[first] < 0xC0)
+            a, b, c, d = (self.bytes[first + step].astype(np.int64) & 0x3F for step in range(4))
+            points = np.select(
+                [a < 0x20, a < 0x30],
+                [a << 6 | b, (a & 0xF) << 12 | b << 6 | c],
+                (a & 7) << 18 | b << 12 | c << 6 | d,
+            )
+            distinct, index = np.unique(points, return_inverse=True)
+            found[wide] = np.array([is_word(chr(point)) for point in distinct.tolist()])[index]
+        return found
+
+
+@dataclass(frozen=True)
+class Mentions:
+    """Sorted by entity and then by place. None lies inside another of its own entity."""
+
+    entity: Indices
+    start: Indices
+    end: Indices
+
+
+class Lists:
+    """A list of integers for each key, to be looked up many keys at a time."""
+
+    def __init__(self, lists: Sequence[Sequence[int]]) -> None:
+        self._sizes = np.fromiter(map(len, lists), np.int64, len(lists))
+        self._starts = np.cumsum(self._sizes) - self._sizes
+        self._items = np.fromiter(chain.from_iterable(lists), np.int64)
+
+    def expand(self, keys: Indices) -> tuple[Indices, Indices]:
+        """Every item of every key, and the place in `keys` that it came from."""
+        items, origin = ranges(self._starts[keys], self._sizes[keys])
+        return self._items[items], origin
+
+
+def ranges(starts: Indices, sizes: Indices) -> tuple[Indices, Indices]:
+    """The ranges end to end, and which range each number is from."""
+    origin = np.repeat(np.arange(len(sizes)), sizes)
+    return np.arange(len(origin)) + (starts - np.cumsum(sizes) + sizes)[origin], origin
+
+
+class Finder:
+    def __init__(self, targets: Targets) -> None:
+        owners = defaultdict(list)
+        for entity, names in enumerate(targets.entities):
+            for name in names:
+                owners[name.encode()].append(entity)
+        kind = Implementation.DFA if sum(map(len, owners)) <= _DFA_UP_TO else Implementation.ContiguousNFA
+        self._automaton = BytesAhoCorasick(list(owners), implementation=kind)
+        self._owners = Lists(list(owners.values()))
+
+    def find(self, batch: Batch) -> Mentions:
+        matches = self._automaton.find_matches_as_indexes(batch.buffer, overlapping=True)
+        name, start, end = np.fromiter(chain.from_iterable(matches), np.int64, 3 * len(matches)).reshape(-1, 3).T
+        whole = ~(batch.in_word(start - 1) | batch.in_word(end))
+        entity, origin = self._owners.expand(name[whole])
+        start, end = start[whole][origin], end[whole][origin]
+        order = np.lexsort((-end, start, entity))
+        entity, start, end = entity[order], start[order], end[order]
+        reach = entity * len(batch.buffer) + end
+        outer = np.diff(np.maximum.accumulate(reach), prepend=-1) > 0
+        return Mentions(entity[outer], start[outer], end[outer])

@@ -1,0 +1,74 @@
+"""The names to look for, and why some facts' counts should be doubted."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from lumos_mi.core.files import digest
+from lumos_mi.facts.fact import Fact
+
+SHORT, SHARED, UNSPACED = "short name", "shared name", "unspaced script"
+_SHORTEST = 4
+# Thai, Lao, Myanmar, Khmer, Tibetan, kana and Han: scripts that put no space between words.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
+
+
+@cache
+def is_word(character: str) -> bool:
+    """What may not touch a name: a regular expression's \\w, and the marks that belong to the letter before."""
+    return character.isalnum() or character == "_" or unicodedata.category(character).startswith("M")
+
+
+def lower(text: str) -> str:
+    """Lower case of the same length, so that offsets in it are offsets in the original."""
+    return text.replace("\u0130", "i").lower().replace("\u03c2", "\u03c3")
+
+
+def spellings(names: Iterable[str], *, ignore_case: bool = False) -> tuple[str, ...]:
+    """The names in NFC, each with straight and with curly apostrophes."""
+    found = set()
+    for name in names:
+        text = unicodedata.normalize("NFC", name.strip())
+        text = lower(text) if ignore_case else text
+        found |= {text, text.replace("'", "\u2019"), text.replace("\u2019", "'")}
+    return tuple(sorted(found - {""}))
+
+
+def names_of(fact: Fact, *, ignore_case: bool = False) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    subject, target = (fact.subject, *fact.subject_aliases), (fact.object, *fact.aliases)
+    return spellings(subject, ignore_case=ignore_case), spellings(target, ignore_case=ignore_case)
+
+
+def doubts(fact: Fact, *, ignore_case: bool = False) -> tuple[list[str], bool]:
+    """The fact's flags, and whether they leave no way to count its co-occurrences."""
+    subjects, objects = names_of(fact, ignore_case=ignore_case)
+    flags = {
+        SHORT: any(len(name) < _SHORTEST for name in (*subjects, *objects)),
+        SHARED: bool(set(subjects) & set(objects)),
+        UNSPACED: any(map(_UNSPACED.search, (*subjects, *objects))),
+    }
+    hopeless = set(objects) <= set(subjects) or any(all(map(_UNSPACED.search, own)) for own in (subjects, objects))
+    return [flag for flag, applies in flags.items() if applies], hopeless
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Entities, each a set of names, and for each fact the entities that are its subject and its object."""
+
+    entities: tuple[tuple[str, ...], ...]
+    subjects: tuple[int, ...]
+    objects: tuple[int, ...]
+    ignore_case: bool
+    key: str
+
+    @classmethod
+    def of(cls, facts: Iterable[Fact], *, ignore_case: bool) -> "Targets":
+        numbers: dict[tuple[str, ...], int] = {}
+        pairs = [
+            [numbers.setdefault(names, len(numbers)) for names in names_of(fact, ignore_case=ignore_case)]
+            for fact in facts
+        ]
+        subjects, objects = zip(*pairs, strict=True)
+        return cls(tuple(numbers), subjects, objects, ignore_case, digest([list(numbers), pairs, ignore_case]))

@@ -1,0 +1,136 @@
+"""Finding a corpus's files, from paths, folders, globs and fsspec URLs."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from lumos_mi.core.errors import InputError
+from lumos_mi.core.files import PathLike, digest
+
+COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+JSON_LINES = (".json", ".jsonl", ".ndjson")
+_CORPUS = (*COMPRESSED, *JSON_LINES, ".parquet", ".txt", ".text")
+_TOKENISED = (".bin", ".idx", ".npy")
+_CHANGES = ("mtime", "ETag", "etag", "LastModified", "Last-Modified", "updated", "blob_id", "created")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One file.
+
+    Attributes:
+        name: Its path or URL without credentials, for results and messages.
+        version: Changes when the file does. Empty where the file system gives no sign of that.
+    """
+
+    name: str
+    size: int
+    version: str
+    system: Any = field(compare=False, repr=False)
+    path: str = field(compare=False, repr=False)
+
+
+def public(text: str) -> str:
+    """The text without the passwords and signed queries of any URL in it."""
+    return re.sub(r"(https?://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"(?<=://)[^/\s]*:[^/\s]*@", "", text))
+
+
+def patterns_of(corpus: PathLike | Iterable[PathLike]) -> list[str]:
+    patterns = [os.fspath(item) for item in ([corpus] if isinstance(corpus, str | os.PathLike) else corpus)]
+    if not patterns or not all(pattern.strip() for pattern in patterns):
+        raise InputError("The corpus is empty. Give files, folders, globs or URLs.")
+    return patterns
+
+
+def find_shards(patterns: list[str], ours: Collection[Path] = ()) -> tuple[list[Shard], list[str]]:
+    """The distinct files in order of name, and the names of those in a folder that are not corpus text.
+
+    `ours` are the run's own files and folders, in case they lie within the corpus.
+    """
+    shards: dict[str, Shard] = {}
+    skipped: set[str] = set()
+    own = {path.resolve() for path in ours}
+    for pattern in patterns:
+        system, files = _list(pattern)
+        is_local, used = isinstance(system, LocalFileSystem), 0
+        for path, info, is_text in files:
+            real = Path(path).resolve()
+            if is_local and own & {real, real.parent, real.parent.parent}:
+                continue
+            identity = str(real) if is_local else public(system.unstrip_protocol(path))
+            name = path if is_local else identity
+            if not is_text:
+                skipped.add(name)
+                continue
+            if PurePosixPath(name).suffix.lower() in _TOKENISED:
+                raise InputError(f"{name} holds token ids, not text. Scan the corpus's JSON Lines or Parquet files.")
+            if is_local and real.is_file():
+                # A link's own size and time say nothing of its target's.
+                info = {"size": real.stat().st_size, "mtime": real.stat().st_mtime_ns}
+            size, signs = int(info.get("size") or 0), [str(info[key]) for key in _CHANGES if info.get(key)][:1]
+            version = digest([identity, size, signs]) if size or signs else ""
+            shards.setdefault(identity, Shard(name, size, version, system, path))
+            used += 1
+        if not used:
+            raise InputError(f"{public(pattern)} holds no JSON Lines, Parquet or text files.")
+    found = sorted(shards.values(), key=lambda shard: shard.name)
+    return found, sorted(skipped - {shard.name for shard in found})
+
+
+def _list(pattern: str) -> tuple[Any, list[tuple[str, dict[str, Any], bool]]]:
+    """The file system, and each file that the pattern names, with its details and whether it is corpus text."""
+    try:
+        system, path = fsspec.url_to_fs(os.path.expanduser(pattern))  # noqa: PTH111 (it may be a URL)
+        is_glob = bool(re.search(r"[*?\[]", public(path)))
+        if is_glob and not system.exists(path):
+            matches = system.glob(path, detail=True)
+        else:
+            matches, is_glob = {path: system.info(path)}, False
+        files = {}
+        for match, info in matches.items():
+            if info["type"] == "directory" or (info.get("islink") and system.isdir(match)):
+                for file, details in _walk(system, match):
+                    files[file] = details, _is_text(file.removeprefix(match))
+            else:
+                # A glob such as data/* names a README too, but *.md means it.
+                below = match[len(re.split(r"[^/]*[*?\[]", path)[0]) :]
+                files[match] = info, not is_glob or _is_text(below, any_suffix=not path.endswith("*"))
+    except FileNotFoundError as error:
+        raise InputError(f"There is no corpus at {public(pattern)}, or it cannot be reached.") from error
+    except (OSError, ValueError, ImportError) as error:
+        raise InputError(f"Cannot list the corpus {public(pattern)}: {public(str(error))}") from error
+    if is_glob and not matches:
+        raise InputError(f"No file matches {public(pattern)}.")
+    return system, [(file, info, is_text) for file, (info, is_text) in sorted(files.items())]
+
+
+def _walk(system: Any, folder: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Every file under a folder. Linked folders are followed, and one that cannot be listed is an error."""
+    if not isinstance(system, LocalFileSystem):
+        yield from system.find(folder, detail=True).items()
+        return
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        if (real := Path(parent).resolve()) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (((Path(parent) / name).as_posix(), {}) for name in names)
+
+
+def _is_text(relative: str, *, any_suffix: bool = False) -> bool:
+    """Dolma's attributes/ mirrors documents/, and holds scores."""
+    *folders, name = PurePosixPath("/" + relative).parts
+    is_hidden = any(part.startswith(".") for part in (*folders, name))
+    return not is_hidden and "attributes" not in folders and (any_suffix or name.lower().endswith(_CORPUS))

@@ -1,0 +1,64 @@
+"""How exposure is spread over facts, and what each dose of it buys."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import MaxNLocator
+
+from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata
+from lumos_mi.plots.figure import Figure, colour, literal, new_figure, tidy
+
+_RUNGS = {"spelling": "#CC79A7", "says": "#E69F00", "picks": "#0072B2", "probe": "#009E73"}
+
+
+def plot_counts(table: pd.DataFrame) -> Figure:
+    """Facts by count in bins that double, with zero in a bin of its own, stacked by stratum."""
+    figure = new_figure(6.0, 3.0)
+    axes = figure.subplots()
+    known = table.dropna(subset="count")
+    counts = known["count"].to_numpy(dtype=float)
+    bins = np.where(counts > 0, np.floor(np.log2(np.maximum(counts, 1))) + 1, 0).astype(int)
+    size = max(bins.max(initial=0) + 1, 4)
+    strata, below = ordered_strata(known["stratum"]), np.zeros(size)
+    for index, stratum in enumerate(strata):
+        heights = np.bincount(bins[known["stratum"] == stratum], minlength=size)
+        label = "no stratum" if stratum == UNKNOWN else literal(stratum)
+        axes.bar(range(size), heights, bottom=below, color=colour(stratum, index, len(strata)), label=label)
+        below += heights
+    ticks = range(0, size, -(-size // 9))
+    axes.set_xticks(ticks, [f"{2 ** (tick - 1):,}" if tick else "0" for tick in ticks])
+    axes.set_xlabel(f"{literal(table['unit'].iloc[0])}, at least", fontsize=9)
+    axes.set_ylabel("facts", fontsize=9)
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    if strata:
+        axes.legend(fontsize=8, frameon=False, ncols=-(-len(strata) // 8))
+    tidy(axes)
+    return figure
+
+
+def plot_doses(ladder: pd.DataFrame, onsets: pd.DataFrame, layers: int) -> Figure:
+    """Each rung of one ladder by dose, and the onset layer by dose at each position."""
+    doses = [name for name in ordered_strata(ladder["stratum"]) if name != ALL]
+    figure = new_figure(8.4, 3.2)
+    left, right = figure.subplots(1, 2)
+    places = np.arange(len(doses))
+    for rung, tint in _RUNGS.items():
+        own = ladder[ladder["rung"] == rung].set_index("stratum").reindex(doses)
+        left.fill_between(places, own["low"], own["high"], color=tint, alpha=0.15, linewidth=0)
+        left.plot(places, own["value"], "o-", color=tint, markersize=3, label=rung)
+    left.axhline(ladder.loc[ladder["rung"] == "chance", "value"].iloc[0], color="0.1", linestyle=":", label="chance")
+    left.set_ylim(0, 1.02)
+    left.set_ylabel("share right", fontsize=9)
+    for shift, (position, rows) in enumerate(onsets.groupby("position", sort=False)):
+        own = rows.set_index("stratum").reindex(doses)
+        value, low, high = (own[name].astype(float).fillna(layers).to_numpy() for name in ("onset", "low", "high"))
+        reach = np.maximum([value - low, high - value], 0)
+        right.errorbar(places + 0.15 * (shift - 1), value, reach, fmt="o", markersize=3, label=position)
+    ticks = range(0, layers, -(-layers // 8))
+    right.set_yticks([*ticks, layers], [*map(str, ticks), "never"])
+    right.set_ylabel("onset layer, against chance", fontsize=9)
+    for axes in (left, right):
+        axes.set_xticks(places, [name.replace("_", "\n") for name in doses])
+        axes.set_xlabel("dose", fontsize=9)
+        axes.legend(fontsize=8, frameon=False)
+        tidy(axes)
+    return figure

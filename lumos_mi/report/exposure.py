@@ -1,0 +1,104 @@
+"""What exposure counts count and how far they hold, in words; and the page of an exposure run."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from lumos_mi.core.errors import some
+from lumos_mi.core.names import UNKNOWN, UNSEEN, ordered_strata
+from lumos_mi.exposure.names import SHARED, SHORT, UNSPACED
+from lumos_mi.plots.exposure import plot_counts
+from lumos_mi.plots.figure import Figure
+from lumos_mi.report.page import Section, Table, render
+from lumos_mi.report.tables import Tables
+
+_STANDINGS = {
+    "proxy": "That is a proxy: it orders facts, and does not say how often the model saw them.",
+    "estimated": "These counts are estimated.",
+    "exact": "These counts are exact.",
+    "declared": "These counts are declared, not measured.",
+}
+_FLAGS = {
+    SHORT: "have a name of under four characters, which may be another word and raise their counts",
+    SHARED: "have one name for both subject and object, whose mentions count as the subject's",
+    UNSPACED: "have a name in a script without spaces, which is missed inside a sentence",
+}
+_ABOUT = ["corpus", "unit", "model", "caveat", "bins", "strata_within"]
+_MOST_PASSAGES = 5000
+
+
+def exposure_sentence(facts: dict[str, Any], strata: pd.DataFrame) -> str:
+    """The source of a set's strata, and its standing. `facts` is as `describe_facts` gives."""
+    source, within, bins = facts["exposure"], facts["strata_within"], facts["bins"]
+    if source["standing"] == "unknown":
+        return "These facts carry no exposure counts, so nothing here tells rare facts from common ones."
+    counts = f"{source['unit']} ({source['corpus']})"
+    standing = f"{_STANDINGS[source['standing']]} {source['caveat']}".strip()
+    if set(strata["stratum"]) == {UNKNOWN}:
+        return f"The counts of {counts} are all tied or missing, so nothing here tells rare facts from common ones."
+    if not bins:
+        declared = f"The strata are those that {source['corpus']} declares."
+        return declared if source["standing"] == "declared" else f"{declared} It counts {source['unit']}. {standing}"
+    if bins == "dose":
+        return f"Strata are planted doses: {counts}. {standing}"
+    kinds = {"thirds": "thirds", "mass": "a tail, torso and head that each hold a third of the total"}
+    kind = kinds.get(bins, "fixed bins" if "," in bins else f"{bins} quantiles")
+    scope = (
+        "over all facts together, which confounds rarity with relation"
+        if within == "global"
+        else f"within each {within}"
+    )
+    unseen = " Facts with a count of zero are unseen." * (UNSEEN in set(strata["stratum"]))
+    return f"Strata are {kind} of {counts}, cut {scope}. {standing}{unseen}"
+
+
+def exposure_findings(tables: Tables, facts: dict[str, Any]) -> Iterator[str]:
+    table = tables["exposure"]
+    counts = table["count"].dropna()
+    if "shards" in tables:
+        shards = tables["shards"]
+        yield (
+            f"The scan read {shards['documents'].sum():,} documents ({shards['characters'].sum():,} characters) in "
+            f"{len(shards)} files."
+        )
+    found = counts[counts > 0]
+    spread = f" (median {found.median():,.0f}, at most {found.max():,.0f})" if len(found) else ""
+    yield (
+        f"Of {len(table):,} facts, {len(found):,} have a count above zero{spread}, {len(counts) - len(found):,} have "
+        f"zero, and {len(table) - len(counts):,} are unknown."
+    )
+    sizes = table["stratum"].value_counts()
+    yield f"By stratum: {some([f'{sizes[name]:,} {name}' for name in ordered_strata(sizes.index)], 12)}."
+    yield exposure_sentence(facts, tables["strata"])
+
+
+def flag_notes(table: pd.DataFrame) -> Iterator[str]:
+    for flag, meaning in _FLAGS.items():
+        if len(own := table[table["flags"].str.contains(flag, regex=False)]):
+            yield f"{len(own)} facts {meaning}: {some((own['subject'] + ' and ' + own['object']).tolist(), 3)}."
+
+
+def figures(tables: Tables) -> dict[str, Figure]:
+    return {"counts": plot_counts(tables["exposure"])}
+
+
+def page(
+    tables: Tables, drawn: dict[str, Figure], findings: Sequence[str], notes: Sequence[str], settings: dict[str, Any]
+) -> str:
+    sections = [
+        Section(
+            "The counts",
+            [f"Give this folder to a study as --counts. {settings['request']['facts']['credit']}"],
+            [drawn["counts"]],
+            [Table("What each stratum is made of", tables["strata"], folded=True)],
+            tables["exposure"].drop(columns=_ABOUT),
+        )
+    ]
+    if "passages" in tables:
+        passages = tables["passages"]
+        text = "Two names in one document need not state the fact. Read a few passages before you trust a count."
+        text += f" These are the first {_MOST_PASSAGES:,} of passages.csv." * (len(passages) > _MOST_PASSAGES)
+        sections.append(Section("Passages", [text], searchable=passages.head(_MOST_PASSAGES)))
+        sections.append(Section("Shards", searchable=tables["shards"].sort_values("problem", ascending=False)))
+    return render(f"Exposure of {settings['request']['facts']['name']}", findings, notes, sections, settings)

@@ -1,0 +1,1 @@
+"""Training small models on invented text: where to start from, batches, the loop and its checkpoints."""

@@ -1,0 +1,89 @@
+"""What training leaves on disk: a checkpoint while it runs, and an ordinary Hugging Face folder at the end."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from lumos_mi.core.errors import StoreError, warn
+from lumos_mi.core.files import atomic, write_json
+
+FORMAT_VERSION = 1
+_RECORD = "training.json"
+
+History = list[dict[str, float]]
+
+
+def checkpoint_path(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.checkpoint.safetensors")
+
+
+def save_checkpoint(folder: Path, key: str, hf: Any, optimizer: Any, step: int, history: History) -> None:
+    tensors = {}
+    for name, weight in hf.named_parameters():
+        own = {"weight": weight, **optimizer.state.get(weight, {})}
+        tensors |= {f"{kind}/{name}": tensor.detach().cpu().contiguous() for kind, tensor in own.items()}
+    record = {"format_version": FORMAT_VERSION, "key": key, "step": step, "history": history}
+    with atomic(checkpoint_path(folder)) as temporary:
+        try:
+            save_file(tensors, temporary, {"record": json.dumps(record)})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+def load_checkpoint(folder: Path, key: str, hf: Any, optimizer: Any) -> tuple[int, History]:
+    """Restore the weights and the optimiser, if there is a checkpoint of this very training. The steps done."""
+    if not (path := checkpoint_path(folder)).exists():
+        return 0, []
+    try:
+        with safe_open(path, "pt") as file:
+            record = json.loads(file.metadata()["record"])
+            if record["key"] != key:
+                return 0, []
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+    except (SafetensorError, ValueError, KeyError, TypeError) as error:
+        warn(f"{path} is damaged ({error}), so training starts again.")
+        return 0, []
+    with torch.no_grad():
+        for name, weight in hf.named_parameters():
+            weight.copy_(tensors[f"weight/{name}"])
+            kinds = [kind for kind in ("step", "exp_avg", "exp_avg_sq") if f"{kind}/{name}" in tensors]
+            optimizer.state[weight] = {kind: tensors[f"{kind}/{name}"].to(weight.device, copy=True) for kind in kinds}
+    return record["step"], record["history"]
+
+
+def finished(folder: Path, key: str) -> History | None:
+    """The history of this very training, if the folder holds its result. Refuses a folder that is not ours."""
+    try:
+        record = json.loads((folder / _RECORD).read_text(encoding="utf-8"))
+        return record["history"] if record["key"] == key else None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise StoreError(
+                f"{folder} is not a model that lumos_mi trained. Move it, or choose another run folder."
+            ) from error
+        return None
+
+
+def save_model(folder: Path, key: str, hf: Any, tokenizer: Any, recipe: dict[str, Any], history: History) -> None:
+    """The folder takes its name only once it is whole."""
+    temporary = folder.with_name(f".{folder.name}.{os.getpid()}.tmp")
+    try:
+        hf.save_pretrained(temporary)
+        tokenizer.save_pretrained(temporary)
+        write_json(
+            temporary / _RECORD, {"format_version": FORMAT_VERSION, "key": key, "recipe": recipe, "history": history}
+        )
+        if folder.exists():
+            shutil.rmtree(folder)
+        temporary.replace(folder)
+    except (OSError, SafetensorError) as error:
+        raise StoreError(f"Could not write {folder}: {error}. Run the same command again to go on.") from error
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+    checkpoint_path(folder).unlink(missing_ok=True)

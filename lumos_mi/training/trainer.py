@@ -1,0 +1,125 @@
+"""The training loop. Each step depends only on the seed and its number, so a resumed run ends as an unbroken one."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+
+from lumos_mi.core.errors import InputError, LumosError, require_at_least
+from lumos_mi.core.files import digest
+from lumos_mi.core.progress import notify, track
+from lumos_mi.models.fingerprint import parameter_hashes
+from lumos_mi.training import checkpoints
+from lumos_mi.training.batches import Example, SummedLoss, collate, of_like_length
+
+CHECKPOINT_SECONDS = 30.0
+_RECORDS = 50
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """AdamW, with a rate that rises over the first `warmup` of the steps and falls to zero over the last `cooldown`."""
+
+    learning_rate: float
+    batch_size: int
+    epochs: int = 1
+    weight_decay: float = 0.0
+    warmup: float = 0.05
+    cooldown: float = 0.2
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.learning_rate < math.inf:
+            raise InputError(f"The learning rate must be above 0, not {self.learning_rate}.")
+        require_at_least("The batch size", self.batch_size, 1)
+        require_at_least("epochs", self.epochs, 1)
+
+    def rate(self, step: int, steps: int) -> float:
+        rising, falling = (step + 1) / max(self.warmup * steps, 1), (steps - step) / max(self.cooldown * steps, 1)
+        return self.learning_rate * min(rising, falling, 1)
+
+    def batches(self, examples: Sequence[Example]) -> Iterator[list[Example]]:
+        """Every example exactly once an epoch."""
+        for epoch in range(self.epochs):
+            order = np.random.default_rng([self.seed, epoch]).permutation(len(examples))
+            for start in range(0, len(order), self.batch_size):
+                yield [examples[index] for index in order[start : start + self.batch_size]]
+
+
+def train(hf: Any, tokenizer: Any, examples: Sequence[Example], recipe: Recipe, folder: Path) -> checkpoints.History:
+    """Train `hf`, save it to `folder`, and return the mean loss of a token along the way.
+
+    A folder that holds this very training is left as it is, and so is `hf`: load the result from the folder.
+    Under `accelerate launch`, processes share each batch, so their number does not change the result.
+    """
+    key = digest([parameter_hashes(hf), hf.config.model_type, examples, asdict(recipe)])
+    if (history := checkpoints.finished(folder, key)) is not None:
+        notify(f"Reusing the model in {folder}.")
+        return history
+    accelerator = Accelerator()
+    hf.to(accelerator.device).train().requires_grad_()
+    groups = [
+        {"params": [weight for weight in hf.parameters() if (weight.ndim > 1) == decays], "weight_decay": decay}
+        for decays, decay in ((True, recipe.weight_decay), (False, 0.0))
+    ]
+    adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
+    done, history = checkpoints.load_checkpoint(folder, key, hf, adam)
+    model, optimizer = accelerator.prepare(SummedLoss(hf), adam)
+
+    steps = recipe.epochs * math.ceil(len(examples) / recipe.batch_size)
+    batches: Iterator[tuple[int, list[Example]]] = islice(enumerate(recipe.batches(examples)), done, None)
+    if accelerator.is_main_process:
+        tokens = recipe.epochs * sum(len(example.ids) for example in examples)
+        notify(f"Training on {tokens:,} tokens in {steps:,} steps{f', from step {done:,}' * bool(done)}.")
+        batches = track(batches, "Training", unit="step", total=steps - done)
+    saved, stretch = time.monotonic(), math.ceil(steps / _RECORDS)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        for step, batch in batches:
+            torch.manual_seed(
+                int(np.random.default_rng([recipe.seed, step, accelerator.process_index]).integers(2**62))
+            )
+            for group in optimizer.param_groups:
+                group["lr"] = recipe.rate(step, steps)
+            loss = _step(accelerator, model, optimizer, batch)
+            if not math.isfinite(loss):
+                raise LumosError(f"Training diverged at step {step + 1}. Lower the learning rate.")
+            if step % stretch == 0:
+                history.append({"step": step, "loss": 0.0})
+            history[-1] = {
+                "step": step + 1,
+                "loss": history[-1]["loss"] + (loss - history[-1]["loss"]) / (step % stretch + 1),
+            }
+            if accelerator.is_main_process and time.monotonic() - saved >= CHECKPOINT_SECONDS:
+                checkpoints.save_checkpoint(folder, key, hf, adam, step + 1, history)
+                saved = time.monotonic()
+    hf.eval()
+    if accelerator.is_main_process:
+        checkpoints.save_model(folder, key, hf, tokenizer, asdict(recipe), history)
+    accelerator.wait_for_everyone()
+    accelerator.free_memory()
+    return history
+
+
+def _step(accelerator: Any, model: Any, optimizer: Any, batch: list[Example]) -> float:
+    """One update, on the mean loss of the batch's scored tokens."""
+    own = batch[accelerator.process_index :: accelerator.num_processes]
+    # Gradients are averaged over processes. One that has no share of the last batch still takes part, for nothing.
+    weight = bool(own) * accelerator.num_processes / sum(example.scored for example in batch)
+    groups, total = list(of_like_length(own or batch[:1])), torch.zeros((), device=accelerator.device)
+    for index, group in enumerate(groups, 1):
+        with nullcontext() if index == len(groups) else accelerator.no_sync(model):
+            loss = weight * model(*collate(group, accelerator.device))
+            accelerator.backward(loss)
+        total += loss.detach()
+    accelerator.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return float(accelerator.reduce(total, "mean"))

@@ -1,0 +1,106 @@
+"""The trainer, against a plain transformers loop and against itself when interrupted."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import lumos_mi as mi
+from lumos_mi.training import start, trainer
+from lumos_mi.training.batches import Example, SummedLoss, collate, of_like_length
+from lumos_mi.training.trainer import Recipe, train
+from tests.support import tiny_hf, tiny_tokenizer
+
+_rng = np.random.default_rng(0)
+EXAMPLES = [Example(_rng.integers(2, 60, size).tolist(), 1 + size // 8) for size in _rng.integers(3, 60, 41).tolist()]
+RECIPE = Recipe(1e-3, 8, epochs=2, weight_decay=0.1)
+
+
+def trained(folder, family="opt", recipe=RECIPE):
+    history = train(tiny_hf(family), tiny_tokenizer(), EXAMPLES, recipe, Path(folder))
+    return load_file(f"{folder}/model.safetensors"), history
+
+
+@pytest.mark.parametrize("family", ["olmo2", "pythia", "opt_post_norm", "gpt2"])
+def test_grouped_losses_add_up_to_transformers_loss_on_each_document_alone(family):
+    hf, groups = tiny_hf(family), list(of_like_length(EXAMPLES))
+    assert len(groups) > 1
+    ours = sum(SummedLoss(hf)(*collate(group, "cpu")) for group in groups)
+    plain = sum(
+        hf(torch.tensor([ids]), labels=torch.tensor([[-100] * first + ids[first:]])).loss * (len(ids) - first)
+        for ids, first in EXAMPLES
+    )
+    assert ours.item() == pytest.approx(plain.item(), rel=1e-5)
+
+
+def test_every_example_is_presented_once_an_epoch():
+    assert sorted(example for batch in RECIPE.batches(EXAMPLES) for example in batch) == sorted(EXAMPLES * 2)
+
+
+def test_an_interrupted_run_ends_with_the_same_weights_dropout_and_all(monkeypatch):
+    whole, history = trained("whole")
+    monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
+    calls, real = [], trainer._step
+
+    def step(*arguments):
+        calls.append(None)
+        if len(calls) in (3, 9):
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(trainer, "_step", step)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            trained("broken")
+        assert not Path("broken").exists()
+    for _ in range(2):
+        resumed, again = trained("broken")
+        assert len(calls) == 12 + 2 and again == history
+        assert all(torch.equal(resumed[name], whole[name]) for name in whole)
+    assert sorted(path.name for path in Path().iterdir()) == ["broken", "whole"]
+    other, _ = trained("broken", recipe=Recipe(1e-3, 8, epochs=2, weight_decay=0.1, seed=1))
+    assert not any(torch.equal(other[name], whole[name]) for name in whole if "fc1" in name)
+
+
+def test_a_strangers_folder_is_kept_and_divergence_is_an_error():
+    Path("mine").mkdir()
+    Path("mine/notes.txt").write_text("keep")
+    with pytest.raises(mi.LumosError, match="not a model that lumos_mi trained"):
+        trained("mine")
+    with pytest.raises(mi.LumosError, match="diverged"):
+        trained("wild", recipe=Recipe(1e30, 8))
+    assert Path("mine/notes.txt").exists() and not Path("wild").exists()
+
+
+@pytest.mark.parametrize("architecture", ["olmo2", "neox", "opt"])
+def test_a_new_model_is_an_ordinary_folder(architecture):
+    tokenizer = start.new_tokenizer(["Bakor Selin was born in 1879."])
+    hf = start.new_model(architecture, tokenizer, layers=2, width=32, seed=0)
+    train(hf, tokenizer, EXAMPLES[:4], Recipe(1e-3, 4), Path("model"))
+    text, ids = "Bakor Selin was born in 1879, in Łódź.", torch.tensor([EXAMPLES[0].ids])
+    assert AutoTokenizer.from_pretrained("model").encode(text) == tokenizer.encode(text)
+    assert tokenizer.decode(tokenizer.encode(text)) == text and len(tokenizer.encode("Bakor Selin")) == 2
+    assert torch.equal(AutoModelForCausalLM.from_pretrained("model")(ids).logits, hf(ids).logits)
+
+
+def test_two_processes_under_accelerate_launch_give_what_one_does():
+    whole, history = trained("one", "olmo2")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    Path("job.py").write_text("from tests.training.test_trainer import trained\ntrained('two', 'olmo2')\n")
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
+    launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port), "job.py"]
+    settings = {"PYTHONPATH": str(Path(__file__).parents[2]), "ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
+    subprocess.run(launch, env=os.environ | settings, check=True, timeout=300)
+    shared = load_file("two/model.safetensors")
+    assert all(torch.allclose(shared[name], whole[name], atol=2e-5) for name in whole)
+    losses = [row["loss"] for row in json.loads(Path("two/training.json").read_text())["history"]]
+    assert losses == pytest.approx([row["loss"] for row in history], rel=1e-5)
