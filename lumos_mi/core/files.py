@@ -48,6 +48,8 @@ def write_text(path: Path, text: str) -> None:
 
 def plain(value: Any) -> Any:
     """The value in JSON's own types. Frames become lists of rows, and missing numbers null."""
+    if value is None or type(value) in (str, int, bool):
+        return value
     if isinstance(value, pd.DataFrame):
         value = value.to_dict("records")
     if isinstance(value, np.generic | np.ndarray):

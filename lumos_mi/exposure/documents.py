@@ -28,7 +28,15 @@ TEXT_UNITS = ("line", "paragraph", "file")
 _BUFFER = 1 << 18
 # A zstd file may open with a skippable frame, as those of pzstd do.
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
-_DAMAGE = (EOFError, zlib.error, isal_zlib.error, lzma.LZMAError, zstd.ZstdError, igzip.BadGzipFile, UnicodeError)
+_DAMAGE: tuple[type[Exception], ...] = (
+    EOFError,
+    zlib.error,
+    isal_zlib.error,
+    lzma.LZMAError,
+    zstd.ZstdError,
+    igzip.BadGzipFile,
+    UnicodeError,
+)
 
 Document = tuple[int, str]
 
@@ -156,7 +164,8 @@ def _json_lines(lines: Iterator[bytes], damage: Damage, key: str) -> Iterator[Do
 
 
 def _plain(lines: Iterator[bytes], damage: Damage, unit: str) -> Iterator[Document]:
-    first, held = 0, []
+    first = 0
+    held: list[str] = []
     for number, line in enumerate(lines, 1):
         try:
             text = line.decode()

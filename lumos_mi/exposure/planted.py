@@ -74,7 +74,8 @@ def plan_planting(doses: Sequence[int], per_dose: int, seed: int) -> Planting:
     names = invent_names(total, math.ceil(total / _SHARING), rng)
     people = iter(names)
 
-    facts, documents = [], []
+    facts: list[Fact] = []
+    documents: list[str] = []
     for stratum, dose in strata:
         for index in range(per_dose):
             subject, city = next(people), cities[index % len(cities)]

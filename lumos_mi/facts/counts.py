@@ -122,7 +122,7 @@ def _match(
 ) -> list[tuple[float | None, Record | None]]:
     shared_id = next((key for key in _IDS if key in keys and all(key in fact.extra for fact in facts)), None)
     fields = ("relation",) if shared_id else ("relation", "subject", "object")
-    on = {field: key for field in fields if (key := column(keys, field))}
+    on = {field: own for field in fields if (own := column(keys, field))}
     if shared_id:
         on[shared_id] = shared_id
     elif "subject" not in on:

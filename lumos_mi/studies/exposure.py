@@ -220,5 +220,6 @@ def _finish(
 ) -> Run:
     facts = replace(facts, source=replace(facts.source, standing=weakest(standings)))
     tables = {"exposure": exposure_table(facts, standings, columns), "strata": strata_table(facts), **more}
-    findings = tuple(exposure_findings(tables, describe_facts(facts)))
+    about = {"exposure": asdict(facts.source), "strata_within": facts.strata_within, "bins": facts.bins}
+    findings = tuple(exposure_findings(tables, about))
     return save_run(Run("exposure", tables, findings, (*notes, *flag_notes(tables["exposure"])), settings, folder))

@@ -1,16 +1,15 @@
-"""Training documents as token ids, and the loss of a batch of them. Each is a row, so none attends to another."""
+"""Training documents as token ids, in batches. Each is a row, so none attends to another."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 # A further forward pass costs about as much as this many tokens of padding.
 _PADDING_PER_PASS = 192
-_IGNORED = -100
+IGNORED = -100
 
 
 class Example(NamedTuple):
@@ -39,18 +38,5 @@ def collate(group: Sequence[Example], device: torch.device) -> tuple[Int[Tensor,
     """Inputs and their targets. Padding is on the right, where a causal model needs no mask for it."""
     width = max(len(example.ids) for example in group) - 1
     inputs = [[*ids[:-1], *[0] * (width + 1 - len(ids))] for ids, _ in group]
-    targets = [[*[_IGNORED] * (first - 1), *ids[first:], *[_IGNORED] * (width + 1 - len(ids))] for ids, first in group]
+    targets = [[*[IGNORED] * (first - 1), *ids[first:], *[IGNORED] * (width + 1 - len(ids))] for ids, first in group]
     return torch.tensor(inputs, device=device), torch.tensor(targets, device=device)
-
-
-class SummedLoss(torch.nn.Module):
-    """Unembeds only the positions that are scored, since a small model spends most of its time there."""
-
-    def __init__(self, hf: Any) -> None:
-        super().__init__()
-        self.hf = hf
-
-    def forward(self, inputs: Int[Tensor, "row pos"], targets: Int[Tensor, "row pos"]) -> Float[Tensor, ""]:
-        states = self.hf.base_model(input_ids=inputs, use_cache=False).last_hidden_state
-        scored = targets != _IGNORED
-        return cross_entropy(self.hf.get_output_embeddings()(states[scored]).float(), targets[scored], reduction="sum")

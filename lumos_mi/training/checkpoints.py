@@ -24,7 +24,7 @@ def checkpoint_path(folder: Path) -> Path:
 
 
 def save_checkpoint(folder: Path, key: str, hf: Any, optimizer: Any, step: int, history: History) -> None:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, weight in hf.named_parameters():
         own = {"weight": weight, **optimizer.state.get(weight, {})}
         tensors |= {f"{kind}/{name}": tensor.detach().cpu().contiguous() for kind, tensor in own.items()}

@@ -18,7 +18,8 @@ from lumos_mi.core.files import digest
 from lumos_mi.core.progress import notify, track
 from lumos_mi.models.fingerprint import parameter_hashes
 from lumos_mi.training import checkpoints
-from lumos_mi.training.batches import Example, SummedLoss, collate, of_like_length
+from lumos_mi.training.batches import Example, collate, of_like_length
+from lumos_mi.training.loss import SummedLoss
 
 CHECKPOINT_SECONDS = 30.0
 _RECORDS = 50

@@ -96,16 +96,18 @@ def results(run):
 
 def test_counts_operators_aliases_and_names_that_overlap(ask):
     facts = [
-        *facts_of([("Lima", "Peru"), ("Rock AND Roll OR Not", "Memphis"), ("Kuwait City", "Kuwait"), ("Lima", "Oslo")]),
+        *facts_of(
+            [("Lima", "Peru"), ("Rock AND Roll OR Not", "Memphis"), ("Kuwait City", "Kuwait"), ("Memphis", "Oslo")]
+        ),
         mi.Fact("Atlantis", "in", "Peru"),
         mi.Fact("Oslo", "in", "Norway", aliases=("Norge",)),
         mi.Fact("New York City", "in", "America", subject_aliases=("New York",)),
     ]
-    with pytest.warns(mi.LumosWarning):
+    with pytest.warns(mi.LumosWarning, match="1 of 7 facts have no count"):
         run = ask(facts, out="out")
         joined = mi.load_facts(facts, counts="out")
     assert results(run) == [[1, "exact"], [1, "exact"], [-1, "unknown"], *[[0, "exact"]] * 2, *[[1, "exact"]] * 2]
-    assert run.to_frame()["subject_mentions"].tolist() == [3, 1, 1, 3, 0, 1, 1]
+    assert run.to_frame()["subject_mentions"].tolist() == [3, 1, 1, 2, 0, 1, 1]
     assert not any(op in request.get("query", "") for request in Service.requests for op in (" AND ", " OR "))
     assert "unseen" not in {fact.stratum for fact in joined} and joined[2].stratum == "unknown"
     assert (joined.source.corpus, joined.source.standing) == (f"infini-gram's {PILE}", "exact")
@@ -150,7 +152,7 @@ def test_a_wrong_index_fails_at_once_and_the_closest_is_a_proxy(ask):
     with pytest.raises(mi.LumosError, match=r"index v4_typo .HTTP 400"):
         ask([("Lima", "Peru")], index="v4_typo")
     assert len(Service.requests) == 1
-    run = ask([("Lima", "Peru"), ("Lima", "Oslo")], model="olmo2-7b")
+    run = ask([("Lima", "Peru"), ("Memphis", "Oslo")], model="olmo2-7b")
     assert results(run) == [[1, "proxy"], [0, "proxy"]] and "only the closest" in run.findings[-1]
 
 

@@ -49,7 +49,7 @@ def test_a_small_planting_from_end_to_end():
     assert (facts.source.standing, facts.bins) == ("exact", "dose")
     scanned = mi.count_exposure(facts, "out/corpus.jsonl").to_frame()
     assert scanned["joint_docs"].tolist() == [0] * 80 + [48] * 40
-    with pytest.raises(mi.LumosError, match="different run .planting doses"):
+    with pytest.raises(mi.LumosError, match=r"different run \(planting doses"):
         mi.plant("olmo2", "out", **settings | {"doses": [0, 4]})
 
 

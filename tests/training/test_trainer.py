@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lumos_mi as mi
 from lumos_mi.training import start, trainer
-from lumos_mi.training.batches import Example, SummedLoss, collate, of_like_length
+from lumos_mi.training.batches import Example, collate, of_like_length
+from lumos_mi.training.loss import SummedLoss
 from lumos_mi.training.trainer import Recipe, train
 from tests.support import tiny_hf, tiny_tokenizer
 
@@ -39,6 +40,8 @@ def test_grouped_losses_add_up_to_transformers_loss_on_each_document_alone(famil
         for ids, first in EXAMPLES
     )
     assert ours.item() == pytest.approx(plain.item(), rel=1e-5)
+    found, expected = (torch.autograd.grad(loss / 7, list(hf.parameters())) for loss in (ours, plain))
+    assert all(torch.allclose(a, b, rtol=1e-3, atol=1e-3) for a, b in zip(found, expected, strict=True))
 
 
 def test_every_example_is_presented_once_an_epoch():
