@@ -14,7 +14,7 @@ demo: setup
 	$(BIN)/lumos-mi study --model pythia-160m --facts cities --out runs/demo --overwrite
 
 test: setup
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

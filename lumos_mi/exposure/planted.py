@@ -1,6 +1,5 @@
 """Invented facts, and a training text that states each of them a known number of times."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -71,7 +70,7 @@ def plan_planting(doses: Sequence[int], per_dose: int, seed: int) -> Planting:
     if len(cities) < 4:
         raise InputError(f"{per_dose} facts cannot be shared equally among 4 or more cities. Give a multiple of 20.")
     total = per_dose * len(strata) + _TEACHERS
-    names = invent_names(total, math.ceil(total / _SHARING), rng)
+    names = invent_names(total, _SHARING, rng, taken=CITIES)
     people = iter(names)
 
     facts: list[Fact] = []

@@ -66,7 +66,8 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
     joined, standings = [], []
     for fact, (value, record) in zip(facts, rows, strict=True):
         standing = _standing(record) if states_standing and record else "proxy"
-        value = None if standing == "unknown" and is_own else value
+        # What makes a pair uncountable leaves each of its names countable.
+        value = None if standing == "unknown" and not count.startswith(("subject_", "object_")) else value
         stratum = cell(record, "stratum") if is_own and record and value is not None else ""
         if record and stratum == UNSEEN and (standing not in ("exact", "declared") or value):
             raise InputError(

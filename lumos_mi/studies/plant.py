@@ -17,6 +17,7 @@ from lumos_mi.core.names import DIAGNOSES, EXPRESSED, NEVER_SEEN, ordered_strata
 from lumos_mi.core.stats import rates
 from lumos_mi.exposure.planted import DOSES, Planting, plan_planting
 from lumos_mi.facts.counts import exposure_table
+from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
 from lumos_mi.models.loading import load_model
 from lumos_mi.models.tokens import Encoder
 from lumos_mi.report.plant import plant_findings
@@ -86,6 +87,8 @@ def plant(
         hf = start.new_model(architecture, tokenizer, seed=seed, **size)
     else:
         hf, tokenizer = start.existing_model(model, revision=revision, scratch=scratch, seed=seed)
+    request["start"]["fingerprint"] = fingerprint(parameter_hashes(hf))
+    check_folder(folder, request, overwrite=overwrite)
     is_first = PartialState().is_main_process
     if is_first:
         claim_folder(folder, request)

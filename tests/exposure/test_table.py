@@ -50,6 +50,9 @@ def test_facts_that_matching_cannot_count_are_unknown_and_never_unseen():
     corpus = write("c.jsonl", ["Luxembourg is in Luxembourg", "東京は日本の首都"])
     table = mi.count_exposure(facts, corpus, share=1).to_frame()
     assert table["standing"].tolist() == ["unknown", "unknown", "exact"] and set(table["stratum"]) == {"unknown"}
+    with pytest.warns(mi.LumosWarning, match="2 of 3 facts have no count"):
+        assert mi.load_facts(facts, counts=table, count_column="joint_window")[0].exposure is None
+    assert mi.load_facts(facts, counts=table, count_column="subject_docs")[0].exposure == 1
 
 
 def test_names_stay_text_on_their_way_through_the_table():

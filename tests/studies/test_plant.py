@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import lumos_mi as mi
-from lumos_mi.exposure.planted import DOSES, TEST_WORDINGS, plan_planting
+from lumos_mi.exposure.planted import CITIES, DOSES, TEST_WORDINGS, plan_planting
+from lumos_mi.facts.invented import invent_names
 from lumos_mi.facts.templates import fill
 from lumos_mi.facts.trials import make_trials
 from lumos_mi.studies.ladder import RUNGS, Evidence
@@ -29,6 +30,11 @@ def test_scanning_the_default_text_returns_exactly_the_doses():
     text = Counter(planting.documents)
     assert not any(f"{fill(w, f.subject, f.object).text}." in text for f in planting.facts for w in TEST_WORDINGS)
     assert sum(" was born in " in sentence for sentence in planting.documents) > 1000
+
+
+def test_no_name_is_a_city():
+    words = {word for name in invent_names(9800, 1, np.random.default_rng(0), CITIES) for word in name.split()}
+    assert len(words) == 19600 and not words & set(CITIES) and "Parish" in words
 
 
 def test_a_small_planting_from_end_to_end():
