@@ -68,7 +68,11 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(plain(value), sort_keys=True).encode())
+    try:
+        text = json.dumps(value, sort_keys=True, allow_nan=False)
+    except (TypeError, ValueError):
+        text = json.dumps(plain(value), sort_keys=True)
+    return xxhash.xxh3_128_hexdigest(text.encode())
 
 
 def slug(text: str) -> str:

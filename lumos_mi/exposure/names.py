@@ -32,8 +32,9 @@ def spellings(names: Iterable[str], *, ignore_case: bool = False) -> tuple[str, 
     for name in names:
         text = unicodedata.normalize("NFC", name.strip())
         text = lower(text) if ignore_case else text
-        found |= {text, text.replace("'", "\u2019"), text.replace("\u2019", "'")}
-    return tuple(sorted(found - {""}))
+        found.update((text, text.replace("'", "\u2019"), text.replace("\u2019", "'")))
+    found.discard("")
+    return tuple(sorted(found))
 
 
 def names_of(fact: Fact, *, ignore_case: bool = False) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -41,16 +42,17 @@ def names_of(fact: Fact, *, ignore_case: bool = False) -> tuple[tuple[str, ...],
     return spellings(subject, ignore_case=ignore_case), spellings(target, ignore_case=ignore_case)
 
 
-def doubts(fact: Fact, *, ignore_case: bool = False) -> tuple[list[str], bool]:
-    """The fact's flags, and whether they leave no way to count its co-occurrences."""
-    subjects, objects = names_of(fact, ignore_case=ignore_case)
-    flags = {
-        SHORT: any(len(name) < _SHORTEST for name in (*subjects, *objects)),
-        SHARED: bool(set(subjects) & set(objects)),
-        UNSPACED: any(map(_UNSPACED.search, (*subjects, *objects))),
-    }
-    hopeless = set(objects) <= set(subjects) or any(all(map(_UNSPACED.search, own)) for own in (subjects, objects))
-    return [flag for flag, applies in flags.items() if applies], hopeless
+def doubts(subjects: tuple[str, ...], objects: tuple[str, ...]) -> tuple[list[str], bool]:
+    """A fact's flags, given its names, and whether they leave no way to count its co-occurrences."""
+    shared = set(subjects).intersection(objects)
+    unspaced = _UNSPACED.search("".join(subjects + objects))
+    flags = (
+        [SHORT] * (min(map(len, subjects + objects)) < _SHORTEST)
+        + [SHARED] * bool(shared)
+        + [UNSPACED] * bool(unspaced)
+    )
+    only_unspaced = unspaced is not None and any(all(map(_UNSPACED.search, own)) for own in (subjects, objects))
+    return flags, len(shared) == len(objects) or only_unspaced
 
 
 @dataclass(frozen=True)

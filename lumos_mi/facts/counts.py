@@ -14,7 +14,7 @@ from lumos_mi.core.files import PathLike, plain, unescaped
 from lumos_mi.core.names import UNKNOWN, UNSEEN
 from lumos_mi.facts.columns import cell, column, read_counts
 from lumos_mi.facts.fact import ExposureSource, Fact, Standing
-from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.factset import FactSet, columns_of
 from lumos_mi.facts.records import Record, read_records, record_of
 
 _IDS = ("sub_id", "subj_id", "subject_id")
@@ -35,7 +35,7 @@ def weakest(standings: Sequence[str]) -> Standing:
 
 def exposure_table(facts: FactSet, standings: Sequence[str], columns: dict[str, Any]) -> pd.DataFrame:
     """The table that every source of exposure writes, and `join_counts` reads. `columns` are the source's own."""
-    frame = facts.to_frame()
+    frame = columns_of(facts, "subject", "relation", "object", "exposure", "stratum")
     table = frame[["subject", "relation", "object"]].assign(
         count=frame["exposure"], standing=list(standings), stratum=frame["stratum"], **columns
     )

@@ -37,6 +37,13 @@ class Fact:
         return f"{name}, {self.place}" if self.place else name
 
 
+def changed(fact: Fact, **values: object) -> Fact:
+    """As `dataclasses.replace`, which takes seconds for a large set."""
+    copy = object.__new__(Fact)
+    vars(copy).update(vars(fact), **values)
+    return copy
+
+
 @dataclass(frozen=True)
 class ExposureSource:
     """What a set's exposure counts count, and how far they can be trusted.

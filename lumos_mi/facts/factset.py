@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -94,6 +95,12 @@ class FactSet:
 
     def _take(self, indices: Iterable[int]) -> "FactSet":
         return replace(self, facts=tuple(self.facts[index] for index in indices))
+
+
+def columns_of(facts: Iterable[Fact], *names: str) -> pd.DataFrame:
+    """Two or more of `to_frame`'s own columns, which is far quicker than all of them."""
+    frame = pd.DataFrame(list(map(attrgetter(*names), facts)), columns=list(names))
+    return frame.astype({"exposure": float}) if "exposure" in names else frame
 
 
 def to_plain(facts: FactSet) -> dict[str, Any]:

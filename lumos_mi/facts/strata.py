@@ -1,7 +1,6 @@
 """Cutting facts into strata by their exposure: quantiles, thirds of the total mass, or fixed bins."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 from numbers import Integral
 from typing import TypeAlias
@@ -12,8 +11,8 @@ from jaxtyping import Float
 
 from lumos_mi.core.errors import InputError, require_choice
 from lumos_mi.core.names import UNKNOWN, UNSEEN, ordered_strata
-from lumos_mi.facts.fact import Fact
-from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.fact import Fact, changed
+from lumos_mi.facts.factset import FactSet, columns_of
 
 SCOPES = ("relation", "object", "global")
 Bins: TypeAlias = str | int | Sequence[float]
@@ -67,12 +66,12 @@ def cut_strata(facts: Sequence[Fact], within: str, bins: str = "thirds") -> list
     counted = frame[frame["count"].notna() & ~unseen]
     for _, scope in counted.groupby(["relation", "object"] if within == "object" else within)["count"]:
         strata[scope.index] = _cut(scope.to_numpy(), bins)
-    return [replace(fact, stratum=str(stratum)) for fact, stratum in zip(facts, strata, strict=True)]
+    return [changed(fact, stratum=str(stratum)) for fact, stratum in zip(facts, strata, strict=True)]
 
 
 def strata_table(facts: FactSet) -> pd.DataFrame:
     """What each stratum is made of, since rarity is easily confounded with relation."""
-    frame = facts.to_frame()
+    frame = columns_of(facts, "stratum", "relation", "exposure")
     table = frame.groupby(["stratum", "relation"])["exposure"].agg(
         n="size", lowest="min", median="median", highest="max"
     )

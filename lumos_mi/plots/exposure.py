@@ -38,14 +38,16 @@ def plot_counts(table: pd.DataFrame) -> Figure:
 def plot_doses(ladder: pd.DataFrame, onsets: pd.DataFrame, layers: int) -> Figure:
     """Each rung of one ladder by dose, and the onset layer by dose at each position."""
     doses = [name for name in ordered_strata(ladder["stratum"]) if name != ALL]
-    figure = new_figure(8.4, 3.2)
+    figure = new_figure(8.4, 3.5)
     left, right = figure.subplots(1, 2)
     places = np.arange(len(doses))
     for rung, tint in _RUNGS.items():
         own = ladder[ladder["rung"] == rung].set_index("stratum").reindex(doses)
         left.fill_between(places, own["low"], own["high"], color=tint, alpha=0.15, linewidth=0)
         left.plot(places, own["value"], "o-", color=tint, markersize=3, label=rung)
-    left.axhline(ladder.loc[ladder["rung"] == "chance", "value"].iloc[0], color="0.1", linestyle=":", label="chance")
+    left.axhline(
+        ladder.loc[ladder["rung"] == "chance", "value"].iloc[0], color="0.1", linestyle=":", label="chance, 4 options"
+    )
     left.set_ylim(0, 1.02)
     left.set_ylabel("share right", fontsize=9)
     for shift, (position, rows) in enumerate(onsets.groupby("position", sort=False)):
@@ -59,6 +61,6 @@ def plot_doses(ladder: pd.DataFrame, onsets: pd.DataFrame, layers: int) -> Figur
     for axes in (left, right):
         axes.set_xticks(places, [name.replace("_", "\n") for name in doses])
         axes.set_xlabel("dose", fontsize=9)
-        axes.legend(fontsize=8, frameon=False)
+        axes.legend(fontsize=8, frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
         tidy(axes)
     return figure

@@ -1,5 +1,6 @@
 """Measuring exposure in a corpus or with infini-gram. Both write the table that `load_facts(counts=)` reads."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -18,13 +19,13 @@ from lumos_mi.core.progress import notify, size_text, track
 from lumos_mi.exposure import client, infinigram
 from lumos_mi.exposure.documents import TEXT_UNITS
 from lumos_mi.exposure.indexes import choose_index
-from lumos_mi.exposure.names import SHARED, UNSPACED, Targets, doubts
+from lumos_mi.exposure.names import SHARED, UNSPACED, Targets, doubts, names_of
 from lumos_mi.exposure.scan import Rules, scan
 from lumos_mi.exposure.shards import find_shards, patterns_of, public
 from lumos_mi.exposure.tally import COLUMNS
 from lumos_mi.facts.counts import exposure_table, weakest
-from lumos_mi.facts.fact import ExposureSource
-from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.fact import ExposureSource, changed
+from lumos_mi.facts.factset import FactSet, columns_of
 from lumos_mi.facts.load import FactSource, as_facts
 from lumos_mi.facts.strata import Bins, cut_strata, parse_bins, scope_for, strata_table
 from lumos_mi.report.exposure import exposure_findings, flag_notes
@@ -95,7 +96,10 @@ def count_exposure(
         warn(f"The counts are incomplete, and may be too low. {some(damaged, 3)}.")
 
     columns: dict[str, Any] = dict(zip(COLUMNS, found.counts.T, strict=True))
-    flags, uncountable = map(list, zip(*(doubts(fact, ignore_case=ignore_case) for fact in facts), strict=True))
+    pairs = zip(targets.subjects, targets.objects, strict=True)
+    flags, uncountable = map(
+        list, zip(*(doubts(targets.entities[a], targets.entities[b]) for a, b in pairs), strict=True)
+    )
     scale = 1 / (sample * (share or 1))
     standing = "estimated" if scale > 1 or (share and damaged) else "exact" if share else "proxy"
     joint = np.where(uncountable, np.nan, columns["joint_docs"])
@@ -112,7 +116,7 @@ def count_exposure(
     )
     counted = _counted(facts, joint * scale, (joint == 0) & ~may_miss & (standing == "exact"), source, **cut)
     standings = np.where(uncountable, "unknown", standing).tolist()
-    evidence = facts.to_frame()[["subject", "relation", "object"]].iloc[found.passages["fact"]].reset_index(drop=True)
+    evidence = columns_of([facts[index] for index in found.passages["fact"]], "subject", "relation", "object")
     tables = {"passages": evidence.join(found.passages.drop(columns="fact")), "shards": found.shards}
     notes = [f"Damaged: {problem}." for problem in damaged[:20]]
     if skipped:
@@ -176,7 +180,7 @@ def query_infinigram(
     source = ExposureSource(f"infini-gram's {index}", unit, model=model or "", caveat=caveat.strip())
     counted = _counted(facts, joint, np.zeros(len(facts), dtype=bool), source, **cut)
     columns = dict(answers.astype(dict.fromkeys(mentions, "Int64")).items())
-    columns |= {"flags": ["; ".join(doubts(fact)[0]) for fact in facts], "complete": ~failed}
+    columns |= {"flags": ["; ".join(doubts(*names_of(fact))[0]) for fact in facts], "complete": ~failed}
     notes = [f"{count} facts: {note}." for note, count in Counter(filter(None, answers["note"])).most_common(10)]
     return _finish(counted, standings.tolist(), columns, {}, notes, run_settings(request, started), folder)
 
@@ -202,8 +206,8 @@ def _counted(
     facts: FactSet, counts: np.ndarray, unseen: np.ndarray, source: ExposureSource, bins: str, strata_within: str
 ) -> FactSet:
     given = [
-        replace(fact, exposure=None if np.isnan(count) else float(count), stratum=UNSEEN if is_unseen else UNKNOWN)
-        for fact, count, is_unseen in zip(facts, counts, unseen, strict=True)
+        changed(fact, exposure=None if math.isnan(count) else count, stratum=UNSEEN if is_unseen else UNKNOWN)
+        for fact, count, is_unseen in zip(facts, counts.tolist(), unseen, strict=True)
     ]
     cut = tuple(cut_strata(given, strata_within, bins))
     return replace(facts, facts=cut, source=source, bins=bins, strata_within=strata_within)
