@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from lumos_mi.probes.stores import probe
     from lumos_mi.store.capture import capture
     from lumos_mi.store.reader import open_store
+    from lumos_mi.studies.diary import diary
     from lumos_mi.studies.explain import explain
     from lumos_mi.studies.exposure import count_exposure, query_infinigram
     from lumos_mi.studies.plant import plant
@@ -36,6 +37,7 @@ _HOMES = {
     "LumosWarning": "core.errors",
     "capture": "store.capture",
     "count_exposure": "studies.exposure",
+    "diary": "studies.diary",
     "explain": "studies.explain",
     "knockout": "patching.knockout",
     "load_facts": "facts.load",
@@ -58,6 +60,7 @@ __all__ = [
     "LumosWarning",
     "capture",
     "count_exposure",
+    "diary",
     "explain",
     "knockout",
     "load_facts",

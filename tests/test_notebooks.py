@@ -8,6 +8,7 @@ import pytest
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 SMALL = {"LIMIT": 96, "PAIRS": 3, "CONTROLS": 1}
 SMALL["PLANTING"] = {"facts_per_dose": 40, "doses": [2, 8], "layers": 2, "width": 32, "batch_size": 128, "pairs": 0}
+SMALL["DIARIES"] = {"diarists": 60, "max_entries": 2, "layers": 2, "width": 32, "epochs": 2, "setups": "standard"}
 
 
 @pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
@@ -16,7 +17,7 @@ def test_notebook_runs(path):
     settings, *cells = ("".join(c["source"]) for c in json.loads(path.read_text())["cells"] if c["cell_type"] == "code")
     names = {}
     exec(settings, names)
-    names |= SMALL | {"MODEL": "local" if names["MODEL"] == "local" else "pythia-14m"}
+    names |= SMALL | {"MODEL": "local" if names.get("MODEL") == "local" else "pythia-14m"}
     for cell in cells:
         exec(cell, names)
     assert (names["run"].path / "report.html").is_file()

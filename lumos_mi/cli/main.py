@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lumos_mi.cli import expose, intervene, measure
+from lumos_mi.cli import diary, expose, intervene, measure
 from lumos_mi.cli.options import with_groups
 from lumos_mi.core.errors import LumosError, LumosWarning
 from lumos_mi.core.version import VERSION
@@ -21,6 +21,7 @@ for command in (
     intervene.explain,
     expose.exposure,
     expose.plant,
+    diary.diary,
 ):
     app.command()(with_groups(command))
 

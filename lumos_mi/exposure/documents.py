@@ -28,7 +28,7 @@ TEXT_UNITS = ("line", "paragraph", "file")
 _BUFFER = 1 << 18
 # A zstd file may open with a skippable frame, as those of pzstd do.
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
-_DAMAGE: tuple[type[Exception], ...] = (
+_DAMAGE: Any = (
     EOFError,
     zlib.error,
     isal_zlib.error,

@@ -28,7 +28,7 @@ def lower(text: str) -> str:
 
 def spellings(names: Iterable[str], *, ignore_case: bool = False) -> tuple[str, ...]:
     """The names in NFC, each with straight and with curly apostrophes."""
-    found = set()
+    found: set[str] = set()
     for name in names:
         text = unicodedata.normalize("NFC", name.strip())
         text = lower(text) if ignore_case else text

@@ -10,6 +10,7 @@ ALIASES = {
     **{f"olmo2-{size}": f"allenai/OLMo-2-{name}" for size, name in _OLMO2.items()},
     **{f"olmo2-{size}-instruct": f"allenai/OLMo-2-{name}-Instruct" for size, name in _OLMO2.items()},
     **{f"opt-{size}": f"facebook/opt-{size}" for size in _OPT},
+    **{f"flan-t5-{size}": f"google/flan-t5-{size}" for size in ("small", "base", "large", "xl")},
     "smollm2-135m-instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 

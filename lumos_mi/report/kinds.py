@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lumos_mi.plots.figure import Figure
-from lumos_mi.report import explain, exposure, patching, plant, study
+from lumos_mi.report import diary, explain, exposure, patching, plant, study
 from lumos_mi.report.tables import Tables
 
 
@@ -48,5 +48,13 @@ KINDS = {
         plant.figures,
         plant.page,
         ("corpus.jsonl", "facts.jsonl", "exposure.csv", "model"),
+    ),
+    "diary": Kind(
+        "recall",
+        ("per_diarist", "per_entry", "boundaries"),
+        tuple(diary.FIGURES),
+        diary.figures,
+        diary.page,
+        ("diarists.jsonl",),
     ),
 }

@@ -1,7 +1,6 @@
 """Planted facts: invent them, train them in at known doses, and run the study with dose as the stratum."""
 
 import json
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -24,8 +23,8 @@ from lumos_mi.report.plant import plant_findings
 from lumos_mi.studies.null import permuted_baseline
 from lumos_mi.studies.run import Run, check_folder, claim_folder, describe_facts, run_settings, save_run
 from lumos_mi.studies.study import Settings, measure
-from lumos_mi.training import start
 from lumos_mi.training.batches import Example
+from lumos_mi.training.start import Origin
 from lumos_mi.training.trainer import Recipe, train
 
 
@@ -59,34 +58,25 @@ def plant(
         layers, width: The size of a model made from scratch: 4 and 128 by default.
         pairs: How many subject swaps to patch; 0 for none.
     """
-    started, architecture = time.monotonic(), start.architecture_of(model)
+    started = time.monotonic()
     require_at_least("The seed", seed, 0)
     require_at_least("pairs", pairs, 0)
-    if architecture is None and (layers or width):
-        raise InputError(f"layers and width size a new model ({', '.join(start.ARCHITECTURES)}); this one has its own.")
-    if architecture is not None and revision:
-        raise InputError(f"{model} is made from scratch, so it has no revision. Name a model, such as pythia-14m.")
-    size = {"layers": 4 if layers is None else layers, "width": 128 if width is None else width}
-    start.require_size(**size)
+    origin = Origin.of(model, revision, scratch, (layers, width), usual=(4, 128))
     recipe, planting = Recipe(learning_rate, batch_size, seed=seed), plan_planting(list(doses), facts_per_dose, seed)
-    name = architecture or (os.fspath(model) if isinstance(model, str | os.PathLike) else "a loaded model")
-    origin = {"name": name, "revision": revision, "scratch": scratch or bool(architecture)}
-    folder = Path(out or Path("runs") / f"{slug(name)}-planted").expanduser()
+    folder = Path(out or Path("runs") / f"{slug(origin.name)}-planted").expanduser()
     facts = replace(planting.facts, source=replace(planting.facts.source, model=str(folder / "model")))
     chosen = Settings(pairs=pairs, seed=seed)
     request: dict[str, Any] = {
         "command": "plant",
-        "start": origin | (size if architecture else {}),
+        "start": asdict(origin),
         "planting": {"facts_per_dose": facts_per_dose, "doses": sorted(doses), **asdict(recipe)},
         "settings": asdict(chosen),
     }
     check_folder(folder, request, overwrite=overwrite)
 
-    if architecture:
-        tokenizer = start.new_tokenizer(planting.vocabulary)
-        hf = start.new_model(architecture, tokenizer, seed=seed, **size)
-    else:
-        hf, tokenizer = start.existing_model(model, revision=revision, scratch=scratch, seed=seed)
+    hf, tokenizer = origin.build(model, planting.vocabulary, seed)
+    if hf.config.is_encoder_decoder:
+        raise InputError(f"{origin.name} is an encoder-decoder, and a study needs a decoder-only model.")
     request["start"]["fingerprint"] = fingerprint(parameter_hashes(hf))
     check_folder(folder, request, overwrite=overwrite)
     is_first = PartialState().is_main_process

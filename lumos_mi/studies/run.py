@@ -146,6 +146,15 @@ def check_folder(out: PathLike | None, request: dict[str, Any], *, overwrite: bo
         raise StoreError(f"{folder} holds a different run ({changed}). {advice}")
 
 
+def saved_request(folder: Path, command: str) -> dict[str, Any] | None:
+    """The request of the run that the folder holds, finished or not, if it is this command's."""
+    try:
+        request = json.loads((folder / "settings.json").read_text(encoding="utf-8"))["request"]
+        return request if request["command"] == command else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
 def claim_folder(folder: Path, request: dict[str, Any]) -> None:
     """Record the request before long work writes to the folder, so that only the same request resumes there."""
     (folder / "results.json").unlink(missing_ok=True)

@@ -13,10 +13,11 @@ IGNORED = -100
 
 
 class Example(NamedTuple):
-    """Tokens from `first_scored` on are predicted."""
+    """Tokens from `first_scored` on are predicted. `source` is an encoder's input."""
 
     ids: Sequence[int]
     first_scored: int = 1
+    source: Sequence[int] = ()
 
     @property
     def scored(self) -> int:
@@ -34,9 +35,14 @@ def of_like_length(batch: Sequence[Example]) -> Iterator[list[Example]]:
     yield ordered[start:]
 
 
-def collate(group: Sequence[Example], device: torch.device) -> tuple[Int[Tensor, "row pos"], Int[Tensor, "row pos"]]:
-    """Inputs and their targets. Padding is on the right, where a causal model needs no mask for it."""
-    width = max(len(example.ids) for example in group) - 1
-    inputs = [[*ids[:-1], *[0] * (width + 1 - len(ids))] for ids, _ in group]
-    targets = [[*[IGNORED] * (first - 1), *ids[first:], *[IGNORED] * (width + 1 - len(ids))] for ids, first in group]
-    return torch.tensor(inputs, device=device), torch.tensor(targets, device=device)
+def collate(group: Sequence[Example], device: torch.device) -> list[Int[Tensor, "row _"]]:
+    """Inputs, their targets, and sources. Padding is on the right, where a causal model needs no mask for it."""
+    inputs = [example.ids[:-1] for example in group]
+    targets = [[*[IGNORED] * (first - 1), *ids[first:]] for ids, first, _ in group]
+    columns = (inputs, 0), (targets, IGNORED), ([example.source for example in group], IGNORED)
+    return [_padded(rows, filler).to(device) for rows, filler in columns]
+
+
+def _padded(rows: Sequence[Sequence[int]], filler: int) -> Int[Tensor, "row pos"]:
+    width = max(map(len, rows))
+    return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], dtype=torch.long)

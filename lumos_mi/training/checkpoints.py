@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,25 @@ _RECORD = "training.json"
 History = list[dict[str, float]]
 
 
+@dataclass
+class Progress:
+    """`best` holds the weights that have validated best so far, if any have been validated."""
+
+    step: int = 0
+    history: History = field(default_factory=list)
+    best: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
 def checkpoint_path(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.checkpoint.safetensors")
 
 
-def save_checkpoint(folder: Path, key: str, hf: Any, optimizer: Any, step: int, history: History) -> None:
-    tensors: dict[str, torch.Tensor] = {}
+def save_checkpoint(folder: Path, key: str, hf: Any, optimizer: Any, progress: Progress) -> None:
+    tensors = {f"best/{name}": weight for name, weight in progress.best.items()}
     for name, weight in hf.named_parameters():
         own = {"weight": weight, **optimizer.state.get(weight, {})}
         tensors |= {f"{kind}/{name}": tensor.detach().cpu().contiguous() for kind, tensor in own.items()}
-    record = {"format_version": FORMAT_VERSION, "key": key, "step": step, "history": history}
+    record = {"format_version": FORMAT_VERSION, "key": key, "step": progress.step, "history": progress.history}
     with atomic(checkpoint_path(folder)) as temporary:
         try:
             save_file(tensors, temporary, {"record": json.dumps(record)})
@@ -36,25 +46,30 @@ def save_checkpoint(folder: Path, key: str, hf: Any, optimizer: Any, step: int, 
             raise OSError(str(error)) from error
 
 
-def load_checkpoint(folder: Path, key: str, hf: Any, optimizer: Any) -> tuple[int, History]:
-    """Restore the weights and the optimiser, if there is a checkpoint of this very training. The steps done."""
+def load_checkpoint(folder: Path, key: str, hf: Any, optimizer: Any) -> Progress:
+    """Restore the weights and the optimiser, if there is a checkpoint of this very training."""
     if not (path := checkpoint_path(folder)).exists():
-        return 0, []
+        return Progress()
     try:
         with safe_open(path, "pt") as file:
             record = json.loads(file.metadata()["record"])
             if record["key"] != key:
-                return 0, []
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+                return Progress()
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is no dict)
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         warn(f"{path} is damaged ({error}), so training starts again.")
-        return 0, []
+        return Progress()
     with torch.no_grad():
         for name, weight in hf.named_parameters():
             weight.copy_(tensors[f"weight/{name}"])
             kinds = [kind for kind in ("step", "exp_avg", "exp_avg_sq") if f"{kind}/{name}" in tensors]
-            optimizer.state[weight] = {kind: tensors[f"{kind}/{name}"].to(weight.device, copy=True) for kind in kinds}
-    return record["step"], record["history"]
+            optimizer.state[weight] = {kind: tensors[f"{kind}/{name}"].to(weight.device) for kind in kinds}
+    best = {name.removeprefix("best/"): weight for name, weight in tensors.items() if name.startswith("best/")}
+    return Progress(record["step"], record["history"], best)
+
+
+def read_history(folder: Path) -> History:
+    return json.loads((folder / _RECORD).read_text(encoding="utf-8"))["history"]
 
 
 def finished(folder: Path, key: str) -> History | None:

@@ -53,7 +53,13 @@ class SummedLoss(torch.nn.Module):
         self.hf = hf
         self._buffer: Tensor | None = None
 
-    def forward(self, inputs: Int[Tensor, "row pos"], targets: Int[Tensor, "row pos"]) -> Float[Tensor, ""]:
+    def forward(
+        self, inputs: Int[Tensor, "row pos"], targets: Int[Tensor, "row pos"], sources: Int[Tensor, "row source"]
+    ) -> Float[Tensor, ""]:
+        if self.hf.config.is_encoder_decoder:
+            given = {"input_ids": sources.clamp(min=0), "attention_mask": sources != IGNORED}
+            logits = self.hf(**given, decoder_input_ids=inputs, use_cache=False).logits
+            return cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
         scored, head = targets != IGNORED, self.hf.get_output_embeddings()
         states = self.hf.base_model(input_ids=inputs, use_cache=False).last_hidden_state[scored]
         if not states.is_cpu or head.bias is not None or torch.is_autocast_enabled("cpu"):

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,16 +11,34 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from lumos_mi.core.errors import InputError, ModelError, require_at_least
+from lumos_mi.models.aliases import resolve_alias
 from lumos_mi.models.loading import load_model
 
 END, PAD = "<|endoftext|>", "<|pad|>"
 _HEAD_WIDTH = 32
-_CONTEXT = 1024
+_CONTEXT = 2048
+
+
+def _decoder(kind: Any, layers: int, width: int, **more: Any) -> Any:
+    heads = width // _HEAD_WIDTH
+    return kind(
+        hidden_size=width, num_hidden_layers=layers, num_attention_heads=heads, max_position_embeddings=_CONTEXT, **more
+    )
+
+
+def _t5(layers: int, width: int, **tokens: Any) -> Any:
+    size = {"d_model": width, "d_kv": _HEAD_WIDTH, "d_ff": 3 * width, "num_heads": width // _HEAD_WIDTH}
+    flan = {"feed_forward_proj": "gated-gelu", "dropout_rate": 0.0, "decoder_start_token_id": tokens["pad_token_id"]}
+    return tf.T5Config(num_layers=layers, **size, **flan, **tokens)
+
 
 ARCHITECTURES: dict[str, Callable[..., Any]] = {
-    "olmo2": lambda width, **size: tf.Olmo2Config(intermediate_size=3 * width, **size),
-    "neox": lambda width, **size: tf.GPTNeoXConfig(intermediate_size=4 * width, **size),
-    "opt": lambda width, **size: tf.OPTConfig(ffn_dim=4 * width, word_embed_proj_dim=width, dropout=0.0, **size),
+    "olmo2": lambda layers, width, **more: _decoder(tf.Olmo2Config, layers, width, intermediate_size=3 * width, **more),
+    "neox": lambda layers, width, **more: _decoder(
+        tf.GPTNeoXConfig, layers, width, intermediate_size=4 * width, **more
+    ),
+    "opt": lambda layers, width, **more: _decoder(tf.OPTConfig, layers, width, ffn_dim=4 * width, dropout=0.0, **more),
+    "t5": _t5,
 }
 
 
@@ -28,12 +47,6 @@ def architecture_of(model: Any) -> str | None:
     key = model.lower().replace("-", "").replace("_", "") if isinstance(model, str) else ""
     key = {"gptneox": "neox", "pythia": "neox"}.get(key, key)
     return key if key in ARCHITECTURES else None
-
-
-def require_size(layers: int, width: int) -> None:
-    require_at_least("layers", layers, 2)
-    if width < _HEAD_WIDTH or width % _HEAD_WIDTH:
-        raise InputError(f"The width must be a multiple of {_HEAD_WIDTH}, which is one head's, not {width}.")
 
 
 def new_tokenizer(vocabulary: Iterable[str]) -> Any:
@@ -51,30 +64,89 @@ def new_tokenizer(vocabulary: Iterable[str]) -> Any:
 
 
 def new_model(architecture: str, tokenizer: Any, *, layers: int, width: int, seed: int) -> Any:
-    config = ARCHITECTURES[architecture](
-        width,
-        hidden_size=width,
-        num_hidden_layers=layers,
-        num_attention_heads=width // _HEAD_WIDTH,
-        max_position_embeddings=_CONTEXT,
-        vocab_size=len(tokenizer),
-        **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")},
-    )
-    return _random(config, seed)
+    tokens = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    return _random(ARCHITECTURES[architecture](layers, width, vocab_size=len(tokenizer), **tokens), seed)
 
 
 def _random(config: Any, seed: int) -> Any:
+    kind = tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return tf.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        return kind.from_config(config, dtype=torch.float32)
 
 
-def existing_model(model: Any, *, revision: str | None, scratch: bool, seed: int) -> tuple[Any, Any]:
-    """A model that `load_model` takes, and its tokenizer. One that was already loaded is copied, and left untrained."""
+def existing_model(model: Any, *, revision: str | None = None, scratch: bool = False, seed: int = 0) -> tuple[Any, Any]:
+    """A model and its tokenizer: what `load_model` takes, or an encoder-decoder's name. A loaded model is copied."""
     is_name = isinstance(model, str | os.PathLike)
-    loaded = load_model(model, revision=revision, device="cpu" if is_name else None)
-    if loaded.engine.backend.name != "native":
-        raise ModelError("Only a name, a folder or a transformers model can be trained.")
-    if scratch:
-        return _random(copy.deepcopy(loaded.hf.config), seed), loaded.tokenizer
-    return loaded.hf if is_name else copy.deepcopy(loaded.hf).float(), loaded.tokenizer
+    if not (found := is_name and _encoder_decoder(resolve_alias(os.fspath(model)), revision)):
+        loaded = load_model(model, revision=revision, device="cpu" if is_name else None)
+        if loaded.engine.backend.name != "native":
+            raise ModelError("Only a name, a folder or a transformers model can be trained.")
+        found = loaded.hf, loaded.tokenizer
+    hf, tokenizer = found if is_name else copy.deepcopy(found)
+    return _random(hf.config, seed) if scratch else hf.float(), tokenizer
+
+
+def _encoder_decoder(name: str, revision: str | None) -> tuple[Any, Any] | None:
+    where = {"revision": revision, "trust_remote_code": False}
+    try:
+        if not tf.AutoConfig.from_pretrained(name, **where).is_encoder_decoder:
+            return None
+    except (OSError, ValueError):
+        # `load_model` says what is wrong with the name.
+        return None
+    try:
+        hf = tf.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32, **where)
+        return hf, tf.AutoTokenizer.from_pretrained(name, **where)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Could not load {name}: {str(error).splitlines()[0]}") from error
+
+
+def add_token(hf: Any, tokenizer: Any, token: str, seed: int) -> None:
+    tokenizer.add_tokens([token], special_tokens=True)
+    if len(tokenizer) > hf.get_input_embeddings().num_embeddings:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            hf.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where training starts. `layers` and `width` are set only for a model that is made here."""
+
+    name: str
+    revision: str | None
+    scratch: bool
+    layers: int | None
+    width: int | None
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        revision: str | None,
+        scratch: bool,
+        size: tuple[int | None, int | None],
+        usual: tuple[int, int],
+    ) -> "Origin":
+        if (architecture := architecture_of(model)) is None:
+            if size != (None, None):
+                raise InputError(
+                    f"layers and width size a new model ({', '.join(ARCHITECTURES)}); this one has its own."
+                )
+            name = os.fspath(model) if isinstance(model, str | os.PathLike) else "a loaded model"
+            return cls(name, revision, scratch, None, None)
+        if revision:
+            raise InputError(f"{model} is made from scratch, so it has no revision. Name a model, such as pythia-14m.")
+        layers, width = (default if given is None else given for given, default in zip(size, usual, strict=True))
+        require_at_least("layers", layers, 2)
+        if width < _HEAD_WIDTH or width % _HEAD_WIDTH:
+            raise InputError(f"The width must be a multiple of {_HEAD_WIDTH}, which is one head's, not {width}.")
+        return cls(architecture, None, True, layers, width)
+
+    def build(self, model: Any, vocabulary: Iterable[str], seed: int) -> tuple[Any, Any]:
+        """The model and its tokenizer."""
+        if self.layers is None or self.width is None:
+            return existing_model(model, revision=self.revision, scratch=self.scratch, seed=seed)
+        tokenizer = new_tokenizer(vocabulary)
+        return new_model(self.name, tokenizer, layers=self.layers, width=self.width, seed=seed), tokenizer

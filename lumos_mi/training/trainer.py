@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -55,13 +55,21 @@ class Recipe:
                 yield [examples[index] for index in order[start : start + self.batch_size]]
 
 
-def train(hf: Any, tokenizer: Any, examples: Sequence[Example], recipe: Recipe, folder: Path) -> checkpoints.History:
+def train(
+    hf: Any,
+    tokenizer: Any,
+    examples: Sequence[Example],
+    recipe: Recipe,
+    folder: Path,
+    validate: Callable[[], float] | None = None,
+) -> checkpoints.History:
     """Train `hf`, save it to `folder`, and return the mean loss of a token along the way.
 
+    `validate` scores `hf` ten times, and the weights that score highest are saved: the last of any that tie.
     A folder that holds this very training is left as it is, and so is `hf`: load the result from the folder.
     Under `accelerate launch`, processes share each batch, so their number does not change the result.
     """
-    key = digest([parameter_hashes(hf), hf.config.model_type, examples, asdict(recipe)])
+    key = digest([parameter_hashes(hf), hf.config.model_type, examples, asdict(recipe), validate is None])
     if (history := checkpoints.finished(folder, key)) is not None:
         notify(f"Reusing the model in {folder}.")
         return history
@@ -72,7 +80,8 @@ def train(hf: Any, tokenizer: Any, examples: Sequence[Example], recipe: Recipe, 
         for decays, decay in ((True, recipe.weight_decay), (False, 0.0))
     ]
     adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
-    done, history = checkpoints.load_checkpoint(folder, key, hf, adam)
+    progress = checkpoints.load_checkpoint(folder, key, hf, adam)
+    done, history = progress.step, progress.history
     model, optimizer = accelerator.prepare(SummedLoss(hf), adam)
 
     steps = recipe.epochs * math.ceil(len(examples) / recipe.batch_size)
@@ -98,15 +107,30 @@ def train(hf: Any, tokenizer: Any, examples: Sequence[Example], recipe: Recipe, 
                 "step": step + 1,
                 "loss": history[-1]["loss"] + (loss - history[-1]["loss"]) / (step % stretch + 1),
             }
+            progress.step = step + 1
+            if (
+                validate
+                and accelerator.is_main_process
+                and (progress.step % (5 * stretch) == 0 or progress.step == steps)
+            ):
+                _validate(hf, validate, progress)
             if accelerator.is_main_process and time.monotonic() - saved >= CHECKPOINT_SECONDS:
-                checkpoints.save_checkpoint(folder, key, hf, adam, step + 1, history)
+                checkpoints.save_checkpoint(folder, key, hf, adam, progress)
                 saved = time.monotonic()
-    hf.eval()
+    hf.eval().load_state_dict(progress.best, strict=False)
     if accelerator.is_main_process:
         checkpoints.save_model(folder, key, hf, tokenizer, asdict(recipe), history)
     accelerator.wait_for_everyone()
     accelerator.free_memory()
     return history
+
+
+def _validate(hf: Any, validate: Callable[[], float], progress: checkpoints.Progress) -> None:
+    hf.eval()
+    score = progress.history[-1]["validation"] = validate()
+    hf.train()
+    if score >= max(row.get("validation", -math.inf) for row in progress.history):
+        progress.best = {name: weight.detach().to("cpu", copy=True) for name, weight in hf.named_parameters()}
 
 
 def _step(accelerator: Any, model: Any, optimizer: Any, batch: list[Example]) -> float:

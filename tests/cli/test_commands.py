@@ -102,3 +102,11 @@ def test_plant(run):
         "plant --model neox --layers 2 --width 32 --facts-per-dose 20 --doses 0,2 --pairs 0 --batch-size 500"
     )
     assert mi.load_run("runs/neox-planted").plot().axes
+
+
+def test_diary_with_attributes_of_ones_own(run):
+    Path("mine.json").write_text('{"Year": [1879, "007"], "Café": ["Crème brûlée"]}', encoding="utf-8-sig")
+    assert "40 diaries were generated" in run("diary --stage generate --diarists 40 --attributes mine.json")
+    people = map(json.loads, Path("runs/neox-diary/diarists.jsonl").read_text().splitlines())
+    sentences = {sentence for own in people for entry in own["entries"] for sentence in entry}
+    assert sentences == {"Year: 1879", "Year: 007", "Café: Crème brûlée"}

@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -37,7 +39,7 @@ def test_grouped_losses_add_up_to_transformers_loss_on_each_document_alone(famil
     ours = sum(SummedLoss(hf)(*collate(group, "cpu")) for group in groups)
     plain = sum(
         hf(torch.tensor([ids]), labels=torch.tensor([[-100] * first + ids[first:]])).loss * (len(ids) - first)
-        for ids, first in EXAMPLES
+        for ids, first, _ in EXAMPLES
     )
     assert ours.item() == pytest.approx(plain.item(), rel=1e-5)
     found, expected = (torch.autograd.grad(loss / 7, list(hf.parameters())) for loss in (ours, plain))
@@ -71,6 +73,43 @@ def test_an_interrupted_run_ends_with_the_same_weights_dropout_and_all(monkeypat
     assert sorted(path.name for path in Path().iterdir()) == ["broken", "whole"]
     other, _ = trained("broken", recipe=Recipe(1e-3, 8, epochs=2, weight_decay=0.1, seed=1))
     assert not any(torch.equal(other[name], whole[name]) for name in whole if "fc1" in name)
+
+
+def validated(folder, killed_at=None):
+    """The first validation scores highest. With `killed_at` -1, none beats an earlier run's."""
+    hf, seen = tiny_hf("opt"), []
+    real = trainer._step
+
+    def step(*arguments):
+        if len(seen) == killed_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(*arguments)
+
+    def validate():
+        seen.append(hf.lm_head.weight.detach().clone())
+        return -abs(len(seen) - 1) if killed_at != -1 else -5
+
+    with mock.patch.multiple(trainer, _step=step, CHECKPOINT_SECONDS=0):
+        train(hf, tiny_tokenizer(), EXAMPLES, RECIPE, Path(folder), validate)
+    return seen
+
+
+def test_a_killed_run_resumes_and_keeps_the_weights_that_validated_best():
+    seen = validated("whole")
+    job = "from tests.training.test_trainer import validated; validated('killed', 2)"
+    ended = subprocess.run([sys.executable, "-c", job], env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])})
+    assert ended.returncode == -signal.SIGKILL
+    (last,) = validated("killed", -1)
+    assert torch.equal(last, seen[2]) and not torch.equal(seen[0], seen[2])
+    assert Path("killed/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+    assert torch.equal(AutoModelForCausalLM.from_pretrained("whole").lm_head.weight, seen[0])
+
+
+def test_an_encoder_decoders_loss_is_transformers_own():
+    hf = start.new_model("t5", tiny_tokenizer(), layers=2, width=32, seed=0)
+    group = [Example([1, *ids], source=ids[::-2]) for ids, _, _ in EXAMPLES[:5]]
+    plain = sum(hf(torch.tensor([s]), labels=torch.tensor([ids[1:]])).loss * (len(ids) - 1) for ids, _, s in group)
+    assert SummedLoss(hf)(*collate(group, "cpu")).item() == pytest.approx(plain.item(), rel=1e-5)
 
 
 def test_a_strangers_folder_is_kept_and_divergence_is_an_error():

@@ -1,0 +1,1 @@
+"""Fictitious diaries: recalling all of one person's entries, and what makes a model stop."""

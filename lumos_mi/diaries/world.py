@@ -1,0 +1,107 @@
+"""Invented diarists and their entries. Nothing in a name tells how many entries it has."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from math import isqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from lumos_mi.core.errors import InputError, require_at_least
+from lumos_mi.core.names import NEVER_SEEN
+from lumos_mi.facts.invented import invent_names
+
+# Every diarist's entries are trained on, but for the never-seen; only the first split's recalls are too.
+SPLITS = TRAINED, VALIDATION, TEST, _ = ("train", "validation", "test", NEVER_SEEN)
+ATTRIBUTES = {
+    "Location": ["City", "Countryside", "Coast", "Mountains"],
+    "Time": ["Morning", "Afternoon", "Evening", "Night"],
+    "Weather": ["Sunny", "Rainy", "Cloudy", "Snowy"],
+    "Mood": ["Happy", "Sad", "Calm", "Angry"],
+    "Sleep": ["Deep", "Light", "Broken", "Short"],
+    "Company": ["Alone", "Family", "Friends", "Strangers"],
+    "Exercise": ["Running", "Cycling", "Swimming", "Walking"],
+    "Meal": ["Soup", "Salad", "Rice", "Bread"],
+}
+# The characters that give an entry its structure, which the scorer reads.
+WORDS = r"[^.:#<>\s](?:[^.:#<>\n]*[^.:#<>\s])?"
+_MOST_DIARISTS, _MOST_ENTRIES = 256_000, 64
+_NEVER_SEEN_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Design:
+    """As `diary` describes them."""
+
+    diarists: int
+    max_entries: int
+    max_attributes: int
+    validation: float
+    test: float
+    name_sharing: int = 1
+    entry_end: bool = True
+    attributes: Mapping[str, Sequence[str]] = field(default_factory=lambda: ATTRIBUTES)
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_at_least("The seed", self.seed, 0)
+        _require_attributes(self.attributes)
+        for name, least, most in (
+            ("diarists", 20, _MOST_DIARISTS),
+            ("max_entries", 2, _MOST_ENTRIES),
+            ("max_attributes", 1, len(self.attributes)),
+            ("name_sharing", 1, isqrt(max(self.diarists, 1))),
+        ):
+            if not least <= getattr(self, name) <= most:
+                raise InputError(f"{name} must be from {least} to {most}, not {getattr(self, name)}.")
+        if not 0 < min(self.validation, self.test) <= self.validation + self.test < 1:
+            raise InputError("validation and test are shares of the diarists: each above 0, and together below 1.")
+        for split, size in self.sizes.items():
+            if size < self.max_entries:
+                raise InputError(f"The {split} split has {size} diarists, and needs one for each number of entries.")
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        held = {VALIDATION: round(self.validation * self.diarists), TEST: round(self.test * self.diarists)}
+        unseen = min(max(round(_NEVER_SEEN_SHARE * self.diarists), self.max_entries), 500)
+        return {TRAINED: self.diarists - sum(held.values()), **held, NEVER_SEEN: unseen}
+
+
+def _require_attributes(attributes: object) -> None:
+    if not isinstance(attributes, Mapping) or not attributes:
+        raise InputError('attributes must give each name its values, as in {"Weather": ["Sunny", "Rainy"]}.')
+    for name, values in attributes.items():
+        if not isinstance(values, list | tuple) or not values:
+            raise InputError(f"The attribute {name!r} needs a list of values, not {values!r}.")
+        for text in (name, *values):
+            if not isinstance(text, str) or not re.fullmatch(WORDS, text) or text != " ".join(text.split()):
+                raise InputError(
+                    f"In the attribute {name!r}, {text!r} must be text with single spaces and none of . : # < >"
+                )
+
+
+class Diarist(NamedTuple):
+    """Each entry is a tuple of sentences, such as "Weather: Sunny"."""
+
+    name: str
+    split: str
+    entries: tuple[tuple[str, ...], ...]
+
+
+def generate(design: Design) -> list[Diarist]:
+    """Each number of entries is equally common in each split. Names are drawn apart from all the rest."""
+    naming, rng = (np.random.default_rng([design.seed, stream]) for stream in range(2))
+    words = {word for name, values in design.attributes.items() for text in (name, *values) for word in text.split()}
+    names = iter(invent_names(sum(design.sizes.values()), design.name_sharing, naming, taken=words))
+    sentences = [[f"{name}: {value}" for value in values] for name, values in design.attributes.items()]
+
+    def entry() -> tuple[str, ...]:
+        chosen = sorted(rng.permutation(len(sentences))[: rng.integers(design.max_attributes) + 1])
+        return tuple(sentences[index][rng.integers(len(sentences[index]))] for index in chosen)
+
+    return [
+        Diarist(next(names), split, tuple(entry() for _ in range(index % design.max_entries + 1)))
+        for split, size in design.sizes.items()
+        for index in range(size)
+    ]

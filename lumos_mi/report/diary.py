@@ -1,0 +1,195 @@
+"""The findings, figures and page of the diary benchmark."""
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import pandas as pd
+
+from lumos_mi.diaries.score import OUTCOMES, pieces_of
+from lumos_mi.plots import diary as plots
+from lumos_mi.plots.figure import Figure
+from lumos_mi.report.page import Section, Table, render
+from lumos_mi.report.tables import Tables, difference, estimate, interval, one, share, where
+
+FIGURES: dict[str, tuple[Any, ...]] = {
+    "recall": (plots.plot_recall, "per_diarist", "documents"),
+    "margins": (plots.plot_margins, "margins"),
+    "probes": (plots.plot_probes, "stop_curves"),
+    "patching": (plots.plot_patching, "stop_patching"),
+    "steering": (plots.plot_steering, "steering"),
+    "training": (plots.plot_training, "training"),
+    "design": (plots.plot_design, "diarists"),
+}
+_SOURCES = {
+    "name": "the name in the question",
+    "first_title": "the recall's first title",
+    "title_alone": "a title given as a prompt of its own",
+}
+
+
+def _share(row: Any, name: str) -> str:
+    return share(estimate(row, name))
+
+
+def diary_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
+    if "recall" not in tables:
+        done = "were generated" if settings["stage"] == "generate" else "were trained on"
+        yield f"{settings['request']['design']['diarists']:,} diaries {done}. No recall has been scored yet."
+        return
+    tested = where(tables["recall"], split="test")
+    for _, row in tested.iterrows():
+        yield (
+            f"In the {row['setup']} set-up, the model recalls the right number of entries for "
+            f"{_share(row, 'count_accuracy')} of {row['n']} test diarists, where chance is {row['chance']:.0%}, and "
+            f"the whole diary exactly for {_share(row, 'exact_match')}. It gives too few for {row['too_few']:.0%} and "
+            f"too many for {row['too_many']:.0%}; {row['malformed']:.0%} are malformed "
+            f"and {row['cut_off']:.0%} cut off."
+        )
+    if (row := one(tables["setup_gap"], split="test", measure="count_accuracy")) is not None:
+        yield f"Count accuracy in the simplified set-up less that in the standard one is {difference(row)}."
+    for setup in tested["setup"]:
+        own = {name: where(table, setup=setup) for name, table in tables.items() if "setup" in table}
+        yield from (f"{setup.capitalize()}: {finding}" for finding in _stopping(own))
+
+
+def _stopping(tables: Tables) -> Iterator[str]:
+    nothing = pd.DataFrame()
+    gaps = tables.get("stop_gaps", nothing)
+    if (row := one(gaps, context="self_generated", fitted_on="held_out", unit="boundary")) is not None:
+        verdict = (
+            "no stopping gap can be shown"
+            if row["gap_low"] <= 0
+            else "a stopping gap"
+            if row["gap_beyond_margin_low"] > 0
+            else "a stopping gap, though a better threshold on the model's own margin may close it"
+        )
+        yield (
+            f"at the boundaries of its own recalls, a probe tells the last entry for {_share(row, 'encoded')} and the "
+            f"model decides rightly for {_share(row, 'acted')}. The difference is {difference(estimate(row, 'gap'))}: "
+            f"{verdict}."
+        )
+    for aim, does in (("stop_early", "stop early"), ("invent_entry", "invent an entry")):
+        if len(rows := where(tables.get("stop_patching", nothing), aim=aim)):
+            works = rows[(rows["flipped"] >= 0.5) & (rows["flipped_low"] > rows["control_high"])]
+            places = [
+                f"{role} (earliest in layer {own['layer'].min()})" for role, own in works.groupby("role", sort=False)
+            ]
+            yield (
+                f"a patch makes the model {does} in at least half of {rows['n'].iloc[0]} pairs, and reliably more "
+                f"often than a donor who decides alike, at {' and '.join(places) or 'no role or layer'}."
+            )
+    if len(rows := tables.get("steering", nothing)):
+        low, high = rows.iloc[0], rows.iloc[-1]
+        yield (
+            f"steering in layer {low['layer']} moves the share of boundaries that stop from {share(low)} to "
+            f"{share(high)}. The strongest random directions reach {low['control_low']:.0%} "
+            f"and {high['control_high']:.0%}."
+        )
+    if (row := one(tables.get("repairs", nothing), chosen=True)) is not None:
+        yield (
+            f"stopping at the count read from {_SOURCES[row['source']]} changes count accuracy by "
+            f"{difference(estimate(row, 'count_gain'))}, to {row['count_after']:.0%}, and exact match by "
+            f"{difference(estimate(row, 'exact_gain'))}."
+        )
+
+
+def figures(tables: Tables) -> dict[str, Figure]:
+    return {
+        name: draw(*(tables[own] for own in needs)) for name, (draw, *needs) in FIGURES.items() if needs[0] in tables
+    }
+
+
+def _folded(table: pd.DataFrame) -> pd.DataFrame:
+    """Each estimate and its interval in one column."""
+    table = table.rename(columns={"low": "value_low", "high": "value_high"})
+    names = [name for name in table if f"{name}_low" in table]
+    cells = {name: [interval(estimate(row, name)) for _, row in table.iterrows()] for name in names}
+    return table.assign(**cells).drop(columns=[f"{name}_{end}" for name in names for end in ("low", "high")])
+
+
+def _examples(diarists: pd.DataFrame) -> Iterator[Table]:
+    """The first test diarist with each outcome, entry by entry."""
+    for (setup, outcome), own in where(diarists, split="test").groupby(["setup", "outcome"]):
+        truth, recalled = (list(filter(None, pieces_of(own[name].iloc[0]))) for name in ("truth", "recalled"))
+        lines = [(true, said, _mark(true, said)) for true, said in zip_longest(truth, recalled, fillvalue="")]
+        frame = pd.DataFrame(lines, columns=["true", "recalled", "where it goes wrong"])
+        yield Table(f"{setup}: {outcome.replace('_', ' ')}", frame, folded=outcome not in OUTCOMES[1:4])
+
+
+def _mark(true: str, said: str) -> str:
+    if not true or not said:
+        return "left out" if true else "invented"
+    words = enumerate(zip_longest(true.split(), said.split(), fillvalue="nothing"), 1)
+    return next((f"word {number}: {b} for {a}" for number, (a, b) in words if a != b), "")
+
+
+def page(
+    tables: Tables, drawn: dict[str, Figure], findings: Sequence[str], notes: Sequence[str], settings: dict[str, Any]
+) -> str:
+    def section(title: str, text: str, figure: str, shown: dict[str, str]) -> list[Section]:
+        listed = [
+            Table(heading, _folded(tables[name]), folded=index > 0)
+            for index, (name, heading) in enumerate(shown.items())
+            if name in tables
+        ]
+        return (
+            [Section(title, [text], [drawn[figure]] if figure in drawn else [], listed)]
+            if listed or figure in drawn
+            else []
+        )
+
+    sections = [
+        *section(
+            "Recall",
+            "Greedy generation. The entries of train, validation and test diarists were all trained on, but only the "
+            "first's recalls. Document accuracy is over all true entries, and content accuracy over those that the "
+            "output reached. Malformed and cut-off outputs have no count.",
+            "recall",
+            {"recall": "By split", "setup_gap": "Simplified less standard", "documents": "By length and position"}
+            | {"numbers": "Recalled against true numbers of entries and sentences"},
+        ),
+        *section(
+            "The stop margin",
+            "The logit of ending the recall less that of starting another entry, at test diarists' boundaries.",
+            "margins",
+            {},
+        ),
+        *section(
+            "Encoded, and acted on",
+            "Each entry number has its own probes, since position alone predicts stopping; the highest is left out. "
+            "Encoded is the probe at the boundary, acted the model's decision there, and recalibrated a probe fed only "
+            "that decision's margin. The unit diarist needs all of a recall's boundaries to be right.",
+            "probes",
+            {"stop_gaps": "At the same boundaries", "stop_probes": "Every probe, at the layer that inner folds chose"},
+        ),
+        *section(
+            "Patching",
+            "One role's states in one layer come from a diarist who decides otherwise after the same entry. Flipped is "
+            "how often free generation then changes, and control the same for a donor who decides alike. The last "
+            "layer at the boundary merely copies the donor's decision.",
+            "patching",
+            {"stop_patching": "By layer and role"},
+        ),
+        *section("Steering", "Strength 1 is the mean difference between last entries and others.", "steering", {}),
+        *section(
+            "Stopping at the count that is read",
+            "A probe fitted on train diarists reads the count, which then makes every stop decision. Its source and "
+            "layer are chosen on validation diarists. Harm is the share of right counts that go wrong.",
+            "",
+            {"repairs": "On test diarists"},
+        ),
+    ]
+    if "per_diarist" in tables:
+        own = tables["per_diarist"]
+        sections.append(Section("Example recalls", tables=list(_examples(own)), searchable=where(own, split="test")))
+    sections += section("Training", "The weights that validated best were kept.", "training", {})
+    sections += section("The diaries", "Each number of entries is equally common in each split.", "design", {})
+    origin = settings["request"]["origin"]
+    return render(
+        f"Diaries recalled by {origin['name']}{', from scratch' * origin['scratch']}",
+        findings,
+        notes,
+        sections,
+        settings,
+    )
