@@ -78,7 +78,7 @@ def plant(
         str, Option(help="olmo2, neox or opt for a small new model, or one to train further, such as pythia-14m.")
     ] = "olmo2",
     out: o.Out = None,
-    facts_per_dose: Annotated[int, Option(help="A multiple of 20.")] = 200,
+    facts_per_dose: Annotated[int, Option(help="They are shared equally among up to 20 cities.")] = 200,
     doses: Annotated[str, Option(help="How many sentences state a fact, for each stratum.")] = "0,1,2,4,8,16,32,64",
     scratch: Annotated[bool, Option("--scratch", help="Keep a named model's shape, but not its weights.")] = False,
     revision: Annotated[str | None, Option(help="A hub branch or commit, such as step1000.")] = None,

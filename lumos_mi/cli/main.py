@@ -11,6 +11,8 @@ from lumos_mi.cli.options import with_groups
 from lumos_mi.core.errors import LumosError, LumosWarning
 from lumos_mi.core.version import VERSION
 
+_INTERRUPTED = 130
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     measure.study,
@@ -48,6 +50,10 @@ def main() -> None:
     warnings.formatwarning = formatted
     try:
         app(prog_name="lumos-mi")
+    except SystemExit as ending:
+        if ending.code == _INTERRUPTED:
+            print("\nStopped. The same command resumes any capture, scan or training.", file=sys.stderr)
+        raise
     except LumosError as error:
         sys.exit(f"Error: {error}")
     finally:

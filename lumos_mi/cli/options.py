@@ -82,6 +82,9 @@ class FactFlags:
             bins=self.bins,
         )
         facts = facts.filter(relation=self.relation) if self.relation else facts
+        if self.limit and self.counts:
+            # Or a study would draw other facts than an exposure run with the same limit has counted.
+            facts = facts.filter(lambda fact: fact.exposure is not None)
         return facts.sample(self.limit, seed=seed) if self.limit else facts
 
 

@@ -37,6 +37,10 @@ def some(items: Collection[object], most: int = 8) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
     """What a new request changes, for a message."""
 

@@ -69,7 +69,9 @@ def documents(shard: Shard, damage: Damage, *, text_field: str, text_unit: str) 
         if not last and not str(damage):
             damage.stop = "it holds no documents"
     except _DAMAGE as error:
-        damage.stop = f"it is {'cut short' if isinstance(error, EOFError) else 'corrupt'} after line {last} ({error})"
+        damage.stop = (
+            f"it is {'cut short' if isinstance(error, EOFError) else 'corrupt'}, and was read to line {last} ({error})"
+        )
     # Each remote file system has exceptions of its own.
     except Exception as error:
         cause = public(str(error).partition("\n")[0]) or type(error).__name__
@@ -92,8 +94,11 @@ def _read(shard: Shard, damage: Damage, text_field: str, text_unit: str) -> Iter
         if start[257:262] == b"ustar" or start.startswith(b"PK\x03\x04"):
             damage.stop = "it is an archive, to be unpacked first"
             return
+        if start.startswith(b"version https://git-lfs"):
+            damage.stop = "it is a Git LFS pointer, not the file itself"
+            return
         lines = _utf8_lines(stream)
-        is_json = suffix not in (".txt", ".text") and re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', start)
+        is_json = re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"[^"\n]*"\s*:', start)
         yield from (
             _json_lines(lines, damage, text_field)
             if suffix in JSON_LINES or is_json
@@ -159,14 +164,19 @@ def _json_lines(lines: Iterator[bytes], damage: Damage, key: str) -> Iterator[Do
         if type(text) is str:
             yield number, text
         else:
-            fields = f" (it has {', '.join(list(record)[:8])[:120]})" if isinstance(record, dict) else ""
+            fields = (
+                f" (it has {', '.join(list(record)[:8])[:120]})"
+                if isinstance(record, dict) and key not in record
+                else ""
+            )
             damage.skip(number, f"has no text in the field {key!r}{fields}")
 
 
 def _plain(lines: Iterator[bytes], damage: Damage, unit: str) -> Iterator[Document]:
+    """A document's lines are joined by a space, so that a name is found where it wraps."""
     first = 0
     held: list[str] = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate((own for run in lines for own in run.splitlines(keepends=True)), 1):
         try:
             text = line.decode()
         except UnicodeDecodeError:
@@ -176,12 +186,12 @@ def _plain(lines: Iterator[bytes], damage: Damage, unit: str) -> Iterator[Docume
             damage.skip(number, "holds NUL bytes")
         if not text.isspace() or (held and unit == "file"):
             first = first or number
-            held.append(text)
+            held.append(text.strip())
         if held and (unit == "line" or (unit == "paragraph" and text.isspace())):
-            yield first, "".join(held).replace("\r\n", "\n").rstrip("\n")
+            yield first, " ".join(held)
             first, held = 0, []
     if held:
-        yield first, "".join(held).replace("\r\n", "\n").rstrip("\n")
+        yield first, " ".join(held)
 
 
 def _parquet(file: Any, damage: Damage, key: str) -> Iterator[Document]:

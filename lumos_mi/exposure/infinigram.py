@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lumos_mi.exposure.client import Client, Refused
-from lumos_mi.exposure.names import SHARED, names_of
+from lumos_mi.exposure.names import SHARED, UNSPACED, doubts, names_of
 from lumos_mi.facts.fact import Fact
 
 # The largest `max_clause_freq` that the service takes, and its limit on terms in a clause.
@@ -30,6 +30,9 @@ class Answer(NamedTuple):
 
 
 def ask_fact(client: Client, fact: Fact, window: int) -> Answer:
+    flags, uncountable = doubts(*names_of(fact))
+    if uncountable and UNSPACED in flags:
+        return Answer(note=f"{UNSPACED}: the engine finds a name only after a space")
     try:
         subjects, objects = (_clause(client, names) for names in names_of(fact))
         totals = [sum(sum(term.by_shard) for term in clause) for clause in (subjects, objects)]

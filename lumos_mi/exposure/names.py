@@ -11,8 +11,8 @@ from lumos_mi.facts.fact import Fact
 
 SHORT, SHARED, UNSPACED = "short name", "shared name", "unspaced script"
 _SHORTEST = 4
-# Thai, Lao, Myanmar, Khmer, Tibetan, kana and Han: scripts that put no space between words.
-_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
+# Thai, Lao, Myanmar, Khmer, Tibetan, kana and Han put no space between words, and Hangul none before a particle.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3\U00020000-\U0003ffff]")
 
 
 @cache

@@ -17,6 +17,8 @@ COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 JSON_LINES = (".json", ".jsonl", ".ndjson")
 _CORPUS = (*COMPRESSED, *JSON_LINES, ".parquet", ".txt", ".text")
 _TOKENISED = (".bin", ".idx", ".npy")
+_PART = re.compile(r"[0-9a-f]{24}\.gz")
+_NO_TEXT = re.compile(r"(?i)(^|/)(\.|attributes/|readme|licen[cs]e)|sums?(\.txt)?$|\.(md5|sha\d+|png|pdf|py|sh|ya?ml)$")
 _CHANGES = ("mtime", "ETag", "etag", "LastModified", "Last-Modified", "updated", "blob_id", "created")
 
 
@@ -48,25 +50,25 @@ def patterns_of(corpus: PathLike | Iterable[PathLike]) -> list[str]:
     return patterns
 
 
-def find_shards(patterns: list[str], ours: Collection[Path] = ()) -> tuple[list[Shard], list[str]]:
-    """The distinct files in order of name, and the names of those in a folder that are not corpus text.
+def find_shards(patterns: list[str], ours: Collection[Path] = ()) -> tuple[list[Shard], dict[str, bool]]:
+    """The distinct files in order of name, and for each that was left out, whether it may be corpus text after all.
 
     `ours` are the run's own files and folders, in case they lie within the corpus.
     """
     shards: dict[str, Shard] = {}
-    skipped: set[str] = set()
+    skipped: dict[str, bool] = {}
     own = {path.resolve() for path in ours}
     for pattern in patterns:
-        system, files = _list(pattern)
+        system, root, files = _list(pattern)
         is_local, used = isinstance(system, LocalFileSystem), 0
         for path, info, is_text in files:
             real = Path(path).resolve()
-            if is_local and own & {real, real.parent, real.parent.parent}:
+            if is_local and (real in own or (real.parent.parent in own and _PART.fullmatch(real.name))):
                 continue
             identity = str(real) if is_local else public(system.unstrip_protocol(path))
             name = path if is_local else identity
             if not is_text:
-                skipped.add(name)
+                skipped[name] = not _NO_TEXT.search(path.removeprefix(root))
                 continue
             if PurePosixPath(name).suffix.lower() in _TOKENISED:
                 raise InputError(f"{name} holds token ids, not text. Scan the corpus's JSON Lines or Parquet files.")
@@ -80,11 +82,16 @@ def find_shards(patterns: list[str], ours: Collection[Path] = ()) -> tuple[list[
         if not used:
             raise InputError(f"{public(pattern)} holds no JSON Lines, Parquet or text files.")
     found = sorted(shards.values(), key=lambda shard: shard.name)
-    return found, sorted(skipped - {shard.name for shard in found})
+    unpacked: dict[str, str] = {}
+    for shard in found:
+        stem = shard.name.removesuffix(next((suffix for suffix in COMPRESSED if shard.name.endswith(suffix)), ""))
+        if (twin := unpacked.setdefault(stem, shard.name)) != shard.name:
+            raise InputError(f"{twin} and {shard.name} look like one shard, which would count twice. Give only one.")
+    return found, {name: doubt for name, doubt in sorted(skipped.items()) if name not in unpacked.values()}
 
 
-def _list(pattern: str) -> tuple[Any, list[tuple[str, dict[str, Any], bool]]]:
-    """The file system, and each file that the pattern names, with its details and whether it is corpus text."""
+def _list(pattern: str) -> tuple[Any, str, list[tuple[str, dict[str, Any], bool]]]:
+    """The file system, the pattern's fixed start, and each file, with details and whether it is corpus text."""
     try:
         system, path = fsspec.url_to_fs(os.path.expanduser(pattern))  # noqa: PTH111 (it may be a URL)
         is_glob = bool(re.search(r"[*?\[]", public(path)))
@@ -92,14 +99,14 @@ def _list(pattern: str) -> tuple[Any, list[tuple[str, dict[str, Any], bool]]]:
             matches = system.glob(path, detail=True)
         else:
             matches, is_glob = {path: system.info(path)}, False
-        files = {}
+        files, root = {}, re.split(r"[^/]*[*?\[]", path)[0] if is_glob else path
         for match, info in matches.items():
             if info["type"] == "directory" or (info.get("islink") and system.isdir(match)):
                 for file, details in _walk(system, match):
                     files[file] = details, _is_text(file.removeprefix(match))
             else:
                 # A glob such as data/* names a README too, but *.md means it.
-                below = match[len(re.split(r"[^/]*[*?\[]", path)[0]) :]
+                below = match.removeprefix(root)
                 files[match] = info, not is_glob or _is_text(below, any_suffix=not path.endswith("*"))
     except FileNotFoundError as error:
         raise InputError(f"There is no corpus at {public(pattern)}, or it cannot be reached.") from error
@@ -107,7 +114,7 @@ def _list(pattern: str) -> tuple[Any, list[tuple[str, dict[str, Any], bool]]]:
         raise InputError(f"Cannot list the corpus {public(pattern)}: {public(str(error))}") from error
     if is_glob and not matches:
         raise InputError(f"No file matches {public(pattern)}.")
-    return system, [(file, info, is_text) for file, (info, is_text) in sorted(files.items())]
+    return system, root, [(file, info, is_text) for file, (info, is_text) in sorted(files.items())]
 
 
 def _walk(system: Any, folder: str) -> Iterator[tuple[str, dict[str, Any]]]:

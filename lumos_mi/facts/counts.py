@@ -40,7 +40,11 @@ def exposure_table(facts: FactSet, standings: Sequence[str], columns: dict[str, 
         count=frame["exposure"], standing=list(standings), stratum=frame["stratum"], **columns
     )
     about = {name: getattr(facts.source, name) for name in ("corpus", "unit", "model", "caveat")}
-    return table.assign(**about, bins=facts.bins, strata_within=facts.strata_within)
+    return table.assign(aliases=list(map(_aliases, facts)), **about, bins=facts.bins, strata_within=facts.strata_within)
+
+
+def _aliases(fact: Fact) -> str:
+    return " | ".join(sorted(normalize("NFC", name.strip()) for name in (*fact.subject_aliases, *fact.aliases)))
 
 
 def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactSet:
@@ -50,6 +54,8 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
     the relation, where the table has one.
     """
     records, name = _records(counts)
+    if not records:
+        raise InputError(f"{name} has no rows.")
     keys = list(dict.fromkeys(key for record in records for key in record.values))
     count = count or column(keys, "count")
     if count is None or count not in keys:
@@ -63,18 +69,24 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
         ]
     rows = _match(facts, records, keys, count, name)
     is_own = states_standing and count == column(keys, "count")
-    joined, standings = [], []
+    joined, standings, renamed = [], [], []
     for fact, (value, record) in zip(facts, rows, strict=True):
         standing = _standing(record) if states_standing and record else "proxy"
         # What makes a pair uncountable leaves each of its names countable.
         value = None if standing == "unknown" and not count.startswith(("subject_", "object_")) else value
-        stratum = cell(record, "stratum") if is_own and record and value is not None else ""
+        stratum = cell(record, "stratum") if states_standing and record and value is not None else ""
+        stratum = stratum if is_own or (stratum == UNSEEN and count.startswith("joint_")) else ""
         if record and stratum == UNSEEN and (standing not in ("exact", "declared") or value):
             raise InputError(
                 f"{record.place}: only an exact or declared zero is unseen, and this is {standing} {value}."
             )
+        if record and states_standing and "aliases" in keys and cell(record, "aliases") != _aliases(fact).strip():
+            renamed.append(fact.describe())
+            standing, stratum = "proxy", stratum * (stratum != UNSEEN)
         joined.append(replace(fact, exposure=value, stratum=stratum or UNKNOWN))
         standings += [standing] * (value is not None)
+    if renamed:
+        warn(f"{name} was counted under other aliases for {some(renamed, 3)}. Until you count again, it is a proxy.")
     missing = [fact.describe() for fact in joined if fact.exposure is None]
     if len(missing) == len(joined):
         raise InputError(f"{name} has rows for these facts, but none with a count in the column {count}.")
@@ -85,12 +97,13 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
         cells = (cell(record, key) for _, record in rows if record and states_standing)
         return list(dict.fromkeys(filter(None, cells)))
 
+    is_unscaled = "count_low" in keys and not is_own
     source = ExposureSource(
         corpus=", ".join(stated("corpus")) or Path(name).name,
         unit=", ".join(stated("unit") * is_own) or count,
         standing=weakest(standings),
         model=", ".join(stated("model")),
-        caveat=" ".join(stated("caveat")),
+        caveat=" ".join(stated("caveat")) + f" But {count} is as found, and is not scaled." * is_unscaled,
     )
     if len(stated("corpus")) > 1 or len(stated("unit")) > 1:
         raise InputError(f"{name} mixes counts that cannot be compared: {source.unit}, of {source.corpus}.")
@@ -107,7 +120,12 @@ def _records(counts: CountSource) -> tuple[list[Record], str]:
         return len(keys) > 1 and (column(keys, "subject") is not None or any(key in keys for key in _IDS))
 
     path = Path(counts).expanduser()
-    path = path / "exposure.csv" if os.path.isdir(path) else path  # noqa: PTH112 (is_dir raises on an overlong name)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
+        path /= "exposure.csv"
+        if not path.exists():
+            raise InputError(
+                f"{path.parent} has no exposure.csv. If a scan was stopped there, the same command resumes it."
+            )
     return read_records(path, is_header, "a subject column and a count column"), str(path)
 
 
@@ -141,6 +159,7 @@ def _match(
 
     if not any(key_of(fact) in table for fact in facts):
         raise InputError(
-            f"No row of {name} matches a fact on {', '.join(on)}; the first fact is {facts[0].describe()}."
+            f"No row of {name} matches a fact on {', '.join(on)}. Its first row has {next(iter(table))}, and the first "
+            f"fact {key_of(facts[0])}. Facts with no relation column take their file's name as their relation."
         )
     return [table.get(key_of(fact), (None, None)) for fact in facts]

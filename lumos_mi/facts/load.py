@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from lumos_mi.core.errors import InputError, some, suggestion
+from lumos_mi.core.errors import InputError, some, suggestion, warn
 from lumos_mi.core.files import PathLike, plain
-from lumos_mi.core.names import UNKNOWN
+from lumos_mi.core.names import UNKNOWN, UNSEEN
 from lumos_mi.facts import cities, published
 from lumos_mi.facts.columns import EXPECTED, cell, cells, column, facts_of, is_fact_header
 from lumos_mi.facts.counts import CountSource, join_counts
@@ -56,7 +56,9 @@ def load_facts(
     if counts is not None:
         found = join_counts(found, counts, count)
 
-    if any(fact.stratum != UNKNOWN for fact in found) and not strata_within and not cut:
+    # A table read by another of its columns keeps only its unseen facts, and the rest are still to be cut.
+    has_strata = any(fact.stratum != UNKNOWN and (fact.stratum != UNSEEN or counts is None) for fact in found)
+    if has_strata and not strata_within and not cut:
         is_declared = counts is None and not found.bins
         return replace(found, source=ExposureSource(found.name, "stratum column", "declared")) if is_declared else found
     if any(fact.exposure is not None for fact in found):
@@ -87,6 +89,8 @@ def read_templates(path: Path) -> dict[str, list[str]]:
         if not relation or not given:
             raise InputError(f"{record.place}: a row needs both a relation and a template.")
         found.setdefault(relation, []).extend(parse_template(template, record.place) for template in given)
+    if not found:
+        raise InputError(f"{path} holds no templates.")
     return found
 
 
@@ -95,6 +99,8 @@ def _reworded(facts: Sequence[Fact], templates: Wordings | Mapping[str, Wordings
     by_relation = templates if isinstance(templates, Mapping) else dict.fromkeys(relations, templates)
     if facts and not set(by_relation) & set(relations):
         raise InputError(f"The templates are for {some(by_relation)}, but the relations are {some(relations)}.")
+    if stray := [repr(relation) for relation in by_relation if relation not in relations]:
+        warn(f"No fact has the relation {some(stray, 3)}, so its templates are not used.")
     parsed = {
         relation: tuple(parse_template(text, "templates") for text in ([given] if isinstance(given, str) else given))
         for relation, given in by_relation.items()

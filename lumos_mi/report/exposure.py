@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.errors import some
+from lumos_mi.core.errors import counted, some
 from lumos_mi.core.names import UNKNOWN, UNSEEN, ordered_strata
 from lumos_mi.exposure.names import SHARED, SHORT, UNSPACED
 from lumos_mi.plots.exposure import plot_counts
@@ -20,11 +20,11 @@ _STANDINGS = {
     "declared": "These counts are declared, not measured.",
 }
 _FLAGS = {
-    SHORT: "have a name of under four characters, which may be another word and raise their counts",
-    SHARED: "have one name for both subject and object, whose mentions count as the subject's",
-    UNSPACED: "have a name in a script without spaces, which is missed inside a sentence",
+    SHORT: "a name of under four characters, which may be another word and raise their counts",
+    SHARED: "one name for both subject and object",
+    UNSPACED: "a name in a script without spaces, which is missed inside a sentence",
 }
-_ABOUT = ["corpus", "unit", "model", "caveat", "bins", "strata_within"]
+_ABOUT = ["aliases", "corpus", "unit", "model", "caveat", "bins", "strata_within"]
 _MOST_PASSAGES = 5000
 
 
@@ -34,7 +34,10 @@ def exposure_sentence(facts: dict[str, Any], strata: pd.DataFrame) -> str:
     if source["standing"] == "unknown":
         return "These facts carry no exposure counts, so nothing here tells rare facts from common ones."
     counts = f"{source['unit']} ({source['corpus']})"
-    standing = f"{_STANDINGS[source['standing']]} {source['caveat']}".strip()
+    owner = f" That is for {source['model']}, and for no other model." * bool(
+        source["model"] and source["standing"] != "proxy"
+    )
+    standing = f"{_STANDINGS[source['standing']]}{owner} {source['caveat']}".strip()
     if set(strata["stratum"]) == {UNKNOWN}:
         return f"The counts of {counts} are all tied or missing, so nothing here tells rare facts from common ones."
     if not bins:
@@ -49,7 +52,7 @@ def exposure_sentence(facts: dict[str, Any], strata: pd.DataFrame) -> str:
         if within == "global"
         else f"within each {within}"
     )
-    unseen = " Facts with a count of zero are unseen." * (UNSEEN in set(strata["stratum"]))
+    unseen = " Facts with a count of zero are called unseen." * (UNSEEN in set(strata["stratum"]))
     return f"Strata are {kind} of {counts}, cut {scope}. {standing}{unseen}"
 
 
@@ -60,23 +63,25 @@ def exposure_findings(tables: Tables, facts: dict[str, Any]) -> Iterator[str]:
         shards = tables["shards"]
         yield (
             f"The scan read {shards['documents'].sum():,} documents ({shards['characters'].sum():,} characters) in "
-            f"{len(shards)} files."
+            f"{counted(len(shards), 'file')}."
         )
     found = counts[counts > 0]
     spread = f" (median {found.median():,.0f}, at most {found.max():,.0f})" if len(found) else ""
     yield (
         f"Of {len(table):,} facts, {len(found):,} have a count above zero{spread}, {len(counts) - len(found):,} have "
-        f"zero, and {len(table) - len(counts):,} are unknown."
+        f"zero, and {len(table) - len(counts):,} could not be counted."
     )
     sizes = table["stratum"].value_counts()
-    yield f"By stratum: {some([f'{sizes[name]:,} {name}' for name in ordered_strata(sizes.index)], 12)}."
+    tied = " A stratum is unknown where a fact has no count, or the same as all its peers." * (UNKNOWN in sizes)
+    yield f"By stratum: {some([f'{sizes[name]:,} {name}' for name in ordered_strata(sizes.index)], 12)}.{tied}"
     yield exposure_sentence(facts, tables["strata"])
 
 
 def flag_notes(table: pd.DataFrame) -> Iterator[str]:
     for flag, meaning in _FLAGS.items():
         if len(own := table[table["flags"].str.contains(flag, regex=False)]):
-            yield f"{len(own)} facts {meaning}: {some((own['subject'] + ' and ' + own['object']).tolist(), 3)}."
+            pairs = (own["subject"] + " and " + own["object"]).tolist()
+            yield f"{counted(len(own), 'fact')} with {meaning}: {some(pairs, 3)}."
 
 
 def figures(tables: Tables) -> dict[str, Figure]:

@@ -44,7 +44,7 @@ def _rungs(ladder: pd.DataFrame, stratum: str) -> str:
     return (
         f"On {facts_in(stratum)} (n = {rung['picks']['n']}), the model {says}picks it from {rung['picks']['options']} "
         f"options for {share(rung['picks'])}. A probe reads it out for {share(rung['probe'])}. Spelling alone gets "
-        f"{share(rung['spelling'])}, and chance is {rung['chance']['value']:.0%}."
+        f"{share(rung['spelling'])}, and chance among the options is {rung['chance']['value']:.0%}."
     )
 
 

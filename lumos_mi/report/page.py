@@ -56,4 +56,7 @@ def render(
     environment = Environment(loader=PackageLoader("lumos_mi.report"), autoescape=True, undefined=StrictUndefined)
     environment.filters["cells"] = _cells
     template = environment.get_template("page.html")
-    return template.render(title=title, findings=findings, notes=notes, sections=[*sections, made])
+    has_layers = settings["request"]["command"] != "exposure"
+    return template.render(
+        has_layers=has_layers, title=title, findings=findings, notes=notes, sections=[*sections, made]
+    )

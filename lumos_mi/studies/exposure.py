@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import chi2
 
-from lumos_mi.core.errors import InputError, require_at_least, require_choice, some, warn
+from lumos_mi.core.errors import InputError, counted, require_at_least, require_choice, some, warn
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import UNKNOWN, UNSEEN
 from lumos_mi.core.progress import notify, size_text, track
@@ -86,7 +86,9 @@ def count_exposure(
     request = {"command": "exposure", "facts": describe_facts(facts), "settings": chosen}
     check_folder(out, request, overwrite=overwrite)
 
-    notify(f"Scanning {len(shards)} files ({size_text(sum(s.size for s in shards))}) for {len(facts)} facts.")
+    notify(
+        f"Scanning {counted(len(shards), 'file')} ({size_text(sum(s.size for s in shards))}) for {len(facts)} facts."
+    )
     targets, parts = Targets.of(facts, ignore_case=ignore_case), folder and folder / "parts"
     found = scan(targets, shards, rules, parts=parts, workers=workers, scheduler=scheduler)
     damaged = [f"{row.file}: {row.problem}" for row in found.shards.itertuples() if row.problem]
@@ -100,8 +102,9 @@ def count_exposure(
     flags, uncountable = map(
         list, zip(*(doubts(targets.entities[a], targets.entities[b]) for a, b in pairs), strict=True)
     )
+    doubted = [Path(name).name for name, may_be_text in skipped.items() if may_be_text]
     scale = 1 / (sample * (share or 1))
-    standing = "estimated" if scale > 1 or (share and damaged) else "exact" if share else "proxy"
+    standing = "estimated" if scale > 1 or (share and (damaged or doubted)) else "exact" if share else "proxy"
     joint = np.where(uncountable, np.nan, columns["joint_docs"])
     if scale > 1:
         # Poisson limits, which treat the documents that were read as a random draw.
@@ -112,17 +115,17 @@ def count_exposure(
         some([Path(name).name or name for name in named], 3),
         "documents with both subject and object",
         model=model or "",
-        caveat=_scan_caveat(share, sample, len(damaged), len(shards)),
+        caveat=_scan_caveat(share, sample, len(damaged), len(shards), doubted),
     )
-    counted = _counted(facts, joint * scale, (joint == 0) & ~may_miss & (standing == "exact"), source, **cut)
+    measured = _counted(facts, joint * scale, (joint == 0) & ~may_miss & (standing == "exact"), source, **cut)
     standings = np.where(uncountable, "unknown", standing).tolist()
     evidence = columns_of([facts[index] for index in found.passages["fact"]], "subject", "relation", "object")
     tables = {"passages": evidence.join(found.passages.drop(columns="fact")), "shards": found.shards}
     notes = [f"Damaged: {problem}." for problem in damaged[:20]]
     if skipped:
-        notes.append(f"{len(skipped)} files are not corpus text, and were left out: {some(skipped, 4)}.")
+        notes.append(f"Left out, as not named like corpus text: {some(skipped, 4)}. Name a file itself to scan it.")
     columns |= {"flags": list(map("; ".join, flags)), "complete": not damaged}
-    return _finish(counted, standings, columns, tables, notes, run_settings(request, started), folder)
+    return _finish(measured, standings, columns, tables, notes, run_settings(request, started), folder)
 
 
 def query_infinigram(
@@ -178,11 +181,11 @@ def query_infinigram(
     caveat = f"{shortfall} infini-gram misses names straight after a quote or a line break, so no zero is unseen."
     unit = f"mentions of subject and object within {window} tokens"
     source = ExposureSource(f"infini-gram's {index}", unit, model=model or "", caveat=caveat.strip())
-    counted = _counted(facts, joint, np.zeros(len(facts), dtype=bool), source, **cut)
+    measured = _counted(facts, joint, np.zeros(len(facts), dtype=bool), source, **cut)
     columns = dict(answers.astype(dict.fromkeys(mentions, "Int64")).items())
     columns |= {"flags": ["; ".join(doubts(*names_of(fact))[0]) for fact in facts], "complete": ~failed}
     notes = [f"{count} facts: {note}." for note, count in Counter(filter(None, answers["note"])).most_common(10)]
-    return _finish(counted, standings.tolist(), columns, {}, notes, run_settings(request, started), folder)
+    return _finish(measured, standings.tolist(), columns, {}, notes, run_settings(request, started), folder)
 
 
 def _cut(facts: FactSet, bins: Bins, within: str | None) -> dict[str, Any]:
@@ -190,14 +193,16 @@ def _cut(facts: FactSet, bins: Bins, within: str | None) -> dict[str, Any]:
     return {"bins": parsed, "strata_within": scope_for(parsed, within, facts.strata_within * ("," not in facts.bins))}
 
 
-def _scan_caveat(share: float | None, sample: float, damaged: int, shards: int) -> str:
+def _scan_caveat(share: float | None, sample: float, damaged: int, shards: int, doubted: list[str]) -> str:
     sentences = {
         f"The scan is incomplete: {damaged} of {shards} shards are damaged, so counts may be too low.": damaged,
+        f"Files of unknown kind were not read, so counts may be too low: {some(doubted, 3)}.": doubted,
         f"They are scaled up from {100 * sample * (share or 1):.3g}% of the documents, so no zero is unseen.": (
             sample * (share or 1) < 1
         ),
         "The corpus was not declared to be the model's training data.": share is None and sample < 1,
         "That the corpus is all of the model's training data was declared, not checked.": share == 1,
+        "Names count only as they were spelled.": share == 1,
     }
     return " ".join(sentence for sentence, applies in sentences.items() if applies)
 

@@ -141,7 +141,7 @@ def check_folder(out: PathLike | None, request: dict[str, Any], *, overwrite: bo
     kind = KINDS[request["command"]]
     names = (*_RECORDS, *(f"{name}.csv" for name in kind.per_row), *kind.other_files)
     if old is None and (taken := [name for name in names if (folder / name).exists()]):
-        raise StoreError(f"{folder} holds a {taken[0]} that lumos_mi did not write. {advice}")
+        raise StoreError(f"{folder} holds {taken[0]}, which lumos_mi did not write. {advice}")
     if old is not None and (changed := differences(old, plain(request))):
         raise StoreError(f"{folder} holds a different run ({changed}). {advice}")
 

@@ -88,6 +88,10 @@ def test_exposure_feeds_the_other_commands(run):
     printed = run("facts toy.csv --counts runs/toy-exposure --templates wordings.csv").splitlines()
     assert [json.loads(line)["stratum"] for line in printed[::35]] == ["zero", "tail", "head"]
     assert json.loads(printed[0])["templates"] == ["{subject} seems {object}"]
+    run("exposure --facts toy.csv --corpus a.txt --limit 9 --out few")
+    with pytest.warns(mi.LumosWarning, match="63 of 72 facts have no count"):
+        drawn = run("facts toy.csv --counts few --limit 9").splitlines()
+    assert [json.loads(line)["subject"] for line in drawn] == mi.load_run("few").to_frame()["subject"].tolist()
     Path("b.txt").write_bytes(b"\x1f\x8b")
     with pytest.warns(mi.LumosWarning):
         run(

@@ -50,6 +50,8 @@ WHOLE = {
     "windows [1].jsonl": codecs.BOM_UTF8 + DATA.replace(b"\n", b"\r\n\r\n").rstrip(),
     "lenient.jsonl": DATA.replace(b'"id": 7,', b'"id": NaN, "title": "\\ud83d",'),
     "deduplicated.parquet": parquet(TEXTS),
+    "json.txt": DATA,
+    "old-mac.txt": "\r".join(TEXTS).encode(),
     "lines.txt": "\n".join(TEXTS).encode(),
     "notepad.txt": "\r\n".join(TEXTS).encode("utf-16"),
     "lines.txt.gz": gzip.compress("\n\n".join(TEXTS).encode()),
@@ -72,6 +74,24 @@ def test_what_a_document_is():
     )
 
 
+def test_a_name_is_found_where_plain_text_wraps():
+    path = write("book.txt", b"  It is in Kuwait \r\n  City, Kuwait.\r\n")
+    assert counts(mi.count_exposure(facts_of(), path, text_unit="paragraph"))[0] == [1, 1, 1, 1]
+
+
+def test_no_text_is_left_out_or_doubled_in_silence():
+    write("data/parts/a.jsonl", DATA), write("data/README.md", b"Hello"), write("data/SHA256SUMS", b"0")
+    for _ in range(2):
+        run = mi.count_exposure(facts_of(), "data", share=1, out="data")
+        assert counts(run) == EXPECTED and set(run.to_frame()["standing"]) == {"exact"}
+    write("data/b.jsonl.part", ["Atlantis, Peru"])
+    table = mi.count_exposure(facts_of(), "data", share=1, out="data").to_frame()
+    assert set(table["standing"]) == {"estimated"} and "b.jsonl.part" in table["caveat"][0]
+    write("data/parts/a.jsonl.gz", gzip.compress(DATA))
+    with pytest.raises(mi.LumosError, match="would count twice"):
+        mi.count_exposure(facts_of(), "data/parts")
+
+
 def flipped(data):
     return data[:5000] + bytes([data[5000] ^ 0x55]) + data[5001:]
 
@@ -92,7 +112,7 @@ DAMAGED = {
     "cut.parquet": (parquet(TEXTS)[:-100], "could not be read"),
     "null.parquet": (parquet(["Lima", None]), "line 2 has no text"),
     "empty.jsonl": (b"", "no documents"),
-    "pointer.jsonl.zst": (b"version https://git-lfs.github.com/spec/v1\n", "line 1"),
+    "pointer.txt": (b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
     "latin.txt": ("Łódź, Poland".encode("cp1250"), "not UTF-8"),
     "texts.zip": (b"PK\x03\x04....", "archive"),
 }

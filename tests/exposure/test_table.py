@@ -55,6 +55,19 @@ def test_facts_that_matching_cannot_count_are_unknown_and_never_unseen():
     assert mi.load_facts(facts, counts=table, count_column="subject_docs")[0].exposure == 1
 
 
+def test_another_column_or_a_new_alias_does_not_keep_what_no_longer_holds():
+    corpus = write("c.jsonl", [*some_texts(50), "서울은 한국의 수도이다"])
+    assert mi.count_exposure(facts_of([("서울", "한국")]), corpus, share=1).to_frame()["standing"].item() == "unknown"
+    run = mi.count_exposure(facts_of(), corpus, share=1, out="out")
+    strata = [fact.stratum for fact in mi.load_facts(facts_of(), counts="out", count_column="joint_docs")]
+    assert strata == run.to_frame()["stratum"].tolist() and strata[4] == "unseen"
+    sampled = mi.count_exposure(facts_of(), corpus, share=0.5)
+    assert "is not scaled" in mi.load_facts(facts_of(), counts=sampled, count_column="joint_docs").source.caveat
+    with pytest.warns(mi.LumosWarning, match="other aliases for 'Atlantis'"):
+        facts = mi.load_facts([mi.Fact("Atlantis", "in", "Peru", subject_aliases=("Lima",))], counts="out")
+    assert (facts[0].stratum, facts.source.standing) == ("unknown", "proxy")
+
+
 def test_names_stay_text_on_their_way_through_the_table():
     pairs = [("=SUM(A1)", "<script>x</script>"), ("-007", "NA"), ("'=a", "$x^2$"), *PAIRS]
     run = mi.count_exposure(facts_of(pairs), write("c.jsonl", [" ".join(pair) for pair in pairs[:3]]), out="out")

@@ -92,7 +92,7 @@ def test_the_permuted_baseline_passes_noise_and_catches_a_leak():
         ({"width": 100}, "multiple of 32"),
         ({"model": "pythia-14m", "layers": 2}, "has its own"),
         ({"learning_rate": 0}, "above 0"),
-        ({"out": "."}, "corpus.jsonl that lumos_mi did not write"),
+        ({"out": "."}, "corpus.jsonl, which lumos_mi did not write"),
     ],
 )
 def test_bad_requests_fail_before_any_work(keywords, message):
