@@ -35,7 +35,11 @@ def plant_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     for rung, does in (("picks", "The model picks the answer"), ("probe", "A probe reads it out")):
         above = [one(main, stratum=dose, rung=rung)["low"] > chance for dose in doses]
         first = next((dose for index, dose in enumerate(doses) if all(above[index:])), None)
-        yield f"{does} better than chance " + (f"from dose {first} up." if first else "not even at the top dose.")
+        yield (
+            f"{does} better than chance from dose {first} up."
+            if first
+            else f"{does} no better than chance at the top dose."
+        )
     if (row := one(tables["encoded"], stratum="0")) is not None:
         yield f"The diagnoses call {share(row)} of the {row['n']} unsaid facts of dose 0 encoded. All those are false."
     yield from (finding.replace("of stratum ", "of dose ") for finding in study_findings(tables, settings))
