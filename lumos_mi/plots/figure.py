@@ -58,6 +58,14 @@ def colour(stratum: str, index: int, count: int) -> Any:
     return _STRATUM_COLOURS.get(stratum) or mpl.colormaps["viridis"](0.9 * index / max(count - 1, 1))
 
 
+def settled(figure: Figure) -> Figure:
+    """The figure laid out once and for all, which is most of the cost of each rendering."""
+    if (engine := figure.get_layout_engine()) is not None:
+        engine.execute(figure)
+        figure.set_layout_engine(None)
+    return figure
+
+
 def save(figure: Figure, stem: Path) -> None:
     """A vector PDF and a 300 dpi PNG."""
     for kind in ("pdf", "png"):

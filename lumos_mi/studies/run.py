@@ -13,7 +13,7 @@ from lumos_mi.core.errors import InputError, StoreError, differences, require_ch
 from lumos_mi.core.files import PathLike, digest, plain, read_csv, text_columns, write_csv, write_json, write_text
 from lumos_mi.core.version import versions
 from lumos_mi.facts.factset import FactSet, to_plain
-from lumos_mi.plots.figure import Figure, display, save
+from lumos_mi.plots.figure import Figure, display, save, settled
 from lumos_mi.report.kinds import KINDS
 
 if TYPE_CHECKING:
@@ -165,7 +165,7 @@ def save_run(run: Run) -> Run:
     """Write the folder. results.json goes last, so a folder that has one is whole."""
     if run.path is None:
         return run
-    kind, figures = KINDS[run.command], run.figures()
+    kind, figures = KINDS[run.command], {name: settled(figure) for name, figure in run.figures().items()}
     page = kind.page(run.tables, figures, run.findings, run.notes, run.settings)
     per_row = {name: table for name, table in run.tables.items() if name in kind.per_row and len(table.columns)}
     (run.path / "results.json").unlink(missing_ok=True)
