@@ -76,8 +76,9 @@ def _stopping(tables: Tables) -> Iterator[str]:
                 f"{role} (earliest in layer {own['layer'].min()})" for role, own in works.groupby("role", sort=False)
             ]
             yield (
-                f"a patch makes the model {does} in at least half of {rows['n'].iloc[0]} pairs, and reliably more "
-                f"often than a donor who decides alike, at {' and '.join(places) or 'no role or layer'}."
+                f"{'a' if places else 'no'} patch makes the model {does} in at least half of {rows['n'].iloc[0]} "
+                "pairs and reliably more often than a donor who decides alike"
+                f"{', at ' * bool(places)}{' and '.join(places)}."
             )
     if len(rows := tables.get("steering", nothing)):
         low, high = rows.iloc[0], rows.iloc[-1]

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -135,10 +136,15 @@ def test_bad_input_is_refused_before_the_model_loads():
 @needs_data
 @pytest.mark.parametrize("relation", ["P30", "P103", "P1376", "P176", "P19", "P36"])
 def test_gpt2_reproduces_the_published_bear_scores(relation):
-    facts = mi.load_facts(DATA / "bear" / f"{relation}.jsonl")
+    facts = mi.load_facts(path := DATA / "bear" / f"{relation}.jsonl")
+    # The published scores keep the stray space after a few subjects, which reading takes off.
+    labels = [json.loads(line)["sub_label"] for line in path.read_text(encoding="utf-8").splitlines()]
+    spaced = {label.strip(): label for label in labels if label != label.strip()}
+    chosen = dict.fromkeys([*facts.sample(BEAR_FACTS), *(fact for fact in facts if fact.subject in spaced)])
+    chosen = [replace(fact, subject=spaced.get(fact.subject, fact.subject)) for fact in chosen]
     model = mi.load_model("gpt2", bos=False, device="cpu")
     settings = {"layers": 0, "positions": "prompt_last", "behavior": True, "whole_statements": True}
-    store = mi.capture(model, facts.sample(BEAR_FACTS), "a.h5", **settings)
+    store = mi.capture(model, chosen, "a.h5", **settings)
     published = {
         row["sub_id"]: row["scores"] for row in json.loads((DATA / f"bear_gpt2_scores/{relation}.json").read_text())
     }
