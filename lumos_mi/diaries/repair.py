@@ -8,7 +8,7 @@ import numpy as np
 from lumos_mi.core.stats import means, rates
 from lumos_mi.diaries import text
 from lumos_mi.diaries.recall import Language, Recall
-from lumos_mi.diaries.score import OUTCOMES
+from lumos_mi.diaries.score import count_and_exact
 from lumos_mi.diaries.world import TEST, TRAINED, VALIDATION, Diarist
 from lumos_mi.facts.trials import FOLDS
 from lumos_mi.models.generation import generate
@@ -52,7 +52,7 @@ def recall_counted(
 
 
 def _scores(recalls: Sequence[Recall]) -> np.ndarray:
-    return np.array([[own.verdict.outcome in OUTCOMES[:2], own.verdict.outcome == "exact"] for own in recalls], float)
+    return count_and_exact(own.verdict.outcome for own in recalls)
 
 
 def repair_rows(model: Model, language: Language, recalls: Sequence[Recall], seed: int) -> list[dict[str, Any]]:

@@ -1,7 +1,11 @@
 """Judging one recall. Only a well-formed output that the model itself ended has a count."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
 
 from lumos_mi.diaries.text import ENTRY, answer
 from lumos_mi.diaries.world import WORDS, Diarist
@@ -22,6 +26,11 @@ class Verdict(NamedTuple):
     entries: int | None
     sentences: int | None
     right: tuple[bool | None, ...]
+
+
+def count_and_exact(outcomes: Iterable[str]) -> Float[np.ndarray, "recall 2"]:
+    """For each outcome, 1 or 0: whether the number of entries is right, and whether the whole recall is."""
+    return np.array([(outcome in ("exact", "wrong_content"), outcome == "exact") for outcome in outcomes], dtype=float)
 
 
 def pieces_of(text: str) -> list[str]:

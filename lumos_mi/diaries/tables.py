@@ -8,7 +8,7 @@ import pandas as pd
 
 from lumos_mi.core.stats import means, rates
 from lumos_mi.diaries.recall import Recall
-from lumos_mi.diaries.score import OUTCOMES
+from lumos_mi.diaries.score import OUTCOMES, count_and_exact
 from lumos_mi.diaries.text import answer
 
 _KEYS = ["setup", "split"]
@@ -35,7 +35,8 @@ def recall_frames(recalls: Sequence[Recall], setup: str, *, entry_end: bool) -> 
 
 def _scores(diarists: pd.DataFrame) -> pd.DataFrame:
     outcome = diarists["outcome"]
-    scores = {"exact_match": outcome == "exact", "count_accuracy": outcome.isin(OUTCOMES[:2])}
+    count, exact = count_and_exact(outcome).T
+    scores = {"exact_match": exact, "count_accuracy": count}
     return pd.DataFrame(scores | {name: outcome == name for name in OUTCOMES[2:]}).astype(float)
 
 

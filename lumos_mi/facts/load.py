@@ -49,10 +49,9 @@ def load_facts(
     """
     count = column_key(count_column) if count_column else None
     cut = None if bins is None else parse_bins(bins)
-    found = _read(source, count if counts is None else None)
-    usual = found.strata_within * ("," not in found.bins)
-    facts = _reworded(found.facts, templates) if templates else found.facts
-    found = replace(found, facts=tuple(checked(facts, found.name)))
+    read = _read(source, count if counts is None else None)
+    facts = _reworded(read.facts, templates) if templates else read.facts
+    found = replace(read, facts=tuple(checked(facts, read.name)))
     if counts is not None:
         found = join_counts(found, counts, count)
 
@@ -63,7 +62,7 @@ def load_facts(
         return replace(found, source=ExposureSource(found.name, "stratum column", "declared")) if is_declared else found
     if any(fact.exposure is not None for fact in found):
         cut = cut or (found.bins if found.bins not in ("", "dose") else "thirds")
-        within = scope_for(cut, strata_within, usual)
+        within = scope_for(cut, strata_within, read)
         return replace(found, facts=tuple(cut_strata(found.facts, within, cut)), strata_within=within, bins=cut)
     if strata_within or cut:
         raise InputError(f"{found.name} has no counts to cut strata by. Add a count column, or --counts.")

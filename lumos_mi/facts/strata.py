@@ -41,11 +41,12 @@ def _edges(text: str) -> list[float]:
     return [float(edge) for edge in text.removesuffix(",").split(",")]
 
 
-def scope_for(bins: str, asked: str | None, usual: str) -> str:
-    """Fixed edges are the same for every relation, so they have no scope but the whole set."""
+def scope_for(bins: str, asked: str | None, before: FactSet) -> str:
+    """The scope asked for, or else the one `before` had. Fixed edges have no scope but the whole set."""
     if asked is not None:
         require_choice("scope for strata", asked, SCOPES)
     if "," not in bins:
+        usual = "" if "," in before.bins else before.strata_within
         return asked or usual or "relation"
     if asked not in (None, "global"):
         raise InputError(f"Fixed bins are the same for all facts, so they cannot be cut within each {asked}.")

@@ -19,7 +19,7 @@ from lumos_mi.core.files import PathLike, digest, slug, write_text
 from lumos_mi.core.progress import notify
 from lumos_mi.diaries import stopping, text
 from lumos_mi.diaries.recall import Language, recall
-from lumos_mi.diaries.score import OUTCOMES
+from lumos_mi.diaries.score import count_and_exact
 from lumos_mi.diaries.tables import recall_frames, tabulate
 from lumos_mi.diaries.world import TRAINED, VALIDATION, Design, Diarist, generate
 from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
@@ -174,8 +174,7 @@ def _prepare(
 
 def _validation_score(hf: Any, language: Language, people: list[Diarist]) -> float:
     """The mean of count accuracy and exact match, in free generation."""
-    outcomes = [own.verdict.outcome for own in recall(hf, language, people)]
-    return float(np.mean([(outcome in OUTCOMES[:2], outcome == "exact") for outcome in outcomes]))
+    return float(count_and_exact(own.verdict.outcome for own in recall(hf, language, people)).mean())
 
 
 def _histories(plan: Plan, folder: Path) -> pd.DataFrame:

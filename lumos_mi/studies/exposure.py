@@ -190,7 +190,7 @@ def query_infinigram(
 
 def _cut(facts: FactSet, bins: Bins, within: str | None) -> dict[str, Any]:
     parsed = parse_bins(bins)
-    return {"bins": parsed, "strata_within": scope_for(parsed, within, facts.strata_within * ("," not in facts.bins))}
+    return {"bins": parsed, "strata_within": scope_for(parsed, within, facts)}
 
 
 def _scan_caveat(share: float | None, sample: float, damaged: int, shards: int, doubted: list[str]) -> str:
