@@ -1,4 +1,4 @@
-"""The names of sites, token roles and strata."""
+"""The names of sites, token roles, strata, prompt modes and knowledge states."""
 
 import re
 from collections.abc import Iterable
@@ -15,13 +15,22 @@ ROLES = (*PROMPT_ROLES, "answer_last")
 ALL = "all"
 UNKNOWN = "unknown"
 UNSEEN = "unseen"
+SEEN = "seen"
 # Planted subjects that are nowhere in the training text. Those of dose 0 are there, without their facts.
 NEVER_SEEN = "never_seen"
-STRATA = (NEVER_SEEN, UNSEEN, "zero", "rare", "tail", "mid", "torso", "common", "head")
+STRATA = (NEVER_SEEN, UNSEEN, "zero", "rare", "tail", "mid", "torso", "common", "head", SEEN)
 
 # In the order they are tried.
 DIAGNOSES = ("crowded_out", "outvoted", "overwritten", "not_moved", "not_detected", "unclear")
 EXPRESSED = "expressed"
+
+MODES = ("zero_shot", "few_shot", "zero_shot_cot", "few_shot_cot")
+# Exposed and right, exposed and wrong, unexposed and right, unexposed and wrong.
+STATES = ("recalled", "retrieval_failure", "generalised_or_guessed", "unknown")
+
+
+def reasons(mode: str) -> bool:
+    return mode.endswith("_cot")
 
 
 def ordered_strata(names: Iterable[str]) -> list[str]:

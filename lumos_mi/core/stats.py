@@ -1,5 +1,6 @@
 """Accuracy with ties, and 95% intervals that resample clusters of rows."""
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ from jaxtyping import Float, Int
 RESAMPLES = 2000
 _Z = 1.959964
 _FEW = 10
+
+Weights = Float[np.ndarray, "resample row"]
 
 
 class Estimate(NamedTuple):
@@ -49,13 +52,42 @@ def resample_means(
     sums = np.zeros((count, values.shape[1]))
     np.add.at(sums, index, values)
     sizes = np.bincount(index)
+    return np.concatenate([weights @ sums / (weights @ sizes)[:, None] for weights in _resamples(count, seed)])
+
+
+def _resamples(count: int, seed: int) -> Iterator[Float[np.ndarray, "resample cluster"]]:
+    """How often each cluster is drawn, a hundred resamples at a time."""
     rng = np.random.default_rng(seed)
-    means = []
     for _ in range(RESAMPLES // 100):
         drawn = rng.integers(count, size=(100, count)) + count * np.arange(100)[:, None]
-        weights = np.bincount(drawn.ravel(), minlength=100 * count).reshape(100, count).astype(float)
-        means.append(weights @ sums / (weights @ sizes)[:, None])
-    return np.concatenate(means)
+        yield np.bincount(drawn.ravel(), minlength=100 * count).reshape(100, count).astype(float)
+
+
+def _unmet(value: float, bounds: tuple[float, float], count: int) -> tuple[float, float]:
+    """Where `count` clusters all agree: room for the share of other clusters that Wilson's bound allows."""
+    share = _Z**2 / (count + _Z**2)
+    return value + share * (bounds[0] - value), value + share * (bounds[1] - value)
+
+
+def bootstrap(
+    statistics: Callable[[Weights], dict[str, Float[np.ndarray, "resample"]]],
+    clusters: Int[np.ndarray, "row"],
+    seed: int,
+    *,
+    bounds: tuple[float, float],
+) -> dict[str, Estimate]:
+    """Any statistics of weighted rows, each within `bounds`. Resamples in which one is undefined are left out."""
+    distinct, index = np.unique(clusters, return_inverse=True)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        whole = statistics(np.ones((1, len(index))))
+        drawn = [statistics(weights[:, index]) for weights in _resamples(len(distinct), seed)]
+    found = dict.fromkeys(whole, Estimate(np.nan, np.nan, np.nan, len(distinct)))
+    for name, (value,) in whole.items():
+        if np.isfinite(value):
+            low, high = np.nanquantile(np.concatenate([own[name] for own in drawn]), [0.025, 0.975])
+            low, high = _unmet(value, bounds, len(distinct)) if high - low < 1e-12 else (low, high)
+            found[name] = Estimate(float(value), float(min(low, value)), float(max(high, value)), len(distinct))
+    return found
 
 
 def means(
@@ -82,8 +114,7 @@ def means(
         lows, highs = np.quantile(resample_means(block, clusters[rows], seed), [0.025, 0.975], axis=0)
         for column, value, low, high in zip(columns, block.mean(0), lows, highs, strict=True):
             if bounds is not None and high - low < 1e-12:
-                unseen = _Z**2 / (count + _Z**2)
-                low, high = (value + unseen * (bound - value) for bound in bounds)
+                low, high = _unmet(value, bounds, count)
             elif count < 2:
                 low = high = np.nan
             found[column] = Estimate(float(value), float(min(low, value)), float(max(high, value)), len(block))
@@ -121,3 +152,8 @@ def exact(values: Float[np.ndarray, "row"]) -> Estimate:
     """A mean that is known by construction, such as the chance level."""
     value = float(values.mean())
     return Estimate(value, value, value, len(values))
+
+
+def wide(estimates: dict[str, Estimate]) -> dict[str, float]:
+    """Named estimates as the columns of one row."""
+    return {column: value for name, estimate in estimates.items() for column, value in estimate.columns(name).items()}

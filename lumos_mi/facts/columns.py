@@ -25,7 +25,7 @@ COLUMNS = {
     "count": ("count", "exposure", "counts", "frequency", "freq", "occurrences", "popularity", "s_pop"),
     "stratum": ("stratum",),
 }
-EXPECTED = "a subject and an object column"
+EXPECTED = "a subject and an object column, or a question with its options and answer"
 
 _NO_COUNT = ("", "na", "n/a", "nan", "null", "none", "-", "#n/a")
 _GROUPED = re.compile(r"\d{1,3}(?:([,' \u00a0\u202f\u2019])\d{3})(?:\1\d{3})*(?:\.\d+)?")
@@ -53,7 +53,7 @@ def cell(record: Record, key: str | None) -> str:
     return "" if value is None else str(value).strip()
 
 
-def cells(record: Record, key: str | None) -> tuple[str, ...]:
+def cells(record: Record, key: str | None, *, keep_empty: bool = False) -> tuple[str, ...]:
     """A list of texts: a JSON or Python list, or texts separated by "|"."""
     value = record.values.get(key) if key else None
     if isinstance(value, str) and re.fullmatch(r"[\[(]\s*(?:['\"\d].*)?[\])]", value.strip(), re.DOTALL):
@@ -63,7 +63,7 @@ def cells(record: Record, key: str | None) -> tuple[str, ...]:
                 break
     items = value if isinstance(value, list | tuple) else cell(record, key).split("|")
     texts = (cell(Record({str(key): item}, record.place), key) for item in items)
-    return tuple(text for text in texts if text)
+    return tuple(text for text in texts if text or keep_empty)
 
 
 def read_counts(records: Sequence[Record], key: str | None) -> list[float | None]:

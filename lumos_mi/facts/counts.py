@@ -51,7 +51,7 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
     """The facts with the table's counts. They keep strata only if the table is an exposure table that has them.
 
     Rows match on the subject's id where both sides have one, or else on the subject and the object; and on
-    the relation, where the table has one.
+    the relation, where the table has one. A question's subject is its entity, if it has one.
     """
     records, name = _records(counts)
     if not records:
@@ -155,7 +155,10 @@ def _match(
             raise InputError(f"{record.place}: {', '.join(key)} has the count {value}, but {first} at {earlier.place}.")
 
     def key_of(fact: Fact) -> tuple[str, ...]:
-        return tuple(normalize("NFC", getattr(fact, field, None) or fact.extra[field]).strip() for field in on)
+        values = fact.extra | vars(fact)
+        if facts.questions and fact.subject_aliases:
+            values["subject"] = fact.subject_aliases[0]
+        return tuple(normalize("NFC", values[field]).strip() for field in on)
 
     if not any(key_of(fact) in table for fact in facts):
         raise InputError(

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from operator import attrgetter
 from typing import Any
@@ -17,6 +17,8 @@ from lumos_mi.facts.fact import ExposureSource, Fact
 from lumos_mi.facts.templates import parse_template
 
 _LISTS = ("aliases", "subject_aliases", "templates")
+# Enough to reach every option of a question. A relation's whole answer set would be read once for each fact.
+_LETTERS = 26
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -28,6 +30,7 @@ class FactSet:
         strata_within: What the strata were cut within: "relation", "object" or "global"; "" if not cut.
         credit: Whose data this is, for the report.
         bins: How the strata were cut, as `parse_bins` writes it; "dose" for planted facts; "" if not cut.
+        questions: Whether these are multiple-choice questions: each subject a question, and its answers its options.
     """
 
     facts: tuple[Fact, ...]
@@ -36,6 +39,7 @@ class FactSet:
     strata_within: str = ""
     credit: str = ""
     bins: str = ""
+    questions: bool = False
 
     def __len__(self) -> int:
         return len(self.facts)
@@ -48,7 +52,8 @@ class FactSet:
 
     def __repr__(self) -> str:
         relations = len({fact.relation for fact in self})
-        return f"FactSet({self.name!r}: {len(self)} facts, {relations} relation{'s' * (relations != 1)})"
+        kind = "questions" if self.questions else "facts"
+        return f"FactSet({self.name!r}: {len(self)} {kind}, {relations} relation{'s' * (relations != 1)})"
 
     def _repr_html_(self) -> str:
         return self.to_frame().drop(columns=["answers", "templates"]).to_html(max_rows=10, show_dimensions=True)
@@ -123,23 +128,30 @@ def from_plain(data: dict[str, Any]) -> FactSet:
         for row in data["facts"]
     )
     source = ExposureSource(**data["source"])
-    return FactSet(facts, data["name"], source, data["strata_within"], data["credit"], data["bins"])
+    return FactSet(facts, data["name"], source, data["strata_within"], data["credit"], data["bins"], data["questions"])
 
 
-def checked(facts: Sequence[Fact], name: str) -> list[Fact]:
+def identity(fact: Fact, questions: bool) -> tuple[Hashable, ...]:
+    """What makes two facts the same, with the object last. One question may be asked with several sets of options."""
+    return fact.subject, frozenset(fact.answers) if questions else fact.relation, fact.object
+
+
+def checked(facts: Sequence[Fact], name: str, *, questions: bool = False) -> list[Fact]:
     """Check the facts, merge repeats, and give each its templates and answer set in their final form."""
     if not facts:
         raise InputError(f"{name} holds no facts.")
-    unique = _merge_repeats([_complete(fact, number) for number, fact in enumerate(facts)])
+    unique = _merge_repeats([_complete(fact, number) for number, fact in enumerate(facts)], questions)
     objects: dict[str, dict[str, None]] = defaultdict(dict)
-    claims: dict[tuple[str, str], list[Fact]] = defaultdict(list)
+    claims: dict[Hashable, list[Fact]] = defaultdict(list)
     for fact in unique:
         objects[fact.relation][fact.object] = None
-        claims[fact.subject, fact.relation].append(fact)
+        claims[identity(fact, questions)[:-1]].append(fact)
     if several := [group for group in claims.values() if len(group) > 1]:
         named = [" and ".join(f"{fact.object!r} for {fact.describe()}" for fact in group) for group in several]
+        if questions:
+            raise InputError(f"The same question and options have different answers: {some(named, 3)}.")
         warn(f"Subjects with more than one answer (all are taken as true): {some(named, 3)}.")
-    _warn_of_lookalikes(unique)
+    _warn_of_lookalikes([] if questions else unique)
     sets = {relation: tuple(sorted(names)) for relation, names in objects.items()}
     return [fact if fact.answers else replace(fact, answers=sets[fact.relation]) for fact in unique]
 
@@ -153,7 +165,15 @@ def _complete(fact: Fact, number: int) -> Fact:
     for key in (*_LISTS, "answers"):
         if isinstance(getattr(fact, key), str):
             raise InputError(f"{place}: {key} must be a list of texts, not one text.")
-    for text in (fact.subject, fact.relation, fact.object, *fact.aliases, *fact.subject_aliases, *fact.templates):
+    for text in (
+        fact.subject,
+        fact.relation,
+        fact.object,
+        *fact.aliases,
+        *fact.subject_aliases,
+        *fact.templates,
+        *fact.answers[:_LETTERS],
+    ):
         if _NOT_TEXT.search(text):
             raise InputError(f"{place}: {text!r} is not valid text. It holds a NUL or half a surrogate pair.")
     if fact.exposure is not None and not 0 <= fact.exposure < np.inf:
@@ -181,12 +201,12 @@ def _warn_of_lookalikes(facts: Sequence[Fact]) -> None:
         warn(f"These names differ only in case, accents or spacing, and are kept apart: {some(named, 3)}.")
 
 
-def _merge_repeats(facts: Sequence[Fact]) -> list[Fact]:
+def _merge_repeats(facts: Sequence[Fact], questions: bool) -> list[Fact]:
     """One fact per subject, relation and object. A repeat in other words adds its wordings."""
-    kept: dict[tuple[str, str, str], Fact] = {}
+    kept: dict[Hashable, Fact] = {}
     repeats = []
     for fact in facts:
-        key = (fact.subject, fact.relation, fact.object)
+        key = identity(fact, questions)
         first = kept.setdefault(key, fact)
         if first is fact:
             continue

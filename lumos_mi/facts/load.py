@@ -3,17 +3,19 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
 from lumos_mi.core.errors import InputError, some, suggestion, warn
 from lumos_mi.core.files import PathLike, plain
-from lumos_mi.core.names import UNKNOWN, UNSEEN
-from lumos_mi.facts import cities, published
+from lumos_mi.core.names import SEEN, UNKNOWN, UNSEEN
+from lumos_mi.facts import cities, published, quizzes
 from lumos_mi.facts.columns import EXPECTED, cell, cells, column, facts_of, is_fact_header
 from lumos_mi.facts.counts import CountSource, join_counts
+from lumos_mi.facts.declared import by_date, by_lists
 from lumos_mi.facts.fact import ExposureSource, Fact
 from lumos_mi.facts.factset import FactSet, checked
 from lumos_mi.facts.records import SUFFIXES, Record, column_key, read_json, read_records, record_of
@@ -21,23 +23,37 @@ from lumos_mi.facts.strata import Bins, cut_strata, parse_bins, scope_for
 from lumos_mi.facts.templates import parse_template
 
 Wordings: TypeAlias = str | Sequence[str]
+Templates: TypeAlias = Wordings | Mapping[str, Wordings]
 FactSource: TypeAlias = PathLike | FactSet | pd.DataFrame | Iterable[Fact | Mapping[str, Any]]
 
 
+class _Part(NamedTuple):
+    """What one file or list holds. `unit` names its count column."""
+
+    facts: list[Fact]
+    unit: str
+    questions: bool = False
+
+
 def load_facts(
-    source: FactSource = "cities",
+    source: FactSource | None = None,
     *,
     counts: CountSource | None = None,
     count_column: str | None = None,
-    templates: Wordings | Mapping[str, Wordings] | None = None,
+    templates: Templates | None = None,
     strata_within: str | None = None,
     bins: Bins | None = None,
+    seen: FactSource | None = None,
+    unseen: FactSource | None = None,
+    cutoff: str | date | None = None,
+    date_column: str | None = None,
 ) -> FactSet:
-    """Read facts and cut them into exposure strata.
+    """Read facts or multiple-choice questions, and cut them into exposure strata.
 
     Args:
-        source: "cities"; a CSV, TSV, JSON or JSON Lines file; a folder of them; BEAR, LRE, LAMA, ParaRel,
-            CounterFact, known_1000 or PopQA as published; a data frame; or a list of `Fact`s or dicts.
+        source: "cities" (the default); a CSV, TSV, JSON or JSON Lines file; a folder of them; BEAR, LRE, LAMA,
+            ParaRel, CounterFact, known_1000, PopQA, RealTimeQA or LUMOS's questions as published; a data frame; or a
+            list of `Fact`s or dicts.
         counts: Exposure counts to join, in place of any that the facts carry: a table, a data frame, or the
             result or folder of `count_exposure`, `query_infinigram` or `plant`.
         count_column: The column that holds the counts, in `counts` if given and else in `source`.
@@ -46,12 +62,47 @@ def load_facts(
             for cities), or "global"ly, which confounds rarity with relation.
         bins: "thirds" (the default); "mass", for a tail, torso and head that each hold a third of the total
             count; a number of quantiles; or a list of edges.
+        seen, unseen: Sources whose facts you declare to be in the model's training data, or not. They join those of
+            `source`, if one is given, and its others are of unknown exposure.
+        cutoff: Declare facts dated after this unseen, and the others seen. "2023-12" is the end of that month.
+        date_column: The column of dates, if it is not called date or question_date.
     """
+    lists = {name: given for name, given in ((SEEN, seen), (UNSEEN, unseen)) if given is not None}
+    by_counts = any(given is not None for given in (counts, count_column, strata_within, bins))
+    if by_counts + bool(lists) + (cutoff is not None) > 1:
+        raise InputError("Give exposure in one way: by counts and their bins, by seen and unseen, or by a cut-off.")
+    if date_column and cutoff is None:
+        raise InputError("A date column needs a cut-off to be set against.")
+    if lists:
+        return _listed(source, lists, templates)
+    found = _counted("cities" if source is None else source, counts, count_column, templates, strata_within, bins)
+    return found if cutoff is None else by_date(found, cutoff, date_column)
+
+
+def _listed(source: FactSource | None, lists: dict[str, FactSource], templates: Templates | None) -> FactSet:
+    """Checked together at the end, so that each relation's answer set is that of all the files."""
+
+    def read(given: FactSource) -> FactSet:
+        found = _read(given, None, unnamed="fact")
+        return replace(found, facts=tuple(_reworded(found.facts, templates) if templates else found.facts))
+
+    found = by_lists(None if source is None else read(source), {name: read(given) for name, given in lists.items()})
+    return replace(found, facts=tuple(checked(found.facts, found.name, questions=found.questions)))
+
+
+def _counted(
+    source: FactSource,
+    counts: CountSource | None,
+    count_column: str | None,
+    templates: Templates | None,
+    strata_within: str | None,
+    bins: Bins | None,
+) -> FactSet:
     count = column_key(count_column) if count_column else None
     cut = None if bins is None else parse_bins(bins)
     read = _read(source, count if counts is None else None)
     facts = _reworded(read.facts, templates) if templates else read.facts
-    found = replace(read, facts=tuple(checked(facts, read.name)))
+    found = replace(read, facts=tuple(checked(facts, read.name, questions=read.questions)))
     if counts is not None:
         found = join_counts(found, counts, count)
 
@@ -93,7 +144,7 @@ def read_templates(path: Path) -> dict[str, list[str]]:
     return found
 
 
-def _reworded(facts: Sequence[Fact], templates: Wordings | Mapping[str, Wordings]) -> list[Fact]:
+def _reworded(facts: Sequence[Fact], templates: Templates) -> list[Fact]:
     relations = dict.fromkeys(fact.relation for fact in facts)
     by_relation = templates if isinstance(templates, Mapping) else dict.fromkeys(relations, templates)
     if facts and not set(by_relation) & set(relations):
@@ -107,8 +158,8 @@ def _reworded(facts: Sequence[Fact], templates: Wordings | Mapping[str, Wordings
     return [replace(fact, templates=parsed.get(fact.relation, fact.templates)) for fact in facts]
 
 
-def _read(source: FactSource, count: str | None) -> FactSet:
-    """The facts as found, not yet checked."""
+def _read(source: FactSource, count: str | None, unnamed: str = "") -> FactSet:
+    """The facts as found, not yet checked. `unnamed` is the relation of a lone table that names none."""
     if isinstance(source, FactSet) or (isinstance(source, str) and source == "cities"):
         if count:
             raise InputError("count_column names a column of a file: give that file as counts.")
@@ -118,18 +169,20 @@ def _read(source: FactSource, count: str | None) -> FactSet:
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         name = path.resolve().name if path.is_dir() else path.stem
-        parts = [_read_file(file, count) for file in _files(path)]
-        facts, unit = [fact for part, _ in parts for fact in part], max(unit for _, unit in parts)
+        parts = [_read_file(file, count, unnamed * (file == path) or file.stem) for file in _files(path)]
     else:
         name = "facts"
         items: list[Any] = plain(source) if isinstance(source, pd.DataFrame) else list(source)
         if all(isinstance(item, Fact) for item in items):
-            facts, unit = items, "exposure"
+            parts = [_Part(items, "exposure", all(item.templates == (quizzes.TEMPLATE,) for item in items))]
         else:
             records = [record_of(item, f"row {number}") for number, item in enumerate(items)]
-            facts, unit = _from_records(records, name, count)
+            parts = [_from_records(records, unnamed or name, count)]
+    if len(kinds := {part.questions for part in parts if part.facts}) > 1:
+        raise InputError(f"{name} mixes files of facts with files of multiple-choice questions. Keep them apart.")
+    facts, unit = tuple(fact for part in parts for fact in part.facts), max(part.unit for part in parts)
     origin = ExposureSource("Wikipedia", "page views", "proxy") if unit == "s_pop" else None
-    return FactSet(tuple(facts), name, origin or ExposureSource(name, unit, "proxy"))
+    return FactSet(facts, name, origin or ExposureSource(name, unit, "proxy"), questions=any(kinds))
 
 
 def _files(path: Path) -> list[Path]:
@@ -154,16 +207,20 @@ def _files(path: Path) -> list[Path]:
     raise InputError(f"{path} holds no CSV, TSV, JSON or JSON Lines files.")
 
 
-def _read_file(path: Path, count: str | None) -> tuple[list[Fact], str]:
+def _read_file(path: Path, count: str | None, relation: str) -> _Part:
     if path.suffix.lower() == ".json" and len(found := read_json(path)) == 1 and published.is_lre(found[0][0]):
-        return published.read_lre(found[0][0], path), "count"
-    facts, unit = _from_records(read_records(path, is_fact_header, EXPECTED), path.stem, count)
-    return (published.with_companions(facts, path) if path.suffix == ".jsonl" else facts), unit
+        return _Part(published.read_lre(found[0][0], path), "count")
+    records = read_records(path, lambda keys: is_fact_header(keys) or quizzes.is_question_header(keys), EXPECTED)
+    part = _from_records(records, relation, count)
+    is_plain = path.suffix != ".jsonl" or part.questions
+    return part if is_plain else part._replace(facts=published.with_companions(part.facts, path))
 
 
-def _from_records(records: Sequence[Record], relation: str, count: str | None) -> tuple[list[Fact], str]:
+def _from_records(records: Sequence[Record], relation: str, count: str | None) -> _Part:
     rows = [published.flatten(record) for record in records]
     keys = list(dict.fromkeys(key for row in rows for key in row.values))
     if rows and count and count not in keys:
         raise InputError(f"{rows[0].place}: there is no column {count!r}. There are: {some(keys, 20)}.")
-    return facts_of(rows, relation, count), count or column(keys, "count") or ""
+    questions = quizzes.holds_questions(rows, keys)
+    facts = quizzes.questions_of(rows, count) if questions else facts_of(rows, relation, count)
+    return _Part(facts, count or column(keys, "count") or "", questions)

@@ -72,6 +72,9 @@ def subject_groups(facts: FactSet) -> Int[np.ndarray, "fact"]:
     subjects = {key for _, key in links}
     for index, fact in enumerate(facts):
         links += [(index, name) for name in map(fold, fact.subject_aliases) if name in subjects]
+        # A question's first alias is the entity that it asks about.
+        for entity in map(fold, fact.subject_aliases[: facts.questions]):
+            links += [(index, entity), (index, frozenset((entity, fold(fact.object))))]
     keys = codes([key for _, key in links]) + len(facts)
     size = keys.max() + 1
     graph = coo_array((np.ones(len(links)), ([index for index, _ in links], keys)), shape=(size, size))
@@ -95,7 +98,7 @@ def require_templates(facts: FactSet) -> None:
 def make_trials(
     facts: FactSet, *, wordings: int = 1, options: int = 4, max_answers: int | None = None, seed: int = 0
 ) -> Trials:
-    """Assign folds, and then options.
+    """Assign folds, and then options. Questions keep their own options.
 
     With `max_answers`, rows get further candidates to score: the whole answer set if it is no larger, and
     otherwise a few objects of other folds, from which the training folds learn those objects' priors.
@@ -108,13 +111,16 @@ def make_trials(
     balance = [codes([(fact.relation, fact.object) for fact in facts]), codes([f.relation for f in facts])]
     folds = assign_folds(groups, balance, FOLDS, seed)
     wrong = WrongAnswers(facts.facts)
-    drawn = draw_options(facts.facts, folds, options, wrong, seed)
+    if facts.questions:
+        drawn = [[fact.object, *(answer for answer in fact.answers if answer != fact.object)] for fact in facts]
+    else:
+        drawn = draw_options(facts.facts, folds, options, wrong, seed)
     visitors = _visitors(facts, folds, drawn, options) if max_answers is not None else {}
 
     names: dict[str, int] = {}
     rows, candidates = [], []
     for index, (fact, chosen) in enumerate(zip(facts, drawn, strict=True)):
-        full = len(fact.answers) <= max(max_answers or 0, options)
+        full = facts.questions or len(fact.answers) <= max(max_answers or 0, options)
         further = wrong.among(fact, fact.answers if full else visitors.get(index, []), besides=chosen)
         listed = [names.setdefault(name, len(names)) for name in chosen + further]
         for wording, template in enumerate(chosen_templates(fact, wordings)):

@@ -42,7 +42,11 @@ def exposure_sentence(facts: dict[str, Any], strata: pd.DataFrame) -> str:
         return f"The counts of {counts} are all tied or missing, so nothing here tells rare facts from common ones."
     if not bins:
         declared = f"The strata are those that {source['corpus']} declares."
-        return declared if source["standing"] == "declared" else f"{declared} It counts {source['unit']}. {standing}"
+        return (
+            f"{declared} {source['caveat']}".strip()
+            if source["standing"] == "declared"
+            else f"{declared} It counts {source['unit']}. {standing}"
+        )
     if bins == "dose":
         return f"Strata are planted doses: {counts}. {standing}"
     kinds = {"thirds": "thirds", "mass": "a tail, torso and head that each hold a third of the total"}

@@ -71,7 +71,7 @@ def count_exposure(
         workers: Local processes; by default one for each core.
         scheduler: A Dask scheduler's address, to scan on its workers instead.
     """
-    started, facts, folder = time.monotonic(), as_facts(facts), None if out is None else Path(out).expanduser()
+    started, facts, folder = time.monotonic(), _countable(facts), None if out is None else Path(out).expanduser()
     cut = _cut(facts, bins, strata_within)
     for name, value in (("share", share), ("sample", sample)):
         if value is not None and not 0 < value <= 1:
@@ -151,7 +151,7 @@ def query_infinigram(
         window: The most Llama 2 tokens between the two mentions, up to 1,000.
         cache: The SQLite file of answers, through which a run resumes. By default, one in ~/.cache/lumos_mi.
     """
-    started, facts, folder = time.monotonic(), as_facts(facts), None if out is None else Path(out).expanduser()
+    started, facts, folder = time.monotonic(), _countable(facts), None if out is None else Path(out).expanduser()
     cut = _cut(facts, bins, strata_within)
     if not 1 <= window <= 1000:
         raise InputError(f"infini-gram's window must be 1 to 1,000 tokens, not {window}.")
@@ -232,3 +232,12 @@ def _finish(
     about = {"exposure": asdict(facts.source), "strata_within": facts.strata_within, "bins": facts.bins}
     findings = tuple(exposure_findings(tables, about))
     return save_run(Run("exposure", tables, findings, (*notes, *flag_notes(tables["exposure"])), settings, folder))
+
+
+def _countable(source: FactSource) -> FactSet:
+    if (facts := as_facts(source)).questions:
+        raise InputError(
+            f"{facts.name} holds questions, and no corpus has a question's own words, so each would look unseen. "
+            "Count facts before they become questions, or declare exposure with --seen, --unseen or --cutoff."
+        )
+    return facts

@@ -1,0 +1,65 @@
+"""Scores of verdicts and of probabilities, under many weightings of the rows at once. Undefined ones are NaN."""
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy.sparse import csr_array
+
+from lumos_mi.core.stats import Weights
+
+BINS = 10
+
+Labels = Bool[np.ndarray, "row"]
+Values = Float[np.ndarray, "row"]
+Scores = Float[np.ndarray, "resample"]
+
+
+def mean(weights: Weights, values: Values) -> Scores:
+    """Over the rows that are not NaN."""
+    return weights @ np.nan_to_num(values) / (weights @ ~np.isnan(values))
+
+
+def _sums(weights: Weights, values: np.ndarray, cells: np.ndarray, count: int) -> Float[np.ndarray, "resample cell"]:
+    return weights @ csr_array((values.astype(float), (np.arange(len(cells)), cells)), shape=(len(cells), count))
+
+
+def verdict_scores(weights: Weights, right: Labels, yes: Values, no: Values) -> dict[str, Scores]:
+    """`yes` and `no` are each row's shares of the two verdicts. A right answer is the positive class."""
+    hit, miss, false_alarm, rejection = (weights @ (said * own) for own in (right, ~right) for said in (yes, no))
+    recall = hit / (hit + miss)
+    return {
+        "accuracy": (hit + rejection) / (hit + miss + false_alarm + rejection),
+        "balanced_accuracy": (recall + rejection / (rejection + false_alarm)) / 2,
+        "precision": hit / (hit + false_alarm),
+        "recall": recall,
+        "f1": 2 * hit / (2 * hit + miss + false_alarm),
+    }
+
+
+def auroc(weights: Weights, positive: Labels, scores: Values) -> Scores:
+    """The chance that a positive row outscores a negative one, with ties as halves. NaN scores are left out."""
+    levels, level = np.unique(np.nan_to_num(scores), return_inverse=True)
+    ups, downs = (_sums(weights, own & ~np.isnan(scores), level, len(levels)) for own in (positive, ~positive))
+    return (ups * (downs.cumsum(1) - downs / 2)).sum(1) / (ups.sum(1) * downs.sum(1))
+
+
+def bin_of(probabilities: Values) -> np.ndarray:
+    """Bins of equal width, each holding its upper edge."""
+    return np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], probabilities)
+
+
+def calibration_scores(weights: Weights, right: Labels, probabilities: Values) -> dict[str, Scores]:
+    """The Brier score, and the expected calibration error. NaN probabilities are left out."""
+    errors = probabilities - right
+    gaps = _sums(weights, np.nan_to_num(errors), bin_of(np.nan_to_num(probabilities)), BINS)
+    return {"brier": mean(weights, errors**2), "ece": np.abs(gaps).sum(1) / (weights @ ~np.isnan(errors))}
+
+
+def correlation(weights: Weights, x: Values, y: Values) -> Scores:
+    """Pearson's r, over the rows that have both."""
+    x, y = x + 0 * y, y + 0 * x
+
+    def covariance(a: Values, b: Values) -> Scores:
+        return mean(weights, a * b) - mean(weights, a) * mean(weights, b)
+
+    spreads = np.stack([covariance(x, x), covariance(y, y)])
+    return np.clip(covariance(x, y) / np.sqrt(np.where(spreads > 1e-14, spreads, np.nan).prod(0)), -1, 1)

@@ -1,0 +1,80 @@
+"""Exposure that the user declares: by lists of seen and unseen facts, or by dates and a training cut-off."""
+
+import calendar
+import re
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date
+
+from lumos_mi.core.errors import InputError, some, warn
+from lumos_mi.core.names import SEEN, UNKNOWN, UNSEEN
+from lumos_mi.facts.fact import ExposureSource, Fact, changed
+from lumos_mi.facts.factset import FactSet, identity
+from lumos_mi.facts.records import column_key
+
+_DATE_COLUMNS = ("date", "question_date", "published", "created", "timestamp", "year")
+_DATE = re.compile(r"([0-9]{4})(?:[-/.]([0-9]{1,2})(?:[-/.]([0-9]{1,2})(?:[T ][0-9].*)?)?|([0-9]{2})([0-9]{2}))?")
+
+
+def period(text: str, place: str) -> tuple[date, date]:
+    """The first and last day of a year, a month or a day. The year comes first, since 01/02/2026 is two dates."""
+    if found := _DATE.fullmatch(text.strip()):
+        year, month, day = int(found[1]), found[2] or found[4], found[3] or found[5]
+        with suppress(ValueError):
+            last = int(day or calendar.monthrange(year, int(month or 12))[1])
+            return date(year, int(month or 1), int(day or 1)), date(year, int(month or 12), last)
+    raise InputError(f"{place}: {text[:40]!r} is not a date with the year first, such as 2024-03-31, 2024-03 or 2024.")
+
+
+def _declared(facts: FactSet, listed: list[Fact], corpus: str, unit: str, caveat: str = "") -> FactSet:
+    source = ExposureSource(corpus, unit, "declared", caveat=caveat)
+    return replace(facts, facts=tuple(listed), source=source, strata_within="", bins="")
+
+
+def by_date(facts: FactSet, cutoff: str | date, date_column: str | None) -> FactSet:
+    """Unseen after the cut-off, and seen up to it. A fact with no date, or a year that spans it, is unknown."""
+    end = period(str(cutoff), "The cut-off")[1]
+    keys = list(dict.fromkeys(key for fact in facts for key in fact.extra))
+    key = next((key for key in ([column_key(date_column)] if date_column else _DATE_COLUMNS) if key in keys), None)
+    if key is None:
+        raise InputError(
+            f"{facts.name} has no column {date_column or 'date'!r} to set against the cut-off. "
+            f"Name one with --date-column. It has: {some(keys, 20) or 'no others'}."
+        )
+
+    def stratum(fact: Fact) -> str:
+        if not fact.extra.get(key):
+            return UNKNOWN
+        first, last = period(fact.extra[key], fact.place)
+        return UNSEEN if first > end else SEEN if last <= end else UNKNOWN
+
+    listed = [changed(fact, stratum=stratum(fact), exposure=None) for fact in facts]
+    if vague := [fact.describe() for fact in listed if fact.stratum == UNKNOWN]:
+        warn(f"{len(vague)} facts have no date, or one that spans the cut-off, so no stratum: {some(vague, 3)}.")
+    caveat = "A later question may ask about earlier events, and an earlier one need not be in the training data."
+    return _declared(facts, listed, f"the cut-off {end}", key, caveat)
+
+
+def by_lists(facts: FactSet | None, lists: Mapping[str, FactSet]) -> FactSet:
+    """The facts of every set, each under the stratum whose list names it. The rest of `facts` is unknown."""
+    sets = [*lists.values()] if facts is None else [facts, *lists.values()]
+    if len({own.questions for own in sets}) > 1:
+        raise InputError(f"{some([own.name for own in sets])} mix facts with multiple-choice questions. Give one kind.")
+    questions = sets[0].questions
+    declared: dict[Hashable, tuple[str, Fact]] = {}
+    for stratum, own in lists.items():
+        for fact in own:
+            before, first = declared.setdefault(identity(fact, questions), (stratum, fact))
+            if before != stratum:
+                raise InputError(f"{fact.describe()} is declared both seen and unseen: see {first.place}.")
+    given = {identity(fact, questions) for fact in facts or ()}
+    added = [fact for own in lists.values() for fact in own if identity(fact, questions) not in given]
+    merged = [
+        changed(fact, stratum=declared.get(identity(fact, questions), (UNKNOWN,))[0], exposure=None)
+        for fact in (*(facts or ()), *added)
+    ]
+    if facts and len(added) == sum(map(len, lists.values())):
+        warn(f"The declared facts are none of those in {facts.name}, whose exposure stays unknown. Do relations match?")
+    named = replace(sets[0], name=sets[0].name if facts else "-".join(own.name for own in sets))
+    return _declared(named, merged, f"the listing in {' and '.join(s.name for s in lists.values())}", "lists")

@@ -1,0 +1,57 @@
+"""Facts as multiple-choice questions."""
+
+import re
+from dataclasses import replace
+
+from lumos_mi.core.errors import InputError, require_at_least, some, warn
+from lumos_mi.facts.fact import Fact, changed
+from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.load import FactSource, as_facts
+from lumos_mi.facts.quizzes import ENTITY, LETTERS, TEMPLATE
+from lumos_mi.facts.templates import fill
+from lumos_mi.facts.trials import make_trials
+
+_ASKING = re.compile(r"(?:Q(?:uestion)?: *)?(.+\?)\s*(?:A(?:nswer)?: *)?\{[Oo]bject\}\.?", re.DOTALL)
+
+
+def question_text(fact: Fact, template: str) -> str:
+    """The wording's own question if it is one, and otherwise its statement with a blank for the object."""
+    if asking := _ASKING.fullmatch(template):
+        return fill(asking[1] + "{object}", fact.subject, "").text
+    return f"Fill in the blank: {fill(template, fact.subject, '___').text}"
+
+
+def make_questions(facts: FactSource, *, options: int = 4, seed: int = 0) -> FactSet:
+    """Each fact as a question in its first wording, with the wrong options that a study with this seed gives it.
+
+    Wrong options are other objects of the relation, and never an alias or another true answer. A set that already
+    holds questions comes back as it is.
+    """
+    facts = as_facts(facts)
+    require_at_least("options", options, 2)
+    if options > len(LETTERS):
+        raise InputError(f"{options} options are more than there are letters.")
+    if facts.questions:
+        return facts
+    trials = make_trials(facts, options=options, seed=seed)
+    questions = [
+        changed(
+            fact,
+            subject=question_text(fact, template),
+            subject_aliases=(fact.subject, *fact.subject_aliases),
+            templates=(TEMPLATE,),
+            answers=tuple(sorted(trials.answers(row)[:count])),
+            extra=fact.extra | {ENTITY: fact.subject},
+        )
+        for row, (fact, template, count) in enumerate(
+            zip(facts, trials.rows["template"], trials.rows["options"], strict=True)
+        )
+        if count > 1
+    ]
+    if not questions:
+        raise InputError(
+            f"No fact in {facts.name} has a wrong option. A relation needs 2 objects, or an answers column."
+        )
+    if left := [fact.describe() for fact, testable in zip(facts, trials.testable, strict=True) if not testable]:
+        warn(f"{len(left)} facts have no wrong option to offer, and are left out: {some(left, 3)}.")
+    return replace(facts, facts=tuple(questions), questions=True)

@@ -1,0 +1,201 @@
+"""Multiple-choice questions from files: LUMOS's, RealTimeQA's, and ordinary tables.
+
+A question is a `Fact` whose subject is its text, whose object is the right option, and whose answers are its options.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
+from string import ascii_uppercase as LETTERS
+
+from lumos_mi.core.errors import InputError, some, warn
+from lumos_mi.facts.columns import cell, cells, column, read_counts
+from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.records import Record, record_of
+from lumos_mi.facts.templates import has_slot
+
+TEMPLATE = "Question: {subject}\nAnswer: {object}"
+ENTITY = "entity"
+
+_QUESTION = ("question", "question_sentence", "question_text", "question_stem", "stem", "query")
+_LISTED = ("options", "choices", "answers", "candidates")
+_SPREAD = re.compile(r"(?:(?:option|choice|answer|opt|op)_?)?([a-z])|(?:option|choice|answer|opt)_?(\d\d?)")
+_WRONG = re.compile(r"(?:distractors?|(?:incorrect|wrong)_(?:answers?|options?))_?\d*")
+# A column's name may settle how it points at the right option.
+_SETTLED = {"answer_text": "text", "answer_letter": "letter", "answer_index": "index", "answer_number": "number"}
+_ANSWER = (
+    *_SETTLED,
+    "answer",
+    "correct_answer",
+    "answerkey",
+    "answer_key",
+    "correct",
+    "correct_option",
+    "gold",
+    "label",
+)
+_TOPIC = ("relation", "topic", "category", "subject")
+_ORDER_MATTERS = re.compile(r"(?i:\bof the (?:above|below)\b)|\b[A-E] (?:and|or) [A-E]\b")
+
+
+def _first(keys: Iterable[str], names: Sequence[str]) -> str | None:
+    present = set(keys)
+    return next((name for name in names if name in present), None)
+
+
+def _spread(keys: Iterable[str]) -> list[str]:
+    """The columns that hold one option each, such as A to D or option_1 to option_4, in their own order."""
+    found = {match[1] or int(match[2]): key for key in keys if (match := _SPREAD.fullmatch(key))}
+    for order in (LETTERS.lower(), range(len(LETTERS)), range(1, len(LETTERS) + 1)):
+        if len(run := [found[mark] for mark in takewhile(found.__contains__, order)]) > 1:
+            return run
+    return []
+
+
+def is_question_header(keys: Sequence[str]) -> bool:
+    has_options = _first(keys, _LISTED) or _spread(keys) or any(map(_WRONG.fullmatch, keys))
+    return "task_sample" in keys or bool(_first(keys, _QUESTION) and _first(keys, _ANSWER) and has_options)
+
+
+def holds_questions(records: Sequence[Record], keys: Sequence[str]) -> bool:
+    """A table of facts may have questions and options too, but then each question names its row's subject."""
+    if not is_question_header(keys):
+        return False
+    subject = column([key for key in keys if key != ENTITY], "subject")
+    if subject is None or column(keys, "object") is None or not _first(keys, _LISTED):
+        return True
+    if column(keys, "templates") or column(keys, "prompt"):
+        return False
+    asked = ((cell(record, subject), cell(record, "question")) for record in records)
+    return not all(name in question or has_slot(question) for name, question in asked)
+
+
+def _unpacked(record: Record) -> Record:
+    """LUMOS keeps a question as JSON inside a string, and ARC its options' texts beside their labels."""
+    values = dict(record.values)
+    if "task_sample" in values:
+        sample = values.pop("task_sample")
+        try:
+            sample = json.loads(sample, parse_int=str, parse_float=str) if isinstance(sample, str) else sample
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{record.place}: task_sample does not hold valid JSON ({error}).") from error
+        values |= record_of(sample, f"{record.place}, task_sample").values
+        values["answer_letter"] = values.pop("answer", None)
+    elif "question_sentence" in values and isinstance(values.get("answer"), list):
+        values["answer_index"] = values.pop("answer")
+    if (key := _first(values, _LISTED)) and isinstance(listed := values[key], dict):
+        labels = listed.get("label") if "text" in listed else list(listed)
+        values[key] = listed["text"] if "text" in listed else list(listed.values())
+        answer = _first(values, _ANSWER)
+        if answer and isinstance(labels, list) and values[answer] in labels:
+            values["answer_index"] = labels.index(values.pop(answer))
+    return Record(values, record.place)
+
+
+def _options(record: Record, keys: Sequence[str], answer: str) -> list[str]:
+    """In the file's order, empty ones included, since a letter counts them."""
+    if key := _first(keys, _LISTED):
+        options = list(cells(record, key, keep_empty=True))
+    elif spread := _spread(keys):
+        options = [cell(record, key) for key in spread]
+    else:
+        wrong = [key for key in keys if _WRONG.fullmatch(key)]
+        many = (cells(record, key) if key.endswith("s") else [cell(record, key)] for key in wrong)
+        return [cell(record, answer), *(text for texts in many for text in texts)]
+    if len(options) > len(LETTERS):
+        raise InputError(f"{record.place}: {len(options)} options are more than there are letters.")
+    bare = [re.sub(rf"(?i)^\(?{letter}[.):]\s*(?=\S)", "", own) for letter, own in zip(LETTERS, options, strict=False)]
+    return bare if all(new != old or not old for new, old in zip(bare, options, strict=True)) else options
+
+
+def _by_letter(answer: str, options: Sequence[str]) -> int | None:
+    found = re.fullmatch(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", answer, re.DOTALL)
+    index = LETTERS.index(found[1].upper()) if found else len(options)
+    return index if found and index < len(options) and found[2] in (None, "", options[index]) else None
+
+
+def _by_count(start: int) -> Callable[[str, Sequence[str]], int | None]:
+    def read(answer: str, options: Sequence[str]) -> int | None:
+        found = re.fullmatch(r"([0-9]{1,2})(?:\.0)?", answer)
+        return int(found[1]) - start if found and 0 <= int(found[1]) - start < len(options) else None
+
+    return read
+
+
+_READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
+    "text": lambda answer, options: options.index(answer) if answer in options else None,
+    "letter": _by_letter,
+    "index": _by_count(0),
+    "number": _by_count(1),
+}
+
+
+def _right_options(records: Sequence[Record], key: str, options: Sequence[Sequence[str]], how: str | None) -> list[str]:
+    """One reading of the answers must fit the whole file, and no other may fit it and disagree."""
+    answers = [cell(record, key) for record in records]
+    readings = {
+        name: [
+            None if (at := read(answer, own)) is None else own[at] for answer, own in zip(answers, options, strict=True)
+        ]
+        for name, read in _READINGS.items()
+        if how in (None, name)
+    }
+    fitting = {name: right for name, right in readings.items() if all(right)}
+    if not fitting:
+        best = max(readings.values(), key=lambda right: sum(map(bool, right)))
+        row = next(index for index, right in enumerate(best) if not right)
+        raise InputError(
+            f"{records[row].place}: the answer {answers[row][:60]!r} names none of its options "
+            f"({some([repr(option[:40]) for option in options[row]])}). Give the right option's text, letter or "
+            "number, in one way throughout."
+        )
+    first, *others = fitting.values()
+    for other in others:
+        if differing := [record for record, a, b in zip(records, first, other, strict=True) if a != b]:
+            raise InputError(
+                f"{differing[0].place}: the column {key} could give the right option's {' or its '.join(fitting)}. "
+                "Rename it answer_text, answer_letter, answer_index (from 0) or answer_number (from 1)."
+            )
+    return [str(right) for right in first]
+
+
+def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
+    """One question per record. `count` names the count column."""
+    records = [_unpacked(record) for record in records]
+    keys = list(dict.fromkeys(key for record in records for key in record.values))
+    asked, answer, topic = (_first(keys, names) for names in (_QUESTION, _ANSWER, _TOPIC))
+    if asked is None or answer is None or not is_question_header(keys):
+        raise InputError(f"{records[0].place}: expected a question, its options and its answer, found {some(keys)}.")
+    options = [_options(record, keys, answer) for record in records]
+    for record, own in zip(records, options, strict=True):
+        if not cell(record, asked) or not cell(record, answer):
+            raise InputError(f"{record.place}: the {'answer' if cell(record, asked) else 'question'} is empty.")
+        if len(set(own) - {""}) < 2:
+            raise InputError(f"{record.place}: a question needs at least 2 different options, and this has {own}.")
+    is_ordered = _first(keys, _LISTED) or _spread(keys)
+    rights = _right_options(records, answer, options, _SETTLED.get(answer) if is_ordered else "text")
+    count = count or column(keys, "count")
+    used = {asked, answer, topic, count, "stratum", *_LISTED, *_spread(keys), *filter(_WRONG.fullmatch, keys)}
+    questions = [
+        Fact(
+            subject=cell(record, asked),
+            relation=cell(record, topic) or "question",
+            object=right,
+            subject_aliases=tuple({cell(record, ENTITY)} - {"", "unknown"}),
+            templates=(TEMPLATE,),
+            answers=tuple(dict.fromkeys(filter(None, own))),
+            exposure=exposure,
+            stratum=cell(record, "stratum"),
+            extra={
+                k: cell(record, k) for k, v in record.values.items() if k not in used and not isinstance(v, list | dict)
+            },
+            place=record.place,
+        )
+        for record, own, right, exposure in zip(records, options, rights, read_counts(records, count), strict=True)
+    ]
+    if twice := [q.place for q, own in zip(questions, options, strict=True) if len(q.answers) < sum(map(bool, own))]:
+        warn(f"An option that is listed twice is offered once: {some(twice, 3)}.")
+    if fixed := [q.place for q in questions if any(map(_ORDER_MATTERS.search, q.answers))]:
+        warn(f"Options are rotated, which spoils ones like 'none of the above' or 'A and B': {some(fixed, 3)}.")
+    return questions
