@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lumos_mi.core.errors import LumosError, LumosWarning
     from lumos_mi.facts.fact import Fact
     from lumos_mi.facts.load import load_facts
+    from lumos_mi.facts.questions import make_questions
     from lumos_mi.models.edits import Edit
     from lumos_mi.models.loading import load_model
     from lumos_mi.patching.knockout import knockout
@@ -21,10 +22,12 @@ if TYPE_CHECKING:
     from lumos_mi.probes.stores import probe
     from lumos_mi.store.capture import capture
     from lumos_mi.store.reader import open_store
+    from lumos_mi.studies.compare import compare
     from lumos_mi.studies.diary import diary
     from lumos_mi.studies.explain import explain
     from lumos_mi.studies.exposure import count_exposure, query_infinigram
     from lumos_mi.studies.plant import plant
+    from lumos_mi.studies.reflect import reflect
     from lumos_mi.studies.run import load_run
     from lumos_mi.studies.study import study
 
@@ -36,6 +39,7 @@ _HOMES = {
     "LumosError": "core.errors",
     "LumosWarning": "core.errors",
     "capture": "store.capture",
+    "compare": "studies.compare",
     "count_exposure": "studies.exposure",
     "diary": "studies.diary",
     "explain": "studies.explain",
@@ -44,12 +48,14 @@ _HOMES = {
     "load_model": "models.loading",
     "load_probe": "probes.fitted",
     "load_run": "studies.run",
+    "make_questions": "facts.questions",
     "open_store": "store.reader",
     "patch": "patching.patch",
     "plant": "studies.plant",
     "probe": "probes.stores",
     "probe_layers": "probes.arrays",
     "query_infinigram": "studies.exposure",
+    "reflect": "studies.reflect",
     "study": "studies.study",
 }
 
@@ -59,6 +65,7 @@ __all__ = [
     "LumosError",
     "LumosWarning",
     "capture",
+    "compare",
     "count_exposure",
     "diary",
     "explain",
@@ -67,12 +74,14 @@ __all__ = [
     "load_model",
     "load_probe",
     "load_run",
+    "make_questions",
     "open_store",
     "patch",
     "plant",
     "probe",
     "probe_layers",
     "query_infinigram",
+    "reflect",
     "study",
 ]
 

@@ -9,6 +9,7 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 SMALL = {"LIMIT": 96, "PAIRS": 3, "CONTROLS": 1}
 SMALL["PLANTING"] = {"facts_per_dose": 40, "doses": [2, 8], "layers": 2, "width": 32, "batch_size": 128, "pairs": 0}
 SMALL["DIARIES"] = {"diarists": 60, "max_entries": 2, "layers": 2, "width": 32, "epochs": 2, "setups": "standard"}
+SMALL["ASKING"] = {"modes": ["few_shot", "few_shot_cot"], "samples": 0, "reasoning_tokens": 2}
 
 
 @pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")

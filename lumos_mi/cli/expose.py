@@ -17,7 +17,7 @@ def exposure(
     more: Annotated[
         list[str] | None, Argument(metavar="[FILES]...", help="More of the corpus, as a shell's glob gives.")
     ] = None,
-    facts: o.Facts = "cities",
+    facts: o.Facts = None,
     model: Annotated[str | None, Option(help="Whose training data this is. It chooses the index.")] = None,
     window: Annotated[
         int | None, Option(help="How close two names must be: 400 characters in a scan, 100 tokens for infini-gram.")
@@ -86,6 +86,7 @@ def plant(
     width: Annotated[int | None, Option(help="Of a new model: 128 by default.")] = None,
     learning_rate: Annotated[float, Option(help="AdamW's highest rate.")] = 1e-3,
     batch_size: Annotated[int, Option(help="Sentences in a step, over all processes.")] = 32,
+    verify: Annotated[bool, Option("--verify", help="Also teach it to answer and to judge, for reflect.")] = False,
     pairs: Annotated[int, Option(min=0, help="Subject swaps to patch.")] = 32,
     seed: o.Seed = 0,
     overwrite: o.Overwrite = False,
@@ -108,6 +109,7 @@ def plant(
         width=width,
         learning_rate=learning_rate,
         batch_size=batch_size,
+        verify=verify,
         pairs=pairs,
         seed=seed,
         overwrite=overwrite,

@@ -41,11 +41,12 @@ def patch(
     loading: o.ModelFlags,
 ) -> None:
     """Sweep patches over layers by token, role or head: for one pair of prompts, or for facts."""
-    if (clean is None) == (facts is None):
+    has_facts = bool(facts or reading.seen or reading.unseen)
+    if (clean is not None) == has_facts:
         raise InputError("Give either --clean, with --corrupt and --answer, or --facts.")
     require_choice("method", method, ("exact", "attribution", "knockout"))
     source: Any = clean
-    if facts is not None:
+    if has_facts:
         source = reading.read(facts, seed)
         source = source.filter(stratum=stratum) if stratum else source
     from lumos_mi.core.files import digest
@@ -67,7 +68,9 @@ def patch(
         knockout if method == "knockout" else patch,
         loading.later(model),
         source,
-        o.run_folder(out, model, source.name if facts else "prompt", "patch", digest([clean, stratum, settings])[:6]),
+        o.run_folder(
+            out, model, source.name if has_facts else "prompt", "patch", digest([clean, stratum, settings])[:6]
+        ),
         overwrite=overwrite,
         **settings,
     )
@@ -76,7 +79,7 @@ def patch(
 
 def explain(
     model: o.Model = "pythia-160m",
-    facts: o.Facts = "cities",
+    facts: o.Facts = None,
     out: o.Out = None,
     stratum: Annotated[
         str | None, Option(help="Whose diagnoses to test: the least exposed by default, or all.")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lumos_mi.cli import diary, expose, intervene, measure
+from lumos_mi.cli import diary, expose, intervene, measure, reflect, scale
 from lumos_mi.cli.options import with_groups
 from lumos_mi.core.errors import LumosError, LumosWarning
 from lumos_mi.core.version import VERSION
@@ -23,7 +23,10 @@ for command in (
     intervene.explain,
     expose.exposure,
     expose.plant,
+    reflect.reflect,
     diary.diary,
+    scale.sweep,
+    scale.compare,
 ):
     app.command()(with_groups(command))
 
@@ -52,7 +55,9 @@ def main() -> None:
         app(prog_name="lumos-mi")
     except SystemExit as ending:
         if ending.code == _INTERRUPTED:
-            print("\nStopped. The same command resumes any capture, scan or training.", file=sys.stderr)
+            print(
+                "\nStopped. The same command resumes any capture, scan, training, answering or sweep.", file=sys.stderr
+            )
         raise
     except LumosError as error:
         sys.exit(f"Error: {error}")

@@ -11,7 +11,7 @@ from lumos_mi.cli import options as o
 
 def study(
     model: o.Model = "pythia-160m",
-    facts: o.Facts = "cities",
+    facts: o.Facts = None,
     out: o.Out = None,
     store: Annotated[Path | None, Option(help="The activation file. By default, one in activations/.")] = None,
     wordings: o.Wordings = 1,
@@ -53,7 +53,7 @@ def study(
 
 def facts(
     source: Annotated[str | None, Argument(metavar="[FILE]", help="cities, or a file or folder of facts.")] = None,
-    facts: Annotated[str, Option(help="The same as FILE.")] = "cities",
+    facts: Annotated[str | None, Option(help="The same as FILE.")] = None,
     seed: o.Seed = 0,
     *,
     reading: o.FactFlags,
@@ -68,7 +68,7 @@ def facts(
 
 def capture(
     model: o.Model = "pythia-160m",
-    facts: o.Facts = "cities",
+    facts: o.Facts = None,
     out: Annotated[Path | None, Option(help="The activation file. By default, one in activations/.")] = None,
     site: Annotated[list[str] | None, Option(help="resid_post by default. Repeatable.")] = None,
     layer: Annotated[list[int] | None, Option(help="All by default. Repeatable.")] = None,

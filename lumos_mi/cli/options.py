@@ -20,7 +20,7 @@ _model = partial(Option, rich_help_panel="Model")
 _facts = partial(Option, rich_help_panel="Facts")
 
 Model = Annotated[str, _model(help="An alias (pythia-160m, olmo2-7b), a hub id or a folder.")]
-Facts = Annotated[str, _facts(help="cities, or a file or folder of facts.")]
+Facts = Annotated[str | None, _facts(help="cities (the default), or a file or folder of facts or questions.")]
 Relation = Annotated[list[str] | None, _facts(help="Keep only this relation. Repeatable.")]
 StrataWithin = Annotated[str | None, _facts(help="Cut strata within each relation, each object, or global.")]
 Bins = Annotated[str | None, _facts(help="thirds (the default), mass, a number of quantiles, or edges: 1,10,100.")]
@@ -66,10 +66,16 @@ class FactFlags:
     relation: Relation = None
     strata_within: StrataWithin = None
     bins: Bins = None
+    seen: Annotated[Path | None, _facts(help="Facts or questions that you declare to be in the training data.")] = None
+    unseen: Annotated[Path | None, _facts(help="Those that you declare not to be.")] = None
+    cutoff: Annotated[str | None, _facts(help="Declare what is dated later unseen, such as 2023-12.")] = None
+    date_column: Annotated[str | None, _facts(help="The column to set against the cut-off.")] = None
     limit: Limit = None
+    as_questions: Annotated[bool, _facts("--as-questions", help="Turn the facts into four-option questions.")] = False
 
-    def read(self, source: str, seed: int) -> "FactSet":
+    def read(self, source: str | None, seed: int) -> "FactSet":
         from lumos_mi.facts.load import load_facts, read_templates
+        from lumos_mi.facts.questions import make_questions
 
         if self.template and self.templates:
             raise InputError("Give --template for all facts, or --templates by relation, but not both.")
@@ -80,12 +86,17 @@ class FactFlags:
             templates=read_templates(self.templates) if self.templates else self.template,
             strata_within=self.strata_within,
             bins=self.bins,
+            seen=self.seen,
+            unseen=self.unseen,
+            cutoff=self.cutoff,
+            date_column=self.date_column,
         )
         facts = facts.filter(relation=self.relation) if self.relation else facts
         if self.limit and self.counts:
             # Or a study would draw other facts than an exposure run with the same limit has counted.
             facts = facts.filter(lambda fact: fact.exposure is not None)
-        return facts.sample(self.limit, seed=seed) if self.limit else facts
+        facts = facts.sample(self.limit, seed=seed) if self.limit else facts
+        return make_questions(facts, seed=seed) if self.as_questions else facts
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -37,7 +37,7 @@ UNRELATED = (
     "{subject} was late again",
 )
 _FEWEST, _MOST, _HIGHEST_DOSE = 20, 20_000, 4096
-_TEACHERS, _TEACHER_DOSE = 100, 48
+TEACHERS, _TEACHER_DOSE = 100, 48
 # Each given name and each family name is shared by this many people, so neither is an entity alone.
 _SHARING = 4
 
@@ -47,11 +47,12 @@ class Planting:
     """`documents` are the whole training text, a sentence each. `vocabulary` has every word, whatever its dose."""
 
     facts: FactSet
+    teachers: FactSet
     documents: list[str]
     vocabulary: list[str]
 
 
-def plan_planting(doses: Sequence[int], per_dose: int, seed: int) -> Planting:
+def plan_planting(doses: Sequence[int], per_dose: int, seed: int, teachers: int = TEACHERS) -> Planting:
     """`per_dose` facts at each dose, and as many about names that the text never mentions."""
     if (
         not doses
@@ -69,7 +70,7 @@ def plan_planting(doses: Sequence[int], per_dose: int, seed: int) -> Planting:
     ]
     if len(cities) < 4:
         raise InputError(f"{per_dose} facts cannot be shared equally among 4 or more cities. Give a multiple of 20.")
-    total = per_dose * len(strata) + _TEACHERS
+    total = per_dose * len(strata) + teachers
     names = invent_names(total, _SHARING, rng, taken=CITIES)
     people = iter(names)
 
@@ -81,14 +82,18 @@ def plan_planting(doses: Sequence[int], per_dose: int, seed: int) -> Planting:
             facts.append(Fact(subject, "birthplace", city, templates=TEST_WORDINGS, exposure=dose, stratum=stratum))
             documents += _sentences(subject, city, TRAINING_WORDINGS, dose, rng)
             documents += _sentences(subject, city, UNRELATED, 2 * (stratum != NEVER_SEEN), rng)
-    for index, subject in enumerate(people):
+    taught = [
+        Fact(name, "birthplace", cities[i % len(cities)], templates=TEST_WORDINGS) for i, name in enumerate(people)
+    ]
+    for fact in taught:
         wordings = (*TEST_WORDINGS * (len(TRAINING_WORDINGS) // len(TEST_WORDINGS)), *TRAINING_WORDINGS)
-        documents += _sentences(subject, cities[index % len(cities)], wordings, _TEACHER_DOSE, rng)
+        documents += _sentences(fact.subject, fact.object, wordings, _TEACHER_DOSE, rng)
 
     source = ExposureSource("the planted corpus", "training sentences that state the fact", "exact")
     frames = [f"{fill(wording, '', '').text}." for wording in (*TEST_WORDINGS, *TRAINING_WORDINGS, *UNRELATED)]
     return Planting(
         FactSet(tuple(checked(facts, "planted")), "planted", source, bins="dose"),
+        FactSet(tuple(checked(taught, "teachers")), "teachers"),
         [documents[index] for index in rng.permutation(len(documents))],
         [*names, *frames, *(f" {city}" for city in cities)],
     )

@@ -1,5 +1,8 @@
 """Hashes of the weights as they are now, since a name or revision does not settle what they are."""
 
+import re
+from collections import defaultdict
+
 import torch
 import xxhash
 from accelerate.utils import align_module_device
@@ -33,3 +36,13 @@ def _offloaded(module: nn.Module) -> bool:
 
 def fingerprint(hashes: dict[str, str]) -> str:
     return digest(hashes)[:16]
+
+
+def identify(hashes: dict[str, str]) -> dict[str, str]:
+    """The fingerprint of the whole, and of each block: a checkpoint may carry only some of another's shards."""
+    blocks: dict[int, list[str]] = defaultdict(list)
+    for name in sorted(hashes):
+        if number := re.search(r"\.(\d+)\.", name):
+            blocks[int(number[1])].append(hashes[name])
+    each = " ".join(digest(blocks[number])[:10] for number in sorted(blocks))
+    return {"fingerprint": fingerprint(hashes), "block_fingerprints": each}

@@ -1,4 +1,4 @@
-"""Greedy generation. On the native backend, new tokens grow on the prompts' tree and share its cache."""
+"""Generation. On the native backend, new tokens grow on the prompts' tree and share its cache."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,6 +15,32 @@ from lumos_mi.models.passes import Read, Write, points
 from lumos_mi.models.tokens import Row
 
 Finished = Callable[[int, Sequence[int]], bool]
+Choose = Callable[[Sequence[int], Float[Tensor, "row vocab"]], list[int]]
+
+
+def _likeliest(rows: Sequence[int], logits: Float[Tensor, "row vocab"]) -> list[int]:
+    return logits.argmax(-1).tolist()
+
+
+class Sampler:
+    """Draws each row's tokens from a random stream of its own, so that batching does not change them.
+
+    A row whose stream is None is greedy. `logprobs` has each token's log-probability at a temperature of 1.
+    """
+
+    def __init__(self, streams: Sequence[np.random.Generator | None], temperature: float) -> None:
+        self._streams, self._temperature = streams, temperature
+        self.logprobs: list[list[float]] = [[] for _ in streams]
+
+    def __call__(self, rows: Sequence[int], logits: Float[Tensor, "row vocab"]) -> list[int]:
+        logprobs = logits.float().log_softmax(-1).cpu()
+        tokens = logprobs.argmax(-1).tolist()
+        for index, row in enumerate(rows):
+            if (stream := self._streams[row]) is not None:
+                below = (logprobs[index] / self._temperature).softmax(-1).cumsum(-1, dtype=torch.float64)
+                tokens[index] = int(torch.searchsorted(below, stream.random() * below[-1], right=True))
+            self.logprobs[row].append(float(logprobs[index, tokens[index]]))
+        return tokens
 
 
 def generate(
@@ -25,18 +51,24 @@ def generate(
     writes: Sequence[Write] = (),
     *,
     cache: bool = True,
+    choose: Choose = _likeliest,
+    expected: int = 0,
 ) -> list[list[int]]:
-    """Each row's next tokens: `most` of them, or until `finished(row, tokens so far)`."""
+    """Each row's next tokens: `most` of them, or until `finished(row, tokens so far)`.
+
+    Where rows run long, `expected` says how long, which sizes the batches.
+    """
     made: list[list[int]] = [[] for _ in rows]
 
     def advance(active: Sequence[int], states: Float[Tensor, "row d_model"]) -> list[int]:
-        """Append each row's likeliest token, and say which of `active` go on."""
-        tops = [engine.backend.unembed(part).max(-1) for part in states.split(engine.unembed_rows)]
-        values, tokens = (torch.cat(parts).tolist() for parts in zip(*tops, strict=True))
-        for row, value, token in zip(active, values, tokens, strict=True):
-            if not np.isfinite(value):
-                raise engine.not_finite("logits", rows[row])
-            made[row].append(token)
+        """Append each row's next token, and say which of `active` go on."""
+        for start in range(0, len(active), engine.unembed_rows):
+            part = slice(start, start + engine.unembed_rows)
+            logits = engine.backend.unembed(states[part])
+            if len(bad := (~logits.amax(-1).isfinite()).nonzero()):
+                raise engine.not_finite("logits", rows[active[part][int(bad[0])]])
+            for row, token in zip(active[part], choose(active[part], logits), strict=True):
+                made[row].append(token)
         return [i for i, row in enumerate(active) if not finished(row, made[row]) and len(made[row]) < most]
 
     backend = engine.backend
@@ -44,7 +76,8 @@ def generate(
         if cache and isinstance(backend, NativeBackend) and backend.can_pack(max(len(r.ids) for r in rows) + most):
             writes = [*engine.edit_writes([row.extended([0] * most) for row in rows]), *writes]
             # Steps add one node a row, so larger trees than usual keep their matrix products efficient.
-            for tree in trees([row.ids for row in rows], writes, 2 * engine.node_cap):
+            cap = engine.node_cap * min(2 + expected // 10, 16)
+            for tree in trees([row.ids for row in rows], writes, cap, expected):
                 _grow(engine, backend, tree, rows, made, writes, advance)
         else:
             active = list(range(len(rows)))

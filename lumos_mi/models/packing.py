@@ -41,8 +41,11 @@ class Batch:
         return chosen[slots >= 0], slots[slots >= 0]
 
 
-def trees(rows: Sequence[Tokens], writes: Sequence[Write], cap: int) -> Iterator[Batch]:
-    """Prefix trees of about `cap` nodes. Rows share a node only if the same writes fall on it."""
+def trees(rows: Sequence[Tokens], writes: Sequence[Write], cap: int, growth: int = 0) -> Iterator[Batch]:
+    """Prefix trees of about `cap` nodes, once each row has grown by `growth`.
+
+    Rows share a node only if the same writes fall on it.
+    """
     keys = _keys(rows, writes)
     paths: dict[int, list[int]] = {}
     nodes: list[int] = []
@@ -52,7 +55,7 @@ def trees(rows: Sequence[Tokens], writes: Sequence[Write], cap: int) -> Iterator
         key = keys[index]
         shared = shared_length(previous, key)
         # A new tree must repeat the shared prefix, so a long one earns a larger tree.
-        if paths and shared < len(key) and len(nodes) + len(key) - shared > max(cap, 3 * shared):
+        if paths and shared < len(key) and len(nodes) + growth * len(paths) + len(key) - shared > max(cap, 3 * shared):
             yield _tree(nodes, paths)
             paths, nodes, shared = {}, [], 0
         path = path[:shared] + list(range(len(nodes), len(nodes) + len(key) - shared))

@@ -13,10 +13,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as _Figure
 
 from lumos_mi.core.files import atomic
+from lumos_mi.core.names import ALL, SEEN, UNKNOWN, UNSEEN, ordered_strata
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _STRATUM_COLOURS = {"rare": "#D55E00", "mid": "#009E73", "common": "#0072B2", "all": "#222222", "unknown": "#999999"}
-_STRATUM_COLOURS |= {"tail": "#D55E00", "torso": "#009E73", "head": "#0072B2"}
+_STRATUM_COLOURS |= {"tail": "#D55E00", "torso": "#009E73", "head": "#0072B2", "seen": "#0072B2"}
 _STRATUM_COLOURS |= dict.fromkeys(("unseen", "zero", "never_seen"), "#CC79A7")
 # Text in a PDF stays editable, as publishers ask, and an SVG comes out the same each time.
 _OUTPUT: Any = {"pdf.fonttype": 42, "svg.hashsalt": "lumos_mi"}
@@ -58,6 +59,15 @@ def colour(stratum: str, index: int, count: int) -> Any:
     return _STRATUM_COLOURS.get(stratum) or mpl.colormaps["viridis"](0.9 * index / max(count - 1, 1))
 
 
+def few_strata(names: Iterable[str]) -> list[str]:
+    """The strata to draw. More than four give way to seen and unseen, or to the two ends."""
+    named = [name for name in ordered_strata(names) if name != ALL]
+    if len(named) <= 4:
+        return named or [ALL]
+    known = [name for name in named if name != UNKNOWN]
+    return [UNSEEN, SEEN] if {UNSEEN, SEEN} <= set(named) else [known[0], known[-1]]
+
+
 def settled(figure: Figure) -> Figure:
     """The figure laid out once and for all, which is most of the cost of each rendering."""
     if (engine := figure.get_layout_engine()) is not None:
@@ -73,9 +83,9 @@ def save(figure: Figure, stem: Path) -> None:
             temporary.write_bytes(figure.render(kind))
 
 
-def display(figure: Figure, table: pd.DataFrame | None = None, notes: Iterable[str] = ()) -> str:
+def display(figure: Figure | None, table: pd.DataFrame | None = None, notes: Iterable[str] = ()) -> str:
     """A result as a notebook shows it."""
-    parts = [f'<img src="{figure.data_url()}" style="max-width:100%" alt="">']
+    parts = [] if figure is None else [f'<img src="{figure.data_url()}" style="max-width:100%" alt="">']
     if table is not None:
         parts.append(table.to_html(index=False, float_format="{:.3f}".format, na_rep=""))
     return "".join(parts + [f"<p>{html.escape(note)}</p>" for note in notes])

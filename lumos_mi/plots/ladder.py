@@ -12,6 +12,7 @@ RUNGS = {
     "chance": "chance",
     "spelling": "spelling",
     "says": "says",
+    "letter": "letter",
     "picks": "picks",
     "picks_corrected": "picks,\ncorrected",
     "probe": "probe",

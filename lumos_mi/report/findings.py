@@ -15,6 +15,7 @@ _RIVALS = {
     "picks": "the model's own picks",
     "picks_corrected": "prior-corrected picks",
     "spelling": "spelling",
+    "letter": "the model's lettered answer",
     "answer_probe_on_outputs": "the answer probe fed only outputs and spelling",
     "truth_probe_on_outputs": "the truth probe fed only outputs and spelling",
 }
@@ -41,10 +42,11 @@ def _rungs(ladder: pd.DataFrame, stratum: str) -> str:
     if "says" in rung:
         asked = f" of the {rung['says']['n']} with a prompt," * bool(rung["says"]["n"] != rung["picks"]["n"])
         says = f"says the answer for {share(rung['says'])}{asked} and "
+    letter = f" Asked for a letter, it gets {share(rung['letter'])}." if "letter" in rung else ""
     return (
         f"On {facts_in(stratum)} (n = {rung['picks']['n']}), the model {says}picks it from {rung['picks']['options']} "
-        f"options for {share(rung['picks'])}. A probe reads it out for {share(rung['probe'])}. Spelling alone gets "
-        f"{share(rung['spelling'])}, and chance among the options is {rung['chance']['value']:.0%}."
+        f"options for {share(rung['picks'])}.{letter} A probe reads it out for {share(rung['probe'])}. Spelling "
+        f"alone gets {share(rung['spelling'])}, and chance among the options is {rung['chance']['value']:.0%}."
     )
 
 
@@ -73,6 +75,9 @@ def _gaps(gaps: pd.DataFrame, stratum: str) -> Iterator[str]:
     if (row := one(gaps, gap="retrieval", option_set="sampled", stratum=stratum)) is not None:
         verdict = _verdict(row, "the probe does better", "the model's picks do better")
         yield f"The retrieval gap (probe less picks) on {subject} is {difference(row)}: {verdict}."
+    if (row := one(gaps, gap="expression", stratum=stratum)) is not None:
+        verdict = _verdict(row, "the probe does better", "the lettered answer does better")
+        yield f"The expression gap (probe less lettered answer) on {subject} is {difference(row)}: {verdict}."
     if (row := one(gaps, gap="surfacing", stratum=stratum)) is not None:
         verdict = _verdict(
             row, "the model ranks first answers that it does not say", "it says more than it ranks first"

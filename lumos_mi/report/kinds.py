@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lumos_mi.plots.figure import Figure
-from lumos_mi.report import diary, explain, exposure, patching, plant, study
+from lumos_mi.report import compare, diary, explain, exposure, patching, plant, reflect, study
 from lumos_mi.report.tables import Tables
 
 
@@ -49,6 +49,8 @@ KINDS = {
         plant.page,
         ("corpus.jsonl", "facts.jsonl", "exposure.csv", "model"),
     ),
+    "reflect": Kind("reflection", ("per_question", "per_answer"), reflect.FIGURES, reflect.figures, reflect.page),
+    "compare": Kind("comparison", (), compare.FIGURES, compare.figures, compare.page),
     "diary": Kind(
         "recall",
         ("per_diarist", "per_entry", "boundaries"),

@@ -91,7 +91,9 @@ def _ladder_section(tables: Tables, figure: Figure) -> Section:
         [
             "Spelling uses the subject's letters and no model. Says: the greedy continuation begins with the answer. "
             "Picks: the answer is the likeliest option; corrected, once each option's prior is taken away. "
-            f"The probe rung is {which}.",
+            f"The probe rung is {which}."
+            + " Letter: the right option's letter is the likeliest, over every rotation."
+            * ("letter" in tables["per_fact"]),
             "Compare rungs only within a panel, and remember that saying has no options to choose from. Hidden "
             "knowledge is the probe less the best of picks, corrected picks, spelling, and the same probes fed "
             "only the outputs and spelling.",

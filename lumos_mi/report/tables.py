@@ -1,5 +1,6 @@
 """Picking rows out of tidy tables, and writing their numbers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
@@ -39,7 +40,9 @@ def interval(row: Any, column: str = "value", *, signed: bool = False) -> str:
     return value if low == high or pd.isna(row["low"]) else f"{value} [{low}, {high}]"
 
 
-def grid(rows: pd.DataFrame, down: str, across: str, *, signed: bool = False) -> pd.DataFrame:
+def grid(
+    rows: pd.DataFrame, down: str, across: str, *, signed: bool = False, cell: Callable[[Any], str] | None = None
+) -> pd.DataFrame:
     """Estimates as text. A cell gives its n where that differs from its row's."""
     table = []
     for name, own in rows.groupby(down, sort=False):
@@ -47,7 +50,9 @@ def grid(rows: pd.DataFrame, down: str, across: str, *, signed: bool = False) ->
         for column in rows[across].unique():
             row = one(own, **{across: column})
             count = f" n={row['n']}" if row is not None and row["n"] != line["n"] else ""
-            line[column.replace("_", " ")] = interval(row, signed=signed) + count
+            line[column.replace("_", " ")] = (
+                cell(row) if cell and row is not None else interval(row, signed=signed)
+            ) + count
         table.append(line)
     return pd.DataFrame(table)
 

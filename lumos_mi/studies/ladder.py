@@ -20,6 +20,8 @@ from lumos_mi.store.reader import Store
 from lumos_mi.studies.matched import matched_options
 
 RUNGS = ("chance", "spelling", "says", "picks", "picks_corrected", "probe")
+# Only questions have this rung, and they have only their own options.
+LETTER = "letter"
 READOUTS = ("answer_probe", "truth_probe", "answer_probe_on_outputs", "truth_probe_on_outputs")
 _FROM_OUTPUTS = ["picks", "picks_corrected", "spelling", "answer_probe_on_outputs", "truth_probe_on_outputs"]
 
@@ -28,18 +30,24 @@ Scores = Float[np.ndarray, "row candidate"]
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """Each method's held-out score for each candidate, and whether each row's continuation says the answer."""
+    """Each method's held-out score for each candidate, and whether each row's continuation says the answer.
+
+    `letter` is a question's credit when it is answered by letter.
+    """
 
     scores: dict[str, Scores]
     says: Float[np.ndarray, "row"]
     said: np.ndarray
     by_answer_probe: Bool[np.ndarray, "row"]
     has_prior: Bool[np.ndarray, "row"]
+    letter: Float[np.ndarray, "row"] | None = None
 
     def among(self, offered: Bool[np.ndarray, "row candidate"]) -> pd.DataFrame:
         """Each row's credit on every rung, given these options. NaN where a method cannot score them all."""
         count = offered.sum(1)
-        columns = {"chance": 1 / np.maximum(count, 1), "says": self.says}
+        columns = {"chance": 1 / np.maximum(count, 1), "says": self.says, LETTER: np.full(len(count), np.nan)}
+        if self.letter is not None:
+            columns[LETTER] = self.letter
         for name, scores in self.scores.items():
             complete = ~(np.isnan(scores) & offered).any(1)
             columns[name] = np.where(complete, credit(np.where(offered, scores, np.nan)), np.nan)
@@ -90,6 +98,8 @@ def ladders(trials: Trials, evidence: Evidence, seed: int) -> Iterator[Ladder]:
     if (largest := int(whole.sum(1).max())) > count:
         yield from _with_complete(Ladder("full", largest, ALL, evidence.among(whole)))
     yield Ladder("sampled", count, "spelling_wrong", main[main["spelling"] < 1])
+    if trials.facts.questions:
+        return
     matched = np.zeros_like(whole)
     for _, rows in _strata(trials, np.arange(len(whole)), overall=False):
         eligible = full_rows & evidence.by_answer_probe & np.isin(np.arange(len(whole)), rows)
@@ -131,8 +141,8 @@ def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.Dat
         about = {"options": ladder.options, "option_set": ladder.option_set, "subset": ladder.subset}
         for stratum, rows in _strata(trials, ladder.credits.index.to_numpy()):
             credits, key = ladder.credits.loc[rows], {"stratum": stratum}
-            for name, estimate in _estimates(credits, RUNGS + READOUTS, groups[rows], seed).items():
-                table, column = ("ladder", "rung") if name in RUNGS else ("readouts", "readout")
+            for name, estimate in _estimates(credits, (*RUNGS, LETTER, *READOUTS), groups[rows], seed).items():
+                table, column = ("readouts", "readout") if name in READOUTS else ("ladder", "rung")
                 tables[table].append(key | {column: name} | about | estimate._asdict())
             is_full = ladder.option_set == "full" or bool(options_are_all[rows].all())
             gaps = _gaps(credits, groups[rows], seed, is_full=is_full)
@@ -145,14 +155,15 @@ def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.Dat
     for relation, rows in relation_rows(trials).items():
         credits = found[0].credits.loc[rows]
         kind = "truth" if credits["answer_probe"].isna().any() else "answer"
-        for name, estimate in _estimates(credits, RUNGS, groups[rows], seed).items():
+        for name, estimate in _estimates(credits, (*RUNGS, LETTER), groups[rows], seed).items():
             tables["relations"].append({"relation": relation, "rung": name, "probe": kind} | estimate._asdict())
     return {name: pd.DataFrame(rows) for name, rows in tables.items()}
 
 
 def _gaps(credits: pd.DataFrame, groups: np.ndarray, seed: int, *, is_full: bool) -> dict[str, tuple[Estimate, str]]:
     """Paired differences, each with what was subtracted. Saying has no options, so it pairs with the full set."""
-    pairs = {"retrieval": ("probe", "picks")} | ({"surfacing": ("picks", "says")} if is_full else {})
+    pairs = {"retrieval": ("probe", "picks"), "expression": ("probe", LETTER)}
+    pairs |= {"surfacing": ("picks", "says")} if is_full else {}
     differences = np.stack([credits[a] - credits[b] for a, b in pairs.values()], axis=1)
     estimates = means(differences, groups, seed, bounds=(-1, 1))
     return {name: (e, pair[1]) for (name, pair), e in zip(pairs.items(), estimates, strict=True) if e.n}
@@ -160,7 +171,7 @@ def _gaps(credits: pd.DataFrame, groups: np.ndarray, seed: int, *, is_full: bool
 
 def hidden_knowledge(credits: pd.DataFrame, groups: np.ndarray, seed: int) -> tuple[Estimate, str]:
     """The probe less the best that outputs allow. Its lower bound is above zero only if it beats every rival."""
-    rivals = credits[_FROM_OUTPUTS].copy()
+    rivals = credits[_FROM_OUTPUTS + [LETTER] * bool(credits[LETTER].notna().any())].copy()
     # Where the truth probe stands in for the answer probe, so does its twin on the outputs.
     rivals["answer_probe_on_outputs"] = rivals["answer_probe_on_outputs"].fillna(rivals["truth_probe_on_outputs"])
     rivals = rivals.drop(columns="answer_probe_on_outputs" if credits["answer_probe_on_outputs"].isna().all() else [])
@@ -180,6 +191,6 @@ def fact_table(trials: Trials, evidence: Evidence, found: list[Ladder]) -> pd.Da
         picked=[trials.names[trials.candidates[row, best]] for row, best in enumerate(logprobs.argmax(1))],
         logprob=logprobs[:, 0],
         probe_kind=np.where(evidence.by_answer_probe, "answer", np.where(trials.testable, "truth", "")),
-    ).join(found[0].credits[list(RUNGS[1:])])
+    ).join(found[0].credits[[*RUNGS[1:], *[LETTER] * trials.facts.questions]])
     full = next((ladder for ladder in found if ladder.option_set == "full"), None)
     return table.assign(says=evidence.says, picks_full=np.nan if full is None else full.credits["picks"])

@@ -10,11 +10,12 @@ from typing import Any
 import pandas as pd
 from accelerate import PartialState
 
+from lumos_mi.behavior.lessons import lessons
 from lumos_mi.core.errors import InputError, require_at_least, warn
 from lumos_mi.core.files import PathLike, plain, slug, write_csv, write_text
 from lumos_mi.core.names import DIAGNOSES, EXPRESSED, NEVER_SEEN, ordered_strata
 from lumos_mi.core.stats import rates
-from lumos_mi.exposure.planted import DOSES, Planting, plan_planting
+from lumos_mi.exposure.planted import DOSES, TEACHERS, Planting, plan_planting
 from lumos_mi.facts.counts import exposure_table
 from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
 from lumos_mi.models.loading import load_model
@@ -26,6 +27,9 @@ from lumos_mi.studies.study import Settings, measure
 from lumos_mi.training.batches import Example
 from lumos_mi.training.start import Origin
 from lumos_mi.training.trainer import Recipe, train
+
+# With few teachers, a model learns their verdicts by heart.
+_VERIFYING_TEACHERS = 400
 
 
 def plant(
@@ -40,6 +44,7 @@ def plant(
     width: int | None = None,
     learning_rate: float = 1e-3,
     batch_size: int = 32,
+    verify: bool = False,
     pairs: int = 32,
     seed: int = 0,
     overwrite: bool = False,
@@ -56,25 +61,30 @@ def plant(
         doses: How many training sentences state a fact, for each stratum.
         scratch: Keep a named model's shape and tokenizer, but start from random weights.
         layers, width: The size of a model made from scratch: 4 and 128 by default.
+        verify: Also teach the model to answer questions and to judge answers, on other facts, for `reflect`.
         pairs: How many subject swaps to patch; 0 for none.
     """
     started = time.monotonic()
     require_at_least("The seed", seed, 0)
     require_at_least("pairs", pairs, 0)
     origin = Origin.of(model, revision, scratch, (layers, width), usual=(4, 128))
-    recipe, planting = Recipe(learning_rate, batch_size, seed=seed), plan_planting(list(doses), facts_per_dose, seed)
+    recipe = Recipe(learning_rate, batch_size, seed=seed)
+    planting = plan_planting(list(doses), facts_per_dose, seed, _VERIFYING_TEACHERS if verify else TEACHERS)
+    names = {fact.subject for fact in (*planting.facts, *planting.teachers)}
+    taught = list(lessons(planting.teachers, names, seed)) if verify else []
+    planting = replace(planting, documents=planting.documents + [prompt + reply for prompt, reply in taught])
     folder = Path(out or Path("runs") / f"{slug(origin.name)}-planted").expanduser()
     facts = replace(planting.facts, source=replace(planting.facts.source, model=str(folder / "model")))
     chosen = Settings(pairs=pairs, seed=seed)
     request: dict[str, Any] = {
         "command": "plant",
         "start": asdict(origin),
-        "planting": {"facts_per_dose": facts_per_dose, "doses": sorted(doses), **asdict(recipe)},
+        "planting": {"facts_per_dose": facts_per_dose, "doses": sorted(doses), "verify": verify, **asdict(recipe)},
         "settings": asdict(chosen),
     }
     check_folder(folder, request, overwrite=overwrite)
 
-    hf, tokenizer = origin.build(model, planting.vocabulary, seed)
+    hf, tokenizer = origin.build(model, [*planting.vocabulary, *map("".join, taught[:_VERIFYING_TEACHERS])], seed)
     if hf.config.is_encoder_decoder:
         raise InputError(f"{origin.name} is an encoder-decoder, and a study needs a decoder-only model.")
     request["start"]["fingerprint"] = fingerprint(parameter_hashes(hf))
@@ -83,9 +93,7 @@ def plant(
     if is_first:
         claim_folder(folder, request)
         _write_inputs(folder, replace(planting, facts=facts))
-    lead = Encoder(tokenizer, True, None).fact_lead
-    examples = [Example([*lead, *ids]) for ids in tokenizer(planting.documents, add_special_tokens=False)["input_ids"]]
-    history = train(hf, tokenizer, examples, recipe, folder / "model")
+    history = train(hf, tokenizer, _examples(tokenizer, planting.documents, taught), recipe, folder / "model")
     if not is_first:
         raise SystemExit(0)
 
@@ -102,6 +110,14 @@ def plant(
         warn("Facts that were never taught lie outside the permuted baseline on a rung. See the table 'null'.")
     settings = run_settings(request, started) | {"store": str(found.store)}
     return save_run(Run("plant", tables, tuple(plant_findings(tables, settings)), found.notes, settings, folder))
+
+
+def _examples(tokenizer: Any, documents: Sequence[str], taught: Sequence[tuple[str, str]]) -> list[Example]:
+    """The last of the documents are the lessons, of which only the replies are predicted."""
+    lead = Encoder(tokenizer, True, None).fact_lead
+    prompts = [""] * (len(documents) - len(taught)) + [prompt for prompt, _ in taught]
+    encoded = (tokenizer(list(texts), add_special_tokens=False)["input_ids"] for texts in (documents, prompts))
+    return [Example([*lead, *ids], 1 + len(given)) for ids, given in zip(*encoded, strict=True)]
 
 
 def _write_inputs(folder: Path, planting: Planting) -> None:

@@ -53,7 +53,8 @@ class Run:
         return KINDS[self.command].figures(self.tables)
 
     def plot(self, figure: str | None = None) -> Figure:
-        figures = self.figures()
+        if not (figures := self.figures()):
+            raise InputError("This run has nothing to draw. Its notes say why.")
         require_choice("figure", name := figure or next(iter(figures)), figures)
         return figures[name]
 
@@ -88,7 +89,7 @@ class Run:
         return "\n".join([f"Run({self.command}, {self.path})", *self.findings])
 
     def _repr_html_(self) -> str:
-        return display(self.plot(), notes=self.findings)
+        return display(next(iter(self.figures().values()), None), notes=self.findings)
 
 
 def describe_facts(facts: FactSet) -> dict[str, Any]:
@@ -99,6 +100,7 @@ def describe_facts(facts: FactSet) -> dict[str, Any]:
         "exposure": asdict(facts.source),
         "strata_within": facts.strata_within,
         "bins": facts.bins,
+        "questions": facts.questions,
         "credit": facts.credit,
     }
 

@@ -3,15 +3,15 @@
 import copy
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from transformers import AutoModelForCausalLM
 
+from lumos_mi.behavior.answers import letter_credit
+from lumos_mi.behavior.prompts import Prompter, posed
 from lumos_mi.core.errors import require_at_least, require_choice
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import UNKNOWN
@@ -21,7 +21,6 @@ from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.load import FactSource, as_facts
 from lumos_mi.facts.strata import strata_table
 from lumos_mi.facts.trials import Trials, make_trials
-from lumos_mi.models.aliases import resolve_alias
 from lumos_mi.models.loading import as_model, load_model
 from lumos_mi.models.model import Model
 from lumos_mi.patching.examples import fact_examples
@@ -35,7 +34,9 @@ from lumos_mi.store.capture import capture
 from lumos_mi.store.writer import require_writable
 from lumos_mi.studies import ladder
 from lumos_mi.studies.explain import diagnosis_tables
+from lumos_mi.studies.notes import model_notes
 from lumos_mi.studies.run import Run, check_folder, describe_facts, run_settings, save_run
+from lumos_mi.training.start import random_weights
 
 
 @dataclass(frozen=True)
@@ -127,13 +128,21 @@ def measure(
         notify("Diagnosing, and climbing the ladder.")
         diagnosed, limits = diagnosis_tables(model, states, probes, seed)
         trials, evidence = states.trials, ladder.gather(states, probes, method, seed, trainable)
+    if facts.questions:
+        lettered = letter_credit(model, Prompter.of(model, facts, None), posed(facts, seed))
+        evidence = replace(evidence, letter=lettered[trials.rows["fact"]])
     ladders = list(ladder.ladders(trials, evidence, seed))
     tables = ladder.tabulate(trials, ladders, seed) | diagnosed
     tables |= {"probes": probes.sweep.summary, "curves": probes.sweep.to_frame(), "onsets": probes.sweep.onsets}
     tables["patching"], tables["pairs"] = _patch_sample(model, facts, chosen.pairs, seed)
     tables["strata"] = strata_table(facts)
     tables["per_fact"] = ladder.fact_table(trials, evidence, ladders)
-    notes = (*probes.sweep.notes, *_notes(trials, evidence, max_answers, model.describe()), *limits)
+    notes = (
+        *probes.sweep.notes,
+        *_notes(trials, evidence, max_answers),
+        *model_notes(facts, states.meta["model"]),
+        *limits,
+    )
     return Measured(tables, notes, trials, evidence, states.path)
 
 
@@ -147,16 +156,14 @@ def _patch_sample(model: Model, facts: FactSet, count: int, seed: int) -> tuple[
 
 def _untrained_twin(model: Model, seed: int) -> Model:
     backend = model.engine.backend
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        hf = AutoModelForCausalLM.from_config(copy.deepcopy(model.hf.config), dtype=backend.dtype)
+    hf = random_weights(copy.deepcopy(model.hf.config), seed, backend.dtype)
     bos = bool(model.encoder.fact_lead)
     twin = load_model(hf.to(backend.device), tokenizer=model.tokenizer, backend=backend.name, bos=bos)
     twin.name = f"{model.name}-untrained"
     return twin
 
 
-def _notes(trials: Trials, evidence: ladder.Evidence, max_answers: int, model: dict[str, Any]) -> Iterator[str]:
+def _notes(trials: Trials, evidence: ladder.Evidence, max_answers: int) -> Iterator[str]:
     rows, testable = trials.rows, trials.testable
     total, strata = len(rows), trials.frame["stratum"]
     if count := int((rows["prompt"] == "").sum()):
@@ -177,18 +184,3 @@ def _notes(trials: Trials, evidence: ladder.Evidence, max_answers: int, model: d
             f"Some objects are too common for the options to be balanced: always picking the commonest gets "
             f"{guess:.0%}. Compare rungs with spelling, which knows that too, rather than with chance."
         )
-    counted_for = trials.facts.source.model
-    if (
-        counted_for
-        and len({Path(resolve_alias(name)).expanduser().resolve() for name in (counted_for, model["name"])}) > 1
-    ):
-        yield (
-            f"The standing of the exposure counts is for {counted_for}. Unless {model['name']} was trained on the "
-            "same data, they are only a proxy for it, and none of these facts is known to be unseen."
-        )
-    if model["processed"]:
-        yield "TransformerLens has folded or centred this model's weights, so its states are not transformers' own."
-    if model["edits"]:
-        yield f"{len(model['edits'])} edits were active throughout, so this is not the unedited model."
-    if model["user_hooks"]:
-        yield "The model had hooks of your own attached. They ran, and the fingerprint does not describe them."

@@ -65,14 +65,14 @@ def new_tokenizer(vocabulary: Iterable[str]) -> Any:
 
 def new_model(architecture: str, tokenizer: Any, *, layers: int, width: int, seed: int) -> Any:
     tokens = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
-    return _random(ARCHITECTURES[architecture](layers, width, vocab_size=len(tokenizer), **tokens), seed)
+    return random_weights(ARCHITECTURES[architecture](layers, width, vocab_size=len(tokenizer), **tokens), seed)
 
 
-def _random(config: Any, seed: int) -> Any:
+def random_weights(config: Any, seed: int, dtype: torch.dtype = torch.float32) -> Any:
     kind = tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return kind.from_config(config, dtype=torch.float32)
+        return kind.from_config(config, dtype=dtype)
 
 
 def existing_model(model: Any, *, revision: str | None = None, scratch: bool = False, seed: int = 0) -> tuple[Any, Any]:
@@ -84,7 +84,7 @@ def existing_model(model: Any, *, revision: str | None = None, scratch: bool = F
             raise ModelError("Only a name, a folder or a transformers model can be trained.")
         found = loaded.hf, loaded.tokenizer
     hf, tokenizer = found if is_name else copy.deepcopy(found)
-    return _random(hf.config, seed) if scratch else hf.float(), tokenizer
+    return random_weights(hf.config, seed) if scratch else hf.float(), tokenizer
 
 
 def _encoder_decoder(name: str, revision: str | None) -> tuple[Any, Any] | None:

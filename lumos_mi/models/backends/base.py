@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lumos_mi.core.errors import ModelError
 from lumos_mi.models.families import Family, missing_sites
-from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
+from lumos_mi.models.fingerprint import identify, parameter_hashes
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.taps import Taps
 
@@ -76,7 +76,8 @@ class Backend(ABC):
 
     def weights(self) -> dict[str, Any]:
         """What identifies the weights now."""
-        return {"fingerprint": fingerprint(parameter_hashes(self.hf)), "processed": False}
+        count = sum(parameter.numel() for parameter in self.hf.parameters())
+        return {"parameters": count, **identify(parameter_hashes(self.hf)), "processed": False}
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from lumos_mi.core.errors import ModelError
 from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.families import missing_sites
-from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
+from lumos_mi.models.fingerprint import fingerprint, identify, parameter_hashes
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.taps import Place, Taps
 
@@ -90,9 +90,10 @@ class BridgeBackend(Backend):
         """The fingerprint covers transformers' own parameters, so that it agrees with the other backends."""
         hashes = parameter_hashes(self.hf)
         with torch.device("meta"):
-            names = [name for name, _ in type(self.hf)(self.hf.config).named_parameters(remove_duplicate=False)]
+            bare = type(self.hf)(self.hf.config)
         return {
-            "fingerprint": fingerprint({name: hashes.get(name, "") for name in names}),
+            "parameters": sum(parameter.numel() for parameter in bare.parameters()),
+            **identify({name: hashes.get(name, "") for name, _ in bare.named_parameters(remove_duplicate=False)}),
             "bridge_fingerprint": fingerprint(hashes),
             "processed": bool(getattr(self.bridge, "_weights_processed", False)),
         }

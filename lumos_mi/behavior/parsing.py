@@ -1,0 +1,43 @@
+"""Which option a reply chooses. Anything that could be read in two ways is unparsed."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lumos_mi.core.text import fold
+from lumos_mi.facts.quizzes import LETTERS
+from lumos_mi.facts.templates import Span
+
+_OPENING = re.compile(r"[\s*]*(?:(?i:the (?:correct |right )?answer is|option):?[ *]+)?")
+_LETTER = re.compile(r"[(\[]?([A-Z])[*)\]]*(?:[.:]\**)?(?:$|\s+(?:- +)?(.*))")
+
+
+class Choice(NamedTuple):
+    """`place` is among the options as shown, and `span` the characters that choose it."""
+
+    place: int
+    span: Span
+
+
+def _bare(text: str) -> str:
+    return fold(text).strip("*. ")
+
+
+def _named(text: str, options: Sequence[str]) -> list[int]:
+    """The longest options that the text begins with, up to a word boundary."""
+    text, names = _bare(text), list(map(_bare, options))
+    begun = [name for name in names if re.match(rf"{re.escape(name)}(?!\w|[.,]\d)", text)]
+    return [place for place, name in enumerate(names) if begun and name == max(begun, key=len)]
+
+
+def parse_choice(reply: str, options: Sequence[str]) -> Choice | None:
+    """The reply's first line must be a capital letter, alone or before its own option; or one option's text alone."""
+    start = opening.end() if (opening := _OPENING.match(reply)) else 0
+    line = reply[start:].partition("\n")[0].rstrip("* \t\r")
+    if found := _LETTER.fullmatch(line):
+        place = LETTERS.index(found[1])
+        if place in (_named(found[2], options) if found[2] else range(len(options))):
+            return Choice(place, (start + found.start(1), start + found.end(1)))
+    same = [place for place, option in enumerate(options) if option == line.removesuffix(".") or option == line]
+    same = same or [place for place, option in enumerate(options) if _bare(line) and _bare(option) == _bare(line)]
+    return Choice(same[0], (start, start + len(line.rstrip(".") or line))) if len(same) == 1 else None

@@ -1,0 +1,62 @@
+"""The findings, figures and page of a comparison."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from lumos_mi.core.names import ALL
+from lumos_mi.plots.compare import plot_comparison
+from lumos_mi.plots.figure import Figure, few_strata
+from lumos_mi.report.page import Section, Table, render
+from lumos_mi.report.tables import Tables, facts_in, grid, interval, where
+
+FIGURES = ("gaps", "scores")
+
+
+def _measures(comparison: pd.DataFrame) -> dict[str, list[str]]:
+    names = [name for name in comparison["measure"].unique() if name not in ("chance", "spelling")]
+    gaps = [name for name in names if name.endswith("_gap") or name.startswith(("hidden", "onset"))]
+    return {"gaps": gaps, "scores": [name for name in names if name not in gaps]}
+
+
+def compare_findings(tables: Tables) -> Iterator[str]:
+    """The two ends of the axis, without a claim of a trend: the runs' intervals are not paired."""
+    comparison = tables["comparison"].dropna(subset="x").sort_values(["x", "model", "seed"])
+    stratum, groups = few_strata(comparison["stratum"])[0], _measures(tables["comparison"])
+    yield f"{len(tables['runs'])} runs by {comparison['by'].iloc[0]}. These are the two ends, on {facts_in(stratum)}."
+    for measure in groups["gaps"] or groups["scores"]:
+        own = where(comparison, stratum=stratum, measure=measure)
+        ends = [where(own, x=x).iloc[0] for x in sorted({own["x"].min(), own["x"].max()})] if len(own) else []
+        if cells := [f"{_cell(row)} for {row['run']}" for row in ends]:
+            yield f"{measure.replace('_', ' ').capitalize()}: {', and '.join(cells)}."
+
+
+def _cell(row: Any) -> str:
+    if not row["measure"].startswith("onset"):
+        return interval(row) or "none"
+    value, low, high = ("never" if pd.isna(row[name]) else f"{row[name]:.2f}" for name in ("value", "low", "high"))
+    return f"{value} [{low}, {high}]"
+
+
+def figures(tables: Tables) -> dict[str, Figure]:
+    groups = _measures(tables["comparison"])
+    return {name: plot_comparison(tables["comparison"], measures) for name, measures in groups.items() if measures}
+
+
+def page(
+    tables: Tables, drawn: dict[str, Figure], findings: Sequence[str], notes: Sequence[str], settings: dict[str, Any]
+) -> str:
+    text = (
+        "Each point is one run, with its own 95% interval. Onset depth is the share of the layers that have run when "
+        "the probe first beats chance, or the strongest control. It depends on the number of facts."
+    )
+    shown = [
+        Table(f"On {facts_in(str(stratum))}", grid(own, "run", "measure", cell=_cell), folded=stratum != ALL)
+        for stratum, own in tables["comparison"].groupby("stratum", sort=False)
+    ]
+    sections = [
+        Section("The comparison", [text], list(drawn.values()), shown),
+        Section("The runs", tables=[Table("", tables["runs"])]),
+    ]
+    return render(f"{len(tables['runs'])} runs by {settings['request']['by']}", findings, notes, sections, settings)

@@ -1,0 +1,27 @@
+"""What a reader of any study must know about the model that it ran on."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lumos_mi.facts.factset import FactSet
+from lumos_mi.models.aliases import resolve_alias
+
+
+def model_notes(facts: FactSet, model: dict[str, Any]) -> Iterator[str]:
+    """`model` is as `Model.describe` gives it."""
+    counted_for = facts.source.model
+    if (
+        counted_for
+        and len({Path(resolve_alias(name)).expanduser().resolve() for name in (counted_for, model["name"])}) > 1
+    ):
+        yield (
+            f"The standing of the exposure counts is for {counted_for}. Unless {model['name']} was trained on the "
+            "same data, they are only a proxy for it, and none of these facts is known to be unseen."
+        )
+    if model["processed"]:
+        yield "TransformerLens has folded or centred this model's weights, so its states are not transformers' own."
+    if model["edits"]:
+        yield f"{len(model['edits'])} edits were active throughout, so this is not the unedited model."
+    if model["user_hooks"]:
+        yield "The model had hooks of your own attached. They ran, and the fingerprint does not describe them."

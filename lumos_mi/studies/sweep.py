@@ -1,0 +1,109 @@
+"""Running a sweep's cells. Each is a process of its own, so a crash costs one cell and its memory is given back."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from lumos_mi.core.executor import run_tasks
+from lumos_mi.core.files import write_csv, write_json
+from lumos_mi.core.progress import notify
+
+SUMMARY = "sweep.csv"
+FINISHED, SKIPPED, FAILED, WAITING = "finished", "skipped", "failed", "waiting"
+_RECORD, _LOG = "cell.json", "cell.log"
+
+
+class Cell(NamedTuple):
+    """`arguments` are the command and its flags, but for --out. `inputs` has the size and time of files they name."""
+
+    folder: Path
+    arguments: Sequence[str]
+    inputs: dict[str, list[int]]
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return {"arguments": list(self.arguments), "inputs": self.inputs}
+
+    def is_finished(self) -> bool:
+        with suppress(OSError, ValueError):
+            same = json.loads((self.folder / _RECORD).read_text(encoding="utf-8")) == self.record
+            return bool(same) and (self.folder / "results.json").exists()
+        return False
+
+
+class _Launch(NamedTuple):
+    directory: Path
+    threads: int | None
+    overwrite: bool
+
+
+def _inputs(arguments: Sequence[str]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for value in filter(None, (argument.partition("=")[2] for argument in arguments)):
+        with suppress(OSError, RuntimeError):
+            path = Path(value).expanduser()
+            stats = [file.stat() for file in (path.iterdir() if path.is_dir() else [path]) if file.is_file()]
+            found |= {value: [sum(s.st_size for s in stats), max(s.st_mtime_ns for s in stats)]} if stats else {}
+    return found
+
+
+def _run(launch: _Launch, cell: Cell) -> tuple[str, float, str]:
+    """The cell's status, its seconds, and what went wrong."""
+    started, log = time.monotonic(), cell.folder / _LOG
+    command = [
+        sys.executable,
+        "-m",
+        "lumos_mi",
+        *cell.arguments,
+        f"--out={cell.folder}",
+        *["--overwrite"] * launch.overwrite,
+    ]
+    environment = ({"OMP_NUM_THREADS": str(launch.threads)} if launch.threads else {}) | dict(os.environ)
+    try:
+        cell.folder.mkdir(parents=True, exist_ok=True)
+        with log.open("wb") as output:
+            code = subprocess.call(
+                command, cwd=launch.directory, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+        if code == 0:
+            write_json(cell.folder / _RECORD, cell.record)
+        last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+    except OSError as error:
+        code, last = 1, str(error)
+    problem = f"Killed by signal {-code}, perhaps for lack of memory." if code < 0 else last * bool(code)
+    return FAILED if code else FINISHED, round(time.monotonic() - started, 1), problem
+
+
+def run_cells(
+    out: Path, commands: Mapping[str, Sequence[str]], *, workers: int, scheduler: str | None, overwrite: bool
+) -> pd.DataFrame:
+    """Run the cells that are not finished. Their statuses are returned, and kept up to date in sweep.csv."""
+    cells = [Cell(out.absolute() / name, arguments, _inputs(arguments)) for name, arguments in commands.items()]
+    rows = {cell.folder.name: (SKIPPED if cell.is_finished() else WAITING, 0.0, "") for cell in cells}
+    waiting = [cell for cell in cells if rows[cell.folder.name][0] == WAITING]
+
+    def summary() -> pd.DataFrame:
+        table = pd.DataFrame(
+            [(name, *row) for name, row in rows.items()], columns=["cell", "status", "seconds", "problem"]
+        )
+        write_csv(out / SUMMARY, table)
+        return table
+
+    table = summary()
+    notify(f"{len(waiting)} of {len(cells)} cells to run. Each writes {_LOG} in its folder, under {out}.")
+    threads = max(1, (os.cpu_count() or 1) // workers) if workers > 1 and scheduler is None else None
+    launch = _Launch(Path.cwd(), threads, overwrite)
+    with closing(run_tasks(_run, launch, waiting, workers=workers, scheduler=scheduler)) as results:
+        for cell, (status, seconds, problem) in results:
+            rows[cell.folder.name] = status, seconds, problem
+            table = summary()
+            notify(f"{cell.folder.name}: {status} after {seconds:.0f} s. {problem}".strip())
+    return table
