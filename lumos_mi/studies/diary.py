@@ -33,7 +33,7 @@ from lumos_mi.training.trainer import Recipe, train
 STAGES = ("generate", "train", "evaluate", "analyse")
 PRESETS: dict[str, dict[str, Any]] = {
     "laptop": {"diarists": 1000, "max_entries": 4, "max_attributes": 2, "validation": 0.1, "test": 0.2}
-    | {"size": (3, 128), "epochs": 40, "learning_rate": 3e-3, "batch_size": 64, "weight_decay": 0.1},
+    | {"size": (2, 96), "epochs": 50, "learning_rate": 5e-3, "batch_size": 32, "weight_decay": 0.4, "cooldown": 0.3},
     "paper": {"diarists": 8000, "max_entries": 8, "max_attributes": 8, "validation": 0.05, "test": 0.05}
     | {"size": (6, 256), "epochs": 100, "learning_rate": 1e-3, "batch_size": 128, "weight_decay": 0.1},
 }
@@ -156,7 +156,7 @@ def _prepare(
     """Write the diaries, and train a model for each set-up from the same start."""
     design = plan.design
     if trains:
-        start, tokenizer = plan.origin.build(model, text.vocabulary(design, people), design.seed)
+        start, tokenizer = plan.origin.build(model, text.vocabulary(design, people), design.seed, copies=True)
         add_token(start, tokenizer, text.ENTRY, design.seed)
         language = Language(tokenizer, start.config, design, people)
     if is_first := PartialState().is_main_process:
