@@ -1,5 +1,7 @@
 """The entry point: the commands, and errors as one message without a traceback."""
 
+import os
+import signal
 import sys
 import warnings
 from typing import Annotated, Any
@@ -50,16 +52,25 @@ def main() -> None:
     def formatted(message: Any, category: type[Warning], *where: Any, **more: Any) -> str:
         return f"Warning: {message}\n" if category is LumosWarning else usual(message, category, *where, **more)
 
-    warnings.formatwarning = formatted
+    interrupts = []
+
+    def interrupt(number: int, frame: object) -> None:
+        interrupts.append(number)
+        # A second Ctrl-C does not wait for the first to be tidied up.
+        signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED))
+        raise KeyboardInterrupt
+
+    warnings.formatwarning, before = formatted, signal.signal(signal.SIGINT, interrupt)
     try:
         app(prog_name="lumos-mi")
-    except SystemExit as ending:
-        if ending.code == _INTERRUPTED:
-            print(
-                "\nStopped. The same command resumes any capture, scan, training, answering or sweep.", file=sys.stderr
-            )
+    except BaseException as error:
+        # Libraries turn an interrupt into errors of their own, most of all while they are being imported.
+        if interrupts:
+            print("\nStopped. The same command resumes from what was finished.", file=sys.stderr)
+            sys.exit(_INTERRUPTED)
+        if isinstance(error, LumosError):
+            sys.exit(f"Error: {error}")
         raise
-    except LumosError as error:
-        sys.exit(f"Error: {error}")
     finally:
         warnings.formatwarning = usual
+        signal.signal(signal.SIGINT, before)

@@ -5,10 +5,11 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from warnings import catch_warnings
 
 from lumos_mi.core.errors import InputError, some
 from lumos_mi.facts.fact import Fact
-from lumos_mi.facts.records import Record
+from lumos_mi.facts.records import MOST_CHARACTERS, Record
 from lumos_mi.facts.templates import has_slot, template_of
 
 # The first name that a table has wins.
@@ -50,7 +51,9 @@ def cell(record: Record, key: str | None) -> str:
         raise InputError(f"{record.place}: {key} must be one value, not {str(value)[:60]}.")
     if isinstance(value, bool):
         return json.dumps(value)
-    return "" if value is None else str(value).strip()
+    if len(text := "" if value is None else str(value).strip()) > MOST_CHARACTERS:
+        raise InputError(f"{record.place}: {key} has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
+    return text
 
 
 def cells(record: Record, key: str | None, *, keep_empty: bool = False) -> tuple[str, ...]:
@@ -58,7 +61,10 @@ def cells(record: Record, key: str | None, *, keep_empty: bool = False) -> tuple
     value = record.values.get(key) if key else None
     if isinstance(value, str) and re.fullmatch(r"[\[(]\s*(?:['\"\d].*)?[\])]", value.strip(), re.DOTALL):
         for parse in (lambda text: json.loads(text, parse_int=str, parse_float=str), ast.literal_eval):
-            with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            with (
+                suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
+                catch_warnings(action="ignore"),
+            ):
                 value = parse(value.strip())
                 break
     items = value if isinstance(value, list | tuple) else cell(record, key).split("|")

@@ -51,7 +51,7 @@ def load_facts(
     """Read facts or multiple-choice questions, and cut them into exposure strata.
 
     Args:
-        source: "cities" (the default); a CSV, TSV, JSON or JSON Lines file; a folder of them; BEAR, LRE, LAMA,
+        source: "cities" (the default); a CSV, TSV, xlsx, JSON or JSON Lines file; a folder of them; BEAR, LRE, LAMA,
             ParaRel, CounterFact, known_1000, PopQA, RealTimeQA or LUMOS's questions as published; a data frame; or a
             list of `Fact`s or dicts.
         counts: Exposure counts to join, in place of any that the facts carry: a table, a data frame, or the
@@ -200,11 +200,11 @@ def _files(path: Path) -> list[Path]:
             for file in sorted(folder.glob(pattern))
             if file.suffix.lower() in set(SUFFIXES) - {".txt"}
             and file.name not in (published.BEAR_METADATA, published.LAMA_RELATIONS)
-            and not file.name.startswith(".")
+            and not file.name.startswith((".", "~$"))
         ]
         if files:
             return files
-    raise InputError(f"{path} holds no CSV, TSV, JSON or JSON Lines files.")
+    raise InputError(f"{path} holds no CSV, TSV, xlsx, JSON or JSON Lines files.")
 
 
 def _read_file(path: Path, count: str | None, relation: str) -> _Part:

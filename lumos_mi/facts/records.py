@@ -1,21 +1,25 @@
-"""Reading CSV, TSV, JSON and JSON Lines files into records that know their place."""
+"""Reading CSV, TSV, xlsx, JSON and JSON Lines files into records that know their place."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from bs4 import UnicodeDammit
 
 from lumos_mi.core.errors import InputError, some
+from lumos_mi.facts.workbook import read_sheets
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES)
+SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", *JSON_SUFFIXES)
 _HEADER_WITHIN = 20
+MOST_BYTES, MOST_CHARACTERS, MOST_DEPTH = 1 << 30, 100_000, 64
 
 # Numbers stay as typed: 1.50 may be an answer.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
@@ -36,12 +40,16 @@ def column_key(name: object) -> str:
 
 def read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as handle:
+            # A pipe has no size to ask for.
+            is_huge = path.stat().st_size > MOST_BYTES or len(data := handle.read(MOST_BYTES + 1)) > MOST_BYTES
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if is_huge:
+        raise InputError(f"{path} is larger than {MOST_BYTES >> 20:,} MiB, the limit for a table. Give a part of it.")
     text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup if data else ""
     if text is None or "\0" in text:
-        raise InputError(f"{path} is not a text file. Save it as CSV, TSV, JSON or JSON Lines, in UTF-8.")
+        raise InputError(f"{path} is not a text file. Save it as xlsx, or as CSV, TSV, JSON or JSON Lines in UTF-8.")
     return text
 
 
@@ -57,10 +65,21 @@ def read_json(path: Path) -> list[tuple[Any, int]]:
         except json.JSONDecodeError as error:
             raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
         except RecursionError as error:
-            raise InputError(f"{path}, line {line}: the JSON is nested too deeply.") from error
+            raise InputError(f"{path}, line {line}: the JSON is nested more than {MOST_DEPTH} deep.") from error
+        if text.count("[", found.start(), offset) + text.count("{", found.start(), offset) > MOST_DEPTH:
+            _require_shallow(value, f"{path}, line {line}")
         values.append((value, line))
         line += text.count("\n", found.start(), offset)
     return values
+
+
+def _require_shallow(value: Any, place: str) -> None:
+    level = [value]
+    for _ in range(MOST_DEPTH + 1):
+        if not (level := [item for item in level if isinstance(item, list | dict)]):
+            return
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+    raise InputError(f"{place}: the JSON is nested more than {MOST_DEPTH} deep.")
 
 
 def record_of(value: Any, place: str) -> Record:
@@ -71,6 +90,8 @@ def record_of(value: Any, place: str) -> Record:
 
 def read_records(path: Path, is_header: Callable[[Sequence[str]], bool], expected: str) -> list[Record]:
     """The rows of a table. `is_header` knows the header by its keys; `expected` describes it for errors."""
+    if path.suffix.lower() == ".xlsx":
+        return list(_sheet(path, is_header, expected))
     if path.suffix.lower() not in JSON_SUFFIXES:
         return list(_delimited(path, is_header, expected))
     values = read_json(path)
@@ -84,28 +105,51 @@ def read_records(path: Path, is_header: Callable[[Sequence[str]], bool], expecte
     return [record_of(value, f"{path}, line {line}") for value, line in values]
 
 
+def _under(header: list[str], top: str, rows: Iterable[tuple[list[str], str]], advice: str) -> Iterator[Record]:
+    """Rows with their places, as records. Empty ones, and repeats of the header, are passed over."""
+    if repeated := [key for key, count in Counter(header).items() if key and count > 1]:
+        raise InputError(f"{top}: more than one column is named {some(sorted(repeated))}.")
+    for cells, place in rows:
+        if not any(cell.strip() for cell in cells) or [column_key(cell) for cell in cells] == header:
+            continue
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(f"{place}: {len(cells)} cells under {len(header)} columns. {advice}")
+        yield Record({key: cell for key, cell in zip_longest(header, cells, fillvalue="") if key}, place)
+
+
+def _sheet(path: Path, is_header: Callable[[Sequence[str]], bool], expected: str) -> Iterator[Record]:
+    sheets, starts = read_sheets(path, MOST_BYTES), {}
+    for name, rows in sheets.items():
+        if found := [n for n, row in enumerate(rows[:_HEADER_WITHIN]) if is_header(list(map(column_key, row)))]:
+            starts[name] = found[0]
+    if len(starts) != 1:
+        raise InputError(
+            f"{path} must have one sheet whose header has {expected}, and has {some(starts) or 'none'}. "
+            f"Its sheets are {some(sheets)}."
+        )
+    ((name, start),), where = starts.items(), f"{path}, sheet {next(iter(starts))}, row"
+    header, *body = sheets[name][start:]
+    placed = ((cells, f"{where} {number}") for number, cells in enumerate(body, start + 2))
+    yield from _under(list(map(column_key, header)), f"{where} {start + 1}", placed, "Give that column a name.")
+
+
 def _delimited(path: Path, is_header: Callable[[Sequence[str]], bool], expected: str) -> Iterator[Record]:
     lines = io.StringIO(read_text(path), newline="").readlines()
     if not any(line.strip() for line in lines):
         raise InputError(f"{path} is empty.")
     start, delimiter, header = _find_header(path, lines, is_header, expected)
-    if repeated := {key for key in header if key and header.count(key) > 1}:
-        raise InputError(f"{path}, line {start + 1}: more than one column is named {some(sorted(repeated))}.")
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
     line = start + 2
-    try:
+
+    def rows() -> Iterator[tuple[list[str], str]]:
+        nonlocal line
         for cells in reader:
-            place = f"{path}, line {line}"
+            yield cells, f"{path}, line {line}"
             line = start + 2 + reader.line_num
-            if not any(cell.strip() for cell in cells) or [column_key(cell) for cell in cells] == header:
-                continue
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise InputError(
-                    f"{place}: {len(cells)} cells under {len(header)} columns. "
-                    f"Put double quotes round a value that holds {delimiter!r}."
-                )
-            padded = cells + [""] * len(header)
-            yield Record({key: cell for key, cell in zip(header, padded, strict=False) if key}, place)
+
+    try:
+        advice = f"Put double quotes round a value that holds {delimiter!r}."
+        yield from _under(header, f"{path}, line {start + 1}", rows(), advice)
     except csv.Error as error:
         raise InputError(
             f"{path}, line {line}: {error}. A value that starts with a double quote must end with one, "
@@ -119,7 +163,7 @@ def _find_header(
     """The header settles the delimiter, and passes over any title above it."""
     for number, line in enumerate(lines[:_HEADER_WITHIN]):
         for delimiter in ",\t;|":
-            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+            cells = next(csv.reader([line[:MOST_CHARACTERS]], delimiter=delimiter, skipinitialspace=True), [])
             keys = [column_key(cell) for cell in cells]
             if is_header(keys):
                 return number, delimiter, keys

@@ -1,19 +1,21 @@
 """The engine: rows, reads and writes in; states and log-probabilities out; each piece of work done once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lumos_mi.core.errors import InputError, ModelError, require_at_least, require_choice
+from lumos_mi.core.errors import InputError, ModelError, require_at_least, require_choice, warn
 from lumos_mi.core.names import SITES
 from lumos_mi.core.progress import track
 from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.edits import Edit
+from lumos_mi.models.memory import give_back, ran_out
 from lumos_mi.models.packing import Batch, stacks, trees
 from lumos_mi.models.passes import Points, Read, Targets, Write, points
 from lumos_mi.models.taps import Taps
@@ -24,6 +26,8 @@ _CPU_NODES = 384
 _ACCELERATOR_NODES = 2048
 _UNEMBED_ROWS = 256
 DEFAULT_MEMORY_MB = 1024
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Engine:
         self.last_place = (self.n_layers - 1, "resid_post")
         self.edits: list[Edit] = []
         self._memory = DEFAULT_MEMORY_MB * 2.0**20
+        self._shrunk = 1
 
     @contextmanager
     def budget(self, memory_mb: float) -> Iterator[None]:
@@ -61,11 +66,30 @@ class Engine:
         fastest = _CPU_NODES if self.backend.device.type == "cpu" else _ACCELERATOR_NODES
         # A block holds about twenty vectors for each node at once, and a row of attention for each head.
         per_node = 4 * (20 * self.d_model + 2 * self.n_heads * fastest)
-        return max(1, min(fastest, int(self._memory / per_node)))
+        return max(1, min(fastest, int(self._memory / per_node)) // self._shrunk)
 
     @property
     def unembed_rows(self) -> int:
-        return max(1, min(_UNEMBED_ROWS, int(self._memory / (8 * self.backend.config.vocab_size))))
+        return max(1, min(_UNEMBED_ROWS, int(self._memory / (8 * self.backend.config.vocab_size))) // self._shrunk)
+
+    def shrinking(self, work: Callable[[], T]) -> T:
+        """Do the work again in smaller batches for as long as memory runs out. They stay that small afterwards."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not ran_out(error):
+                    raise
+                if self.node_cap == self.unembed_rows == 1:
+                    self._shrunk = 1
+                    raise ModelError(
+                        "Memory ran out even for one text at a time. Use fewer layers or shorter texts, a smaller "
+                        'dtype, or device="auto" to spread the model.'
+                    ) from error
+            give_back()
+            if self._shrunk == 1:
+                warn("Memory ran out, so this model's batches are now smaller.")
+            self._shrunk *= 2
 
     def edit_writes(self, rows: Sequence[Row]) -> list[Write]:
         """The active edits, on these rows."""
@@ -103,6 +127,16 @@ class Engine:
         label: str | None = None,
     ) -> Outputs:
         """Run the rows, under the active edits and then `writes`. With a `label`, a long run shows progress."""
+        return self.shrinking(lambda: self._run(rows, reads, targets, writes, label))
+
+    def _run(
+        self,
+        rows: Sequence[Row],
+        reads: Sequence[Read],
+        targets: Targets | None,
+        writes: Sequence[Write],
+        label: str | None,
+    ) -> Outputs:
         writes = [*self.edit_writes(rows), *writes]
         targets = targets or Targets(points([]), np.zeros(0, dtype=int))
         states = [
@@ -132,7 +166,7 @@ class Engine:
                         out[chosen] = found.to("cpu", out.dtype)
                 if len(scored):
                     final = taps.found[self.last_place].pop()
-                    logprobs[scored] = self.logprobs(final, inverse, targets.tokens[scored])
+                    logprobs[scored] = self._logprobs(final, inverse, targets.tokens[scored])
         if len(bad := np.flatnonzero(~logprobs.isfinite().numpy())):
             raise self.not_finite("log-probabilities", rows[targets.at[bad[0], 0]])
         return Outputs(states, logprobs)
@@ -149,6 +183,11 @@ class Engine:
         self, states: Float[Tensor, "n d_model"], which: Int[np.ndarray, "target"], tokens: Int[np.ndarray, "target"]
     ) -> Float[Tensor, "target"]:
         """The log-probability of each token after `states[which]`. Call it while the backend is running."""
+        return self.shrinking(lambda: self._logprobs(states, which, tokens))
+
+    def _logprobs(
+        self, states: Float[Tensor, "n d_model"], which: Int[np.ndarray, "target"], tokens: Int[np.ndarray, "target"]
+    ) -> Float[Tensor, "target"]:
         found = torch.empty(len(tokens), dtype=self.result_dtype)
         step = self.unembed_rows
         for start in range(0, len(states), step):

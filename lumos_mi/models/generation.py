@@ -15,10 +15,11 @@ from lumos_mi.models.passes import Read, Write, points
 from lumos_mi.models.tokens import Row
 
 Finished = Callable[[int, Sequence[int]], bool]
-Choose = Callable[[Sequence[int], Float[Tensor, "row vocab"]], list[int]]
+# Given rows, how many tokens they have made so far, and their logits.
+Choose = Callable[[Sequence[int], int, Float[Tensor, "row vocab"]], list[int]]
 
 
-def _likeliest(rows: Sequence[int], logits: Float[Tensor, "row vocab"]) -> list[int]:
+def _likeliest(rows: Sequence[int], step: int, logits: Float[Tensor, "row vocab"]) -> list[int]:
     return logits.argmax(-1).tolist()
 
 
@@ -30,16 +31,20 @@ class Sampler:
 
     def __init__(self, streams: Sequence[np.random.Generator | None], temperature: float) -> None:
         self._streams, self._temperature = streams, temperature
+        # A step that is run again, once memory has run out, gets the same number.
+        self._drawn: list[list[float]] = [[] for _ in streams]
         self.logprobs: list[list[float]] = [[] for _ in streams]
 
-    def __call__(self, rows: Sequence[int], logits: Float[Tensor, "row vocab"]) -> list[int]:
+    def __call__(self, rows: Sequence[int], step: int, logits: Float[Tensor, "row vocab"]) -> list[int]:
         logprobs = logits.float().log_softmax(-1).cpu()
         tokens = logprobs.argmax(-1).tolist()
         for index, row in enumerate(rows):
             if (stream := self._streams[row]) is not None:
+                if step == len(self._drawn[row]):
+                    self._drawn[row].append(stream.random())
                 below = (logprobs[index] / self._temperature).softmax(-1).cumsum(-1, dtype=torch.float64)
-                tokens[index] = int(torch.searchsorted(below, stream.random() * below[-1], right=True))
-            self.logprobs[row].append(float(logprobs[index, tokens[index]]))
+                tokens[index] = int(torch.searchsorted(below, self._drawn[row][step] * below[-1], right=True))
+            self.logprobs[row][step:] = [float(logprobs[index, tokens[index]])]
         return tokens
 
 
@@ -67,26 +72,31 @@ def generate(
             logits = engine.backend.unembed(states[part])
             if len(bad := (~logits.amax(-1).isfinite()).nonzero()):
                 raise engine.not_finite("logits", rows[active[part][int(bad[0])]])
-            for row, token in zip(active[part], choose(active[part], logits), strict=True):
+            for row, token in zip(active[part], choose(active[part], len(made[active[start]]), logits), strict=True):
                 made[row].append(token)
         return [i for i, row in enumerate(active) if not finished(row, made[row]) and len(made[row]) < most]
 
-    backend = engine.backend
-    with backend.running():
+    def attempt() -> list[list[int]]:
+        backend = engine.backend
+        for tokens in made:
+            tokens.clear()
         if cache and isinstance(backend, NativeBackend) and backend.can_pack(max(len(r.ids) for r in rows) + most):
-            writes = [*engine.edit_writes([row.extended([0] * most) for row in rows]), *writes]
+            standing = [*engine.edit_writes([row.extended([0] * most) for row in rows]), *writes]
             # Steps add one node a row, so larger trees than usual keep their matrix products efficient.
             cap = engine.node_cap * min(2 + expected // 10, 16)
-            for tree in trees([row.ids for row in rows], writes, cap, expected):
-                _grow(engine, backend, tree, rows, made, writes, advance)
-        else:
-            active = list(range(len(rows)))
-            while active:
-                longer = [row.extended(tokens) for row, tokens in zip(rows, made, strict=True)]
-                ends = points((row, len(longer[row].ids) - 1) for row in active)
-                final = engine.run(longer, [Read("resid_post", [engine.n_layers - 1], ends)], writes=writes)
-                active = [active[i] for i in advance(active, final.states[0][:, 0])]
-    return made
+            for tree in trees([row.ids for row in rows], standing, cap, expected):
+                _grow(engine, backend, tree, rows, made, standing, advance)
+            return made
+        active = list(range(len(rows)))
+        while active:
+            longer = [row.extended(tokens) for row, tokens in zip(rows, made, strict=True)]
+            ends = points((row, len(longer[row].ids) - 1) for row in active)
+            final = engine.run(longer, [Read("resid_post", [engine.n_layers - 1], ends)], writes=writes)
+            active = [active[i] for i in advance(active, final.states[0][:, 0])]
+        return made
+
+    with engine.backend.running():
+        return engine.shrinking(attempt)
 
 
 def _grow(

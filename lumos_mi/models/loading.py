@@ -1,6 +1,8 @@
 """`load_model`: from a name, a folder, or a model that another library has loaded."""
 
 import os
+import tempfile
+import weakref
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,9 +16,11 @@ from lumos_mi.models.aliases import ALIASES, resolve_alias
 from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.backends.bridge import BridgeBackend, build_bridge
 from lumos_mi.models.backends.native import NativeBackend
+from lumos_mi.models.backends.remote import RemoteBackend, build_remote
 from lumos_mi.models.backends.traced import TracedBackend, build_envoy
 from lumos_mi.models.checks import check_model, check_tokenizer
 from lumos_mi.models.engine import Engine
+from lumos_mi.models.failures import explained
 from lumos_mi.models.families import family_of
 from lumos_mi.models.model import Model
 from lumos_mi.models.tokens import Encoder
@@ -34,6 +38,7 @@ def load_model(
     backend: str | None = None,
     bos: bool | None = None,
     tokenizer: Any = None,
+    remote: bool | str = False,
 ) -> Model:
     """Load a decoder-only language model, and check it against the family table.
 
@@ -48,14 +53,27 @@ def load_model(
         bos: Whether rows start with a leading token. None follows the tokenizer for raw texts, and gives
             facts one, since the state at position 0 is unlike any other.
         tokenizer: A tokenizer or its name, where the model's own cannot be found.
+        remote: True runs on NDIF through nnsight, with no weights here. "local" is nnsight's dry run of that.
     """
+    # nnsight would take any other text as the address of a host.
+    require_choice("value of remote", remote, (False, True, "local"))
     if backend is not None:
         require_choice("backend", backend, BACKENDS)
     if isinstance(model, Model):
-        if any(value is not None for value in (revision, device, dtype, backend, bos, tokenizer)):
+        if any(value is not None for value in (revision, device, dtype, backend, bos, tokenizer, remote or None)):
             raise ModelError("This model is already set up. To wrap its weights anew, pass model.hf.")
         return model
-    if isinstance(model, str | os.PathLike):
+    runner: Backend
+    if remote:
+        if backend not in (None, "nnsight") or device or dtype or not isinstance(model, str | os.PathLike):
+            raise ModelError(
+                "A remote model is given by name and runs through nnsight. Its host sets device and dtype."
+            )
+        name = _locate(os.fspath(model))
+        with explained(name, revision):
+            _require_decoder(AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False), backend)
+        runner = RemoteBackend(build_remote(name, revision, _tokenizer(name, revision)), remote)
+    elif isinstance(model, str | os.PathLike):
         name = _locate(os.fspath(model))
         hf = _download(name, revision, _device(device), _dtype(dtype), backend)
         runner = _wrap(hf, backend, ours=True)
@@ -71,7 +89,7 @@ def load_model(
         tokenizer = _tokenizer(name, revision)
     elif isinstance(tokenizer, str | os.PathLike):
         tokenizer = _tokenizer(_locate(os.fspath(tokenizer)), None)
-    if runner.device.type == "cpu" and runner.dtype.itemsize < 4:
+    if not remote and runner.device.type == "cpu" and runner.dtype.itemsize < 4:
         warn(f"The model is {runner.dtype} on a CPU, which is imprecise and often far slower than float32.")
 
     encoder = Encoder(tokenizer, bos, getattr(runner.config, "max_position_embeddings", None))
@@ -122,21 +140,18 @@ def _download(name: str, revision: str | None, device: str, dtype: torch.dtype, 
     if revision is not None and Path(name).is_dir():
         raise ModelError(f"{name} is a folder, which has no revisions: leave out revision={revision!r}.")
     where = {"revision": revision, "trust_remote_code": False}
-    try:
-        config = AutoConfig.from_pretrained(name, **where)
-        _require_decoder(config, backend)
-        placement = {} if device == "cpu" else {"device_map": device}
+    placement: dict[str, Any] = {} if device == "cpu" else {"device_map": device}
+    if device == "auto":
+        # What fits in no memory goes to disk, for as long as the model lives.
+        spill = tempfile.TemporaryDirectory(prefix="lumos_mi-")
+        placement["offload_folder"] = spill.name
+    with explained(name, revision):
+        _require_decoder(AutoConfig.from_pretrained(name, **where), backend)
         hf, report = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, output_loading_info=True, **placement, **where
         )
-    except ModelError:
-        raise
-    except (OSError, ValueError) as error:
-        label = name if revision is None else f"{name} at revision {revision}"
-        raise ModelError(
-            f"Could not load {label}.{suggestion(name, ALIASES) if '/' not in name else ''} Check the name and "
-            f"the network; a gated model needs `hf auth login`. The cause: {str(error).splitlines()[0]}"
-        ) from error
+    if device == "auto":
+        weakref.finalize(hf, spill.cleanup)
     if report["missing_keys"]:
         raise ModelError(f"{name} lacks weights, which would be random: {some(sorted(report['missing_keys']), 4)}.")
     return hf
@@ -188,6 +203,8 @@ def _adopt(model: Any, backend: str | None) -> Backend:
             )
         return BridgeBackend(model)
     if "nnsight" in libraries:
+        if not getattr(model, "dispatched", True):
+            model.dispatch()
         traced = TracedBackend(model)
         return traced if backend in (None, "nnsight") else _wrap(traced.hf, backend, ours=False)
     if "transformers" not in libraries or not hasattr(model, "config") or model.get_output_embeddings() is None:

@@ -159,6 +159,7 @@ class Model:
             "revision": self.revision,
             "family": backend.config.model_type,
             "layers": self.n_layers,
+            "heads": self.n_heads,
             "d_model": self.d_model,
             "backend": backend.name,
             "device": backend.device.type,
@@ -183,7 +184,7 @@ def end_tokens(model: Model) -> set[int]:
 def mean_embeddings(model: Model, spans: Sequence[Sequence[int]]) -> Float[Tensor, "span width"]:
     """The mean input embedding of each run of tokens: what a probe could know before any layer has run."""
     backend = model.engine.backend
-    ids = torch.tensor([[token for span in spans for token in span]], device=backend.device)
+    ids = torch.tensor([token for span in spans for token in span])
     with backend.running():
-        vectors = model.hf.get_input_embeddings()(ids)[0].float().cpu()
+        vectors = backend.embed(ids).float().cpu()
     return torch.stack([part.mean(0) for part in vectors.split([len(span) for span in spans])])

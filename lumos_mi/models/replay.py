@@ -62,7 +62,7 @@ def base_run(engine: Engine, rows: Sequence[Row], reads: Sequence[Read], writes:
         engine.width(read.site)
     backend = engine.backend
     if isinstance(backend, NativeBackend) and backend.can_pack(max(len(row.ids) for row in rows)):
-        return Replay(engine, backend, rows, reads, [*engine.edit_writes(rows), *writes])
+        return engine.shrinking(lambda: Replay(engine, backend, rows, reads, [*engine.edit_writes(rows), *writes]))
     return Rerun(engine, rows, reads, writes)
 
 
@@ -147,6 +147,9 @@ class Replay(BaseRun):
         self.states = [torch.stack([taps.found[i, read.site].pop(0) for i in read.layers], 1) for read in reads]
 
     def finals(self, cells: Sequence[Cell], at: Points) -> Float[Tensor, "cell point d_model"]:
+        return self._engine.shrinking(lambda: self._finals(cells, at))
+
+    def _finals(self, cells: Sequence[Cell], at: Points) -> Float[Tensor, "cell point d_model"]:
         count, wanted = self._engine.n_layers, self._tree.locate(at)[1]
         located = [[(write, *self._tree.locate(write.at)) for write in cell.writes] for cell in cells]
         # The layer from which each cell must recompute each node; `count` means never.

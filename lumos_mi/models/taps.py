@@ -1,14 +1,19 @@
 """The reads and writes of one batch, applied as a backend walks through the sites.
 
-This module imports nothing of lumos_mi, so that an nnsight trace can carry it to another host.
+This module needs only torch when it runs, so that an nnsight trace can carry it to another host.
 """
+
+from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import numpy as np
-from jaxtyping import Float, Int
 from torch import Tensor
+
+if TYPE_CHECKING:
+    import numpy as np
+    from jaxtyping import Float, Int
 
 Place = tuple[int, str]
 

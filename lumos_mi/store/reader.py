@@ -1,10 +1,12 @@
 """Reading a finished capture."""
 
+import html
 import json
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
@@ -68,6 +70,10 @@ class Store:
             f"Store({str(self.path)!r}: {self.meta['model']['name']}, {len(self)} rows, {len(self.layers)} layers, "
             f"sites {some(self.sites)}; positions {some(self.positions)})"
         )
+
+    def _repr_html_(self) -> str:
+        rows = "" if self._handle.closed else self.rows.to_html(max_rows=6, max_cols=14)
+        return f"<p>{html.escape(repr(self))}</p>{rows}"
 
     def __len__(self) -> int:
         return int(self.meta["rows"])
@@ -163,6 +169,42 @@ class Store:
                 raise InputError(f"{self.path} has no {what} {value!r}. It holds {some(held, 64)}.")
         with self._file() as file:
             return np.asarray(file[layout.activations_name(site, position)][self.layers.index(layer)], np.float32)
+
+    def to_arrays(
+        self, position: str | None = None, *, option: int = 0
+    ) -> dict[str, Float[np.ndarray, "row layer width"]]:
+        """Every stored layer of each site at once, as `probe_layers` takes it."""
+        return {
+            site: np.stack([self.read(site, layer, position, option=option) for layer in self.layers], axis=1)
+            for site in self.sites
+        }
+
+    def to_activation_cache(self, text: int | None = None, *, option: int = 0, model: Any = None) -> Any:
+        """A TransformerLens `ActivationCache`, whose tensors are [batch, position, ...].
+
+        For facts, the batch is `rows` and the positions are `positions`. For raw texts at all positions, the batch
+        is the texts, or the one numbered `text`: texts of unequal length cannot share a cache. Methods that need
+        weights need `model`, a TransformerLens model, and may need sites that are not stored.
+        """
+        import torch
+        from transformer_lens import ActivationCache
+
+        groups = self.rows["group"].to_numpy() if self.positions == ["all"] else np.arange(len(self))
+        if text is not None and text not in groups:
+            raise InputError(f"{self.path} has no text or row {text!r}: they are 0 to {groups.max()}.")
+        chosen = np.flatnonzero((groups == text) | (text is None))
+        lengths = np.unique(groups[chosen], return_counts=True)[1]
+        if lengths.min() != lengths.max():
+            raise InputError(f"These texts have {lengths.min()} to {lengths.max()} tokens. Choose one, as text=0.")
+        tensors = {}
+        for site, layer in product(self.sites, self.layers):
+            read = [
+                self.read(site, layer, own, option=option * (own == "answer_last"))[chosen] for own in self.positions
+            ]
+            states = torch.from_numpy(np.stack(read, axis=1)).reshape(len(lengths), -1, read[0].shape[-1])
+            name = f"blocks.{layer}.{'attn.' * (site == 'z')}hook_{site}"
+            tensors[name] = states.unflatten(-1, (self.meta["model"]["heads"], -1)) if site == "z" else states
+        return ActivationCache(tensors, model)
 
     def array(self, name: str) -> np.ndarray:
         """A whole dataset, by its name in the layout."""

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,13 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from lumos_mi.core.errors import InputError, ModelError, require_at_least
 from lumos_mi.models.aliases import resolve_alias
+from lumos_mi.models.failures import explained
 from lumos_mi.models.loading import load_model
 
 END, PAD = "<|endoftext|>", "<|pad|>"
 _HEAD_WIDTH = 32
 _CONTEXT = 2048
+_COPYING_DEVIATION = 0.07
 
 
 def _decoder(kind: Any, layers: int, width: int, **more: Any) -> Any:
@@ -63,9 +66,15 @@ def new_tokenizer(vocabulary: Iterable[str]) -> Any:
     return tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=END, eos_token=END, pad_token=PAD)
 
 
-def new_model(architecture: str, tokenizer: Any, *, layers: int, width: int, seed: int) -> Any:
+def new_model(architecture: str, tokenizer: Any, *, layers: int, width: int, seed: int, copies: bool = False) -> Any:
+    """`copies` suits a model that must repeat a word which training never had it repeat. T5 does already."""
     tokens = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
-    return random_weights(ARCHITECTURES[architecture](layers, width, vocab_size=len(tokenizer), **tokens), seed)
+    config = ARCHITECTURES[architecture](layers, width, vocab_size=len(tokenizer), **tokens)
+    if copies and not config.is_encoder_decoder:
+        # An unembedding of its own would learn only the words that were repeated.
+        config.tie_word_embeddings = True
+        setattr(config, "init_std" if architecture == "opt" else "initializer_range", _COPYING_DEVIATION)
+    return random_weights(config, seed)
 
 
 def random_weights(config: Any, seed: int, dtype: torch.dtype = torch.float32) -> Any:
@@ -88,18 +97,15 @@ def existing_model(model: Any, *, revision: str | None = None, scratch: bool = F
 
 
 def _encoder_decoder(name: str, revision: str | None) -> tuple[Any, Any] | None:
-    where = {"revision": revision, "trust_remote_code": False}
-    try:
-        if not tf.AutoConfig.from_pretrained(name, **where).is_encoder_decoder:
-            return None
-    except (OSError, ValueError):
-        # `load_model` says what is wrong with the name.
+    where, config = {"revision": revision, "trust_remote_code": False}, None
+    with suppress(OSError, ValueError):
+        # If the name is wrong, `load_model` says how.
+        config = tf.AutoConfig.from_pretrained(name, **where)
+    if config is None or not config.is_encoder_decoder:
         return None
-    try:
+    with explained(name, revision):
         hf = tf.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32, **where)
         return hf, tf.AutoTokenizer.from_pretrained(name, **where)
-    except (OSError, ValueError) as error:
-        raise ModelError(f"Could not load {name}: {str(error).splitlines()[0]}") from error
 
 
 def add_token(hf: Any, tokenizer: Any, token: str, seed: int) -> None:
@@ -144,9 +150,11 @@ class Origin:
             raise InputError(f"The width must be a multiple of {_HEAD_WIDTH}, which is one head's, not {width}.")
         return cls(architecture, None, True, layers, width)
 
-    def build(self, model: Any, vocabulary: Iterable[str], seed: int) -> tuple[Any, Any]:
+    def build(self, model: Any, vocabulary: Iterable[str], seed: int, *, copies: bool = False) -> tuple[Any, Any]:
         """The model and its tokenizer."""
         if self.layers is None or self.width is None:
             return existing_model(model, revision=self.revision, scratch=self.scratch, seed=seed)
         tokenizer = new_tokenizer(vocabulary)
-        return new_model(self.name, tokenizer, layers=self.layers, width=self.width, seed=seed), tokenizer
+        return new_model(
+            self.name, tokenizer, layers=self.layers, width=self.width, seed=seed, copies=copies
+        ), tokenizer

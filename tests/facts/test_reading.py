@@ -92,7 +92,7 @@ def test_frames_lists_and_our_own_output_read_the_same():
         ("f.jsonl", '{"subject": "a", "object": "b"}\n{"subject": "c"}\n', "line 2: the object is empty"),
         ("f.jsonl", '{"subject": "a\\u0000", "object": "b"}', "line 1: .* not valid text"),
         ("f.json", "[1, 2]", "item 1: expected an object"),
-        ("f.json", "[" * 100_000, "nested too deeply"),
+        ("f.json", "[" * 100_000, "nested more than 64 deep"),
     ],
     ids=range(18),
 )

@@ -39,6 +39,9 @@ class Backend(ABC):
     def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
         """Logits from residual states, through the final norm."""
 
+    def embed(self, ids: Int[Tensor, "token"]) -> Float[Tensor, "token width"]:
+        return self.hf.get_input_embeddings()(ids[None].to(self.device))[0]
+
     def some_logits(self, states: Float[Tensor, "n d_model"], tokens: list[int]) -> Float[Tensor, "n token"]:
         return torch.cat([self.unembed(part)[:, tokens] for part in states.split(128)])
 

@@ -4,7 +4,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from lumos_mi.models.backends.base import Backend, readout, through
@@ -25,8 +25,6 @@ class TracedBackend(Backend):
     name = "nnsight"
 
     def __init__(self, envoy: Any) -> None:
-        if not getattr(envoy, "dispatched", True):
-            envoy.dispatch()
         super().__init__(envoy._module)
         self.envoy = envoy
         self.family = family_of(self.config)
@@ -34,7 +32,7 @@ class TracedBackend(Backend):
     def forward(self, batch: Batch, taps: Taps) -> None:
         ids = torch.from_numpy(batch.ids).to(self.device)
         steps = [(layer, site, self._module(layer, site), site in INPUT_SITES) for layer, site in taps.stops()]
-        with self.envoy.trace(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False) as tracer:
+        with self.envoy.trace(**self.inputs(ids)) as tracer:
             for layer, site, module, is_input in steps:
                 if is_input:
                     module.input = taps.visit(layer, site, module.input)
@@ -42,7 +40,13 @@ class TracedBackend(Backend):
                     module.output = (taps.visit(layer, site, module.output[0]), *module.output[1:])
                 else:
                     module.output = taps.visit(layer, site, module.output)
+            # A remote host works on a copy of the taps, and sends back only what is saved.
+            found = taps.found.save()  # type: ignore[attr-defined]
             tracer.stop()
+        taps.found = found
+
+    def inputs(self, ids: Int[Tensor, "row token"]) -> dict[str, Any]:
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
 
     def _module(self, layer: int, site: str) -> Any:
         block = attrgetter(self.family.blocks)(self.envoy)[layer]

@@ -1,0 +1,190 @@
+import io
+import json
+import warnings
+import zipfile
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+import openpyxl
+import pandas as pd
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import lumos_mi as mi
+from lumos_mi.facts import records
+from lumos_mi.facts.declared import period
+from lumos_mi.facts.templates import fill, parse_template
+from lumos_mi.studies.sweep_file import read_sweep
+
+FACTS = (
+    'subject,object,aliases,template,count\nBogotá,NA,a|b,{subject} in {object},"1,234"\nBond,007,"[""x""]",[X] is,2\n'
+)
+QUIZ = "question,A,B,C,answer,date\nTwo?,1879,NA,café,B,2024-01-02\nOne?,007,None,x,A,2022-05-06\n"
+fuzzed = settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def workbook(*sheets):
+    book = openpyxl.Workbook()
+    for number, rows in enumerate(sheets):
+        sheet = book.create_sheet(f"s{number}")
+        for row in rows:
+            sheet.append(row)
+    return book
+
+
+def test_a_workbook_reads_as_its_csv():
+    Path("f.csv").write_text(QUIZ)
+    rows = [["Our quiz"], [], ["Question", "A", "B", "C", "Answer", "Date"], []]
+    rows += [
+        ["Two?", 1879, "NA", "café", "B", datetime(2024, 1, 2)],
+        ["One?", 7, "None", "x", "A", datetime(2022, 5, 6)],
+    ]
+    book = workbook([["notes"]], rows)
+    book["s1"]["B6"].number_format = "000"
+    book.save("f.xlsx")
+    found = mi.load_facts("f.xlsx", cutoff="2023")
+    assert found.facts == mi.load_facts("f.csv", cutoff="2023").facts
+    assert (found[1].object, found[1].place) == ("007", "f.xlsx, sheet s1, row 6")
+
+
+def test_a_workbooks_text_stays_text_and_an_unworked_formula_is_named():
+    book = workbook([["subject", "object"], ["=SUM(A1)", 1.5]])
+    book.save("f.xlsx")
+    with pytest.raises(mi.LumosError, match=r"row 2: the formula =SUM\(A1\) has no saved result"):
+        mi.load_facts("f.xlsx")
+    book["s0"]["A2"].data_type, book["s0"]["B2"].number_format = "s", "0.00"
+    book.save("f.xlsx")
+    assert [(fact.subject, fact.object) for fact in mi.load_facts("f.xlsx")] == [("=SUM(A1)", "1.50")]
+    workbook(*[[["subject", "object"], ["a", "b"]]] * 2).save("f.xlsx")
+    with pytest.raises(mi.LumosError, match=r"must have one sheet.*has s0, s1"):
+        mi.load_facts("f.xlsx")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        QUIZ.replace(",", ";").encode("utf-8-sig"),
+        QUIZ.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+        (
+            "My quiz\n\n" + QUIZ.replace("question,A,B,C,answer", "QUESTION,Option A,Option B,Option C,Correct Answer")
+        ).encode("cp1252"),
+    ],
+)
+def test_questions_as_people_save_them(content):
+    Path("clean.csv").write_text(QUIZ)
+    Path("odd.csv").write_bytes(content)
+    assert mi.load_facts("odd.csv").facts == mi.load_facts("clean.csv").facts
+
+
+def test_limits_are_refused_by_name(monkeypatch):
+    def nested(depth):
+        return '{"subject": "a", "object": "b", "more": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+
+    Path("f.json").write_text(nested(64))
+    assert len(mi.load_facts("f.json")) == 1
+    with Path("huge.csv").open("wb") as handle:
+        handle.truncate(records.MOST_BYTES + 1)
+    Path("deep.json").write_text(nested(65))
+    Path("long.json").write_text(json.dumps({"subject": "a" * 100_001, "object": "b"}))
+    with zipfile.ZipFile("bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/sheet.xml", " " * (3 << 20))
+    messages = {
+        "huge.csv": "larger than 1,024 MiB",
+        "deep.json": "line 1.*than 64 deep",
+        "long.json": "limit is 100,000",
+    }
+    for name, message in messages.items():
+        with pytest.raises(mi.LumosError, match=message):
+            mi.load_facts(name)
+    monkeypatch.setattr(records, "MOST_BYTES", 1 << 20)
+    with pytest.raises(mi.LumosError, match="unpacks to 3 MiB"):
+        mi.load_facts("bomb.xlsx")
+
+
+@st.composite
+def damaged(draw, original):
+    data = bytearray(original)
+    for _ in range(draw(st.integers(1, 4))):
+        at = draw(st.integers(0, len(data)))
+        pieces = st.sampled_from([bytes([own]) for own in b'",;|\n\r\0[]{}=.\\1A'] + [b"", b"\xff\xfe", b"null"])
+        data[at : at + draw(st.integers(0, 6))] = draw(pieces | st.binary(max_size=3))
+    return bytes(data)
+
+
+def _xlsx():
+    workbook([["subject", "object"], ["a", 1]]).save(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+SAMPLES = {
+    "facts.csv": FACTS.encode(),
+    "quiz.csv": QUIZ.encode(),
+    "facts.jsonl": pd.read_csv(io.StringIO(FACTS), dtype=str).to_json(orient="records", lines=True).encode(),
+    "lumos.jsonl": json.dumps(
+        {"task_sample": '{"question": "Q", "options": ["A. x", "B. y"], "answer": "B"}'}
+    ).encode(),
+    "facts.xlsx": _xlsx(),
+    "plan.toml": b'models = ["a", {name = "b", revisions = ["r"]}]\nseeds = [1]\n[flags]\nx = 1\n[grid]\ny = [1, 2]\n',
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+@fuzzed
+@given(data=st.data())
+def test_a_damaged_file_is_read_or_refused_with_our_own_error(name, data):
+    Path(name).write_bytes(data.draw(damaged(SAMPLES[name])))
+    with warnings.catch_warnings(action="ignore", category=mi.LumosWarning), suppress(mi.LumosError):
+        if name.endswith("toml"):
+            assert all("model" in flags for flags in read_sweep(Path(name)).cells.values())
+        else:
+            assert all(fact.subject and fact.object in fact.answers for fact in mi.load_facts(name))
+
+
+KEYS = (
+    "subject object question options choices answer a b task_sample question_sentence count aliases template text label"
+)
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-1, 3)
+    | st.sampled_from(["", "A", "x", "x|y", "{subject}", "[1, {}]", "(1)"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=3),
+    max_leaves=5,
+)
+BASES = [{"subject": "s", "object": "o"}, {"question": "q", "choices": ["x", "y"], "answer": "A"}]
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(BASES), st.dictionaries(st.sampled_from(KEYS.split()), VALUES, max_size=2)),
+        min_size=1,
+        max_size=2,
+    )
+)
+def test_records_of_any_shape_are_read_or_refused_with_our_own_error(rows):
+    with warnings.catch_warnings(action="ignore", category=mi.LumosWarning), suppress(mi.LumosError):
+        assert all(fact.object in fact.answers for fact in mi.load_facts([base | more for base, more in rows]))
+
+
+@fuzzed
+@given(
+    st.lists(st.sampled_from(["{subject}", "{object}", "[X]", "{}", "{0}", "{", "}", " ", ".", "a"])),
+    st.text(min_size=1),
+)
+def test_any_template_keeps_its_subject_as_typed(pieces, subject):
+    with suppress(mi.LumosError):
+        statement = fill(parse_template("".join(pieces), "here"), subject, "{subject}")
+        assert statement.text[slice(*statement.subject)] == subject
+        assert statement.text[slice(*statement.object)] == "{subject}"
+
+
+@fuzzed
+@given(st.text("0129-/T ", max_size=11) | st.dates().map(str))
+def test_any_date_is_a_period_or_is_refused(text):
+    with suppress(mi.LumosError):
+        first, last = period(text, "here")
+        assert first <= last
+        assert first.year == last.year == int(text.strip()[:4])
