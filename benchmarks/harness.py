@@ -8,14 +8,16 @@ from contextlib import contextmanager
 from typing import Any
 
 
-def race(runners: Mapping[str, Callable[[], Any]], repeats: int) -> tuple[dict[str, list[float]], dict[str, Any]]:
-    """Each runner's times and its result. The first round warms up and is not timed."""
-    results = {name: run() for name, run in runners.items()}
+def race(
+    runners: Mapping[str, Callable[[], Any]], repeats: int, *, warm: bool = True
+) -> tuple[dict[str, list[float]], dict[str, Any]]:
+    """Each runner's times and its result. With `warm`, a first round warms up and is not timed."""
+    results = {name: run() for name, run in runners.items() if warm}
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(repeats):
         for name, run in runners.items():
             started = time.perf_counter()
-            run()
+            results[name] = run()
             times[name].append(time.perf_counter() - started)
     return times, results
 

@@ -15,6 +15,13 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _blank_figure_files(request, monkeypatch):
+    """Figures are still built and laid out. Only tests marked `renders` pay for their PDF, PNG and SVG."""
+    if "renders" not in request.keywords:
+        monkeypatch.setattr("lumos_mi.plots.figure.Figure.render", lambda *_: b"")
+
+
 @pytest.fixture(scope="session")
 def pythia():
     """Real pythia-70m, whose huge activations and attention scores show faults that random weights hide."""

@@ -171,6 +171,20 @@ def test_a_model_that_always_says_a_is_at_chance_throughout(tmp_path):
     assert one(ladder.to_frame("gaps"), stratum="all", gap="expression")["value"] == pytest.approx(probe - 0.25)
 
 
+@pytest.mark.renders
+def test_users_text_stays_text_in_prompts_tables_and_figures():
+    hostile = ["<script>alert(1)</script>", "=SUM(A1)", "$x^2$ $\\bad{", "{0} {subject}"]
+    rows = [{"question": text, "options": hostile, "answer": text, "stratum": hostile[2]} for text in hostile]
+    run = mi.reflect(lettered(always_a=True), rows, "run", samples=0)
+    prompt = Prompter().ask(posed(mi.load_facts(rows), 0)[3], 0, "zero_shot")
+    assert all(f". {text}\n" in prompt for text in hostile)
+    assert prompt.startswith("Question: {0} {subject}\n")
+    assert mi.load_run("run").to_frame("per_question")["text"].tolist() == hostile
+    assert ",'=SUM(A1)," in (run.path / "per_question.csv").read_text()
+    assert hostile[0] not in (run.path / "report.html").read_text()
+    assert (run.path / "figures/reflection.png").stat().st_size > 1000
+
+
 def test_a_stopped_run_resumes_to_the_same_answers(tmp_path, monkeypatch):
     model, settings, calls = (
         shared(),

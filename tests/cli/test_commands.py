@@ -72,6 +72,7 @@ def test_patch(run, flags, axis):
     assert saved.plot().axes
 
 
+@pytest.mark.renders
 def test_explain(run):
     assert "The repair that did best" in run("explain --model tiny --facts toy.csv --controls 1")
     assert mi.load_run("runs/tiny-toy-explain").repair()

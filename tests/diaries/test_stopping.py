@@ -82,6 +82,7 @@ def test_probes_find_a_planted_gap_and_gain_nothing_from_position():
     assert (gaps["encoded"] > 0.95).all() and (gaps[["gap_low", "gap_beyond_margin_low"]] > 0.2).all(axis=None)
 
 
+@pytest.mark.renders
 def test_a_run_in_stages_on_a_model_that_learns():
     size = {"diarists": 120, "max_entries": 3, "max_attributes": 1, "validation": 0.2, "test": 0.25, "layers": 2}
     mi.diary(out="out", stage="generate", setups="simplified", **size, width=64, epochs=50, batch_size=16)

@@ -68,6 +68,7 @@ def test_another_column_or_a_new_alias_does_not_keep_what_no_longer_holds():
     assert (facts[0].stratum, facts.source.standing) == ("unknown", "proxy")
 
 
+@pytest.mark.renders
 def test_names_stay_text_on_their_way_through_the_table():
     pairs = [("=SUM(A1)", "<script>x</script>"), ("-007", "NA"), ("'=a", "$x^2$"), *PAIRS]
     run = mi.count_exposure(facts_of(pairs), write("c.jsonl", [" ".join(pair) for pair in pairs[:3]]), out="out")

@@ -105,7 +105,8 @@ def starved(most, error):
 @pytest.mark.parametrize(
     "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
 )
-def test_running_out_of_memory_shrinks_the_batch(error):
+def test_running_out_of_memory_shrinks_the_batch(error, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: None)
     texts, plain = [f"{n} {text}" for n in range(8) for text in TEXTS], tiny_model(dtype=torch.float64)
 
     def sampled(model):

@@ -37,6 +37,7 @@ def test_no_name_is_a_city():
     assert len(words) == 19600 and not words & set(CITIES) and "Parish" in words
 
 
+@pytest.mark.renders
 def test_a_small_planting_from_end_to_end():
     settings = {"facts_per_dose": 40, "doses": [0, 48], "layers": 2, "width": 64, "pairs": 2}
     run = mi.plant("olmo2", "out", **settings)

@@ -26,6 +26,7 @@ def statuses():
     return dict(pd.read_csv("runs/plan/sweep.csv")[["cell", "status"]].values)
 
 
+@pytest.mark.renders
 def test_a_sweep_survives_a_failed_cell_skips_finished_ones_and_runs_on_dask():
     for name, seed in (("a", 0), ("b", 1)):
         tiny_hf("pythia", seed=seed).save_pretrained(name)

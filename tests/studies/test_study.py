@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pandas as pd
@@ -11,9 +13,11 @@ from bs4 import BeautifulSoup
 import lumos_mi as mi
 from tests.support import BACKENDS, DATA, meaningless_facts, needs_data, tiny_model, toy_facts, toy_rows
 
+CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 HOSTILE = ["</script><script>alert(1)</script>", "=SUM(A1)", "$x^2$ $\\bad{", "{0} {subject}", "<b>NA</b>"]
 
 
+@pytest.mark.renders
 def test_the_run_folder_and_users_text():
     rows = toy_rows()
     for index, row in enumerate(rows):
@@ -42,6 +46,31 @@ def test_the_run_folder_and_users_text():
         pd.testing.assert_frame_equal(again.to_frame(name), run.to_frame(name), check_dtype=False)
     assert again.plot("curves").render("png", 40) == run.plot("curves").render("png", 40)
     assert "untrained" in again.to_frame("curves")
+
+
+SEARCHING = """<script>
+const box = document.querySelector(".searchable"), input = box.querySelector("input"), found = {};
+for (const words of ["", "SCRIPT>", "stratum:rare red", "nothing-like-it"]) {
+  input.value = words;
+  input.dispatchEvent(new Event("input"));
+  found[words] = [...box.querySelectorAll("tbody tr")].map((row) => row.cells[0].textContent);
+}
+document.body.textContent = JSON.stringify({found, ran: document.title == "ran"});
+</script>"""
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+def test_the_reports_search_in_a_browser(tmp_path):
+    rows = toy_rows(36)
+    rows[1]["subject"] = "</script><script>document.title='ran'</script><img src=x onerror=document.title='ran'>"
+    mi.study(tiny_model(), rows, "out", pairs=0)
+    (page := tmp_path / "page.html").write_text(Path("out/report.html").read_text() + SEARCHING)
+    offline = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path / 'profile'}"]
+    shown = subprocess.run([CHROMIUM, *flags, *offline, "--dump-dom", page.as_uri()], capture_output=True, timeout=120)
+    subjects = [row["subject"] for row in rows]
+    found = {"": subjects, "SCRIPT>": subjects[1:2], "stratum:rare red": subjects[:12:6], "nothing-like-it": []}
+    assert json.loads(BeautifulSoup(shown.stdout, "html.parser").body.text) == {"found": found, "ran": False}
 
 
 def test_the_ladder_is_the_mean_of_the_per_fact_table_on_every_backend():
