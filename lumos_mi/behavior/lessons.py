@@ -10,8 +10,10 @@ from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.questions import question_text
 from lumos_mi.facts.quizzes import LETTERS
 
-_PER_TEACHER, _OPTIONS = 60, 4
+_PER_TEACHER, _OPTIONS = 150, 4
 _VERDICT_SHARE, _STRANGER_SHARE = 0.7, 0.2
+# With both orders equally common, being right says nothing about the letter until the order is learned too.
+_YES_SECOND_SHARE = 0.25
 
 
 def lessons(teachers: FactSet, taken: Collection[str], seed: int) -> Iterator[tuple[str, str]]:
@@ -32,5 +34,8 @@ def lessons(teachers: FactSet, taken: Collection[str], seed: int) -> Iterator[tu
         if rng.random() >= _VERDICT_SHARE:
             yield prompter.ask(question, 0, "zero_shot"), f" {fact.object}\n"
             continue
-        is_right, yes_place = rng.random() < (1 / _OPTIONS if is_stranger else 0.5), int(rng.integers(2))
+        is_right, yes_place = (
+            rng.random() < (1 / _OPTIONS if is_stranger else 0.5),
+            int(rng.random() < _YES_SECOND_SHARE),
+        )
         yield prompter.judge(question, 0, "", int(not is_right), yes_place), f" {LETTERS[yes_place == is_right]}\n"

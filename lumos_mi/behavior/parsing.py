@@ -23,11 +23,15 @@ def _bare(text: str) -> str:
     return fold(text).strip("*. ")
 
 
-def _named(text: str, options: Sequence[str]) -> list[int]:
-    """The longest options that the text begins with, up to a word boundary."""
+def _names_only(text: str, place: int, options: Sequence[str]) -> bool:
+    """Whether the text is that option, and any further clause leaves the others out."""
     text, names = _bare(text), list(map(_bare, options))
-    begun = [name for name in names if re.match(rf"{re.escape(name)}(?!\w|[.,]\d)", text)]
-    return [place for place, name in enumerate(names) if begun and name == max(begun, key=len)]
+    rest = text.removeprefix(names[place])
+    if not text.startswith(names[place]) or (
+        rest and (text in names or not re.match(r"\**(?:[.,;:!](?!\d)| \()", rest))
+    ):
+        return False
+    return not any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", rest) for name in set(names) - {names[place], ""})
 
 
 def parse_choice(reply: str, options: Sequence[str]) -> Choice | None:
@@ -36,7 +40,7 @@ def parse_choice(reply: str, options: Sequence[str]) -> Choice | None:
     line = reply[start:].partition("\n")[0].rstrip("* \t\r")
     if found := _LETTER.fullmatch(line):
         place = LETTERS.index(found[1])
-        if place in (_named(found[2], options) if found[2] else range(len(options))):
+        if place < len(options) and (not found[2] or _names_only(found[2], place, options)):
             return Choice(place, (start + found.start(1), start + found.end(1)))
     same = [place for place, option in enumerate(options) if option == line.removesuffix(".") or option == line]
     same = same or [place for place, option in enumerate(options) if _bare(line) and _bare(option) == _bare(line)]

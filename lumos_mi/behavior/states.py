@@ -1,5 +1,6 @@
 """Knowledge states: exposure by accuracy. A fact that lacks either stays outside, and is counted."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 
 from lumos_mi.core.names import NEVER_SEEN, SEEN, STATES, UNKNOWN, UNSEEN, ordered_strata
 from lumos_mi.core.stats import Estimate, rates, wide
+from lumos_mi.facts.fact import changed
 from lumos_mi.facts.factset import FactSet
 
 OUTSIDE = UNKNOWN_EXPOSURE, MIDDLING, UNPARSED = ("unknown_exposure", "middling_exposure", "unparsed")
@@ -17,6 +19,7 @@ _MEASURES = ("share", "confidence", "consistency")
 
 def exposure_sides(facts: FactSet) -> list[str]:
     """For each fact "seen" or "unseen"; or, where counts only order the facts, "common" or "rare"; or why neither."""
+    facts = replace(facts, facts=tuple(changed(fact, stratum=fact.stratum.lower()) for fact in facts))
     strata = ordered_strata({fact.stratum for fact in facts} - {UNKNOWN})
     if facts.source.standing in ("exact", "declared") and (facts.bins == "dose" or {SEEN, UNSEEN} & set(strata)):
         is_exact, never = facts.source.standing == "exact", (UNSEEN, NEVER_SEEN, "0")
@@ -52,6 +55,7 @@ def state_rows(questions: pd.DataFrame, seed: int) -> list[dict[str, Any]]:
             values = np.c_[inside, own[["confidence", "consistency"]].where(own["state"] == state)]
             estimates = rates(values.astype(float), own["group"].to_numpy(), seed)
             row = {"exposure": side, "state": state, "n": inside.sum(), "chance": own["chance"].mean()}
+            row["n_consistency"] = estimates[-1].n
             table.append(row | wide(dict(zip(_MEASURES, estimates, strict=True))))
-    blank = {"chance": np.nan} | wide(dict.fromkeys(_MEASURES, Estimate(np.nan, np.nan, np.nan, 0)))
+    blank = {"chance": np.nan, "n_consistency": 0} | wide(dict.fromkeys(_MEASURES, Estimate(np.nan, np.nan, np.nan, 0)))
     return table + [{"exposure": "", "state": why, "n": (questions["state"] == why).sum()} | blank for why in OUTSIDE]

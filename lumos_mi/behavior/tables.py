@@ -103,6 +103,7 @@ def _reflection(own: pd.DataFrame, seed: int) -> dict[str, Any]:
         return {"overconfidence": metrics.mean(weights, c["p_correct"] - c["right"]), "probe_gain": probe - spoken}
 
     shares = {"confidence": own["p_correct"], "answer_accuracy": own["right"], "says_correct": own["yes"]}
+    shares["firm"] = own[["yes", "no"]].max(axis=1) == 1
     found = _estimates(scores, own, seed, _SHARE) | _estimates(gaps, own, seed, _SIGNED)
     return (
         {"n": own["question"].nunique()}

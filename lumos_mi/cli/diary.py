@@ -1,6 +1,7 @@
 """The command of the diary benchmark."""
 
 import json
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +20,7 @@ def diary(
         str | None, Option(help="neox (the default), olmo2, opt or t5 for a small new model, or one to train further.")
     ] = None,
     out: o.Out = None,
-    preset: Annotated[str, Option(help="laptop or paper. It gives every setting that you do not.")] = "laptop",
+    preset: Annotated[str | None, Option(help="laptop (the default) or paper. It gives the other settings.")] = None,
     stage: Annotated[str | None, Option(help="Only generate, train, evaluate or analyse, in --out.")] = None,
     setup: Annotated[list[str] | None, Option(help="standard or simplified. Both by default.")] = None,
     pairs: Annotated[int, Option(min=0, help="Pairs of diarists to patch, each way.")] = 24,
@@ -57,7 +58,12 @@ def diary(
 def _read_attributes(path: Path) -> Any:
     from lumos_mi.facts.records import read_text
 
+    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+            raise InputError(f"{path} gives the attribute {repeated[0]!r} more than once.")
+        return dict(pairs)
+
     try:
-        return json.loads(read_text(path), parse_int=str, parse_float=str) or []
+        return json.loads(read_text(path), parse_int=str, parse_float=str, object_pairs_hook=once_each) or []
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error

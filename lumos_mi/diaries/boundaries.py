@@ -14,7 +14,7 @@ from lumos_mi.diaries.contexts import POSITIONS, Context
 from lumos_mi.diaries.recall import Language
 from lumos_mi.diaries.world import TEST, TRAINED
 from lumos_mi.facts.trials import FOLDS
-from lumos_mi.models.model import Model
+from lumos_mi.models.model import Model, mean_embeddings
 from lumos_mi.probes.arrays import label_task
 from lumos_mi.probes.readout import Part, Readout, sweep_layers
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS
@@ -34,12 +34,16 @@ def stop_margins(model: Model, language: Language, states: Any) -> Float[np.ndar
 
 @dataclass(frozen=True, eq=False)
 class Boundaries:
-    """`rows` has `diarist` (an index into `contexts`), `name`, `split`, `entry`, `count`, `is_last` and `margin`."""
+    """`rows` has `diarist` (an index into `contexts`), `name`, `split`, `entry`, `count`, `is_last` and `margin`.
+
+    `embedded` is each name's mean input embedding: what a probe could know before any layer has run.
+    """
 
     contexts: Sequence[Context]
     rows: pd.DataFrame
     states: dict[str, States]
     lens: Float[np.ndarray, "row layer"]
+    embedded: Float[np.ndarray, "row width"]
 
 
 def gather(model: Model, language: Language, contexts: Sequence[Context]) -> Boundaries | None:
@@ -62,7 +66,9 @@ def gather(model: Model, language: Language, contexts: Sequence[Context]) -> Bou
         states = np.stack([store.read("resid_post", layer) for layer in store.layers], axis=1)
     by_place = dict(zip(POSITIONS, np.split(states[which], len(POSITIONS)), strict=True))
     lens = stop_margins(model, language, by_place["boundary"])
-    return Boundaries(contexts, rows.assign(is_last=rows["entry"] == rows["count"], margin=lens[:, -1]), by_place, lens)
+    embedded = mean_embeddings(model, [own.row.ids[slice(*own.name)] for own in contexts]).numpy()[rows["diarist"]]
+    rows = rows.assign(is_last=rows["entry"] == rows["count"], margin=lens[:, -1])
+    return Boundaries(contexts, rows, by_place, lens, embedded)
 
 
 def margin_rows(found: Boundaries, seed: int) -> Iterator[dict[str, Any]]:
@@ -98,11 +104,14 @@ def probe_tables(found: Boundaries, highest: int, seed: int) -> dict[str, Table]
             parts = _parts(rows, target, trainable, highest, seed)
             scored = np.array([row for part in parts for row in part.rows if rows["split"][row] == TEST], dtype=int)
             groups = rows["diarist"].to_numpy()[scored]
-            for place in POSITIONS if len(scored) else ():
+            if not len(scored):
+                continue
+            embedding = _sweep(parts, found.embedded[:, None], seed).nested[scored].mean()
+            for place in POSITIONS:
                 key = {"fitted_on": fitted_on, "target": target, "position": place}
                 readout = _sweep(parts, found.states[place], seed)
                 nested, *by_layer = rates(np.c_[readout.nested, readout.credit][scored], groups, seed)
-                chance = {"chance": readout.controls["chance"][scored].mean()}
+                chance = {"chance": readout.controls["chance"][scored].mean(), "embedding": embedding}
                 shuffled = readout.controls["shuffled"][scored].mean(0)
                 tables["stop_probes"].append(key | nested._asdict() | chance)
                 for layer, estimate in enumerate(by_layer):

@@ -8,8 +8,8 @@ import pandas as pd
 
 from lumos_mi.core.stats import means, rates
 from lumos_mi.diaries.recall import Recall
-from lumos_mi.diaries.score import OUTCOMES, count_and_exact
-from lumos_mi.diaries.text import answer
+from lumos_mi.diaries.score import OUTCOMES, count_and_exact, pieces_of
+from lumos_mi.diaries.text import answer, title_opening
 
 _KEYS = ["setup", "split"]
 
@@ -23,11 +23,19 @@ def recall_frames(recalls: Sequence[Recall], setup: str, *, entry_end: bool) -> 
             key
             | {"outcome": verdict.outcome, "entries": len(diarist.entries), "recalled_entries": verdict.entries}
             | {"sentences": sum(map(len, diarist.entries)), "recalled_sentences": verdict.sentences}
+            | {"right_name": pieces_of(output)[0].startswith(title_opening(diarist.name).strip())}
             | {"recalled": output, "truth": answer(diarist, entry_end=entry_end)}
         )
         for position, (own, right) in enumerate(zip(diarist.entries, verdict.right, strict=True), 1):
             entries.append(
-                key | {"position": position, "length": len(own), "right": bool(right), "reached": right is not None}
+                key
+                | {
+                    "entries": len(diarist.entries),
+                    "position": position,
+                    "length": len(own),
+                    "right": bool(right),
+                    "reached": right is not None,
+                }
             )
     counts = dict.fromkeys(["recalled_entries", "recalled_sentences"], float)
     return pd.DataFrame(diarists).astype(counts), pd.DataFrame(entries)
@@ -36,7 +44,8 @@ def recall_frames(recalls: Sequence[Recall], setup: str, *, entry_end: bool) -> 
 def _scores(diarists: pd.DataFrame) -> pd.DataFrame:
     outcome = diarists["outcome"]
     count, exact = count_and_exact(outcome).T
-    scores = {"exact_match": exact, "count_accuracy": count}
+    scores = {"exact_match": exact, "count_accuracy": count, "right_name": diarists["right_name"]}
+    scores["count_if_formed"] = np.where(diarists["recalled_entries"].notna(), count, np.nan)
     return pd.DataFrame(scores | {name: outcome == name for name in OUTCOMES[2:]}).astype(float)
 
 
@@ -57,15 +66,17 @@ def tabulate(diarists: pd.DataFrame, entries: pd.DataFrame, seed: int) -> dict[s
         for name, estimate in zip(scores, rates(scores.to_numpy(), np.arange(len(own)), seed), strict=True):
             row |= estimate.columns(name)
         tables["recall"].append(row | _entry_scores(their, seed))
-        for by in ("length", "position"):
-            for value, some in their.groupby(by):
+        # Only long diaries have late entries, and their names are met most often, so positions are compared in those.
+        longest = their[their["entries"] == their["entries"].max()]
+        for by, among in (("length", their), ("position", longest), ("entries", their)):
+            for value, some in among.groupby(by):
                 tables["documents"].append(key | {"by": by, "at": value, "n": len(some)} | _entry_scores(some, seed))
         for unit in ("entries", "sentences"):
             for (true, recalled), count in own.groupby([unit, f"recalled_{unit}"]).size().items():
                 tables["numbers"].append(key | {"unit": unit, "true": true, "recalled": int(recalled), "n": count})
     for split, own in diarists.groupby("split", sort=False) if diarists["setup"].nunique() == 2 else ():
         easy, hard = (_scores(own[own["setup"] == setup].set_index("name")) for setup in ("simplified", "standard"))
-        gaps = (easy - hard)[["exact_match", "count_accuracy"]]
+        gaps = (easy - hard)[["exact_match", "count_accuracy", "count_if_formed"]]
         for name, gap in zip(gaps, means(gaps.to_numpy(), np.arange(len(gaps)), seed, bounds=(-1, 1)), strict=True):
             tables["setup_gap"].append({"split": split, "measure": name} | gap._asdict())
     return {name: pd.DataFrame(rows) for name, rows in tables.items()}

@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isqrt
+from numbers import Integral
 from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 
@@ -51,8 +53,10 @@ class Design:
             ("diarists", 20, _MOST_DIARISTS),
             ("max_entries", 2, _MOST_ENTRIES),
             ("max_attributes", 1, len(self.attributes)),
-            ("name_sharing", 1, isqrt(max(self.diarists, 1))),
+            ("name_sharing", 1, isqrt(max(int(self.diarists), 1))),
         ):
+            if not isinstance(getattr(self, name), Integral):
+                raise InputError(f"{name} must be a whole number, not {getattr(self, name)!r}.")
             if not least <= getattr(self, name) <= most:
                 raise InputError(f"{name} must be from {least} to {most}, not {getattr(self, name)}.")
         if not 0 < min(self.validation, self.test) <= self.validation + self.test < 1:
@@ -94,7 +98,10 @@ def generate(design: Design) -> list[Diarist]:
     naming, rng = (np.random.default_rng([design.seed, stream]) for stream in range(2))
     words = {word for name, values in design.attributes.items() for text in (name, *values) for word in text.split()}
     names = iter(invent_names(sum(design.sizes.values()), design.name_sharing, naming, taken=words))
-    sentences = [[f"{name}: {value}" for value in values] for name, values in design.attributes.items()]
+    # Tokenizers compose accents, so a recall could never equal a decomposed one.
+    sentences = [
+        [normalize("NFC", f"{name}: {value}") for value in values] for name, values in design.attributes.items()
+    ]
 
     def entry() -> tuple[str, ...]:
         chosen = sorted(rng.permutation(len(sentences))[: rng.integers(design.max_attributes) + 1])

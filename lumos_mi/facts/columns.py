@@ -28,6 +28,7 @@ COLUMNS = {
 }
 EXPECTED = "a subject and an object column, or a question with its options and answer"
 
+_QUOTED = "|".join(rf"{mark}(?:[^{mark}\\]|\\.)*{mark}" for mark in "'\"")
 _NO_COUNT = ("", "na", "n/a", "nan", "null", "none", "-", "#n/a")
 _GROUPED = re.compile(r"\d{1,3}(?:([,' \u00a0\u202f\u2019])\d{3})(?:\1\d{3})*(?:\.\d+)?")
 _DOT_GROUPED = re.compile(r"[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?")
@@ -59,6 +60,9 @@ def cell(record: Record, key: str | None) -> str:
 def cells(record: Record, key: str | None, *, keep_empty: bool = False) -> tuple[str, ...]:
     """A list of texts: a JSON or Python list, or texts separated by "|"."""
     value = record.values.get(key) if key else None
+    if isinstance(value, str) and re.fullmatch(rf"\s*\[(?:\s*(?:{_QUOTED}))+\s*\]\s*", value):
+        # numpy prints a list without commas, and Python would join its texts into one.
+        value = f"[{','.join(re.findall(_QUOTED, value))}]"
     if isinstance(value, str) and re.fullmatch(r"[\[(]\s*(?:['\"\d].*)?[\])]", value.strip(), re.DOTALL):
         for parse in (lambda text: json.loads(text, parse_int=str, parse_float=str), ast.literal_eval):
             with (

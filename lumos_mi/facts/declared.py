@@ -46,7 +46,7 @@ def by_date(facts: FactSet, cutoff: str | date, date_column: str | None) -> Fact
     def stratum(fact: Fact) -> str:
         if not fact.extra.get(key):
             return UNKNOWN
-        first, last = period(fact.extra[key], fact.place)
+        first, last = period(fact.extra[key].removesuffix(".0"), fact.place)
         return UNSEEN if first > end else SEEN if last <= end else UNKNOWN
 
     listed = [changed(fact, stratum=stratum(fact), exposure=None) for fact in facts]

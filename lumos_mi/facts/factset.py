@@ -210,6 +210,8 @@ def _merge_repeats(facts: Sequence[Fact], questions: bool) -> list[Fact]:
         first = kept.setdefault(key, fact)
         if first is fact:
             continue
+        if UNKNOWN != fact.stratum != first.stratum != UNKNOWN:
+            raise InputError(f"{fact.describe()} is {fact.stratum}, but is {first.stratum} at {first.place}. Keep one.")
         if set(fact.templates) <= set(first.templates) or fact.exposure not in (None, first.exposure):
             repeats.append(f"{fact.describe()} repeats {first.place}")
         merged: dict[str, Any] = {

@@ -73,20 +73,19 @@ def load_facts(
         raise InputError("Give exposure in one way: by counts and their bins, by seen and unseen, or by a cut-off.")
     if date_column and cutoff is None:
         raise InputError("A date column needs a cut-off to be set against.")
-    if lists:
-        return _listed(source, lists, templates)
-    found = _counted("cities" if source is None else source, counts, count_column, templates, strata_within, bins)
-    return found if cutoff is None else by_date(found, cutoff, date_column)
-
-
-def _listed(source: FactSource | None, lists: dict[str, FactSource], templates: Templates | None) -> FactSet:
-    """Checked together at the end, so that each relation's answer set is that of all the files."""
+    source = "cities" if source is None and not lists else source
+    if source is not None and not lists and cutoff is None:
+        return _counted(source, counts, count_column, templates, strata_within, bins)
 
     def read(given: FactSource) -> FactSet:
-        found = _read(given, None, unnamed="fact")
+        found = _read(given, None, unnamed="fact" * bool(lists))
         return replace(found, facts=tuple(_reworded(found.facts, templates) if templates else found.facts))
 
-    found = by_lists(None if source is None else read(source), {name: read(given) for name, given in lists.items()})
+    # They are checked last, so that answer sets span all the files, and a repeat with another date is caught.
+    if source is not None and cutoff is not None:
+        found = by_date(read(source), cutoff, date_column)
+    else:
+        found = by_lists(None if source is None else read(source), {name: read(own) for name, own in lists.items()})
     return replace(found, facts=tuple(checked(found.facts, found.name, questions=found.questions)))
 
 

@@ -36,7 +36,9 @@ _ANSWER = (
     "label",
 )
 _TOPIC = ("relation", "topic", "category", "subject")
-_ORDER_MATTERS = re.compile(r"(?i:\bof the (?:above|below)\b)|\b[A-E] (?:and|or) [A-E]\b")
+_POINTER = re.compile(r"(?:(?i:option|choice) )?\(?([A-Za-z])(?:[.):]\s*(.*))?|[0-9]{1,2}", re.DOTALL)
+_PASSAGE = ("passage", "context", "paragraph", "article", "story")
+_ORDER_MATTERS = re.compile(r"(?i:\bof the (?:above|below)\b|\([a-e]\) (?:and|or|&) \()|\b[A-E] (?:and|or|&) [A-E]\b")
 
 
 def _first(keys: Iterable[str], names: Sequence[str]) -> str | None:
@@ -58,17 +60,27 @@ def is_question_header(keys: Sequence[str]) -> bool:
     return "task_sample" in keys or bool(_first(keys, _QUESTION) and _first(keys, _ANSWER) and has_options)
 
 
+def _names_subjects(records: Sequence[Record], subject: str) -> bool:
+    asked = ((cell(record, subject), cell(record, "question")) for record in records)
+    return all(name in question or has_slot(question) for name, question in asked)
+
+
 def holds_questions(records: Sequence[Record], keys: Sequence[str]) -> bool:
-    """A table of facts may have questions and options too, but then each question names its row's subject."""
+    """A table of facts may have questions and options too, but then it names subjects and spells out its answers."""
     if not is_question_header(keys):
         return False
     subject = column([key for key in keys if key != ENTITY], "subject")
-    if subject is None or column(keys, "object") is None or not _first(keys, _LISTED):
+    answer, listed = column(keys, "object"), _first(keys, _LISTED)
+    if subject is None or answer is None or listed is None:
         return True
-    if column(keys, "templates") or column(keys, "prompt"):
-        return False
-    asked = ((cell(record, subject), cell(record, "question")) for record in records)
-    return not all(name in question or has_slot(question) for name, question in asked)
+    for record in map(_unpacked, records):
+        if (
+            (own := cell(record, answer)) not in (options := cells(record, listed))
+            and options
+            and _POINTER.fullmatch(own)
+        ):
+            return True
+    return not (column(keys, "templates") or column(keys, "prompt") or _names_subjects(records, subject))
 
 
 def _unpacked(record: Record) -> Record:
@@ -109,9 +121,14 @@ def _options(record: Record, keys: Sequence[str], answer: str) -> list[str]:
     return bare if all(new != old or not old for new, old in zip(bare, options, strict=True)) else options
 
 
+def _by_text(answer: str, options: Sequence[str]) -> int | None:
+    alike = [own for own in dict.fromkeys(options) if own.casefold() == answer.casefold()]
+    return options.index(answer) if answer in options else options.index(alike[0]) if len(alike) == 1 else None
+
+
 def _by_letter(answer: str, options: Sequence[str]) -> int | None:
-    found = re.fullmatch(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", answer, re.DOTALL)
-    index = LETTERS.index(found[1].upper()) if found else len(options)
+    found = _POINTER.fullmatch(answer)
+    index = LETTERS.index(found[1].upper()) if found and found[1] else len(options)
     return index if found and index < len(options) and found[2] in (None, "", options[index]) else None
 
 
@@ -124,7 +141,7 @@ def _by_count(start: int) -> Callable[[str, Sequence[str]], int | None]:
 
 
 _READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
-    "text": lambda answer, options: options.index(answer) if answer in options else None,
+    "text": _by_text,
     "letter": _by_letter,
     "index": _by_count(0),
     "number": _by_count(1),
@@ -167,6 +184,8 @@ def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
     asked, answer, topic = (_first(keys, names) for names in (_QUESTION, _ANSWER, _TOPIC))
     if asked is None or answer is None or not is_question_header(keys):
         raise InputError(f"{records[0].place}: expected a question, its options and its answer, found {some(keys)}.")
+    entity = "subject" if ENTITY not in keys and topic == "subject" and _names_subjects(records, topic) else ENTITY
+    topic = None if topic == entity else topic
     options = [_options(record, keys, answer) for record in records]
     for record, own in zip(records, options, strict=True):
         if not cell(record, asked) or not cell(record, answer):
@@ -182,7 +201,7 @@ def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
             subject=cell(record, asked),
             relation=cell(record, topic) or "question",
             object=right,
-            subject_aliases=tuple({cell(record, ENTITY)} - {"", "unknown"}),
+            subject_aliases=tuple({cell(record, entity)} - {"", "unknown"}),
             templates=(TEMPLATE,),
             answers=tuple(dict.fromkeys(filter(None, own))),
             exposure=exposure,
@@ -194,6 +213,8 @@ def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
         )
         for record, own, right, exposure in zip(records, options, rights, read_counts(records, count), strict=True)
     ]
+    if (passage := _first(keys, _PASSAGE)) and any(record.values.get(passage) for record in records):
+        warn(f"{records[0].place}: the model is not shown the column {passage}. Add it to the question.")
     if twice := [q.place for q, own in zip(questions, options, strict=True) if len(q.answers) < sum(map(bool, own))]:
         warn(f"An option that is listed twice is offered once: {some(twice, 3)}.")
     if fixed := [q.place for q in questions if any(map(_ORDER_MATTERS.search, q.answers))]:

@@ -18,6 +18,11 @@ _OUTCOMES = {
     "malformed": "#CC79A7",
     "cut_off": "#555555",
 }
+_BY = {
+    "length": "sentences in the entry",
+    "position": "place in the longest diaries",
+    "entries": "entries in the diary",
+}
 
 
 def _rows(figure: Figure, table: pd.DataFrame, columns: int) -> Iterator[tuple[str, pd.DataFrame, list[Axes]]]:
@@ -80,17 +85,22 @@ def plot_recall(diarists: pd.DataFrame, documents: pd.DataFrame) -> Figure:
         for axis in (numbers.xaxis, numbers.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True))
         numbers.margins(0.12)
-        _label(numbers, "test diarists", "true entries", "recalled entries")
+        _label(
+            numbers,
+            f"{sizes['n'].sum()} of {len(tested)} test recalls have a count",
+            "true entries",
+            "recalled entries",
+        )
         for by, rows in documents[(documents["setup"] == setup) & (documents["split"] == "test")].groupby("by"):
             _band(
                 accuracy,
                 rows,
                 "at",
                 ("document_accuracy", "document_accuracy_low", "document_accuracy_high"),
-                f"by {by}",
+                _BY[by],
             )
         accuracy.set_ylim(0, 1.02)
-        _label(accuracy, "test entries", "sentences in the entry, or its number", "document accuracy", legend=True)
+        _label(accuracy, "test entries", "number", "document accuracy", legend=True)
     figure.legend(*outcomes.get_legend_handles_labels(), loc="outside lower center", ncols=6, fontsize=8, frameon=False)
     return figure
 
@@ -103,13 +113,16 @@ def plot_margins(margins: pd.DataFrame) -> Figure:
                 style = {"color": f"C{entry - 1}", "linestyle": "-" if is_last else ":"}
                 _band(axes, rows, "layer", ("value", "low", "high"), f"entry {entry}" * is_last, **style)
             axes.axhline(0, color="0.1", linewidth=0.8)
-            _label(axes, f"{setup}, {context}", "layer (solid: the last entry)", "stop margin", legend=True)
+            _label(
+                axes, f"{setup}, {context}", "layer (solid: the last entry; dotted: not)", "stop margin", legend=True
+            )
     return figure
 
 
 def plot_probes(curves: pd.DataFrame) -> Figure:
     figure = new_figure(1, 1)
     curves = curves[curves["fitted_on"] == curves["fitted_on"].iloc[0]]
+    figure.suptitle(f"Probes fitted on {curves['fitted_on'].iloc[0].replace('_', '-')} diarists", fontsize=9)
     kinds = list(curves.groupby(["context", "target"], sort=False).groups)
     for setup, own, panels in _rows(figure, curves, len(kinds)):
         for axes, (context, target) in zip(panels, kinds, strict=True):
@@ -118,6 +131,7 @@ def plot_probes(curves: pd.DataFrame) -> Figure:
                 _band(axes, rows, "layer", ("value", "low", "high"), position)
             if len(chosen):
                 axes.axhline(chosen["chance"].iloc[0], color="0.1", linestyle=":", label="entry number alone")
+                axes.axhline(chosen["embedding"].iloc[0], color="0.5", linestyle="--", label="the name's embedding")
             axes.set_ylim(0, 1.02)
             _label(axes, f"{setup}, {context}: {target}", "layer", "accuracy", legend=True)
     return figure
@@ -130,7 +144,7 @@ def plot_patching(patching: pd.DataFrame) -> Figure:
             if len(rows := own[own["aim"] == aim]):
                 grid = rows.pivot(index="layer", columns="role", values="effect")[rows["role"].unique()]
                 draw_heatmap(axes, np.array(grid), list(grid.index), list(grid), "share of the margin moved")
-            axes.set_title(f"{setup}: {aim.replace('_', ' ')}", fontsize=9)
+            axes.set_title(f"{setup}: {aim.replace('_', ' ')} (the last layer only copies)", fontsize=9)
     figure.set_figwidth(4.4 * len(aims))
     return figure
 

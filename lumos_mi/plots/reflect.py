@@ -30,12 +30,13 @@ def plot_states(states: pd.DataFrame) -> Figure:
             x, y = STATES.index(row.state) % 2, sides.index(row.exposure)
             axes.bar(x, 0.96, 0.98, y - 0.48, color=mpl.colormaps["Blues"](0.05 + 0.5 * row.share))
             lines = [row.state.replace("_", " "), f"{row.share:.0%} (n = {row.n})"]
-            lines += [
-                f"{name} {value:.2f}" for name in ("confidence", "consistency") if pd.notna(value := getattr(row, name))
-            ]
+            lines += [f"confidence {row.confidence:.2f}"] * bool(row.n)
+            if row.n_consistency:
+                fewer = f" (n = {row.n_consistency})" * bool(row.n_consistency < row.n)
+                lines.append(f"consistency {row.consistency:.2f}{fewer}")
             axes.text(x, y, "\n".join(lines), ha="center", va="center", fontsize=8)
         left = states[(states["mode"] == own["mode"].iloc[0]) & ~states["state"].isin(STATES)]["n"].sum()
-        axes.set_xticks([0, 1], ["right", "wrong"])
+        axes.set_xticks([0, 1], [f"right (chance {own['chance'].mean():.0%})", "wrong"])
         axes.set_yticks(range(len(sides)), sides)
         axes.set(xlim=(-0.5, 1.5), ylim=(len(sides) - 0.5, -0.5), frame_on=False)
         axes.set_xlabel(f"greedy answer; {left} questions are outside", fontsize=8)

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from lumos_mi.core.errors import some
 from lumos_mi.core.names import ALL
 from lumos_mi.plots.compare import plot_comparison
 from lumos_mi.plots.figure import Figure, few_strata
@@ -26,10 +27,11 @@ def compare_findings(tables: Tables) -> Iterator[str]:
     stratum, groups = few_strata(comparison["stratum"])[0], _measures(tables["comparison"])
     yield f"{len(tables['runs'])} runs by {comparison['by'].iloc[0]}. These are the two ends, on {facts_in(stratum)}."
     for measure in groups["gaps"] or groups["scores"]:
-        own = where(comparison, stratum=stratum, measure=measure)
-        ends = [where(own, x=x).iloc[0] for x in sorted({own["x"].min(), own["x"].max()})] if len(own) else []
-        if cells := [f"{_cell(row)} for {row['run']}" for row in ends]:
-            yield f"{measure.replace('_', ' ').capitalize()}: {', and '.join(cells)}."
+        own, pooled = (where(comparison, stratum=name, measure=measure) for name in (stratum, ALL))
+        own, scope = (own, "") if own["run"].nunique() >= pooled["run"].nunique() else (pooled, ", on all facts")
+        ends = own[own["x"].isin([own["x"].min(), own["x"].max()])]
+        if cells := [f"{_cell(row)} for {row['run']}" for _, row in ends.iterrows()]:
+            yield f"{measure.replace('_', ' ').capitalize()}{scope}: {some(cells, 6)}."
 
 
 def _cell(row: Any) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from lumos_mi.core.errors import counted
 from lumos_mi.diaries.score import OUTCOMES, pieces_of
 from lumos_mi.plots import diary as plots
 from lumos_mi.plots.figure import Figure
@@ -39,15 +40,19 @@ def diary_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
         return
     tested = where(tables["recall"], split="test")
     for _, row in tested.iterrows():
+        few, many, malformed, cut = (round(row[name] * row["n"]) for name in OUTCOMES[2:])
+        misnamed = round((1 - row["right_name"]) * row["n"])
         yield (
             f"In the {row['setup']} set-up, the model recalls the right number of entries for "
             f"{_share(row, 'count_accuracy')} of {row['n']} test diarists, where chance is {row['chance']:.0%}, and "
-            f"the whole diary exactly for {_share(row, 'exact_match')}. It gives too few for {row['too_few']:.0%} and "
-            f"too many for {row['too_many']:.0%}; {row['malformed']:.0%} are malformed "
-            f"and {row['cut_off']:.0%} cut off."
+            f"the whole diary exactly for {_share(row, 'exact_match')}. It gives too few for {few} of them and "
+            f"too many for {many}; {malformed} are malformed and {cut} cut off. {misnamed} do not open with the "
+            "diarist's own name."
         )
     if (row := one(tables["setup_gap"], split="test", measure="count_accuracy")) is not None:
-        yield f"Count accuracy in the simplified set-up less that in the standard one is {difference(row)}."
+        formed = one(tables["setup_gap"], split="test", measure="count_if_formed")
+        among = f" Where both recalls are well formed, it is {difference(formed)}." * bool(formed["n"])
+        yield f"Count accuracy in the simplified set-up less that in the standard one is {difference(row)}.{among}"
     for setup in tested["setup"]:
         own = {name: where(table, setup=setup) for name, table in tables.items() if "setup" in table}
         yield from (f"{setup.capitalize()}: {finding}" for finding in _stopping(own))
@@ -71,28 +76,38 @@ def _stopping(tables: Tables) -> Iterator[str]:
         )
     for aim, does in (("stop_early", "stop early"), ("invent_entry", "invent an entry")):
         if len(rows := where(tables.get("stop_patching", nothing), aim=aim)):
-            works = rows[(rows["flipped"] >= 0.5) & (rows["flipped_low"] > rows["control_high"])]
-            places = [
-                f"{role} (earliest in layer {own['layer'].min()})" for role, own in works.groupby("role", sort=False)
-            ]
-            yield (
-                f"{'a' if places else 'no'} patch makes the model {does} in at least half of {rows['n'].iloc[0]} "
-                "pairs and reliably more often than a donor who decides alike"
-                f"{', at ' * bool(places)}{' and '.join(places)}."
-            )
+            yield _patched(rows, does)
     if len(rows := tables.get("steering", nothing)):
-        low, high = rows.iloc[0], rows.iloc[-1]
-        yield (
-            f"steering in layer {low['layer']} moves the share of boundaries that stop from {share(low)} to "
-            f"{share(high)}. The strongest random directions reach {low['control_low']:.0%} "
-            f"and {high['control_high']:.0%}."
-        )
+        yield _steered(rows)
     if (row := one(tables.get("repairs", nothing), chosen=True)) is not None:
         yield (
             f"stopping at the count read from {_SOURCES[row['source']]} changes count accuracy by "
             f"{difference(estimate(row, 'count_gain'))}, to {row['count_after']:.0%}, and exact match by "
             f"{difference(estimate(row, 'exact_gain'))}."
         )
+
+
+def _patched(rows: pd.DataFrame, does: str) -> str:
+    """The last layer is left out: there a patch copies the donor's decision, or does nothing."""
+    rows, count = rows[rows["layer"] < rows["layer"].max()], rows["n"].iloc[0]
+    works = rows[rows["flipped_low"] > rows["control_high"]].sort_values("layer").drop_duplicates("role")
+    if works.empty:
+        return f"with {counted(count, 'pair')}, no patch before the last layer is shown to make the model {does}."
+    places = [f"{r.role} in layer {r.layer} ({r.flipped:.0%}, against {r.control:.0%})" for r in works.itertuples()]
+    opening = f"in {count} pairs, a patch makes the model {does} more often than a donor who decides alike"
+    return f"{opening}, at {' and '.join(places)}."
+
+
+def _steered(rows: pd.DataFrame) -> str:
+    pushed = rows[rows["strength"] != 0]
+    beyond = (pushed["low"] > pushed["control_high"]).where(
+        pushed["strength"] > 0, pushed["high"] < pushed["control_low"]
+    )
+    wins = [f"{row.value:.0%} at {row.strength:+g}" for row in pushed[beyond.astype(bool)].itertuples()]
+    opening = f"{one(rows, strength=0)['value']:.0%} of boundaries stop. Steering in layer {rows['layer'].iloc[0]}"
+    if not wins:
+        return f"{opening} moves that no further than random directions do, at any strength."
+    return f"{opening} moves that further than every random direction does, to {', '.join(wins)}."
 
 
 def figures(tables: Tables) -> dict[str, Figure]:
@@ -160,7 +175,8 @@ def page(
             "Encoded, and acted on",
             "Each entry number has its own probes, since position alone predicts stopping; the highest is left out. "
             "Encoded is the probe at the boundary, acted the model's decision there, and recalibrated a probe fed only "
-            "that decision's margin. The unit diarist needs all of a recall's boundaries to be right.",
+            "that decision's margin. A name with more entries is met more often, so its embedding alone may "
+            "give the count. The unit diarist needs all of a recall's boundaries to be right.",
             "probes",
             {"stop_gaps": "At the same boundaries", "stop_probes": "Every probe, at the layer that inner folds chose"},
         ),

@@ -14,7 +14,7 @@ from lumos_mi.report.tables import Tables, difference, estimate, facts_in, grid,
 
 FIGURES = ("states", "reflection", "reliability", "answer_reliability")
 _KEYS = ["mode", "stratum", "n"]
-_JUDGE = "answer_accuracy says_correct unparsed accuracy balanced_accuracy precision recall f1"
+_JUDGE = "answer_accuracy says_correct unparsed firm accuracy balanced_accuracy precision recall f1"
 _PROBABILITY = "confidence overconfidence auroc brier ece probe_auroc probe_gain"
 _ANSWERS = "accuracy unparsed parsed_accuracy sampled_accuracy sampled_unparsed consistency"
 _QUESTIONS = "mode text options truth answer reply right state stratum confidence consistency p_correct reasoning"
@@ -33,6 +33,11 @@ def _against(row: Any, chance: float) -> str:
 def _judging(row: Any) -> str:
     opening = f"Judging its {row['n']} answers about {facts_in(row['stratum'])}, "
     mean = f"Mean P(correct) less accuracy is {difference(estimate(row, 'overconfidence'))}."
+    if row["firm"] < 0.5:
+        mean = (
+            f"Only {row['firm']:.0%} get the same verdict in both orders of the letters, so its mean P(correct) of "
+            f"{row['confidence']:.2f} is no sign of confidence."
+        )
     if pd.isna(row["auroc"]):
         return f"{opening}it has only {'right' if row['answer_accuracy'] else 'wrong'} ones, so no AUROC. {mean}"
     verdict = estimate(row, "balanced_accuracy")
@@ -54,7 +59,8 @@ def reflect_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
             f"{text}, and {row['unparsed']:.0%} unparsed. The parsed ones are {_against(parsed, row['chance'])}, which "
             f"is {row['chance']:.0%}, and {row['commonest_letter']:.0%} of them are the same letter."
         )
-    first = where(tables["reflection"], mode=settings["request"]["settings"]["modes"][0])
+    judged = tables["reflection"]
+    first = where(judged, mode=judged["mode"].iloc[0]) if len(judged) else judged
     sides = first[first["stratum"].isin(["seen", "unseen", "common", "rare"])] if len(first) else first
     yield from (
         f"{row['mode']}: {_judging(row)}" for _, row in (sides if len(sides) else where(first, stratum=ALL)).iterrows()
@@ -139,7 +145,8 @@ def page(
                 "The model is asked whether its own answer is correct, with Yes as A and again as B. A judge that "
                 "always says Yes has the answers' own accuracy, and a balanced accuracy of 0.5. Here confidence is the "
                 "mean P(correct). The probe reads the state that speaks the verdict, on held-out questions. Where "
-                "answers are guesses, nothing can have an AUROC above 0.5: read overconfidence there."
+                "answers are guesses, nothing can have an AUROC above 0.5: read overconfidence there, if the "
+                "verdicts are firm: the same in both orders."
             ],
             some("reflection", "reliability"),
             _shown("Verdicts on greedy answers", tables["reflection"], _KEYS, _JUDGE)

@@ -120,7 +120,12 @@ def _unlike(runs: dict[str, Run]) -> Iterator[str]:
         request = run.settings["request"]
         facts = {key: request["facts"][key] for key in ("name", "count", "questions", "bins", "strata_within")}
         lead = bool(request["model"]["leading_tokens"]["facts"])
-        return {"facts": facts, "settings": _unseeded(request["settings"]), "a leading token": lead}
+        return {
+            "facts": facts,
+            "settings": _unseeded(request["settings"]),
+            "a leading token": lead,
+            "chat": request.get("chat"),
+        }
 
     def sample(run: Run) -> str:
         # Planted facts name their own model's folder, so they are known by how they were made.
@@ -197,4 +202,7 @@ def _reflections(tables: Tables) -> Iterator[dict[str, Any]]:
     for table, names in (("behaviour", ["accuracy"]), ("reflection", ["balanced_accuracy", "auroc", "overconfidence"])):
         for _, row in tables[table].iterrows():
             about = {"stratum": row["stratum"], "n": row["n"]}
-            yield from (about | {"measure": f"{row['mode']}: {name}"} | estimate(row, name) for name in names)
+            yield from (
+                about | {"measure": f"{row['mode']}: {'judge ' * (table == 'reflection')}{name}"} | estimate(row, name)
+                for name in names
+            )

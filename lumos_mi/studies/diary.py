@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 from accelerate import PartialState
 
-from lumos_mi.core.errors import StoreError, require_at_least, require_choice
-from lumos_mi.core.files import PathLike, digest, slug, write_text
+from lumos_mi.core.errors import StoreError, differences, require_at_least, require_choice
+from lumos_mi.core.files import PathLike, digest, plain, slug, write_text
 from lumos_mi.core.progress import notify
 from lumos_mi.diaries import stopping, text
 from lumos_mi.diaries.recall import Language, recall
@@ -37,6 +37,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {"diarists": 8000, "max_entries": 8, "max_attributes": 8, "validation": 0.05, "test": 0.05}
     | {"size": (6, 256), "epochs": 100, "learning_rate": 1e-3, "batch_size": 128, "weight_decay": 0.1},
 }
+_TRAINED_FOR = "request.txt"
 _MOST_ASKED, _MOST_TRAINED_ASKED, _MOST_VALIDATED = 4000, 400, 400
 
 
@@ -52,7 +53,7 @@ def diary(
     model: Any = None,
     out: PathLike | None = None,
     *,
-    preset: str = "laptop",
+    preset: str | None = None,
     stage: str | None = None,
     setups: str | Sequence[str] | None = None,
     diarists: int | None = None,
@@ -83,7 +84,7 @@ def diary(
 
     Args:
         model: "neox" (the default), "olmo2", "opt" or "t5" for a small new model; or one to train further.
-        preset: "laptop", or "paper" for 1 to 8 entries of 1 to 8 attributes.
+        preset: "laptop" (the default), or "paper" for 1 to 8 entries of 1 to 8 attributes.
         stage: Only "generate", "train", "evaluate" or "analyse". A stage takes the settings that `out` already has.
         setups: "standard", where each entry is a document; "simplified", where each diary is; by default both.
         attributes: Each attribute's values.
@@ -95,18 +96,23 @@ def diary(
         controls: Random directions to steer along.
     """
     started, given = time.monotonic(), {name: value for name, value in locals().items() if value is not None}
-    require_choice("preset", preset, PRESETS)
+    require_choice("preset", preset or "laptop", PRESETS)
     require_choice("stage", stage or STAGES[-1], STAGES)
     require_at_least("pairs", pairs, 0)
     require_at_least("controls", controls, 1)
     plan = _plan(given)
     folder = Path(out or Path("runs") / f"{slug(plan.origin.name)}-diary").expanduser()
-    if stage and (saved := saved_request(folder, "diary")):
+    saved = saved_request(folder, "diary")
+    if stage in STAGES[2:] and not saved:
+        raise StoreError(f"{folder} holds no diaries. Run the stage train first, with the same folder.")
+    if stage and saved and not preset:
         given = _as_given(saved) | given
         plan = _plan(given)
     people = generate(plan.design)
     request: dict[str, Any] = {"command": "diary", **asdict(plan), "diaries": digest(people)[:16]}
-    check_folder(folder, request, overwrite=overwrite and stage not in STAGES[2:])
+    if saved and stage in STAGES[2:] and (changed := differences(saved, plain(request))):
+        raise StoreError(f"The stage {stage} scores what {folder} holds, with its own settings, but {changed}.")
+    check_folder(folder, request, overwrite=overwrite)
     if stage in STAGES[:-1] and not overwrite and (folder / "results.json").exists():
         finished = load_run(folder)
         if STAGES.index(finished.settings["stage"]) > STAGES.index(stage):
@@ -119,7 +125,7 @@ def diary(
     notes: list[str] = []
     settings: dict[str, Any] = {"stage": stage or STAGES[-1]}
     if stage != "generate":
-        tables["training"] = _histories(plan, folder)
+        tables["training"] = _histories(plan, folder, request)
     if stage not in STAGES[:2]:
         analysis = None if stage == "evaluate" else {"pairs": pairs, "controls": controls, "seed": plan.design.seed}
         found, notes, models = _examine(plan, people, folder, analysis)
@@ -130,7 +136,9 @@ def diary(
 
 
 def _plan(given: dict[str, Any]) -> Plan:
-    chosen = PRESETS[given["preset"]] | given
+    chosen = PRESETS[given.get("preset", "laptop")] | given
+    if "max_attributes" not in given and isinstance(own := given.get("attributes"), Mapping):
+        chosen["max_attributes"] = min(chosen["max_attributes"], len(own))
 
     def made(kind: Any) -> Any:
         return kind(**{field.name: chosen[field.name] for field in fields(kind) if field.name in chosen})
@@ -168,6 +176,8 @@ def _prepare(
         hf = copy.deepcopy(start)
         validate = partial(_validation_score, hf, language, validated)
         train(hf, tokenizer, language.examples(people, setup), plan.recipe, folder / f"model-{setup}", validate)
+        if is_first:
+            write_text(folder / f"model-{setup}" / _TRAINED_FOR, _training_key(request))
     if not is_first:
         raise SystemExit(0)
 
@@ -177,13 +187,18 @@ def _validation_score(hf: Any, language: Language, people: list[Diarist]) -> flo
     return float(count_and_exact(own.verdict.outcome for own in recall(hf, language, people)).mean())
 
 
-def _histories(plan: Plan, folder: Path) -> pd.DataFrame:
-    try:
-        rows = [
-            {"setup": s, "validation": np.nan} | row for s in plan.setups for row in read_history(folder / f"model-{s}")
-        ]
-    except (OSError, ValueError, KeyError) as error:
-        raise StoreError(f"{folder} lacks a trained model. Run the stage train first, with the same folder.") from error
+def _training_key(request: dict[str, Any]) -> str:
+    return digest(plain(request | {"setups": None}))
+
+
+def _histories(plan: Plan, folder: Path, request: dict[str, Any]) -> pd.DataFrame:
+    """A folder whose diaries were generated anew may still hold the models of the old ones."""
+    rows = []
+    for setup in plan.setups:
+        mark = folder / f"model-{setup}" / _TRAINED_FOR
+        if not mark.is_file() or mark.read_text(encoding="utf-8") != _training_key(request):
+            raise StoreError(f"{folder} has no {setup} model trained with its settings. Run the stage train first.")
+        rows += [{"setup": setup, "validation": np.nan} | row for row in read_history(mark.parent)]
     return pd.DataFrame(rows)
 
 

@@ -145,7 +145,8 @@ def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.Dat
                 table, column = ("readouts", "readout") if name in READOUTS else ("ladder", "rung")
                 tables[table].append(key | {column: name} | about | estimate._asdict())
             is_full = ladder.option_set == "full" or bool(options_are_all[rows].all())
-            gaps = _gaps(credits, groups[rows], seed, is_full=is_full)
+            # Among a question's few options, a guess alone would open a surfacing gap.
+            gaps = _gaps(credits, groups[rows], seed, is_full=is_full and not trials.facts.questions)
             probed = credits["probe"].notna().to_numpy()
             # Its rivals use spelling, so on facts or options chosen against spelling it would be inflated.
             if probed.any() and not ladder.subset.startswith("spelling"):

@@ -14,7 +14,7 @@ import pandas as pd
 
 from lumos_mi.behavior.answers import Drawing, answer, require_room
 from lumos_mi.behavior.prompts import Prompter, Question, posed
-from lumos_mi.behavior.states import exposure_sides
+from lumos_mi.behavior.states import OUTSIDE, exposure_sides
 from lumos_mi.behavior.tables import per_question, tabulate
 from lumos_mi.behavior.verdicts import judge
 from lumos_mi.core.errors import InputError, require_at_least, require_choice
@@ -175,12 +175,14 @@ def _worded(greedy: pd.DataFrame, questions: Sequence[Question]) -> pd.DataFrame
 
 
 def _notes(greedy: pd.DataFrame) -> Iterator[str]:
+    if greedy["exposure"].isin(OUTSIDE).all():
+        yield "There are no knowledge states, which need the strata seen or unseen, or common and rare."
     for mode, own in greedy.groupby("mode", sort=False):
         if count := int((own["chosen"] < 0).sum()):
             yield f"{mode}: {count} of {len(own)} greedy answers were unparsed. They are not right, and are not judged."
         if count := int(own["cut_off"].sum()):
             yield f"{mode}: {count} of {len(own)} greedy chains of thought reached the token limit before an answer."
         if count := int((own["yes"] + own["no"] < 1).sum()):
-            yield f"{mode}: {count} of {len(own)} greedy answers got a verdict that was neither letter."
+            yield f"{mode}: {count} of {own['yes'].count()} judged answers got a verdict that was neither letter."
         if own["probe"].isna().all():
             yield f"{mode}: a correctness probe needs right and wrong answers about {FEWEST_OF_EACH} subjects each."

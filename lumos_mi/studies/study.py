@@ -178,6 +178,8 @@ def _notes(trials: Trials, evidence: ladder.Evidence, max_answers: int) -> Itera
     if 0 < (count := int((strata == UNKNOWN).sum())) < total:
         yield f"{count} of {total} rows have no stratum: they have no count, or the same as all their peers."
     frequency = np.bincount(trials.candidates[:, 0], minlength=len(trials.names))[trials.candidates]
+    # A row's own answer would make it the commonest wherever answers are unique.
+    frequency[:, 0] -= rows.groupby("fact")["fact"].transform("size").to_numpy()
     guess = credit(np.where(trials.is_option, frequency, np.nan))[testable].mean()
     if guess > (1 / rows["options"][testable]).mean() + 0.05:
         yield (

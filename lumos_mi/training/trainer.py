@@ -41,6 +41,7 @@ class Recipe:
         if not 0 < self.learning_rate < math.inf:
             raise InputError(f"The learning rate must be above 0, not {self.learning_rate}.")
         require_at_least("The batch size", self.batch_size, 1)
+        require_at_least("The weight decay", self.weight_decay, 0)
         require_at_least("epochs", self.epochs, 1)
 
     def rate(self, step: int, steps: int) -> float:

@@ -155,6 +155,7 @@ def test_a_model_that_always_says_a_is_at_chance_throughout(tmp_path):
     assert (behaviour["commonest_letter"] == 1).all()
     assert reflection[["balanced_accuracy", "auroc", "confidence"]].to_numpy() == pytest.approx(0.5, abs=1e-5)
     assert "not shown to differ from chance" in run.findings[0]
+    assert "Only 0% get the same verdict" in run.findings[1]
     assert "common and rare, not seen and unseen" in (tmp_path / "run/report.html").read_text()
     (row, *_) = json.loads((tmp_path / "run/results.json").read_text())["reflection"]
     assert {"stratum", "mode", "accuracy", "balanced_accuracy", "auroc", "confidence", "ece", "n"} <= set(row)
@@ -211,6 +212,13 @@ def test_a_stopped_run_resumes_to_the_same_answers(tmp_path, monkeypatch):
     assert whole.to_frame("per_answer").groupby("question")["letter"].nunique().max() > 1
 
 
+def test_unique_answers_are_not_called_common_and_questions_have_no_surfacing_gap():
+    rows = [{"question": f"Q{n}?", "options": f"r{n}|x{n}|y{n}", "answer": "A"} for n in range(15)]
+    run = mi.study(shared(), rows, pairs=0)
+    assert not any("too common" in note for note in run.notes)
+    assert set(run.to_frame("gaps")["gap"]) == {"retrieval", "expression", "hidden_knowledge"}
+
+
 def test_a_model_that_never_answers_is_reported_as_unparsed(tmp_path):
     model = lettered()
     model.hf.get_output_embeddings().weight.data[:] = 0
@@ -258,4 +266,5 @@ def test_lessons_are_true_and_never_name_a_scored_subject():
         elif name in truth:
             assert reply == f" {truth[name]}\n"
     assert len(kinds) == 4
-    assert min(kinds.values()) > 0.2 * kinds.total()
+    assert kinds[True, " A\n"] / kinds.total() == pytest.approx(0.5 * 0.75, abs=0.04)
+    assert kinds[False, " A\n"] / kinds.total() == pytest.approx(0.5 * 0.25, abs=0.04)

@@ -24,6 +24,7 @@ OPTIONS = ["Canada", "Guinea", "Guinea-Bissau", "B. F. Skinner"]
         (" The correct answer is C", 2),
         (" C. Guinea-Bissau", 2),
         (" Canada", 0),
+        *((reply, None) for reply in ("B. Guinea or A. Canada", "B. Guinea is wrong", "B. Guinea, or Canada")),
         (" B. F. Skinner", 3),
         *((reply, None) for reply in ("", " a", " A country", " B. Canada", " B. Guinea-Bissau", " A or B", " A, B")),
         *((reply, None) for reply in (" E", " D.C.", " AB", " Canada or Guinea", " Not Canada", "The answer is Chad")),

@@ -54,6 +54,11 @@ def test_the_other_way_of_ending_is_malformed(entry_end):
     assert judge(ANN, text.answer(ANN, entry_end=not entry_end), stopped=True, entry_end=entry_end)[0] == "malformed"
 
 
+def test_decomposed_accents_are_composed_as_a_tokenizer_would():
+    (first, *_) = generate(Design(40, 2, 1, 0.2, 0.2, attributes={"Place": ["Cafe\u0301"]}))
+    assert first.entries == (("Place: Caf\u00e9",),)
+
+
 def test_the_tables_of_a_worked_example():
     def frames(setup, chosen):
         outputs = [(text.ENTRY.join(CASES[index][0]), CASES[index][1]) for index in chosen]
@@ -72,7 +77,13 @@ def test_the_tables_of_a_worked_example():
     assert tables["documents"]["document_accuracy"][:4].tolist() == pytest.approx([0.5, 1, 1, 0.5])
     numbers = tables["numbers"].query("setup == 'standard' and unit == 'entries'")
     assert numbers[["recalled", "n"]].to_numpy().tolist() == [[1, 1], [2, 2], [3, 1]]
-    assert tables["setup_gap"]["value"].tolist() == pytest.approx([5 / 6, 4 / 6])
+    assert tables["setup_gap"]["value"].tolist() == pytest.approx([5 / 6, 4 / 6, 2 / 4])
+    assert row["count_if_formed"] == 2 / 4
+    named = [
+        Recall(ANN, (), own, judge(ANN, own, stopped=True, entry_end=False))
+        for own in (text.title(name, 1) for name in (ANN.name, "Bo"))
+    ]
+    assert recall_frames(named, "standard", entry_end=False)[0]["right_name"].tolist() == [True, False]
 
 
 @given(st.integers(100, 300), st.integers(2, 8), st.integers(1, 8), st.integers(1, 10), st.integers(0, 9))
@@ -113,6 +124,8 @@ def test_held_out_recalls_and_never_seen_diarists_stay_out_of_training(setup):
         ({"max_attributes": 9}, "max_attributes must be from 1 to 8"),
         ({"attributes": {"Time": ["9:30"]}}, "'9:30' must be text with single spaces"),
         ({"attributes": {"Time": "Night"}}, "needs a list of values"),
+        ({"diarists": 100.0}, "whole number"),
+        ({"weight_decay": float("nan")}, "weight decay"),
         ({"test": 0.95}, "together below 1"),
         ({"diarists": 20}, "validation split has 2 diarists"),
         ({"setups": "simple"}, "Did you mean 'simplified'"),

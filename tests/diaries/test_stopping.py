@@ -75,7 +75,9 @@ def test_probes_find_a_planted_gap_and_gain_nothing_from_position():
     knowing = position + 6 * np.einsum("r,l,d->rld", rows["is_last"], [0, 1], np.eye(8)[0])
     lens = rng.normal(size=(len(rows), 2))
     states = {"name": position, "title": position, "boundary": knowing}
-    tables = boundaries.probe_tables(boundaries.Boundaries([], rows.assign(margin=lens[:, -1]), states, lens), 4, 0)
+    tables = boundaries.probe_tables(
+        boundaries.Boundaries([], rows.assign(margin=lens[:, -1]), states, lens, lens[:, :1]), 4, 0
+    )
     probes = pd.DataFrame(tables["stop_probes"]).query("position != 'boundary'")
     assert (probes["low"] < probes["chance"]).all() and set(probes["n"]) == {120 + 90 + 60}
     gaps = pd.DataFrame(tables["stop_gaps"])
@@ -107,6 +109,10 @@ def test_a_run_in_stages_on_a_model_that_learns():
     assert [own.text for own in recalls] == model.generate([text.question(own.name) for own in people], language.limit)
     assert recall_counted(model, language, people, [own.verdict.entries for own in recalls]) == recalls
     assert {own.verdict.entries for own in recall_counted(model, language, people, [1] * 12)} == {1}
+
+    mi.diary(out="out", stage="generate", seed=5, overwrite=True)
+    with pytest.raises(mi.LumosError, match="no simplified model trained with its settings"):
+        mi.diary(out="out", stage="evaluate")
 
 
 @pytest.mark.parametrize("model", ["opt", "t5"])

@@ -88,6 +88,27 @@ def test_a_fact_table_with_questions_and_options_stays_one():
     assert mi.make_questions(facts)[0].subject == "Capital of Peru?"
 
 
+@pytest.mark.parametrize("answer", ["B", "Option B", "b)"])
+@pytest.mark.parametrize("options", ["Quito|Lima", "['Quito' \"Lima\"]"])
+def test_a_letter_is_never_taken_for_a_facts_object(answer, options):
+    (own,) = mi.load_facts([{"subject": "Peru", "question": "Capital of Peru?", "options": options, "answer": answer}])
+    assert (own.object, own.answers, own.subject_aliases, own.relation) == (
+        "Lima",
+        ("Quito", "Lima"),
+        ("Peru",),
+        "question",
+    )
+
+
+def test_a_passage_that_is_not_shown_and_a_question_on_both_sides_of_the_cut_off_are_named():
+    row = {"question": "Pet?", "options": "Cat|Dog", "answer": "cat", "date": "2020.0"}
+    with pytest.warns(mi.LumosWarning, match="not shown the column passage"):
+        assert mi.load_facts([row | {"passage": "Ann has a cat."}])[0].object == "Cat"
+    with pytest.raises(mi.LumosError, match="row 1 is unseen, but is seen at row 0"):
+        mi.load_facts([row, row | {"date": "2025"}], cutoff="2023")
+    assert exposure_sides(mi.load_facts([row | {"stratum": "Seen"}])) == ["seen"]
+
+
 def test_questions_about_one_entity_share_a_fold_and_its_counts():
     rows = [{"entity": e, "question": f"Q{n}?", "options": "x|y", "answer": "x"} for n, e in enumerate("PPQ")]
     facts = mi.load_facts(rows, counts=pd.DataFrame({"entity": ["P", "Q"], "count": [5, 9]}))
