@@ -6,13 +6,12 @@ python benchmarks/engine.py [--model pythia-160m]
 import argparse
 import os
 import statistics
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from harness import default_kernels, race, report
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lumos_mi as mi
 from lumos_mi.facts.templates import fill
@@ -59,12 +58,18 @@ def unshared(model: Any, count: int, lengths: tuple[int, int], repeats: int) -> 
     )
 
 
-def linear_operations(work: Callable[[], Any]) -> int:
-    """Those of the linear layers alone: attention over a tree is largely masked, and so is not useful work."""
-    with default_kernels(), FlopCounterMode(display=False) as counter:
-        work()
-    counts = counter.get_flop_counts()["Global"]
-    return sum(counts.get(kind, 0) for kind in (torch.ops.aten.mm, torch.ops.aten.addmm))
+class LinearOperations(TorchDispatchMode):
+    """Those of the linear layers alone: attention over a tree is largely masked, and so is not useful work.
+
+    torch's own counter hooks every module, which would make the engine run unpacked.
+    """
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            self.count += 2 * args[-2].numel() * args[-1].shape[1]
+        return func(*args, **kwargs or {})
 
 
 def shares(model: Any, repeats: int) -> None:
@@ -87,15 +92,17 @@ def shares(model: Any, repeats: int) -> None:
         "scores": lambda: model.score(*zip(*pairs, strict=True)),
         "generation": lambda: model.generate(prompts, 8),
         "patching": lambda: mi.patch(
-            model, text.format("France"), text.format("Italy"), answer="French", foil="Italian"
+            model, text.format("France"), text.format("Italy"), answer="French", foil="Italian", min_gap=0
         ),
     }
     times, _ = race({"default": products, "oneDNN": fast_products} | paths, repeats)
     peak = 20 * 2 * 1024 * layer.weight.numel() / min(times["default"] + times["oneDNN"])
     print(f"The best matrix-product rate is {peak / 1e9:.0f} GFLOP/s.\n\n| Path | Median | Share |\n|---|---|---|")
     for name, work in paths.items():
+        with default_kernels(), LinearOperations() as operations:
+            work()
         seconds = statistics.median(times[name])
-        print(f"| {name} | {seconds:.2f} s | {linear_operations(work) / seconds / peak:.0%} |")
+        print(f"| {name} | {seconds:.2f} s | {operations.count / seconds / peak:.0%} |")
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The entry point: the commands, and errors as one message without a traceback."""
 
+import io
 import os
 import signal
 import sys
@@ -52,6 +53,9 @@ def main() -> None:
     def formatted(message: Any, category: type[Warning], *where: Any, **more: Any) -> str:
         return f"Warning: {message}\n" if category is LumosWarning else usual(message, category, *where, **more)
 
+    # A name that the terminal cannot show is no reason to lose the findings.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     interrupts = []
 
     def interrupt(number: int, frame: object) -> None:

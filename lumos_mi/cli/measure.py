@@ -1,6 +1,7 @@
 """The commands that measure: study, facts, capture and probe."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -63,7 +64,7 @@ def facts(
 
     chosen = reading.read(source or facts, seed)
     for row in chosen.to_frame().to_dict("records"):
-        print(json.dumps(plain(row), ensure_ascii=False))
+        print(json.dumps(plain(row), ensure_ascii=not (sys.stdout.encoding or "").lower().startswith("utf")))
 
 
 def capture(

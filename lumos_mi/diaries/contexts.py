@@ -11,7 +11,7 @@ from lumos_mi.facts.templates import Span
 from lumos_mi.models.model import Model
 from lumos_mi.models.tokens import Row
 
-CONTEXTS = FORCED, GENERATED = ("teacher_forced", "self_generated")
+FORCED, GENERATED = ("teacher_forced", "self_generated")
 POSITIONS = ("name", "title", "boundary")
 ROLES = ("question_name", "title_names", "title_ends", "contents", "boundary")
 

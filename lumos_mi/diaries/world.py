@@ -15,7 +15,7 @@ from lumos_mi.core.names import NEVER_SEEN
 from lumos_mi.facts.invented import invent_names
 
 # Every diarist's entries are trained on, but for the never-seen; only the first split's recalls are too.
-SPLITS = TRAINED, VALIDATION, TEST, _ = ("train", "validation", "test", NEVER_SEEN)
+TRAINED, VALIDATION, TEST = "train", "validation", "test"
 ATTRIBUTES = {
     "Location": ["City", "Countryside", "Coast", "Mountains"],
     "Time": ["Morning", "Afternoon", "Evening", "Night"],

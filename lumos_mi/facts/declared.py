@@ -37,6 +37,8 @@ def by_date(facts: FactSet, cutoff: str | date, date_column: str | None) -> Fact
     end = period(str(cutoff), "The cut-off")[1]
     keys = list(dict.fromkeys(key for fact in facts for key in fact.extra))
     key = next((key for key in ([column_key(date_column)] if date_column else _DATE_COLUMNS) if key in keys), None)
+    if key is None and not len(facts):
+        return facts
     if key is None:
         raise InputError(
             f"{facts.name} has no column {date_column or 'date'!r} to set against the cut-off. "

@@ -40,7 +40,8 @@ def plot_story(
 
     if lens is not None and tracing is not None:
         panels["rank"].semilogy(lens["layer"], lens["rank"], "o-", markersize=3, color="#009E73")
-        panels["rank"].invert_yaxis()
+        panels["rank"].set_ylim(max(10, 1.5 * lens["rank"].max()), 0.8)
+        panels["rank"].yaxis.set_major_formatter("{x:,.0f}")
         _finish(
             panels["rank"],
             f"The lens, among all tokens (it ends on {lens['top_token'].iloc[-1]!r})",

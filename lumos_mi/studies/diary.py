@@ -102,7 +102,7 @@ def diary(
     require_at_least("controls", controls, 1)
     plan = _plan(given)
     folder = Path(out or Path("runs") / f"{slug(plan.origin.name)}-diary").expanduser()
-    saved = saved_request(folder, "diary")
+    saved = old if (old := saved_request(folder)) and old.get("command") == "diary" else None
     if stage in STAGES[2:] and not saved:
         raise StoreError(f"{folder} holds no diaries. Run the stage train first, with the same folder.")
     if stage and saved and not preset:

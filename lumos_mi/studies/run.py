@@ -126,21 +126,17 @@ def check_folder(out: PathLike | None, request: dict[str, Any], *, overwrite: bo
         return
     folder = Path(out).expanduser()
     advice = "Choose another folder, or pass overwrite=True (--overwrite) to replace it."
-    record = folder / "settings.json"
     try:
         if folder.exists() and not folder.is_dir():
             raise StoreError(f"{folder} is a file. Give a folder for the run.")
         folder.mkdir(parents=True, exist_ok=True)
-        old = json.loads(record.read_text(encoding="utf-8"))["request"] if record.exists() else None
     except StoreError:
         raise
     except OSError as error:
         raise StoreError(f"Cannot write to {folder}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError):
-        old = None
     if overwrite:
         return
-    kind = KINDS[request["command"]]
+    old, kind = saved_request(folder), KINDS[request["command"]]
     names = (*_RECORDS, *(f"{name}.csv" for name in kind.per_row), *kind.other_files)
     if old is None and (taken := [name for name in names if (folder / name).exists()]):
         raise StoreError(f"{folder} holds {taken[0]}, which lumos_mi did not write. {advice}")
@@ -148,11 +144,10 @@ def check_folder(out: PathLike | None, request: dict[str, Any], *, overwrite: bo
         raise StoreError(f"{folder} holds a different run ({changed}). {advice}")
 
 
-def saved_request(folder: Path, command: str) -> dict[str, Any] | None:
-    """The request of the run that the folder holds, finished or not, if it is this command's."""
+def saved_request(folder: Path) -> dict[str, Any] | None:
+    """The request of the run that the folder holds, finished or not."""
     try:
-        request = json.loads((folder / "settings.json").read_text(encoding="utf-8"))["request"]
-        return request if request["command"] == command else None
+        return dict(json.loads((folder / "settings.json").read_text(encoding="utf-8"))["request"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
