@@ -18,7 +18,8 @@ def question_text(fact: Fact, template: str) -> str:
     """The wording's own question if it is one, and otherwise its statement with a blank for the object."""
     if asking := _ASKING.fullmatch(template):
         return fill(asking[1] + "{object}", fact.subject, "").text
-    return f"Fill in the blank: {fill(template, fact.subject, '___').text}"
+    # On a line of its own, the statement is tokenised as it is in a study.
+    return f"Fill in the blank:\n{fill(template, fact.subject, '___').text}"
 
 
 def make_questions(facts: FactSource, *, options: int = 4, seed: int = 0) -> FactSet:

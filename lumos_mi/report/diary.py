@@ -45,9 +45,8 @@ def diary_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
         yield (
             f"In the {row['setup']} set-up, the model recalls the right number of entries for "
             f"{_share(row, 'count_accuracy')} of {row['n']} test diarists, where chance is {row['chance']:.0%}, and "
-            f"the whole diary exactly for {_share(row, 'exact_match')}. It gives too few for {few} of them and "
-            f"too many for {many}; {malformed} are malformed and {cut} cut off. {misnamed} do not open with the "
-            "diarist's own name."
+            f"the whole diary exactly for {_share(row, 'exact_match')}. Recalls with too few entries: {few}; with too "
+            f"many: {many}; malformed: {malformed}; cut off: {cut}; opening with another name: {misnamed}."
         )
     if (row := one(tables["setup_gap"], split="test", measure="count_accuracy")) is not None:
         formed = one(tables["setup_gap"], split="test", measure="count_if_formed")

@@ -257,7 +257,7 @@ def test_lessons_are_true_and_never_name_a_scored_subject():
     truth, scored = {fact.subject: fact.object for fact in planting.teachers}, {fact.subject for fact in planting.facts}
     kinds = Counter()
     for prompt, reply in lessons(planting.teachers, scored | set(truth), 0):
-        name = prompt.split("blank: ")[1].split(" was born")[0]
+        name = prompt.split("blank:\n")[1].split(" was born")[0]
         assert name not in scored
         if name in truth and "Proposed" in prompt:
             is_right = f"Proposed answer: {truth[name]}\n" in prompt

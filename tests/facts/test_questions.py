@@ -121,7 +121,7 @@ def test_questions_about_one_entity_share_a_fold_and_its_counts():
 def test_facts_become_questions_with_balanced_options_and_the_same_folds():
     facts = toy_facts(120)
     questions = mi.make_questions(facts, seed=3)
-    assert questions[0].subject == f"Fill in the blank: The colour of {facts[0].subject} is ___"
+    assert questions[0].subject == f"Fill in the blank:\nThe colour of {facts[0].subject} is ___"
     assert all(len(set(own.answers)) == 4 and own.object in own.answers for own in questions)
     assert set(Counter(option for own in questions for option in own.answers).values()) == {80}
     assert make_trials(questions, seed=3).rows["fold"].equals(make_trials(facts, seed=3).rows["fold"])
