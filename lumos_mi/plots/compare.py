@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from matplotlib.ticker import EngFormatter, NullLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, NullLocator
 
 from lumos_mi.core.names import ALL
 from lumos_mi.plots.figure import Figure, colour, few_strata, literal, new_figure, tidy
@@ -51,7 +51,10 @@ def plot_comparison(comparison: pd.DataFrame, measures: Sequence[str]) -> Figure
         axes.set_xscale("symlog", linthresh=max(rows["x"][rows["x"] > 0].min(), 1))
         if len(ticks := np.unique(rows["x"])) <= 5:
             axes.set_xticks(ticks)
-        axes.xaxis.set(major_formatter=EngFormatter(places=0, sep=""), minor_locator=NullLocator())
+        axes.xaxis.set(
+            major_formatter=FuncFormatter(lambda x, _: EngFormatter(places=0, sep="")(x).replace("G", "B")),
+            minor_locator=NullLocator(),
+        )
         if is_depth:
             axes.set_yticks([0, 0.5, 1, 1.15], ["0", "0.5", "1", "never"])
         elif measure.endswith(("_gap", "knowledge", "overconfidence")):
