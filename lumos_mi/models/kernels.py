@@ -1,11 +1,11 @@
 """fp32 linear layers through oneDNN, which torch ships but does not use for them by default.
 
-MKL, the default, leaves AVX-512 unused on AMD processors. The arithmetic is fp32 either way.
+MKL, the default, leaves AVX-512 unused on AMD processors. Without AVX-512 it is the faster one.
+The arithmetic is fp32 either way.
 LUMOS_MI_ONEDNN=0 keeps the default.
 """
 
 import os
-import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -45,7 +45,7 @@ class _OneDnnLinear(TorchFunctionMode):
 def fast_linear(device: torch.device) -> AbstractContextManager[Any]:
     usable = (
         device.type == "cpu"
-        and platform.machine().lower() in ("x86_64", "amd64")
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and torch.backends.mkldnn.is_available()
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         and os.environ.get("LUMOS_MI_ONEDNN") != "0"
