@@ -21,8 +21,9 @@ from lumos_mi.models.passes import Points, Read, Targets, Write, points
 from lumos_mi.models.taps import Taps
 from lumos_mi.models.tokens import Row
 
-# Attention over a tree is quadratic in its nodes, while small matrix products run slowly.
+# Small matrix products run slowly, while a tree's mask, and its attention unless banded, are quadratic in its nodes.
 _CPU_NODES = 384
+_BANDED_NODES = 1024
 _ACCELERATOR_NODES = 2048
 _UNEMBED_ROWS = 256
 DEFAULT_MEMORY_MB = 1024
@@ -63,7 +64,8 @@ class Engine:
 
     @property
     def node_cap(self) -> int:
-        fastest = _CPU_NODES if self.backend.device.type == "cpu" else _ACCELERATOR_NODES
+        on_cpu = _BANDED_NODES if self.backend.attends_in_bands else _CPU_NODES
+        fastest = on_cpu if self.backend.device.type == "cpu" else _ACCELERATOR_NODES
         # A block holds about twenty vectors for each node at once, and a row of attention for each head.
         per_node = 4 * (20 * self.d_model + 2 * self.n_heads * fastest)
         return max(1, min(fastest, int(self._memory / per_node)) // self._shrunk)
@@ -177,7 +179,8 @@ class Engine:
         np.maximum.at(lengths, needed[:, 0], needed[:, 1] + 1)
         if self.backend.can_pack(int(lengths.max())):
             return trees([row.ids[:n] for row, n in zip(rows, lengths, strict=True)], writes, self.node_cap)
-        return stacks([row.ids if n else () for row, n in zip(rows, lengths, strict=True)], 3 * self.node_cap)
+        cap = self.node_cap * (1 if self.backend.attends_in_bands else 3)
+        return stacks([row.ids if n else () for row, n in zip(rows, lengths, strict=True)], cap)
 
     def logprobs(
         self, states: Float[Tensor, "n d_model"], which: Int[np.ndarray, "target"], tokens: Int[np.ndarray, "target"]

@@ -1,12 +1,13 @@
 """Generation. On the native backend, new tokens grow on the prompts' tree and share its cache."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import Cache, DynamicLayer
 
 from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.engine import Engine, taps_for
@@ -83,7 +84,7 @@ def generate(
         if cache and isinstance(backend, NativeBackend) and backend.can_pack(max(len(r.ids) for r in rows) + most):
             standing = [*engine.edit_writes([row.extended([0] * most) for row in rows]), *writes]
             # Steps add one node a row, so larger trees than usual keep their matrix products efficient.
-            cap = engine.node_cap * min(2 + expected // 10, 16)
+            cap = engine.node_cap * min(2 + expected // 20, 6)
             for tree in trees([row.ids for row in rows], standing, cap, expected):
                 _grow(engine, backend, tree, rows, made, standing, advance)
             return made
@@ -99,6 +100,24 @@ def generate(
         return engine.shrinking(attempt)
 
 
+class _RoomyLayer(DynamicLayer):
+    """One layer's keys and values, with room to grow. transformers' own copies them all at every step."""
+
+    def update(self, keys: Tensor, values: Tensor, *rest: Any, **more: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+            self._room = [keys[:, :, :0], values[:, :, :0]]
+        start = self.get_seq_length()
+        end = start + keys.shape[2]
+        if end > self._room[0].shape[2]:
+            spare = end + end // 2 - start
+            self._room = [torch.nn.functional.pad(own[:, :, :start], (0, 0, 0, spare)) for own in self._room]
+        for room, new in zip(self._room, (keys, values), strict=True):
+            room[:, :, start:end] = new
+        self.keys, self.values = (room[:, :, :end] for room in self._room)
+        return self.keys, self.values
+
+
 def _grow(
     engine: Engine,
     backend: NativeBackend,
@@ -108,7 +127,7 @@ def _grow(
     writes: Sequence[Write],
     advance: Callable[[Sequence[int], Float[Tensor, "row d_model"]], list[int]],
 ) -> None:
-    cache = DynamicCache()
+    cache = Cache(layer_class_to_replicate=_RoomyLayer)
     depth = np.array([len(rows[row].ids) - 1 for row in batch.rows])
     while True:
         assert batch.sees is not None

@@ -61,6 +61,11 @@ class Backend(ABC):
         return False
 
     @property
+    def attends_in_bands(self) -> bool:
+        """Whether attention over a tree costs less than the square of its nodes."""
+        return False
+
+    @property
     def device(self) -> torch.device:
         """Where inputs go. Offloaded weights are on no device until their module runs."""
         device = self.hf.get_input_embeddings().weight.device

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from lumos_mi.models.backends.base import Backend, readout, through
+from lumos_mi.models.bands import banded
 from lumos_mi.models.families import INPUT_SITES, family_of
 from lumos_mi.models.kernels import fast_linear
 from lumos_mi.models.packing import Batch
@@ -43,6 +44,11 @@ class NativeBackend(Backend):
             and not self.has_user_hooks()
         )
 
+    @property
+    def attends_in_bands(self) -> bool:
+        # An accelerator does masked work faster than it would launch many small kernels.
+        return self.device.type == "cpu" and self.config._attn_implementation == "sdpa"
+
     @contextmanager
     def running(self) -> Iterator[None]:
         with super().running(), fast_linear(self.device):
@@ -50,8 +56,9 @@ class NativeBackend(Backend):
 
     def mask(self, sees: Bool[np.ndarray, "node key"]) -> Float[Tensor, "1 1 node key"]:
         """An additive mask. Eager attention misreads a boolean one, and Pythia outgrows a finite constant."""
-        mask = torch.zeros((1, 1, *sees.shape), dtype=self.dtype, device=self.device)
-        return mask.masked_fill_(torch.from_numpy(~sees).to(self.device), torch.finfo(self.dtype).min)
+        hidden = torch.from_numpy(~sees)[None, None].to(self.device)
+        mask = hidden.to(self.dtype).mul_(torch.finfo(self.dtype).min)
+        return banded(mask, sees) if self.attends_in_bands else mask
 
     def forward(self, batch: Batch, taps: Taps, cache: Any = None) -> None:
         inputs: dict[str, Any] = {"input_ids": torch.from_numpy(batch.ids).to(self.device)}
