@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 from lumos_mi.core.errors import LumosError
 
@@ -86,7 +87,9 @@ class Solver:
         x = np.concatenate([self._blocks[fold] for fold in folds])
         scaler = StandardScaler(with_std=self._scale).fit(x)
         inverse = 1 / scaler.scale_ if self._scale else np.ones(x.shape[1])
-        return [self._raw(self._other(scaler.transform(x), t), scaler.mean_, inverse) for t in targets]
+        # L-BFGS alternates between numpy's BLAS and scipy's, whose idle threads spin against each other.
+        with threadpool_limits(1 if self._method == "logistic" else None, user_api="blas"):
+            return [self._raw(self._other(scaler.transform(x), t), scaler.mean_, inverse) for t in targets]
 
     def _raw(self, fits: Fits, mean: Float[np.ndarray, "d_model"], inverse: Float[np.ndarray, "d_model"]) -> Fits:
         """Fold the standardisation into the first map."""
