@@ -62,13 +62,38 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
         raise InputError(
             f"{name} has no column {count or 'count'!r}. Name one of {some(keys, 20)} with --count-column."
         )
-    if states_standing := "standing" in keys:
+    if "standing" in keys:
         records = [
             Record({k: unescaped(v) if isinstance(v, str) else v for k, v in r.values.items()}, r.place)
             for r in records
         ]
     rows = _match(facts, records, keys, count, name)
-    is_own = states_standing and count == column(keys, "count")
+    joined, standings = _with_counts(facts, rows, keys, count, name)
+    is_own = "standing" in keys and count == column(keys, "count")
+
+    def stated(key: str) -> list[str]:
+        cells = (cell(record, key) for _, record in rows if record and "standing" in keys)
+        return list(dict.fromkeys(filter(None, cells)))
+
+    is_unscaled = "count_low" in keys and not is_own
+    source = ExposureSource(
+        corpus=", ".join(stated("corpus")) or Path(name).name,
+        unit=", ".join(stated("unit") * is_own) or count,
+        standing=weakest(standings),
+        model=", ".join(stated("model")),
+        caveat=" ".join(stated("caveat")) + f" But {count} is as found, and is not scaled." * is_unscaled,
+    )
+    if len(stated("corpus")) > 1 or len(stated("unit")) > 1:
+        raise InputError(f"{name} mixes counts that cannot be compared: {source.unit}, of {source.corpus}.")
+    bins, within = (next(iter(stated(key) * is_own), "") for key in ("bins", "strata_within"))
+    return replace(facts, facts=tuple(joined), source=source, bins=bins, strata_within=within)
+
+
+def _with_counts(
+    facts: FactSet, rows: list[tuple[float | None, Record | None]], keys: list[str], count: str, name: str
+) -> tuple[list[Fact], list[str]]:
+    """Each fact with its row's count and stratum, and the standing of each count."""
+    states_standing, is_own = "standing" in keys, count == column(keys, "count")
     joined, standings, renamed = [], [], []
     for fact, (value, record) in zip(facts, rows, strict=True):
         standing = _standing(record) if states_standing and record else "proxy"
@@ -92,23 +117,7 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
         raise InputError(f"{name} has rows for these facts, but none with a count in the column {count}.")
     if missing:
         warn(f"{len(missing)} of {len(joined)} facts have no count in {name}, so no stratum: {some(missing, 3)}.")
-
-    def stated(key: str) -> list[str]:
-        cells = (cell(record, key) for _, record in rows if record and states_standing)
-        return list(dict.fromkeys(filter(None, cells)))
-
-    is_unscaled = "count_low" in keys and not is_own
-    source = ExposureSource(
-        corpus=", ".join(stated("corpus")) or Path(name).name,
-        unit=", ".join(stated("unit") * is_own) or count,
-        standing=weakest(standings),
-        model=", ".join(stated("model")),
-        caveat=" ".join(stated("caveat")) + f" But {count} is as found, and is not scaled." * is_unscaled,
-    )
-    if len(stated("corpus")) > 1 or len(stated("unit")) > 1:
-        raise InputError(f"{name} mixes counts that cannot be compared: {source.unit}, of {source.corpus}.")
-    bins, within = (next(iter(stated(key) * is_own), "") for key in ("bins", "strata_within"))
-    return replace(facts, facts=tuple(joined), source=source, bins=bins, strata_within=within)
+    return joined, standings
 
 
 def _records(counts: CountSource) -> tuple[list[Record], str]:

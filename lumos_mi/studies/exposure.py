@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from lumos_mi.exposure import client, infinigram
 from lumos_mi.exposure.documents import TEXT_UNITS
 from lumos_mi.exposure.indexes import choose_index
 from lumos_mi.exposure.names import SHARED, UNSPACED, Targets, doubts, names_of
-from lumos_mi.exposure.scan import Rules, scan
+from lumos_mi.exposure.scan import Rules, Scan, scan
 from lumos_mi.exposure.shards import find_shards, patterns_of, public
 from lumos_mi.exposure.tally import COLUMNS
 from lumos_mi.facts.counts import exposure_table, weakest
@@ -30,6 +30,16 @@ from lumos_mi.facts.load import FactSource, as_facts
 from lumos_mi.facts.strata import Bins, cut_strata, parse_bins, scope_for, strata_table
 from lumos_mi.report.exposure import exposure_findings, flag_notes
 from lumos_mi.studies.run import Run, check_folder, describe_facts, own_paths, run_settings, save_run
+
+
+class _Measured(NamedTuple):
+    """Facts with their counts. `columns` join the exposure table, and `tables` stand beside it."""
+
+    facts: FactSet
+    standings: Sequence[str]
+    columns: dict[str, Any]
+    tables: dict[str, pd.DataFrame]
+    notes: list[str]
 
 
 def count_exposure(
@@ -91,6 +101,14 @@ def count_exposure(
     )
     targets, parts = Targets.of(facts, ignore_case=ignore_case), folder and folder / "parts"
     found = scan(targets, shards, rules, parts=parts, workers=workers, scheduler=scheduler)
+    return _finish(_from_scan(facts, targets, found, skipped, chosen), run_settings(request, started), folder)
+
+
+def _from_scan(
+    facts: FactSet, targets: Targets, found: Scan, skipped: dict[str, bool], chosen: dict[str, Any]
+) -> _Measured:
+    """What the counts can claim, given how much of the corpus they cover."""
+    share, sample, model = chosen["share"], chosen["sample"], chosen["model"]
     damaged = [f"{row.file}: {row.problem}" for row in found.shards.itertuples() if row.problem]
     if not found.shards["documents"].sum():
         raise InputError(f"No document was read. {some(damaged, 3) or 'The sample is too small'}.")
@@ -112,12 +130,12 @@ def count_exposure(
         columns["count_high"] = scale * chi2.ppf(0.975, 2 * joint + 2) / 2
     may_miss = np.array([SHARED in own or UNSPACED in own for own in flags])
     source = ExposureSource(
-        some([Path(name).name or name for name in named], 3),
+        some([Path(name).name or name for name in chosen["corpus"]], 3),
         "documents with both subject and object",
         model=model or "",
-        caveat=_scan_caveat(share, sample, len(damaged), len(shards), doubted),
+        caveat=_scan_caveat(share, sample, len(damaged), len(found.shards), doubted),
     )
-    measured = _counted(facts, joint * scale, (joint == 0) & ~may_miss & (standing == "exact"), source, **cut)
+    measured = _counted(facts, joint * scale, (joint == 0) & ~may_miss & (standing == "exact"), source, chosen)
     standings = np.where(uncountable, "unknown", standing).tolist()
     evidence = columns_of([facts[index] for index in found.passages["fact"]], "subject", "relation", "object")
     tables = {"passages": evidence.join(found.passages.drop(columns="fact")), "shards": found.shards}
@@ -125,7 +143,7 @@ def count_exposure(
     if skipped:
         notes.append(f"Left out, as not named like corpus text: {some(skipped, 4)}. Name a file itself to scan it.")
     columns |= {"flags": list(map("; ".join, flags)), "complete": not damaged}
-    return _finish(measured, standings, columns, tables, notes, run_settings(request, started), folder)
+    return _Measured(measured, standings, columns, tables, notes)
 
 
 def query_infinigram(
@@ -181,11 +199,11 @@ def query_infinigram(
     caveat = f"{shortfall} infini-gram misses names straight after a quote or a line break, so no zero is unseen."
     unit = f"mentions of subject and object within {window} tokens"
     source = ExposureSource(f"infini-gram's {index}", unit, model=model or "", caveat=caveat.strip())
-    measured = _counted(facts, joint, np.zeros(len(facts), dtype=bool), source, **cut)
+    measured = _counted(facts, joint, np.zeros(len(facts), dtype=bool), source, chosen)
     columns = dict(answers.astype(dict.fromkeys(mentions, "Int64")).items())
     columns |= {"flags": ["; ".join(doubts(*names_of(fact))[0]) for fact in facts], "complete": ~failed}
     notes = [f"{count} facts: {note}." for note, count in Counter(filter(None, answers["note"])).most_common(10)]
-    return _finish(measured, standings.tolist(), columns, {}, notes, run_settings(request, started), folder)
+    return _finish(_Measured(measured, standings.tolist(), columns, {}, notes), run_settings(request, started), folder)
 
 
 def _cut(facts: FactSet, bins: Bins, within: str | None) -> dict[str, Any]:
@@ -208,8 +226,9 @@ def _scan_caveat(share: float | None, sample: float, damaged: int, shards: int, 
 
 
 def _counted(
-    facts: FactSet, counts: np.ndarray, unseen: np.ndarray, source: ExposureSource, bins: str, strata_within: str
+    facts: FactSet, counts: np.ndarray, unseen: np.ndarray, source: ExposureSource, chosen: dict[str, Any]
 ) -> FactSet:
+    bins, strata_within = chosen["bins"], chosen["strata_within"]
     given = [
         changed(fact, exposure=None if math.isnan(count) else count, stratum=UNSEEN if is_unseen else UNKNOWN)
         for fact, count, is_unseen in zip(facts, counts.tolist(), unseen, strict=True)
@@ -218,15 +237,8 @@ def _counted(
     return replace(facts, facts=cut, source=source, bins=bins, strata_within=strata_within)
 
 
-def _finish(
-    facts: FactSet,
-    standings: Sequence[str],
-    columns: dict[str, Any],
-    more: dict[str, pd.DataFrame],
-    notes: list[str],
-    settings: dict[str, Any],
-    folder: Path | None,
-) -> Run:
+def _finish(measured: _Measured, settings: dict[str, Any], folder: Path | None) -> Run:
+    facts, standings, columns, more, notes = measured
     facts = replace(facts, source=replace(facts.source, standing=weakest(standings)))
     tables = {"exposure": exposure_table(facts, standings, columns), "strata": strata_table(facts), **more}
     about = {"exposure": asdict(facts.source), "strata_within": facts.strata_within, "bins": facts.bins}
