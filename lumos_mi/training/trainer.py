@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -18,8 +17,9 @@ from lumos_mi.core.files import digest
 from lumos_mi.core.progress import notify, track
 from lumos_mi.models.fingerprint import parameter_hashes
 from lumos_mi.training import checkpoints
-from lumos_mi.training.batches import Example, collate, of_like_length
+from lumos_mi.training.batches import Example
 from lumos_mi.training.loss import SummedLoss
+from lumos_mi.training.update import Updater
 
 CHECKPOINT_SECONDS = 30.0
 _RECORDS = 50
@@ -84,6 +84,7 @@ def train(
     progress = checkpoints.load_checkpoint(folder, key, hf, adam)
     done, history = progress.step, progress.history
     model, optimizer = accelerator.prepare(SummedLoss(hf), adam)
+    updater = Updater(accelerator, model, optimizer)
 
     steps = recipe.epochs * math.ceil(len(examples) / recipe.batch_size)
     batches: Iterator[tuple[int, list[Example]]] = islice(enumerate(recipe.batches(examples)), done, None)
@@ -99,7 +100,7 @@ def train(
             )
             for group in optimizer.param_groups:
                 group["lr"] = recipe.rate(step, steps)
-            loss = _step(accelerator, model, optimizer, batch)
+            loss = updater.step(batch)
             if not math.isfinite(loss):
                 raise LumosError(f"Training diverged at step {step + 1}. Lower the learning rate.")
             if step % stretch == 0:
@@ -132,20 +133,3 @@ def _validate(hf: Any, validate: Callable[[], float], progress: checkpoints.Prog
     hf.train()
     if score >= max(row.get("validation", -math.inf) for row in progress.history):
         progress.best = {name: weight.detach().to("cpu", copy=True) for name, weight in hf.named_parameters()}
-
-
-def _step(accelerator: Any, model: Any, optimizer: Any, batch: list[Example]) -> float:
-    """One update, on the mean loss of the batch's scored tokens."""
-    own = batch[accelerator.process_index :: accelerator.num_processes]
-    # Gradients are averaged over processes. One that has no share of the last batch still takes part, for nothing.
-    weight = bool(own) * accelerator.num_processes / sum(example.scored for example in batch)
-    groups, total = list(of_like_length(own or batch[:1])), torch.zeros((), device=accelerator.device)
-    for index, group in enumerate(groups, 1):
-        with nullcontext() if index == len(groups) else accelerator.no_sync(model):
-            loss = weight * model(*collate(group, accelerator.device))
-            accelerator.backward(loss)
-        total += loss.detach()
-    accelerator.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
-    return float(accelerator.reduce(total, "mean"))

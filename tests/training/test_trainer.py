@@ -53,7 +53,7 @@ def test_every_example_is_presented_once_an_epoch():
 def test_an_interrupted_run_ends_with_the_same_weights_dropout_and_all(monkeypatch):
     whole, history = trained("whole")
     monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
-    calls, real = [], trainer._step
+    calls, real = [], trainer.Updater.step
 
     def step(*arguments):
         calls.append(None)
@@ -61,7 +61,7 @@ def test_an_interrupted_run_ends_with_the_same_weights_dropout_and_all(monkeypat
             raise KeyboardInterrupt
         return real(*arguments)
 
-    monkeypatch.setattr(trainer, "_step", step)
+    monkeypatch.setattr(trainer.Updater, "step", step)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             trained("broken")
@@ -78,7 +78,7 @@ def test_an_interrupted_run_ends_with_the_same_weights_dropout_and_all(monkeypat
 def validated(folder, killed_at=None):
     """The first validation scores highest. With `killed_at` -1, none beats an earlier run's."""
     hf, seen = tiny_hf("opt"), []
-    real = trainer._step
+    real = trainer.Updater.step
 
     def step(*arguments):
         if len(seen) == killed_at:
@@ -89,7 +89,7 @@ def validated(folder, killed_at=None):
         seen.append(hf.lm_head.weight.detach().clone())
         return -abs(len(seen) - 1) if killed_at != -1 else -5
 
-    with mock.patch.multiple(trainer, _step=step, CHECKPOINT_SECONDS=0):
+    with mock.patch.object(trainer.Updater, "step", step), mock.patch.object(trainer, "CHECKPOINT_SECONDS", 0):
         train(hf, tiny_tokenizer(), EXAMPLES, RECIPE, Path(folder), validate)
     return seen
 
@@ -110,6 +110,26 @@ def test_an_encoder_decoders_loss_is_transformers_own():
     group = [Example([1, *ids], source=ids[::-2]) for ids, _, _ in EXAMPLES[:5]]
     plain = sum(hf(torch.tensor([s]), labels=torch.tensor([ids[1:]])).loss * (len(ids) - 1) for ids, _, s in group)
     assert SummedLoss(hf)(*collate(group, "cpu")).item() == pytest.approx(plain.item(), rel=1e-5)
+
+
+def test_running_out_of_memory_splits_the_batch_and_changes_no_update(monkeypatch):
+    whole, history = trained("whole", "olmo2")
+    monkeypatch.setattr("gc.collect", lambda: None)
+    real, most = SummedLoss.forward, 2
+
+    def starved(self, inputs, *rest):
+        if len(inputs) > most:
+            raise torch.OutOfMemoryError
+        return real(self, inputs, *rest)
+
+    monkeypatch.setattr(SummedLoss, "forward", starved)
+    with pytest.warns(mi.LumosWarning, match="more passes"):
+        split, again = trained("split", "olmo2")
+    assert [row["loss"] for row in again] == pytest.approx([row["loss"] for row in history], rel=1e-5)
+    assert all(torch.allclose(split[name], whole[name], atol=1e-4) for name in whole)
+    most = 0
+    with pytest.warns(mi.LumosWarning), pytest.raises(mi.LumosError, match="a smaller model"):
+        trained("never", "olmo2")
 
 
 def test_a_strangers_folder_is_kept_and_divergence_is_an_error():
