@@ -12,9 +12,9 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
-from threadpoolctl import threadpool_limits
 
 from lumos_mi.core.errors import LumosError
+from lumos_mi.probes.shifted import blas, solve_shifted
 
 METHODS = ("ridge", "logistic", "mean_difference", "mlp")
 
@@ -88,7 +88,7 @@ class Solver:
         scaler = StandardScaler(with_std=self._scale).fit(x)
         inverse = 1 / scaler.scale_ if self._scale else np.ones(x.shape[1])
         # L-BFGS alternates between numpy's BLAS and scipy's, whose idle threads spin against each other.
-        with threadpool_limits(1 if self._method == "logistic" else None, user_api="blas"):
+        with blas().limit(limits=1 if self._method == "logistic" else None):
             return [self._raw(self._other(scaler.transform(x), t), scaler.mean_, inverse) for t in targets]
 
     def _raw(self, fits: Fits, mean: Float[np.ndarray, "d_model"], inverse: Float[np.ndarray, "d_model"]) -> Fits:
@@ -98,7 +98,7 @@ class Solver:
         return Fits([(weights, bias - (self._origin + mean) @ weights), *rest])
 
     def _ridge(self, folds: list[int], targets: Sequence[Target]) -> list[Fits]:
-        """One eigendecomposition serves every penalty and every target."""
+        """One decomposition serves every penalty and every target."""
         blocks = [self._blocks[fold] for fold in folds]
         y = np.hstack([target.matrix() for target in targets])
         y_mean = y.mean(0)
@@ -109,24 +109,26 @@ class Solver:
         if is_tall:
             for fold in set(folds) - set(self._grams):
                 self._grams[fold] = self._blocks[fold].T @ self._blocks[fold]
-            gram = np.sum([self._grams[fold] for fold in folds], axis=0) - count * np.outer(mean, mean)
+            gram = np.outer(-count * mean, mean)
+            for fold in folds:
+                gram += self._grams[fold]
             variance = np.diag(gram) / count
         else:
             z = np.concatenate(blocks) - mean
             variance = np.einsum("ij,ij->j", z, z) / count
         varies = variance > 1e-12 * (variance + mean**2) + 1e-24 * self._origin**2
         inverse = varies / np.sqrt(np.where(varies, variance, 1)) if self._scale else varies.astype(float)
+        penalties = PENALTIES * (variance @ inverse**2 * count / width if varies.any() else 1)
         if is_tall:
-            values, vectors = np.linalg.eigh(gram * np.outer(inverse, inverse))
             parts = np.split(y, np.cumsum([len(block) for block in blocks])[:-1])
             moments = sum(block.T @ part for block, part in zip(blocks, parts, strict=True))
-            left, right = vectors, vectors.T @ (moments * inverse[:, None])
+            gram *= inverse
+            gram *= inverse[:, None]
+            solved = solve_shifted(gram, moments * inverse[:, None], penalties)
         else:
             z *= inverse
-            values, vectors = np.linalg.eigh(z @ z.T)
-            left, right = z.T @ vectors, vectors.T @ y
-        penalties = PENALTIES * (values.sum() / width if varies.any() else 1)
-        weights = left @ (right / (values + penalties[:, None])[:, :, None])
+            solved = np.tensordot(z.T, solve_shifted(z @ z.T, y, penalties), 1)
+        weights = solved.swapaxes(0, 1)
         edges = np.cumsum([target.outputs for target in targets])[:-1]
         return [
             self._raw(Fits([(own, np.tile(bias, (len(PENALTIES), 1)))]), mean, inverse)

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import NearestCentroid
 from sklearn.pipeline import make_pipeline
@@ -11,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 import lumos_mi as mi
 from lumos_mi.probes.crossval import Splits, best
 from lumos_mi.probes.onset import onset
+from lumos_mi.probes.shifted import solve_shifted
 from lumos_mi.probes.solvers import PENALTIES, Solver, Target
 from lumos_mi.probes.tasks import Classification
 
@@ -27,11 +30,11 @@ def sklearn_ridge(x, labels, penalty):
     return make_pipeline(StandardScaler(), Ridge(alpha=penalty * len(x))).fit(x, np.eye(labels.max() + 1)[labels])
 
 
-@pytest.mark.parametrize("width", [12, 150])
-def test_nested_ridge_equals_a_scikit_learn_loop(width):
-    x, labels = planted(100, 1, width, 0, strength=0.3)
-    x, folds = x[:, 0], np.arange(100) % 5
-    expected = np.empty((100, 4))
+@pytest.mark.parametrize(("rows", "width"), [(100, 12), (100, 150), (160, 70)])
+def test_nested_ridge_equals_a_scikit_learn_loop(rows, width):
+    x, labels = planted(rows, 1, width, 0, strength=0.3)
+    x, folds = x[:, 0], np.arange(rows) % 5
+    expected = np.empty((rows, 4))
     for outer in range(5):
         hits = np.zeros(len(PENALTIES))
         for inner in set(range(5)) - {outer}:
@@ -42,7 +45,7 @@ def test_nested_ridge_equals_a_scikit_learn_loop(width):
             ]
         train = folds != outer
         expected[~train] = sklearn_ridge(x[train], labels[train], PENALTIES[best(hits)]).predict(x[~train])
-    task = Classification(labels, range(4), np.arange(100), Splits.of(folds, np.arange(100)), None)
+    task = Classification(labels, range(4), np.arange(rows), Splits.of(folds, np.arange(rows)), None)
     np.testing.assert_allclose(task.held_out(x).scores[0], expected, atol=1e-5)
 
 
@@ -152,3 +155,11 @@ def test_a_saved_probe_reads_new_activations_in_raw_units():
 def test_too_little_says_how_much_is_needed(rows, labels, message):
     with pytest.raises(mi.LumosError, match=message):
         mi.probe_layers(np.ones((rows, 2, 3)), labels)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 150), st.integers(0, 200), st.integers(1, 5))
+def test_shifted_systems_equal_solving_each_alone_at_any_rank(seed, size, rank, outputs):
+    rng = np.random.default_rng(seed)
+    x, right = rng.normal(size=(size, rank)) * rng.lognormal(size=(size, 1)), rng.normal(size=(size, outputs))
+    expected = np.stack([np.linalg.solve(x @ x.T + own * np.eye(size), right) for own in PENALTIES], axis=1)
+    np.testing.assert_allclose(solve_shifted(x @ x.T, right, PENALTIES), expected, atol=1e-7 * abs(expected).max())
