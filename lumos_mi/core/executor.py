@@ -1,5 +1,7 @@
 """Running independent tasks: in this process, on the local cores, or on a Dask cluster."""
 
+import signal
+import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import BrokenExecutor, as_completed
 from typing import Any, TypeVar
@@ -36,6 +38,7 @@ def run_tasks(
     else:
         pool = loky.ProcessPoolExecutor(count, initializer=_ignore_interrupts)
         try:
+            _start_workers(pool)
             pending = {pool.submit(work, shared, task): task for task in tasks}
             for future in as_completed(pending):
                 yield pending.pop(future), future.result()
@@ -47,9 +50,18 @@ def run_tasks(
 
 def _ignore_interrupts() -> None:
     """Ctrl-C reaches the whole process group, and the parent alone should answer it."""
-    import signal
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _start_workers(pool: Any) -> None:
+    """They inherit an ignored Ctrl-C, which covers the time before their initializer runs."""
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        try:
+            _ignore_interrupts()
+            pool.submit(int)
+        finally:
+            signal.signal(signal.SIGINT, handler)
 
 
 def _same(value: Any) -> Any:

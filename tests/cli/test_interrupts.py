@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -6,36 +7,80 @@ import time
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
 import lumos_mi as mi
 from tests.support import tiny_model, toy_rows
 
 
-def test_ctrl_c_while_importing_and_while_capturing_leaves_no_traceback_and_resumes():
-    model = tiny_model()
-    model.hf.save_pretrained("tiny")
-    model.tokenizer.save_pretrained("tiny")
-    pd.DataFrame(toy_rows(1200)).to_csv("toy.csv", index=False)
-    command = [sys.executable, "-X", "importtime", "-m", "lumos_mi", "capture", "--model=tiny", "--facts=toy.csv"]
-    moments = [
-        lambda: "pandas" in Path("log").read_text(),
-        lambda: "torch.nn" in Path("log").read_text(),
-        lambda: any(Path("a.h5.parts").glob("*.npz")),
-    ]
+def log():
+    return Path("log").read_text()
+
+
+def interrupt(arguments, *moments):
+    """Run the command once for each moment, and press Ctrl-C there. The log lists every process's imports."""
     for is_due in moments:
-        with Path("log").open("w") as log:
-            process = subprocess.Popen([*command, "--out=a.h5", "--wordings=2"], stderr=log, start_new_session=True)
+        with Path("log").open("w") as file:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "lumos_mi", *arguments.split()],
+                stderr=file,
+                start_new_session=True,
+                env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"},
+            )
         while not is_due() and process.poll() is None:
             time.sleep(0.01)
         os.killpg(process.pid, signal.SIGINT)
         assert process.wait(60) == 130
-        assert "Traceback" not in Path("log").read_text()
-        assert "The same command resumes" in Path("log").read_text()
+        assert "Traceback" not in log()
+        assert "The same command resumes" in log()
+
+
+@pytest.fixture
+def tiny_files():
+    model = tiny_model()
+    model.hf.save_pretrained("tiny")
+    model.tokenizer.save_pretrained("tiny")
+    pd.DataFrame(toy_rows(1200)).to_csv("toy.csv", index=False)
+
+
+def test_ctrl_c_while_importing_and_while_capturing_leaves_no_traceback_and_resumes(tiny_files):
+    interrupt(
+        "capture --model=tiny --facts=toy.csv --out=a.h5 --wordings=2",
+        lambda: "pandas" in log(),
+        lambda: "torch.nn" in log(),
+        lambda: any(Path("a.h5.parts").glob("*.npz")),
+    )
     with (
         mi.capture("tiny", "toy.csv", "a.h5", wordings=2) as resumed,
         mi.capture("tiny", "toy.csv", "b.h5", wordings=2) as whole,
     ):
         assert abs(resumed.read("resid_post", 2) - whole.read("resid_post", 2)).max() < 1e-5
+
+
+def test_ctrl_c_while_workers_start_and_while_they_scan_leaves_no_traceback_and_resumes():
+    rows = toy_rows(12)
+    pd.DataFrame(rows).to_csv("toy.csv", index=False)
+    Path("corpus").mkdir()
+    text = "".join(json.dumps({"text": f"{row['subject']} is {row['object']}."}) + "\n" for row in rows)
+    for shard in range(4):
+        Path(f"corpus/{shard}.jsonl").write_text(text * 1000)
+    interrupt(
+        "exposure --facts=toy.csv --corpus=corpus --workers=2 --out=run",
+        lambda: log().count(" loky.process_executor\n") > 1,
+        lambda: any(Path("run/parts").glob("*")),
+    )
+    assert set(mi.count_exposure("toy.csv", "corpus", out="run").to_frame()["count"]) == {4000}
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_ctrl_c_stops_a_sweeps_cells_and_marks_none_as_failed(tiny_files, workers):
+    Path("s.toml").write_text('models = ["tiny"]\nseeds = [0, 1]\n[flags]\nfacts = "toy.csv"\n')
+    interrupt(
+        f"sweep s.toml --workers={workers}",
+        lambda: any("pandas" in cell.read_text() for cell in Path("runs/s").glob("*/cell.log")),
+    )
+    assert set(pd.read_csv("runs/s/sweep.csv")["status"]) == {"waiting"}
+    assert not any("Traceback" in cell.read_text() for cell in Path("runs/s").glob("*/cell.log"))
 
 
 def test_help_imports_nothing_heavy():
