@@ -2,13 +2,15 @@
 
 import ast
 import json
+import math
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from warnings import catch_warnings
 
-from lumos_mi.core.errors import InputError, some
+from lumos_mi.core.errors import InputError, some, warn
 from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.numbers import Notation, Number
 from lumos_mi.facts.records import MOST_CHARACTERS, Record
 from lumos_mi.facts.templates import has_slot, template_of
 
@@ -29,9 +31,6 @@ COLUMNS = {
 EXPECTED = "a subject and an object column, or a question with its options and answer"
 
 _QUOTED = "|".join(rf"{mark}(?:[^{mark}\\]|\\.)*{mark}" for mark in "'\"")
-_NO_COUNT = ("", "na", "n/a", "nan", "null", "none", "-", "#n/a")
-_GROUPED = re.compile(r"\d{1,3}(?:([,' \u00a0\u202f\u2019])\d{3})(?:\1\d{3})*(?:\.\d+)?")
-_DOT_GROUPED = re.compile(r"[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?")
 
 
 def column(keys: Iterable[str], field: str) -> str | None:
@@ -79,33 +78,16 @@ def cells(record: Record, key: str | None, *, keep_empty: bool = False) -> tuple
 def read_counts(records: Sequence[Record], key: str | None) -> list[float | None]:
     """A column of counts, with or without thousands separators. An empty cell is unknown, not zero."""
     texts = [cell(record, key) for record in records]
-    dotted = [text for text in texts if _DOT_GROUPED.fullmatch(text)]
-    # 1.234 is a thousand or a fraction: only another cell of the column can settle which.
-    dots_group = any(text.count(".") > 1 or "," in text for text in dotted)
-    dots_split = any("." in text and not _DOT_GROUPED.fullmatch(text) for text in texts)
-    any_whole = any(text.isdecimal() for text in texts)
-    counts: list[float | None] = []
-    for record, typed in zip(records, texts, strict=True):
-        text = typed
-        if text.casefold() in _NO_COUNT:
-            counts.append(None)
-            continue
-        if _DOT_GROUPED.fullmatch(text) and not dots_split:
-            if dots_group:
-                text = text.replace(".", "").replace(",", ".")
-            elif any_whole:
-                raise InputError(
-                    f"{record.place}: the count {typed!r} could be {typed.replace('.', '')} or a fraction. "
-                    "Write counts without a dot between thousands."
-                )
-        elif grouped := _GROUPED.fullmatch(text):
-            text = text if text.startswith("0,") else text.replace(grouped[1], "")
+    notation, counts = Notation(texts), []
+    for record, text in zip(records, texts, strict=True):
+        given = record.values.get(key or "")
+        given = given.value if isinstance(given, Number) else given
         try:
-            count = float(text.replace(",", "."))
-        except ValueError:
-            count = -1
-        if not 0 <= count < float("inf"):
-            raise InputError(f"{record.place}: the count {typed!r} in column {key} is not a number from 0 up.")
+            count = given if isinstance(given, float) and not math.isnan(given) else notation.read(text)
+            if count is not None and not 0 <= count < math.inf:
+                raise ValueError("is not a number from 0 up")
+        except ValueError as error:
+            raise InputError(f"{record.place}: the count {text!r} in column {key} {error}.") from None
         counts.append(count)
     return counts
 
@@ -118,12 +100,14 @@ def facts_of(records: Sequence[Record], relation: str, count: str | None = None)
     names = {field: column(keys, field) for field in COLUMNS}
     names["count"] = count or names["count"]
     used = set(names.values())
+    _warn_of_rivals(keys, ["subject", "object", *["count"] * (not count)])
+    is_worded = any(names[field] for field in ("templates", "prompt", "question"))
     facts = []
     for record, exposure in zip(records, read_counts(records, names["count"]), strict=True):
         subject = cell(record, names["subject"])
         own_relation = cell(record, names["relation"]) if names["relation"] else relation
         templates = _wordings(record, names, subject) if subject else ()
-        if not templates and has_slot(own_relation):
+        if not is_worded and has_slot(own_relation):
             templates = (own_relation,)
         facts.append(
             Fact(
@@ -145,6 +129,14 @@ def facts_of(records: Sequence[Record], relation: str, count: str | None = None)
             )
         )
     return facts
+
+
+def _warn_of_rivals(keys: Sequence[str], fields: Sequence[str]) -> None:
+    for field in fields:
+        own = [name for name in COLUMNS[field] if name in keys]
+        # Published sets put a label beside an identifier.
+        if len(own) > 1 and own[0] != field and not own[0].endswith("_label"):
+            warn(f"The {field} is read from the column {own[0]}, not {some(own[1:])}. To choose, name one {field}.")
 
 
 def _wordings(record: Record, names: dict[str, str | None], subject: str) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from operator import attrgetter
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from lumos_mi.facts.templates import parse_template
 _LISTS = ("aliases", "subject_aliases", "templates")
 # Enough to reach every option of a question. A relation's whole answer set would be read once for each fact.
 _LETTERS = 26
+_INVISIBLE = re.compile(r"[\u00ad\u200b-\u200f\u2060\ufeff]")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -133,13 +135,14 @@ def from_plain(data: dict[str, Any]) -> FactSet:
 
 def identity(fact: Fact, questions: bool) -> tuple[Hashable, ...]:
     """What makes two facts the same, with the object last. One question may be asked with several sets of options."""
-    return fact.subject, frozenset(fact.answers) if questions else fact.relation, fact.object
+    return normalize("NFC", fact.subject), frozenset(fact.answers) if questions else fact.relation, fact.object
 
 
 def checked(facts: Sequence[Fact], name: str, *, questions: bool = False) -> list[Fact]:
     """Check the facts, merge repeats, and give each its templates and answer set in their final form."""
     if not facts:
         raise InputError(f"{name} holds no facts.")
+    _require_filled(facts)
     unique = _merge_repeats([_complete(fact, number) for number, fact in enumerate(facts)], questions)
     objects: dict[str, dict[str, None]] = defaultdict(dict)
     claims: dict[Hashable, list[Fact]] = defaultdict(list)
@@ -156,12 +159,19 @@ def checked(facts: Sequence[Fact], name: str, *, questions: bool = False) -> lis
     return [fact if fact.answers else replace(fact, answers=sets[fact.relation]) for fact in unique]
 
 
+def _require_filled(facts: Sequence[Fact]) -> None:
+    faults = [
+        f"{fact.place or f'fact {number}'}: the {key} {'must be text' if value else 'is empty'}"
+        for number, fact in enumerate(facts)
+        for key in ("subject", "relation", "object")
+        if not isinstance(value := getattr(fact, key), str) or not value.strip()
+    ]
+    if faults:
+        raise InputError("; ".join(faults[:10]) + f"; and {len(faults) - 10} more" * (len(faults) > 10) + ".")
+
+
 def _complete(fact: Fact, number: int) -> Fact:
     place = fact.place or f"fact {number}"
-    for key in ("subject", "relation", "object"):
-        value = getattr(fact, key)
-        if not isinstance(value, str) or not value.strip():
-            raise InputError(f"{place}: the {key} is empty." if not value else f"{place}: the {key} must be text.")
     for key in (*_LISTS, "answers"):
         if isinstance(getattr(fact, key), str):
             raise InputError(f"{place}: {key} must be a list of texts, not one text.")
@@ -190,12 +200,16 @@ def _complete(fact: Fact, number: int) -> Fact:
     )
 
 
+def _look(name: str) -> str:
+    return fold(_INVISIBLE.sub("", name)).strip(".")
+
+
 def _warn_of_lookalikes(facts: Sequence[Fact]) -> None:
     """Names stay as typed, so two spellings of one would silently be two relations or two classes."""
     spellings: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
     for fact in facts:
-        spellings[(fold(fact.relation).strip("."),)].setdefault(fact.relation, fact.place)
-        spellings[fact.relation, fold(fact.object).strip(".")].setdefault(fact.object, fact.place)
+        spellings[(_look(fact.relation),)].setdefault(fact.relation, fact.place)
+        spellings[fact.relation, _look(fact.object)].setdefault(fact.object, fact.place)
     alike = [own for own in spellings.values() if len(own) > 1]
     if named := [" and ".join(f"{name!r} ({place})" for name, place in own.items()) for own in alike]:
         warn(f"These names differ only in case, accents or spacing, and are kept apart: {some(named, 3)}.")

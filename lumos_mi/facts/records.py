@@ -13,7 +13,8 @@ from typing import Any
 
 from bs4 import UnicodeDammit
 
-from lumos_mi.core.errors import InputError, some
+from lumos_mi.core.errors import InputError, some, warn
+from lumos_mi.facts.numbers import Number
 from lumos_mi.facts.workbook import read_sheets
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -22,7 +23,7 @@ _HEADER_WITHIN = 20
 MOST_BYTES, MOST_CHARACTERS, MOST_DEPTH = 1 << 30, 100_000, 64
 
 # Numbers stay as typed: 1.50 may be an answer.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+_JSON = json.JSONDecoder(parse_int=str, parse_float=Number, parse_constant=str)
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,13 @@ def read_text(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if is_huge:
         raise InputError(f"{path} is larger than {MOST_BYTES >> 20:,} MiB, the limit for a table. Give a part of it.")
-    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup if data else ""
-    if text is None or "\0" in text:
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
+    if (text := decoded.unicode_markup) is None or "\0" in text:
         raise InputError(f"{path} is not a text file. Save it as xlsx, or as CSV, TSV, JSON or JSON Lines in UTF-8.")
+    # Nothing in the bytes tells one 8-bit encoding from another, but a reader can.
+    if not text.isascii() and not (encoding := str(decoded.original_encoding)).startswith("utf"):
+        words = dict.fromkeys(repr(word[:40]) for word in re.findall(r'[^ \t\r\n,;|"]+', text) if not word.isascii())
+        warn(f"{path} was read as {encoding}, which gives {some(words, 5)}. If that is wrong, save it as UTF-8.")
     return text
 
 
@@ -109,12 +114,17 @@ def _under(header: list[str], top: str, rows: Iterable[tuple[list[str], str]], a
     """Rows with their places, as records. Empty ones, and repeats of the header, are passed over."""
     if repeated := [key for key, count in Counter(header).items() if key and count > 1]:
         raise InputError(f"{top}: more than one column is named {some(sorted(repeated))}.")
+    # A first column without a name is a data frame's index.
+    unnamed, lost = [index for index, key in enumerate(header) if index and not key], []
     for cells, place in rows:
         if not any(cell.strip() for cell in cells) or [column_key(cell) for cell in cells] == header:
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(f"{place}: {len(cells)} cells under {len(header)} columns. {advice}")
+        lost += [f"{cells[at][:40]!r} ({place})" for at in unnamed if at < len(cells) and cells[at].strip()]
         yield Record({key: cell for key, cell in zip_longest(header, cells, fillvalue="") if key}, place)
+    if lost:
+        warn(f"Values under a column with no name are left out: {some(lost, 3)}. {advice}")
 
 
 def _sheet(path: Path, is_header: Callable[[Sequence[str]], bool], expected: str) -> Iterator[Record]:
@@ -140,12 +150,17 @@ def _delimited(path: Path, is_header: Callable[[Sequence[str]], bool], expected:
     start, delimiter, header = _find_header(path, lines, is_header, expected)
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
     line = start + 2
+    joined: list[str] = []
 
     def rows() -> Iterator[tuple[list[str], str]]:
         nonlocal line
         for cells in reader:
             yield cells, f"{path}, line {line}"
-            line = start + 2 + reader.line_num
+            end = start + 1 + reader.line_num
+            spanned = filter(str.strip, lines[line - 1 : end])
+            if end > line and all(own.count(delimiter) >= len(header) - 1 for own in spanned):
+                joined.append(f"{line} to {end}")
+            line = end + 1
 
     try:
         advice = f"Put double quotes round a value that holds {delimiter!r}."
@@ -155,6 +170,11 @@ def _delimited(path: Path, is_header: Callable[[Sequence[str]], bool], expected:
             f"{path}, line {line}: {error}. A value that starts with a double quote must end with one, "
             "and quotes inside it are doubled."
         ) from error
+    if joined:
+        warn(
+            f"{path}, lines {some(joined, 3)}: double quotes join these into one row, though each looks like a row. "
+            'If a quote is part of a value, write it as in """Heroes".'
+        )
 
 
 def _find_header(

@@ -49,7 +49,8 @@ def has_slot(text: str) -> bool:
 def _canonical(template: str) -> str:
     text = template.strip()
     for slot, style in _STYLES.items():
-        text = style.sub(slot, text)
+        if slot not in text.lower():
+            text = style.sub(slot, text)
     for slot in _STYLES:
         if slot not in text.lower():
             text = text.replace("{}", slot, 1)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lumos_mi.core.errors import InputError, LumosError
+from lumos_mi.facts.numbers import Number
 
 MOST_CELLS = 20_000_000
 
@@ -25,10 +26,11 @@ def _shown(cell: Any, formula: Any, place: str) -> str:
     if isinstance(value, int | float):
         if found := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", style):
             whole, decimals, percent = len(found[1]), len(found[2] or ""), found[3]
-            return f"{value * (100 if percent else 1):0{whole + decimals + bool(decimals)}.{decimals}f}{percent}"
-        return f"{value:.15g}"
+            digits = f"{value * (100 if percent else 1):0{whole + decimals + bool(decimals)}.{decimals}f}"
+            return Number(digits + percent, float(value))
+        return Number(f"{value:.15g}")
     if isinstance(value, datetime) and value.time() == time():
-        return value.date().isoformat()
+        return str(value.year) if style.lower() == "yyyy" else value.date().isoformat()
     return "" if value is None else str(value)
 
 

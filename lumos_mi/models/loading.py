@@ -181,7 +181,10 @@ def _own_tokenizer(model: Any, runner: Backend) -> Any:
 
 def _require_decoder(config: Any, backend: str | None) -> None:
     if config.is_encoder_decoder:
-        raise ModelError(f"This is an encoder-decoder ({config.model_type}); only decoder-only models load.")
+        raise ModelError(
+            f"{config.name_or_path or 'This'} is an encoder-decoder ({config.model_type}); only decoder-only models "
+            "load, such as pythia-160m."
+        )
     if backend != "transformer_lens":
         family_of(config)
 

@@ -14,6 +14,12 @@ _NO_SPACE_AFTER = "\n\t([{\u201c\u2018"
 _NO_SPACE_BEFORE = "\n\t.,;:!?)]}"
 
 
+class TooLongError(InputError):
+    """`source` is the number of the text that does not fit."""
+
+    source: int
+
+
 @dataclass(frozen=True)
 class Row:
     """One sequence to run.
@@ -133,10 +139,12 @@ class Encoder:
     def require_room(self, row: Row, more: int = 0) -> None:
         if more > self.room(row):
             extra = f", plus {more} to generate," if more else ""
-            raise InputError(
+            error = TooLongError(
                 f"{row.text[:60]!r} is {len(row.ids)} tokens long{extra} and the model's context is "
                 f"{self._context}. Shorten it: nothing is cut silently."
             )
+            error.source = row.source
+            raise error
 
     def room(self, row: Row) -> int:
         return (self._context or 2**31) - len(row.ids)

@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.names import ALL, NEVER_SEEN, UNKNOWN, ordered_strata
+from lumos_mi.core.errors import some
+from lumos_mi.core.names import ALL, NEVER_SEEN, STRATA, UNKNOWN, ordered_strata
 from lumos_mi.report.explain import diagnosis_findings
 from lumos_mi.report.exposure import exposure_sentence
 from lumos_mi.report.patching import swap_findings
@@ -27,6 +28,8 @@ def study_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     named = [name for name in ordered_strata(main["stratum"]) if name not in (ALL, UNKNOWN, NEVER_SEEN)]
     ends = list(dict.fromkeys([named[0], named[-1]])) if named else [ALL]
     yield from (_rungs(where(main, stratum=stratum), stratum) for stratum in ends)
+    if others := [name for name in named if name not in ends and name not in STRATA]:
+        yield f"The ladder also has the strata {some(others, 8)}."
     yield from onset_findings(tables["onsets"], ends)
     yield from _gaps(where(tables["gaps"], subset=ALL), ends[0])
     yield _hidden(where(tables["gaps"], gap="hidden_knowledge", option_set="sampled", subset=ALL))

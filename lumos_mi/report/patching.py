@@ -19,15 +19,17 @@ def swap_findings(cells: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[str]:
     if used < 2:
         yield f"Patching has too little to average: the subject swap mattered in {used} of {len(pairs)} pairs."
         return
-    claims = []
+    claims, backwards = [], int((~pairs["flagged"] & (pairs["clean"] < pairs["corrupt"])).sum())
     for role, words in (("subject_last", "the subject's last token"), ("prompt_last", "the prompt's last token")):
         own = where(cells, role=role)
         if strong := own[(own["normalized"] >= 0.5) & (own["normalized_low"] > 0)]["layer"].tolist():
             claims.append(f"at {words} in {_layers(strong)}")
     places = " and ".join(claims) or "at neither the subject's last token nor the prompt's"
     yield (
-        f"After a subject swap, restoring one residual state brings back at least half of the answer's lead "
+        f"After a subject swap, restoring one residual state undoes at least half of its effect "
         f"{places} (mean of the {used} pairs out of {len(pairs)} in which the swap mattered)."
+        + f" In {backwards} of those the swap helped the answer, so they trace no recall of it."
+        * bool(backwards)
     )
 
 

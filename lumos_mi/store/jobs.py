@@ -9,13 +9,14 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from lumos_mi.core.errors import StoreError
+from lumos_mi.core.errors import InputError, StoreError
 from lumos_mi.facts.matching import AnswerMatcher
 from lumos_mi.facts.templates import fill
 from lumos_mi.facts.trials import Trials
 from lumos_mi.models.model import Model, mean_embeddings
 from lumos_mi.models.passes import Read, points
 from lumos_mi.models.statements import continue_prompts, encode_trials, run_trials
+from lumos_mi.models.tokens import TooLongError
 from lumos_mi.store import layout
 from lumos_mi.store.layout import Array, activations_name
 
@@ -76,7 +77,11 @@ class FactJob:
             for row, (fact, template) in enumerate(zip(trials.rows["fact"], trials.rows["template"], strict=True))
         ]
         for start in range(0, len(texts), 4096):
-            self._model.encoder.encode(texts[start : start + 4096], facts=True)
+            try:
+                self._model.encoder.encode(texts[start : start + 4096], facts=True)
+            except TooLongError as error:
+                fact = trials.facts[trials.rows["fact"].iloc[start + error.source]]
+                raise InputError(f"{fact.place or fact.describe()}: {error}") from None
 
     def write_tables(self, file: h5py.File) -> None:
         layout.write_trials(file, self._trials)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Self
 
 import h5py
@@ -29,6 +30,13 @@ def open_store(path: PathLike) -> "Store":
 
 def parts_folder(path: Path) -> Path:
     return path.with_name(path.name + ".parts")
+
+
+class _NoModel(SimpleNamespace):
+    """Lets a cache count layers from the end, and says what is missing for the rest."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"This needs the model's {name}. Give to_activation_cache a TransformerLens model=.")
 
 
 class Store:
@@ -204,7 +212,7 @@ class Store:
             states = torch.from_numpy(np.stack(read, axis=1)).reshape(len(lengths), -1, read[0].shape[-1])
             name = f"blocks.{layer}.{'attn.' * (site == 'z')}hook_{site}"
             tensors[name] = states.unflatten(-1, (self.meta["model"]["heads"], -1)) if site == "z" else states
-        return ActivationCache(tensors, model)
+        return ActivationCache(tensors, model or _NoModel(cfg=_NoModel(n_layers=self.meta["model"]["layers"])))
 
     def array(self, name: str) -> np.ndarray:
         """A whole dataset, by its name in the layout."""

@@ -62,6 +62,84 @@ def test_a_workbooks_text_stays_text_and_an_unworked_formula_is_named():
         mi.load_facts("f.xlsx")
 
 
+def test_a_workbooks_counts_are_its_numbers_whatever_their_format():
+    counts = [0.001, 1.234, 5, 0.25]
+    book = workbook([["subject", "object", "count"], *([f"s{count}", datetime(1979, 1, 1), count] for count in counts)])
+    for row, style in enumerate(["0", "General", "0.000", "0%"], 2):
+        book["s0"][f"B{row}"].number_format, book["s0"][f"C{row}"].number_format = "yyyy", style
+    book.save("f.xlsx")
+    assert [(fact.object, fact.exposure) for fact in mi.load_facts("f.xlsx")] == [("1979", count) for count in counts]
+    rows = [{"subject": f"s{count}", "object": "o", "count": count} for count in counts]
+    Path("f.json").write_text(json.dumps(rows))
+    for source in ("f.json", rows):
+        assert [fact.exposure for fact in mi.load_facts(source)] == counts
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("1,234 40 1,234,567 1,234.5", [1234, 40, 1234567, 1234.5]),
+        ("1,234 40 2,5", [1.234, 40, 2.5]),
+        ("1,234 0,512", [1.234, 0.512]),
+        ("1.234 40 2,5", [1234, 40, 2.5]),
+        ("1,234 1.234,5", [1.234, 1234.5]),
+        ("1.234 40 2.5", [1.234, 40, 2.5]),
+        ("1.234 1.234.567", [1234, 1234567]),
+        ("2,5 1,234,567", "line 3.*commas between thousands"),
+    ],
+)
+def test_a_column_of_counts_is_read_in_one_way(typed, meant):
+    Path("f.csv").write_text("subject;object;count\n" + "".join(f"s{own};o;{own}\n" for own in typed.split()))
+    if isinstance(meant, str):
+        with pytest.raises(mi.LumosError, match=meant):
+            mi.load_facts("f.csv")
+    else:
+        assert [fact.exposure for fact in mi.load_facts("f.csv")] == meant
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("subject,object\nPlzeň,x\n".encode("cp1250"), "windows-1252, which gives 'Plzeò'"),
+        ("subject,object\nTromsø,x\n".encode() + "Bogotá,y\n".encode("cp1252"), "'TromsÃ¸', 'Bogotá'"),
+        (b'subject\tobject\n"Heroes\tBowie\nParis\tFrance\nSingle 12"\tUK\n', "lines 2 to 4: double quotes join"),
+        (b"subject,object,count,\nA,X,1,234\n", "no name.*'234' .f.csv, line 2"),
+        (b"subject,target,answer\nA,X,Y\n", "object is read from the column answer, not target"),
+        ("subject,object\nMalm\u00f6,x\nMalmo\u0308,x\n".encode(), "line 3 repeats"),
+        ("subject,object\na,Sweden\nb,Sweden\u200b\n".encode(), "kept apart"),
+    ],
+)
+def test_a_doubtful_reading_is_pointed_out(content, message):
+    Path("f.csv").write_bytes(content)
+    with pytest.warns(mi.LumosWarning, match=message):
+        mi.load_facts("f.csv")
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_index_column_and_a_value_of_two_lines_are_not_doubtful():
+    Path("f.csv").write_text(',subject,object,note\n0,a,b,"one,\ntwo"\n')
+    assert mi.load_facts("f.csv")[0].extra == {"note": "one,\ntwo"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"subject,object\na,\n,b\nc,d\n", "line 2: the object is empty; f.csv, line 3: the subject is empty"),
+        (b"subject,object,template\na,b,{subject} is in {0}\n", r"line 2: .* unknown slot, \{0\}"),
+    ],
+)
+def test_what_cannot_be_read_is_named(content, message):
+    Path("f.csv").write_bytes(content)
+    with pytest.raises(mi.LumosError, match=message):
+        mi.load_facts("f.csv")
+
+
+def test_a_relation_is_a_template_only_where_there_is_no_column_of_them():
+    row = {"subject": "a", "relation": "{0} is in", "object": "b"}
+    assert mi.load_facts([row])[0].templates == ("{subject} is in {object}",)
+    assert mi.load_facts([row | {"template": ""}])[0].templates == ()
+
+
 @pytest.mark.parametrize(
     "content",
     [

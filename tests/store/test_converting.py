@@ -28,4 +28,8 @@ def test_facts_become_arrays_and_a_cache_by_role():
     cached = store.to_activation_cache(option=1)["resid_post", 2].numpy()
     assert cached.shape == (12, 3, 32)
     assert (cached[:, store.positions.index("answer_last")] == wrong).all()
+    cache = store.to_activation_cache()
+    assert torch.equal(cache["resid_post", -1], cache["resid_post", 2])
+    with pytest.raises(AttributeError, match="model="):
+        cache.apply_ln_to_stack(cache["resid_post", 0])
     assert "<table" in store._repr_html_()

@@ -112,6 +112,22 @@ def test_awkward_fact_sets_run_and_say_what_they_lack(facts, keywords, rungs, no
     assert any(note in text for text in run.notes)
 
 
+def test_a_statement_beyond_the_context_is_named_by_its_line():
+    rows = toy_rows(30)
+    rows[7]["subject"] = "long " * 200
+    pd.DataFrame(rows).to_csv("f.csv", index=False)
+    with pytest.raises(mi.LumosError, match=r"f\.csv, line 9: .* context is 128"):
+        mi.study(tiny_model(), "f.csv", wordings=2)
+
+
+def test_findings_name_every_stratum_and_count_the_swaps_that_helped():
+    rows = [row | {"stratum": ["east", "north", "west"][row["count"] // 24]} for row in toy_rows()]
+    run = mi.study(tiny_model(), rows, pairs=12)
+    helped = run.to_frame("pairs").query("corrupt - clean >= 1")
+    assert "The ladder also has the strata north." in run.findings
+    assert any(f"In {len(helped)} of those the swap helped" in text for text in run.findings)
+
+
 def test_two_answers_and_no_counts():
     rows = [
         {key: row[key] for key in ("subject", "template")} | {"object": "ab"[row["count"] % 2]} for row in toy_rows(30)
