@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 _NO_COUNT = ("", "na", "n/a", "nan", "null", "none", "-", "#n/a")
-_GROUPED = re.compile(r"(?!0,)\d{1,3}(?:([,' \u00a0\u202f\u2019])\d{3})(?:\1\d{3})*(?:\.\d+)?")
+_GROUPED = re.compile(r"(?!0,)\d{1,3}(?:([,' \u00a0\u202f\u2019])\d{3})(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _DOT_GROUPED = re.compile(r"[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?")
 
 
@@ -20,12 +20,15 @@ class Number(str):
         return self
 
 
+def _without_groups(text: str) -> str:
+    return text.replace(grouped[1], "") if (grouped := _GROUPED.fullmatch(text)) else text
+
+
 class Notation:
     """How one column writes its counts. 1.234 and 1,234 are a thousand or a fraction: other cells settle which."""
 
     def __init__(self, texts: Sequence[str]) -> None:
-        ungrouped = [text for text in texts if not _GROUPED.fullmatch(text)]
-        self._commas_split = any("," in text for text in ungrouped)
+        self._commas_split = any("," in _without_groups(text) for text in texts)
         self._dots_split = any("." in text and not _DOT_GROUPED.fullmatch(text) for text in texts)
         self._dots_group = self._commas_split or any(text.count(".") > 1 for text in texts)
         self._any_whole = any(text.isdecimal() for text in texts)
@@ -41,11 +44,10 @@ class Notation:
                 raise ValueError(
                     f"could be {text.replace('.', '')} or a fraction. Write counts without a dot between thousands"
                 )
-        elif grouped := _GROUPED.fullmatch(text):
-            if grouped[1] != "," or not self._commas_split:
-                text = text.replace(grouped[1], "")
-            elif "." in text or text.count(",") > 1:
-                raise ValueError("has commas between thousands, and other counts have one before decimals")
+        elif not self._commas_split or text.count(",") == _without_groups(text).count(","):
+            text = _without_groups(text)
+        elif "." in text or text.count(",") > 1:
+            raise ValueError("has commas between thousands, and other counts have one before decimals")
         try:
             return float(text.replace(",", "."))
         except ValueError:
