@@ -13,6 +13,7 @@ import pandas as pd
 
 from lumos_mi.core.errors import InputError, require_at_least, require_choice, some, warn
 from lumos_mi.core.names import UNKNOWN
+from lumos_mi.core.notebook import as_typed
 from lumos_mi.core.text import fold
 from lumos_mi.facts.fact import ExposureSource, Fact
 from lumos_mi.facts.templates import parse_template
@@ -58,7 +59,8 @@ class FactSet:
         return f"FactSet({self.name!r}: {len(self)} {kind}, {relations} relation{'s' * (relations != 1)})"
 
     def _repr_html_(self) -> str:
-        return self.to_frame().drop(columns=["answers", "templates"]).to_html(max_rows=10, show_dimensions=True)
+        shown = self.to_frame().drop(columns=["answers", "templates"])
+        return as_typed(shown.to_html(max_rows=10, show_dimensions=True))
 
     def to_frame(self) -> pd.DataFrame:
         """One row per fact, with the file's other columns last."""

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure as _Figure
 
 from lumos_mi.core.files import atomic
 from lumos_mi.core.names import ALL, SEEN, UNKNOWN, UNSEEN, ordered_strata
+from lumos_mi.core.notebook import as_typed
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _STRATUM_COLOURS = {"rare": "#D55E00", "mid": "#009E73", "common": "#0072B2", "all": "#222222", "unknown": "#999999"}
@@ -88,4 +89,4 @@ def display(figure: Figure | None, table: pd.DataFrame | None = None, notes: Ite
     parts = [] if figure is None else [f'<img src="{figure.data_url()}" style="max-width:100%" alt="">']
     if table is not None:
         parts.append(table.to_html(index=False, float_format="{:.3f}".format, na_rep=""))
-    return "".join(parts + [f"<p>{html.escape(note)}</p>" for note in notes])
+    return as_typed("".join(parts + [f"<p>{html.escape(note)}</p>" for note in notes]))

@@ -18,6 +18,7 @@ from jaxtyping import Float
 
 from lumos_mi.core.errors import InputError, LumosError, StoreError, require_choice, some
 from lumos_mi.core.files import PathLike
+from lumos_mi.core.notebook import as_typed
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.trials import Trials
 from lumos_mi.store import layout
@@ -80,8 +81,9 @@ class Store:
         )
 
     def _repr_html_(self) -> str:
-        rows = "" if self._handle.closed else self.rows.to_html(max_rows=6, max_cols=14)
-        return f"<p>{html.escape(repr(self))}</p>{rows}"
+        rows = pd.DataFrame() if self._handle.closed else self.rows
+        shown = rows.filter(["prompt", "object", "relation", "stratum", "fold", "text", "position", "token"])
+        return as_typed(f"<p>{html.escape(repr(self))}</p>{shown.to_html(max_rows=6)}")
 
     def __len__(self) -> int:
         return int(self.meta["rows"])

@@ -1,10 +1,11 @@
 import pytest
 import torch
+from bs4 import BeautifulSoup
 from transformer_lens import ActivationCache
 
 import lumos_mi as mi
 from lumos_mi.models.backends.bridge import build_bridge
-from tests.support import TEXTS, tiny_hf, tiny_model, toy_facts
+from tests.support import TEXTS, tiny_hf, tiny_model, toy_facts, toy_rows
 
 
 def test_a_capture_becomes_transformer_lens_own_cache():
@@ -32,4 +33,10 @@ def test_facts_become_arrays_and_a_cache_by_role():
     assert torch.equal(cache["resid_post", -1], cache["resid_post", 2])
     with pytest.raises(AttributeError, match="model="):
         cache.apply_ln_to_stack(cache["resid_post", 0])
-    assert "<table" in store._repr_html_()
+
+
+def test_a_notebook_shows_users_text_as_typed():
+    model, subject = tiny_model(), "<b>$x^2$</b>"
+    facts = mi.load_facts([row | {"subject": subject + row["subject"]} for row in toy_rows(12)])
+    for result in (facts, mi.capture(model, facts), mi.capture(model, [subject]), model.lens(subject)):
+        assert subject in BeautifulSoup(result._repr_html_(), "html.parser").select_one(".mathjax_ignore table").text
