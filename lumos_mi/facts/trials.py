@@ -89,7 +89,7 @@ def chosen_templates(fact: Fact, wordings: int) -> list[str]:
 def require_templates(facts: FactSet) -> None:
     if bare := [fact.describe() for fact in facts if not fact.templates]:
         raise InputError(
-            f"No wording is given for {len(bare)} of {len(facts)} facts: {some(bare, 2)}. Fill a template column, "
+            f"There is no wording for {len(bare)} of {len(facts)} facts: {some(bare, 2)}. Fill a template column, "
             "give a table of them by relation (--templates), "
             'or give one for all, such as --template "The capital of {subject} is {object}".'
         )
