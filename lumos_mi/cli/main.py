@@ -4,7 +4,9 @@ import io
 import os
 import signal
 import sys
+import traceback
 import warnings
+from types import FrameType
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +17,7 @@ from lumos_mi.core.errors import LumosError, LumosWarning
 from lumos_mi.core.version import VERSION
 
 _INTERRUPTED = 130
+_STOPPED = "\nStopped. The same command resumes from what was finished."
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -52,6 +55,11 @@ def _root(
     """Find where a language model holds a fact, and why it does not say it."""
 
 
+def _is_importing_torch(frame: FrameType | None) -> bool:
+    loading = (own for own, _ in traceback.walk_stack(frame) if own.f_code.co_name == "<module>")
+    return any(own.f_globals.get("__name__", "").partition(".")[0] == "torch" for own in loading)
+
+
 def main() -> None:
     usual = warnings.formatwarning
 
@@ -63,7 +71,11 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     interrupts = []
 
-    def interrupt(number: int, frame: object) -> None:
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        # An exception inside the start-up of torch's C++ modules aborts the process.
+        if _is_importing_torch(frame):
+            os.write(2, f"{_STOPPED}\n".encode())
+            os._exit(_INTERRUPTED)
         interrupts.append(number)
         # A second Ctrl-C does not wait for the first to be tidied up.
         signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED))
@@ -75,7 +87,7 @@ def main() -> None:
     except BaseException as error:
         # Libraries turn an interrupt into errors of their own, most of all while they are being imported.
         if interrupts:
-            print("\nStopped. The same command resumes from what was finished.", file=sys.stderr)
+            print(_STOPPED, file=sys.stderr)
             sys.exit(_INTERRUPTED)
         if isinstance(error, LumosError):
             sys.exit(f"Error: {error}")

@@ -57,6 +57,16 @@ def test_ctrl_c_while_importing_and_while_capturing_leaves_no_traceback_and_resu
         assert abs(resumed.read("resid_post", 2) - whole.read("resid_post", 2)).max() < 1e-5
 
 
+def test_ctrl_c_raises_nothing_inside_the_start_up_of_torch():
+    """Its C++ modules abort on an exception, as this stand-in does."""
+    Path("torch.py").write_text(
+        "import os, signal\ntry:\n    signal.raise_signal(signal.SIGINT)\nfinally:\n    os.abort()"
+    )
+    ended = subprocess.run([sys.executable, "-m", "lumos_mi", "capture"], capture_output=True, text=True)
+    assert ended.returncode == 130
+    assert ended.stderr.strip() == "Stopped. The same command resumes from what was finished."
+
+
 def test_ctrl_c_while_workers_start_and_while_they_scan_leaves_no_traceback_and_resumes():
     rows = toy_rows(12)
     pd.DataFrame(rows).to_csv("toy.csv", index=False)
