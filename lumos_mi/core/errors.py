@@ -31,9 +31,9 @@ def warn(message: str) -> None:
     warnings.warn(message, LumosWarning, stacklevel=3)
 
 
-def some(items: Collection[object], most: int = 8) -> str:
+def some(items: Collection[object], most: int = 8, between: str = ", ") -> str:
     """The first few items, for a message."""
-    shown = ", ".join(str(item) for item in islice(items, most))
+    shown = between.join(str(item) for item in islice(items, most))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 

@@ -169,7 +169,7 @@ def _require_filled(facts: Sequence[Fact]) -> None:
         if not isinstance(value := getattr(fact, key), str) or not value.strip()
     ]
     if faults:
-        raise InputError("; ".join(faults[:10]) + f"; and {len(faults) - 10} more" * (len(faults) > 10) + ".")
+        raise InputError(some(faults, 10, "; ") + ".")
 
 
 def _complete(fact: Fact, number: int) -> Fact:
