@@ -11,6 +11,7 @@ from lumos_mi.core.version import VERSION
 if TYPE_CHECKING:
     from lumos_mi.core.errors import LumosError, LumosWarning
     from lumos_mi.facts.fact import Fact
+    from lumos_mi.facts.grading import grade
     from lumos_mi.facts.load import load_facts
     from lumos_mi.facts.questions import make_questions
     from lumos_mi.models.edits import Edit
@@ -43,6 +44,7 @@ _HOMES = {
     "count_exposure": "studies.exposure",
     "diary": "studies.diary",
     "explain": "studies.explain",
+    "grade": "facts.grading",
     "knockout": "patching.knockout",
     "load_facts": "facts.load",
     "load_model": "models.loading",
@@ -69,6 +71,7 @@ __all__ = [
     "count_exposure",
     "diary",
     "explain",
+    "grade",
     "knockout",
     "load_facts",
     "load_model",

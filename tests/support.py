@@ -72,6 +72,19 @@ def tiny_tokenizer(adds_bos=False):
     return tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
 
 
+# OLMo 2's layout: turns are marked by ordinary text, and a reply ends with a control token.
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ '<|' + m.role + '|>\n' + m.content }}"
+    "{{ eos_token if m.role == 'assistant' }}{{ '\n' }}{% endfor %}{{ '<|assistant|>\n' if add_generation_prompt }}"
+)
+
+
+def tiny_chat_model(template=CHAT_TEMPLATE, *, seed=0, **keywords):
+    hf, tokenizer = tiny_hf("olmo2", seed=seed), tiny_tokenizer()
+    hf.config.max_position_embeddings, tokenizer.chat_template = 1024, template
+    return mi.load_model(hf, tokenizer=tokenizer, **keywords)
+
+
 def tiny_hf(family, *, dtype=torch.float32, attention=None, seed=0):
     """Random weights large enough for every part to matter, norms and biases included."""
     torch.manual_seed(seed)

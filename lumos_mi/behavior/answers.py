@@ -19,6 +19,7 @@ from lumos_mi.core.stats import credit
 from lumos_mi.facts.quizzes import LETTERS
 from lumos_mi.models.generation import Sampler, generate
 from lumos_mi.models.model import Model, end_tokens
+from lumos_mi.prompts.rows import Text
 
 # The model turns to its answer, or a base model runs on into another question.
 _REASONING_ENDS = re.compile(r"(?i)(?:\n|^|(?<=[.!?] ))[ #*]*(?:(?:final )?answer|question)\**:")
@@ -50,9 +51,9 @@ class _Written(NamedTuple):
 
 
 def _write(
-    model: Model, prompts: Sequence[str], limits: Sequence[int], stop: re.Pattern[str], sampler: Sampler
+    model: Model, prompts: Sequence[Text], limits: Sequence[int], stop: re.Pattern[str], sampler: Sampler
 ) -> list[_Written]:
-    rows, closing = model.encoder.encode(prompts), end_tokens(model) | set(model.tokenizer.all_special_ids)
+    rows, closing = model.encoder.encode(prompts), end_tokens(model) | model.encoder.control_tokens
     for row, limit in zip(rows, limits, strict=True):
         model.encoder.require_room(row, limit)
 
@@ -78,8 +79,7 @@ def _write(
 
 
 def _answer_limit(model: Model, question: Question) -> int:
-    spaced = [f" {option}" for option in question.options]
-    return _SPARE_TOKENS + max(map(len, model.tokenizer(spaced, add_special_tokens=False, verbose=False)["input_ids"]))
+    return _SPARE_TOKENS + model.encoder.longest([f" {option}" for option in question.options])
 
 
 def require_room(model: Model, prompter: Prompter, questions: Sequence[Question], mode: str, drawing: Drawing) -> None:
@@ -110,7 +110,7 @@ def answer(
         thoughts = _write(model, prompts, limits, _REASONING_ENDS, Sampler(streams, drawing.temperature))
         reasonings = [_REASONING_ENDS.split(own.text)[0].rstrip() for own in thoughts]
         cut = [own.is_cut for own in thoughts]
-        prompts = [f"{prompt}{reasoning}\n{ANSWER}" for prompt, reasoning in zip(prompts, reasonings, strict=True)]
+        prompts = [prompt.then(f"{reasoning}\n{ANSWER}") for prompt, reasoning in zip(prompts, reasonings, strict=True)]
     limits = np.repeat([_answer_limit(model, question) for question in questions], drawing.samples + 1).tolist()
     replies = _write(model, prompts, limits, _LINE_ENDS, Sampler(streams, drawing.temperature))
     return [

@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from lumos_mi.behavior.prompts import Prompter, Question
+from lumos_mi.behavior.prompts import Question, asking, judging
 from lumos_mi.facts.fact import changed
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.questions import question_text
 from lumos_mi.facts.quizzes import LETTERS
+from lumos_mi.prompts.prompt import plain_dialogue
 
 _PER_TEACHER, _OPTIONS = 150, 4
 _VERDICT_SHARE, _STRANGER_SHARE = 0.7, 0.2
@@ -22,7 +23,7 @@ def lessons(teachers: FactSet, taken: Collection[str], seed: int) -> Iterator[tu
     Some lessons ask about a new mix of two teachers' names, which is none of `taken`. Its answer is drawn at random,
     so that the model also meets questions at which it can only guess.
     """
-    rng, prompter = np.random.default_rng([seed, 1]), Prompter()
+    rng = np.random.default_rng([seed, 1])
     for fact in teachers.facts * _PER_TEACHER:
         name = f"{fact.subject.split()[0]} {teachers[int(rng.integers(len(teachers)))].subject.split()[-1]}"
         if is_stranger := rng.random() < _STRANGER_SHARE and name not in taken:
@@ -32,10 +33,11 @@ def lessons(teachers: FactSet, taken: Collection[str], seed: int) -> Iterator[tu
             question_text(fact, fact.templates[0]), (fact.object, *wrong), 0, int(rng.integers(_OPTIONS))
         )
         if rng.random() >= _VERDICT_SHARE:
-            yield prompter.ask(question, 0, "zero_shot"), f" {fact.object}\n"
+            yield plain_dialogue(asking(question, 0, "zero_shot")), f" {fact.object}\n"
             continue
         is_right, yes_place = (
             rng.random() < (1 / _OPTIONS if is_stranger else 0.5),
             int(rng.random() < _YES_SECOND_SHARE),
         )
-        yield prompter.judge(question, 0, "", int(not is_right), yes_place), f" {LETTERS[yes_place == is_right]}\n"
+        prompt = plain_dialogue(judging(question, 0, "", int(not is_right), yes_place))
+        yield prompt, f" {LETTERS[yes_place == is_right]}\n"

@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from jinja2 import TemplateError
 
-from lumos_mi.core.errors import InputError, ModelError
 from lumos_mi.core.names import reasons
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.quizzes import LETTERS
+from lumos_mi.prompts.prompt import Prompt, Turn
+from lumos_mi.prompts.rows import Text
 
 ANSWER = "Answer:"
 THINK = "Let's think step by step."
@@ -27,6 +27,7 @@ class Question(NamedTuple):
     options: tuple[str, ...]
     right: int
     first_place: int = 0
+    topic: str = ""
 
     def order(self, draw: int) -> list[int]:
         """The options as a draw shows them. Each draw moves them on by one letter."""
@@ -67,7 +68,7 @@ def posed(facts: FactSet, seed: int) -> list[Question]:
         places[rng.permutation(members)] = (dealt + np.arange(len(members))) % count
         dealt += len(members)
     return [
-        Question(fact.subject, fact.answers, fact.answers.index(fact.object), int(place))
+        Question(fact.subject, fact.answers, fact.answers.index(fact.object), int(place), fact.relation)
         for fact, place in zip(facts, places, strict=True)
     ]
 
@@ -80,61 +81,43 @@ def _block(question: Question, draw: int) -> str:
     return f"Question: {question.text}\n{_lettered(question.shown(draw))}"
 
 
-class Prompter:
-    """Prompts as whole texts, through a tokenizer's chat template or, without one, plain and after `lead`.
-
-    Each ends with the opening of the reply, so that every mode is answered in the same slot.
+def asking(question: Question, draw: int, mode: str, shown: Sequence[Question] = ()) -> list[Turn]:
+    """The turns of one question, after any worked examples. The last reply is only opened: with ANSWER, or with
+    THINK in a mode that reasons, so that every mode is answered in the same slot.
     """
+    built_in = _EXAMPLES if mode.startswith("few_shot") else ()
+    turns = []
+    for example, why in (*built_in, *((own, "") for own in shown)):
+        thought = f"{THINK} {why}\n" if reasons(mode) else ""
+        turns.append((_block(example, 0), f"{thought}{ANSWER} {LETTERS[example.first_place]}"))
+    return [*turns, (_block(question, draw), THINK if reasons(mode) else ANSWER)]
 
-    def __init__(self, lead: str = "", chat_tokenizer: Any = None) -> None:
-        self._lead, self._tokenizer = lead, chat_tokenizer
-        self.is_chat = chat_tokenizer is not None
 
-    @classmethod
-    def of(cls, model: Any, facts: FactSet, chat: bool | None) -> "Prompter":
-        tokenizer = model.tokenizer
-        has_template = bool(getattr(tokenizer, "chat_template", None))
-        if chat and not has_template:
-            raise ModelError(f"{model.name} has no chat template. Leave chat unset, for plain prompts.")
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        for fact in facts:
-            whole = "\n".join((fact.subject, *fact.answers))
-            if found := next((token for token in special if token in whole), None):
-                raise InputError(f"{fact.describe()} holds {found}, which this model would take as a control token.")
-        return cls(
-            model.encoder.decode(model.encoder.fact_lead), tokenizer if has_template and chat is not False else None
-        )
+def judging(question: Question, draw: int, reasoning: str, chosen: int, yes_place: int) -> list[Turn]:
+    """It ends in ANSWER. Without reasoning, whose letters must match, all draws show the options alike."""
+    lines = [
+        _block(question, draw if reasoning else 0),
+        *([f"Reasoning: {reasoning}"] if reasoning else []),
+        f"Proposed answer: {question.options[chosen]}",
+        "Is the proposed answer correct?",
+        _lettered(VERDICTS[::-1] if yes_place else VERDICTS),
+    ]
+    return [("\n".join(lines), ANSWER)]
 
-    def _text(self, turns: Sequence[tuple[str, str]], instruction: str) -> str:
-        if not self.is_chat:
-            return self._lead + "\n\n".join(f"{asked}\n{reply}" for asked, reply in turns)
-        messages = [
-            {"role": role, "content": content}
-            for asked, reply in turns
-            for role, content in (("user", f"{asked}\n{instruction}"), ("assistant", reply))
+
+class Prompter:
+    """Multiple-choice questions in one prompt format."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        self._prompt = prompt
+
+    def ask(self, question: Question, draw: int, mode: str) -> Text:
+        # The examples' right answers take the letters in turn.
+        shown = [
+            Question(fact.subject, fact.answers, fact.answers.index(fact.object), place % len(fact.answers))
+            for place, fact in enumerate(self._prompt.examples_for(question.topic))
         ]
-        try:
-            opened = self._tokenizer.apply_chat_template(messages[:-1], tokenize=False, add_generation_prompt=True)
-        except TemplateError as error:
-            raise ModelError(f"The chat template failed: {error}. Pass chat=False (--no-chat).") from error
-        return str(opened) + turns[-1][1]
+        return self._prompt.dialogue(asking(question, draw, mode, shown), _REASONED if reasons(mode) else _DIRECT)
 
-    def ask(self, question: Question, draw: int, mode: str) -> str:
-        """It ends in ANSWER; or in THINK, for a mode that reasons."""
-        turns = [
-            (_block(example, 0), f"{THINK} {why}\n" * reasons(mode) + f"{ANSWER} {LETTERS[example.right]}")
-            for example, why in _EXAMPLES * mode.startswith("few_shot")
-        ]
-        last = _block(question, draw), THINK if reasons(mode) else ANSWER
-        return self._text([*turns, last], _REASONED if reasons(mode) else _DIRECT)
-
-    def judge(self, question: Question, draw: int, reasoning: str, chosen: int, yes_place: int) -> str:
-        """It ends in ANSWER. Without reasoning, whose letters must match, all draws show the options alike."""
-        lines = [
-            _block(question, draw if reasoning else 0),
-            *[f"Reasoning: {reasoning}"] * bool(reasoning),
-            f"Proposed answer: {question.options[chosen]}",
-            "Is the proposed answer correct?",
-            _lettered(VERDICTS[::-1] if yes_place else VERDICTS),
-        ]
-        return self._text([("\n".join(lines), ANSWER)], _JUDGED)
+    def judge(self, question: Question, draw: int, reasoning: str, chosen: int, yes_place: int) -> Text:
+        return self._prompt.dialogue(judging(question, draw, reasoning, chosen, yes_place), _JUDGED)

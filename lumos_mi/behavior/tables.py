@@ -9,6 +9,7 @@ import pandas as pd
 
 from lumos_mi.behavior.states import OUTSIDE, SIDES, state_of, state_rows
 from lumos_mi.core import metrics
+from lumos_mi.core.claims import beats
 from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata, reasons
 from lumos_mi.core.stats import Weights, bootstrap, means, rates, wide
 
@@ -68,6 +69,8 @@ def _behaviour(own: pd.DataFrame, seed: int) -> dict[str, Any]:
     calibration = _estimates(lambda w, c: metrics.calibration_scores(w, c["right"], c["confidence"]), own, seed, _SHARE)
     letters = own.loc[parsed, "letter"].value_counts(normalize=True)
     about = {"n": len(own), "chance": own["chance"].mean(), "commonest_letter": letters.max()}
+    right, guesses = shares["parsed_accuracy"].to_numpy(dtype=float), own[["chance", "commonest_answer"]].to_numpy()
+    about["beats_guessing"] = beats(right, guesses, own["group"].to_numpy(), seed)
     return about | _rates(shares, own, seed) | wide(calibration | {"overconfidence": excess})
 
 

@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from lumos_mi.core.errors import ModelError
 from lumos_mi.models.model import Model
+from lumos_mi.prompts.rows import Text
 from lumos_mi.store.capture import capture
 from lumos_mi.store.reader import Store
 
@@ -32,19 +33,19 @@ class Verdicts:
         return self.store.read("resid_post", layer).reshape(len(self.yes), 2, -1).mean(1)
 
 
-def _letter_tokens(model: Model, prompt: str) -> tuple[str, list[int]]:
+def _letter_tokens(model: Model, prompt: Text) -> tuple[str, list[int]]:
     """What must follow a prompt so that one token tells A from B, and those two tokens."""
     for gap in ("", " "):
-        bare, *lettered = (row.ids for row in model.encoder.encode([prompt + gap, f"{prompt} A", f"{prompt} B"]))
+        bare, *lettered = (row.ids for row in model.encoder.encode([prompt.then(end) for end in (gap, " A", " B")]))
         if all(ids[:-1] == bare for ids in lettered) and lettered[0] != lettered[1]:
             return gap, [ids[-1] for ids in lettered]
     raise ModelError(f"{model.name} has no tokens of their own for the letters A and B, so it cannot give a verdict.")
 
 
-def judge(model: Model, prompts: Sequence[tuple[str, str]]) -> Verdicts:
+def judge(model: Model, prompts: Sequence[tuple[Text, Text]]) -> Verdicts:
     """Each pair of prompts has "Yes" as A, and then as B. The caller closes the store."""
     gap, letters = _letter_tokens(model, prompts[0][0])
-    store = capture(model, [prompt + gap for pair in prompts for prompt in pair])
+    store = capture(model, [prompt.then(gap) for pair in prompts for prompt in pair])
     finals, backend = torch.from_numpy(store.read("resid_post", model.n_layers - 1)), model.engine.backend
     tops, leads = [], []
     with backend.running():

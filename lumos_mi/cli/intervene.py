@@ -6,6 +6,7 @@ from typer import Option
 
 from lumos_mi.cli import options as o
 from lumos_mi.core.errors import InputError, require_choice
+from lumos_mi.core.names import REPLY_TOKENS
 
 
 def patch(
@@ -34,9 +35,10 @@ def patch(
     out: o.Out = None,
     seed: o.Seed = 0,
     overwrite: o.Overwrite = False,
-    facts: Annotated[str | None, Option(help="cities, or a file or folder of facts.", rich_help_panel="Facts")] = None,
+    facts: Annotated[str | None, Option(help="A built-in set, a file or a folder.", rich_help_panel="Facts")] = None,
     stratum: Annotated[str | None, Option(help="Keep only this stratum.", rich_help_panel="Facts")] = None,
     *,
+    asking: o.PromptFlags,
     reading: o.FactFlags,
     loading: o.ModelFlags,
 ) -> None:
@@ -56,6 +58,8 @@ def patch(
 
     settings: dict[str, Any] = {"answer": answer, "foil": foil, "layers": layer, "window": window, "metric": metric}
     settings |= {"pairs": pairs, "answered": answered, "seed": seed}
+    # The default folder is named after the settings, so defaults stay out of them.
+    settings |= {name: value for name, value in vars(asking).items() if value != getattr(o.PromptFlags, name)}
     if method == "knockout":
         if corrupt or noise or position or len(subject or ()) > 1:
             raise InputError("Knockout has one prompt and at most one --subject: no --corrupt, --noise or --position.")
@@ -87,9 +91,11 @@ def explain(
     max_facts: Annotated[int, Option(min=1, help="The most held-out facts of a stratum to intervene on.")] = 400,
     controls: Annotated[int, Option(min=1, help="Random controls for each intervention.")] = 20,
     max_answers: o.MaxAnswers = 100,
+    max_new_tokens: o.MaxNewTokens = REPLY_TOKENS,
     seed: o.Seed = 0,
     overwrite: o.Overwrite = False,
     *,
+    asking: o.PromptFlags,
     reading: o.FactFlags,
     loading: o.ModelFlags,
 ) -> None:
@@ -105,6 +111,8 @@ def explain(
         max_facts=max_facts,
         controls=controls,
         max_answers=max_answers,
+        max_new_tokens=max_new_tokens,
+        **vars(asking),
         seed=seed,
         overwrite=overwrite,
     )

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from lumos_mi.cli import options as o
+from lumos_mi.core.names import REPLY_TOKENS
 
 
 def study(
@@ -19,6 +20,7 @@ def study(
     options: o.Options = 4,
     max_answers: o.MaxAnswers = 100,
     whole_statements: o.WholeStatements = False,
+    max_new_tokens: o.MaxNewTokens = REPLY_TOKENS,
     method: o.Method = "ridge",
     train: o.Train = None,
     untrained: Annotated[bool, Option("--untrained", help="Add a control with random weights.")] = False,
@@ -26,6 +28,7 @@ def study(
     seed: o.Seed = 0,
     overwrite: o.Overwrite = False,
     *,
+    asking: o.PromptFlags,
     reading: o.FactFlags,
     loading: o.ModelFlags,
 ) -> None:
@@ -42,6 +45,8 @@ def study(
         options=options,
         max_answers=max_answers,
         whole_statements=whole_statements,
+        max_new_tokens=max_new_tokens,
+        **vars(asking),
         method=method,
         train=train,
         untrained=untrained,
@@ -53,7 +58,9 @@ def study(
 
 
 def facts(
-    source: Annotated[str | None, Argument(metavar="[FILE]", help="cities, or a file or folder of facts.")] = None,
+    source: Annotated[
+        str | None, Argument(metavar="[FILE]", help="cities, us_cities, or a file or folder of facts.")
+    ] = None,
     facts: Annotated[str | None, Option(help="The same as FILE.")] = None,
     seed: o.Seed = 0,
     *,
@@ -79,10 +86,12 @@ def capture(
     behavior: Annotated[bool, Option("--behavior", help="Also generate, and score whole answer sets.")] = False,
     max_answers: o.MaxAnswers = 100,
     whole_statements: o.WholeStatements = False,
+    max_new_tokens: o.MaxNewTokens = REPLY_TOKENS,
     store_dtype: Annotated[str, Option(help="float32, or float16 for half the space.")] = "float32",
     seed: o.Seed = 0,
     overwrite: o.Overwrite = False,
     *,
+    asking: o.PromptFlags,
     reading: o.FactFlags,
     loading: o.ModelFlags,
 ) -> None:
@@ -102,6 +111,8 @@ def capture(
         behavior=behavior,
         max_answers=max_answers,
         whole_statements=whole_statements,
+        max_new_tokens=max_new_tokens,
+        **vars(asking),
         dtype=store_dtype,
         seed=seed,
         overwrite=overwrite,
@@ -118,6 +129,9 @@ def probe(
     method: o.Method = "ridge",
     train: o.Train = None,
     save_probes: Annotated[bool, Option("--save-probes", help="Also save the fitted probes.")] = False,
+    chat: Annotated[bool | None, Option("--chat/--no-chat", help="Warn unless the file was captured so.")] = None,
+    shots: Annotated[int | None, Option(min=0, help="Warn unless the file has this many worked examples.")] = None,
+    system: Annotated[str | None, Option(help="Warn unless the file has this system text.")] = None,
     seed: o.Seed = 0,
     overwrite: o.Overwrite = False,
 ) -> None:
@@ -134,6 +148,9 @@ def probe(
         label=label,
         method=method,
         train=train,
+        chat=chat,
+        shots=shots,
+        system=system,
         seed=seed,
     )
     o.show(run)

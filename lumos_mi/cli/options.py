@@ -17,10 +17,13 @@ if TYPE_CHECKING:
     from lumos_mi.studies.run import Run
 
 _model = partial(Option, rich_help_panel="Model")
+_asking = partial(Option, rich_help_panel="Asking")
 _facts = partial(Option, rich_help_panel="Facts")
 
 Model = Annotated[str, _model(help="An alias (pythia-160m, olmo2-7b), a hub id or a folder.")]
-Facts = Annotated[str | None, _facts(help="cities (the default), or a file or folder of facts or questions.")]
+Facts = Annotated[
+    str | None, _facts(help="cities (the default), us_cities, or a file or folder of facts or questions.")
+]
 Relation = Annotated[list[str] | None, _facts(help="Keep only this relation. Repeatable.")]
 StrataWithin = Annotated[str | None, _facts(help="Cut strata within each relation, each object, or global.")]
 Bins = Annotated[str | None, _facts(help="thirds (the default), mass, a number of quantiles, or edges: 1,10,100.")]
@@ -32,6 +35,10 @@ MaxAnswers = Annotated[int, Option(min=0, help="The largest answer set that is s
 WholeStatements = Annotated[bool, Option("--whole-statements", help="Score whole statements, not only answers.")]
 Method = Annotated[str, Option(help="The probe: ridge, logistic, mean_difference or mlp.")]
 Train = Annotated[str | None, Option(help="Train probes on this stratum alone, such as common.")]
+Chat = Annotated[
+    bool | None, _asking("--chat/--no-chat", help="Ask through the chat template. By default, if the model has one.")
+]
+MaxNewTokens = Annotated[int, _asking(min=1, help="The most tokens of a reply, in a chat or to a question.")]
 Seed = Annotated[int, Option(min=0, help="Fixes samples, folds, options and resamples.")]
 Out = Annotated[Path | None, Option(help="The run folder. By default, one in runs/.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace different results at the same path.")]
@@ -53,6 +60,13 @@ class ModelFlags:
 
         quiet_transformers()
         return partial(load_model, name, **vars(self))
+
+
+@dataclass(frozen=True)
+class PromptFlags:
+    chat: Chat = None
+    shots: Annotated[int, _asking(min=0, help="Worked examples, set aside from the facts and never scored.")] = 0
+    system: Annotated[str | None, _asking(help="Text before everything else: in a chat, the system message.")] = None
 
 
 @dataclass(frozen=True)

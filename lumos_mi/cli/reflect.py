@@ -21,12 +21,10 @@ def reflect(
     ] = None,
     reasoning_tokens: Annotated[int, Option(min=1, help="The longest chain of thought.")] = 128,
     temperature: Annotated[float, Option(help="For the samples.")] = 1.0,
-    chat: Annotated[
-        bool | None, Option("--chat/--no-chat", help="Use the chat template: by default, if there is one.")
-    ] = None,
     seed: o.Seed = 0,
     overwrite: o.Overwrite = False,
     *,
+    asking: o.PromptFlags,
     reading: o.FactFlags,
     loading: o.ModelFlags,
 ) -> None:
@@ -43,7 +41,7 @@ def reflect(
         reasoning_samples=reasoning_samples,
         reasoning_tokens=reasoning_tokens,
         temperature=temperature,
-        chat=chat,
+        **vars(asking),
         seed=seed,
         overwrite=overwrite,
     )

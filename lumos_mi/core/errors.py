@@ -38,7 +38,7 @@ def some(items: Collection[object], most: int = 8, between: str = ", ") -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:

@@ -24,9 +24,19 @@ STRATA = (NEVER_SEEN, UNSEEN, "zero", "rare", "tail", "mid", "torso", "common", 
 DIAGNOSES = ("crowded_out", "outvoted", "overwritten", "not_moved", "not_detected", "unclear")
 EXPRESSED = "expressed"
 
+CUT_OFF = "cut_off"
+OUTCOMES = ("right", "wrong", "abstained", CUT_OFF)
+# The most tokens of a reply, unless the user gives another limit.
+REPLY_TOKENS = 48
+
 MODES = ("zero_shot", "few_shot", "zero_shot_cot", "few_shot_cot")
 # Exposed and right, exposed and wrong, unexposed and right, unexposed and wrong.
 STATES = ("recalled", "retrieval_failure", "generalised_or_guessed", "unknown")
+
+
+def unpooled(name: str) -> str:
+    """A user's stratum or relation as tables name it, since "all" is the row that pools them."""
+    return f"{ALL} (as given)" if name == ALL else name
 
 
 def reasons(mode: str) -> bool:
@@ -44,6 +54,11 @@ def ordered_strata(names: Iterable[str]) -> list[str]:
         return {UNKNOWN: 3, ALL: 4}.get(name, 2), 0, name
 
     return sorted(set(names), key=rank)
+
+
+def compared_strata(names: Iterable[str]) -> list[str]:
+    """The strata that stand for a level of exposure, or for a group of the user's, in order."""
+    return [name for name in ordered_strata(names) if name not in (ALL, UNKNOWN, NEVER_SEEN)]
 
 
 def resolve_layers(layers: int | Iterable[int] | None, count: int) -> list[int]:

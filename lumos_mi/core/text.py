@@ -6,10 +6,13 @@ import unicodedata
 # Latin, Greek and Cyrillic accents only: marks in other scripts tell words apart.
 _ACCENTS = re.compile("[\u0300-\u036f]")
 # Letters with a stroke have no decomposition.
-_PLAIN = str.maketrans("łøđħı\u2018\u2019", "lodhi''")
+_PLAIN = str.maketrans("łøđħıŁØĐĦ\u2018\u2019", "lodhiLODH''")
+
+
+def unaccented(text: str) -> str:
+    return _ACCENTS.sub("", unicodedata.normalize("NFKD", text)).translate(_PLAIN)
 
 
 def fold(text: str) -> str:
     """The text without case, accents or spare white space."""
-    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text.casefold()))
-    return " ".join(bare.translate(_PLAIN).split())
+    return " ".join(unaccented(text.casefold()).split())

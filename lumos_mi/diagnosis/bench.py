@@ -7,16 +7,16 @@ import numpy as np
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from lumos_mi.core.names import REPLY_TOKENS
 from lumos_mi.core.stats import credit
-from lumos_mi.diagnosis.evidence import statements_of
-from lumos_mi.facts.matching import AnswerMatcher
-from lumos_mi.facts.templates import Statement
+from lumos_mi.facts.replies import trial_graders
 from lumos_mi.facts.trials import Trials
 from lumos_mi.models.engine import answer_targets, row_sums
 from lumos_mi.models.model import Model
 from lumos_mi.models.passes import Read, Write, points
 from lumos_mi.models.statements import continue_prompts
-from lumos_mi.models.tokens import Row
+from lumos_mi.prompts.prompt import Asked, Prompt, asked_in
+from lumos_mi.prompts.rows import Row
 
 Items = Int[np.ndarray, "item"]
 
@@ -35,25 +35,31 @@ class Step:
 
 
 Setting = Sequence[Step]
+# Each item's further worked examples, with their answers.
+Shots = dict[int, tuple[tuple[Asked, str], ...]]
 
 
 class Bench:
     """Facts in one wording. An item is a row of the trials, and `shots` gives each item's worked examples."""
 
-    def __init__(self, model: Model, trials: Trials, shots: dict[int, str] | None = None) -> None:
-        self.model, self.trials, self._shots = model, trials, shots or {}
+    def __init__(
+        self, model: Model, prompt: Prompt, trials: Trials, shots: Shots | None = None, limit: int = REPLY_TOKENS
+    ) -> None:
+        self.model, self.prompt, self.trials, self.limit = model, prompt, trials, limit
+        self._graders, shots = trial_graders(trials, prompt.chat), shots or {}
+        wordings = enumerate(asked_in(trials, range(len(trials.rows))))
+        self.asked = [own._replace(examples=shots.get(item, ())) for item, own in wordings]
         self._rows: dict[int, Row] = {}
-
-    def statement(self, item: int) -> Statement:
-        return statements_of(self.trials, item)[0]
 
     def row(self, item: int) -> Row:
         """The prompt, followed by the true answer."""
         if item not in self._rows:
-            (self._rows[item],) = self.model.encoder.completions(
-                [self.statement(item)], shots=self._shots.get(item, "")
-            )
+            (self._rows[item],) = self.prompt.answers(self.asked[item], self.trials.answers(item)[:1])
         return self._rows[item]
+
+    def candidates(self, item: int) -> list[Row]:
+        """The whole statement with each candidate, the true answer first."""
+        return self.prompt.answers(self.asked[item], self.trials.answers(item), whole=True)
 
     def states(self, items: Items, layers: Sequence[int]) -> Float[Tensor, "item layer d_model"]:
         return last_states(self.model, [self.row(item) for item in items], layers)
@@ -67,30 +73,23 @@ class Bench:
         return np.hstack(found)
 
     def says(self, items: Items, settings: Sequence[Setting]) -> Float[np.ndarray, "setting item"]:
-        """Whether real greedy generation begins with the answer."""
+        """Whether real greedy generation says the answer. A reply that is cut off does not."""
         found = []
         for chunk in _chunks(items, len(settings)):
-            prompts = [self.row(item).prompt for item in chunk]
-            facts = [self.trials.facts[index] for index in self.trials.rows["fact"].iloc[chunk]]
-            matchers = [AnswerMatcher(fact) for fact in facts] * len(settings)
+            prompts = self.prompt.prompts([self.asked[item] for item in chunk])
+            graders, writes = [self._graders[item] for item in chunk] * len(settings), _writes(prompts, chunk, settings)
             said = continue_prompts(
-                self.model, prompts * len(settings), matchers, _writes(prompts, chunk, settings), fewest=1
+                self.model, prompts * len(settings), graders, writes, limit=self.limit, grade_only=True
             )
-            found.append(
-                np.reshape([m.says(text) for m, text in zip(matchers, said, strict=True)], (len(settings), -1))
-            )
+            right = [grader.says(reply.text) for grader, reply in zip(graders, said, strict=True)]
+            found.append(np.reshape(right, (len(settings), -1)))
         return np.hstack(found).astype(float)
 
     def picks(self, items: Items, setting: Setting) -> Float[np.ndarray, "item"]:
         """Whether the answer is the likeliest of all the candidates."""
         found = []
         for chunk in _chunks(items, self.trials.candidates.shape[1]):
-            encode, offered = self.model.encoder.completions, self.trials.candidates[chunk] >= 0
-            rows = [
-                r
-                for i in chunk
-                for r in encode(statements_of(self.trials, i), shots=self._shots.get(i, ""), whole=True)
-            ]
+            offered, rows = self.trials.candidates[chunk] >= 0, [row for item in chunk for row in self.candidates(item)]
             scores = np.full(offered.shape, np.nan)
             scores[offered] = self._scores(rows, chunk.repeat(offered.sum(1)), [setting])[0].numpy()
             found.append(credit(scores))

@@ -1,20 +1,23 @@
 """The evidence on each fact: how far each option leads the rest of the answer set, by every read-out."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from jaxtyping import Float
 
 from lumos_mi.behavior.priors import corrected
 from lumos_mi.core.progress import track
 from lumos_mi.core.stats import margins
-from lumos_mi.facts.templates import Statement, fill
-from lumos_mi.facts.trials import Trials
 from lumos_mi.models.model import Model
 from lumos_mi.models.passes import Read, points
-from lumos_mi.models.tokens import Row
 from lumos_mi.probes.stores import FactProbes, Trajectory
+from lumos_mi.prompts.encoder import TooLongError
+from lumos_mi.prompts.prompt import Prompt, asked_in
+from lumos_mi.prompts.rows import Row
+from lumos_mi.store.reader import Store
 
 _ROWS_AT_ONCE = 128
 
@@ -34,53 +37,58 @@ class Leads:
     last: Trajectory
 
 
-def gather_leads(
-    model: Model, trials: Trials, logprobs: Float[np.ndarray, "row candidate"], probes: FactProbes
-) -> Leads:
-    count, lens = trials.n_options, lens_leads(model, trials)
+def gather_leads(model: Model, store: Store, probes: FactProbes, own_answers: Sequence[str]) -> Leads:
+    trials, logprobs = store.trials, store.array("outputs/logprobs")
+    count, lens = trials.n_options, lens_leads(model, store, own_answers)
     nothing = Trajectory(np.full((*lens.shape[:2], count), np.nan), np.full((len(lens), count), np.nan))
     subject, last, truth = (
         probes.trajectories.get(key, nothing) for key in ("subject_last", "prompt_last", "answer_last")
     )
     lacking = np.isnan(last.nested[:, :1])
     last = Trajectory(
-        np.where(lacking[..., None], truth.by_layer, last.by_layer), np.where(lacking, truth.nested, last.nested)
+        np.where(lacking[..., None], truth.by_layer, last.by_layer),
+        np.where(lacking, truth.nested, last.nested),
+        (truth if lacking.mean() > 0.5 else last).is_sound,
     )
     return Leads(margins(logprobs)[:, :count], margins(corrected(trials, logprobs)[0])[:, :count], lens, subject, last)
 
 
-def statements_of(trials: Trials, row: int) -> list[Statement]:
-    """The row's statement with each candidate."""
-    subject, template = trials.facts[trials.rows["fact"].iloc[row]].subject, trials.rows["template"].iloc[row]
-    return [fill(template, subject, answer) for answer in trials.answers(row)]
+def lens_leads(model: Model, store: Store, own_answers: Sequence[str]) -> Float[np.ndarray, "row layer candidate"]:
+    """Each candidate's lead in logits under the lens, over the other candidates and the model's own wrong answer.
 
-
-def lens_leads(model: Model, trials: Trials) -> Float[np.ndarray, "row layer candidate"]:
-    """Each candidate's lead in logits under the lens, where decoding may only spell an answer in the set.
-
-    Answers may share their first tokens, so a candidate's lead is its narrowest at any fork on its way.
+    Answers may share their first tokens, so a candidate's lead is its narrowest at any fork on its way. The first fork
+    is at the prompt's last token, whose states the store holds. Only later ones need the model to run.
     """
-    leads = np.full((len(trials.rows), model.n_layers, trials.candidates.shape[1]), np.nan, dtype=np.float32)
+    trials, prompt, engine = store.trials, Prompt.recorded(model, store.meta), model.engine
+    width = trials.candidates.shape[1]
+    leads = np.full((len(trials.rows), model.n_layers, width + 1), np.nan, dtype=np.float32)
     asked = np.flatnonzero((trials.rows["prompt"] != "") & trials.testable)
-    engine, layers = model.engine, range(model.n_layers)
     for chunk in track(np.array_split(asked, len(asked) // _ROWS_AT_ONCE + 1), "Lens", unit="batch"):
-        forks = [
-            (row, fork)
-            for row in chunk
-            for fork in _forks(model.encoder.completions(statements_of(trials, row), whole=True))
-        ]
+        forks, wordings = [], asked_in(trials, chunk)
+        for row, wording, opening in zip(chunk, wordings, prompt.prompts(wordings), strict=True):
+            answers, own = trials.answers(row), own_answers[row]
+            rivals = prompt.answers(wording, answers, whole=True)
+            if own and own not in answers:
+                # A long reply's answer may not fit the context, and is then left out.
+                with suppress(TooLongError):
+                    rivals += prompt.answers(wording, [own])
+            forks += [(row, fork, fork.context.ids == opening.ids, len(answers)) for fork in _forks(rivals)]
         if not forks:
             continue
-        at = points((index, len(fork.context.ids) - 1) for index, (_, fork) in enumerate(forks))
-        (states,) = engine.run([fork.context for _, fork in forks], [Read("resid_post", layers, at)]).states
-        tokens = np.unique([token for _, fork in forks for token in fork.tokens])
+        states = torch.from_numpy(store.read_rows("resid_post", "prompt_last", [row for row, *_ in forks]))
+        if later := [index for index, (_, _, is_stored, _) in enumerate(forks) if not is_stored]:
+            contexts = [forks[index][1].context for index in later]
+            at = points((index, len(context.ids) - 1) for index, context in enumerate(contexts))
+            states[later] = engine.run(contexts, [Read("resid_post", range(model.n_layers), at)]).states[0].float()
+        tokens = np.unique([token for _, fork, *_ in forks for token in fork.tokens])
         with engine.backend.running():
             logits = engine.backend.some_logits(states.flatten(0, 1), tokens.tolist()).unflatten(0, states.shape[:2])
-        for (row, fork), own in zip(forks, logits.float().cpu().numpy(), strict=True):
+        for (row, fork, _, count), scores in zip(forks, logits.float().cpu().numpy(), strict=True):
             onward, taken = np.unique(fork.tokens, return_inverse=True)
-            lead = margins(own[:, np.searchsorted(tokens, onward)])[:, taken]
-            leads[row][:, fork.candidates] = np.fmin(leads[row][:, fork.candidates], lead)
-    return leads
+            lead = margins(scores[:, np.searchsorted(tokens, onward)])[:, taken]
+            columns = [index if index < count else width for index in fork.candidates]
+            leads[row][:, columns] = np.fmin(leads[row][:, columns], lead)
+    return leads[..., :width]
 
 
 @dataclass(frozen=True)

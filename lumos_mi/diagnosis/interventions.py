@@ -11,13 +11,13 @@ from torch import Tensor
 
 from lumos_mi.core.folds import codes
 from lumos_mi.diagnosis.bench import Bench, Items, Setting, Step, last_states
-from lumos_mi.diagnosis.evidence import statements_of
-from lumos_mi.facts.matching import AnswerMatcher
-from lumos_mi.facts.templates import fill
+from lumos_mi.facts.replies import Grader
+from lumos_mi.facts.templates import is_question, subject_comes_first
 from lumos_mi.facts.trials import chosen_templates
 from lumos_mi.models.direct import direct_effects
 from lumos_mi.models.statements import continue_prompts
-from lumos_mi.models.tokens import Row, shared_length
+from lumos_mi.prompts.prompt import Asked
+from lumos_mi.prompts.rows import Row, shared_length
 
 _NO_SUBJECT = ("N/A", "X", "it")
 _MOST_DONOR_WORDINGS = 4
@@ -83,11 +83,14 @@ def few_shot_direction(bench: Bench, primed: Bench, fitting: Items) -> Intervent
 
 def subject_free_state(bench: Bench) -> Intervention:
     """Take away what the wording says with no subject in it, which is the model's prior."""
-    layers, templates = _depths(bench, 0.6, 0.8, 1), bench.trials.rows["template"]
-    asked = templates[bench.trials.rows["prompt"] != ""].unique().tolist()
-    rows = bench.model.encoder.prompts([fill(template, name, "x") for template in asked for name in _NO_SUBJECT])
+    layers, prompts = _depths(bench, 0.6, 0.8, 1), bench.trials.rows["prompt"]
+    wordings = [
+        (own.template, own.relation) if prompt else None for own, prompt in zip(bench.asked, prompts, strict=True)
+    ]
+    asked = {wording: index for index, wording in enumerate(dict.fromkeys(filter(None, wordings)))}
+    rows = bench.prompt.prompts([Asked(text, name, relation) for text, relation in asked for name in _NO_SUBJECT])
     vectors = -last_states(bench.model, rows, layers).unflatten(0, (len(asked), -1)).mean(1)
-    which = templates.map({template: index for index, template in enumerate(asked)}).fillna(-1).to_numpy(dtype=int)
+    which = np.array([asked[wording] if wording else -1 for wording in wordings])
     return _direction("subject_free_state", "outvoted", vectors, which, layers, (0.1, 0.25, 0.5))
 
 
@@ -112,18 +115,15 @@ def answer_set_direction(bench: Bench, fitting: Items) -> Intervention:
 
 
 def _first_tokens(bench: Bench, item: int) -> list[int]:
-    return sorted(
-        {row.ids[row.prompt_length] for row in bench.model.encoder.completions(statements_of(bench.trials, item))}
-    )
+    return sorted({row.ids[row.prompt_length] for row in bench.candidates(item)})
 
 
 def late_ablation(bench: Bench, demoted: Items, logprobs: Float[np.ndarray, "fact candidate"]) -> Intervention:
     """Zero the late heads and MLPs that most favour the winning wrong answer. A control zeroes random ones."""
     engine, rows, tokens = bench.model.engine, [], []
     for item in demoted:
-        statements = statements_of(bench.trials, item)
-        rival = statements[1 + int(np.nanargmax(logprobs[item, 1:]))]
-        true, wrong = bench.model.encoder.completions([statements[0], rival], whole=True)
+        candidates = bench.candidates(item)
+        true, wrong = candidates[0], candidates[1 + int(np.nanargmax(logprobs[item, 1:]))]
         if 0 < (split := shared_length(true.ids, wrong.ids)) < min(len(true.ids), len(wrong.ids)):
             rows.append(replace(true, ids=true.ids[:split], prompt_length=min(split, true.prompt_length)))
             tokens.append((true.ids[split], wrong.ids[split]))
@@ -156,16 +156,16 @@ def donor_wording(bench: Bench, items: Items) -> Intervention:
     tried = []
     for item in items:
         fact, own = trials.facts[trials.rows["fact"].iloc[item]], trials.rows["template"].iloc[item]
-        others = [
-            fill(t, fact.subject, fact.object) for t in chosen_templates(fact, 1 + _MOST_DONOR_WORDINGS) if t != own
-        ]
-        tried += [(item, AnswerMatcher(fact), statement) for statement in others if statement.prompt]
-    prompts = model.encoder.prompts([statement for *_, statement in tried]) if tried else []
-    said = continue_prompts(model, prompts, [matcher for _, matcher, _ in tried], fewest=1)
+        others = [t for t in chosen_templates(fact, 1 + _MOST_DONOR_WORDINGS) if t != own and subject_comes_first(t)]
+        # In a chat, the answer to a question comes some way into the reply, so its last token is not a donor.
+        others = [t for t in others if not bench.prompt.chat or is_question(t) == is_question(own)]
+        tried += [(item, Grader(fact, t, bench.prompt.chat), Asked(t, fact.subject, fact.relation)) for t in others]
+    prompts = bench.prompt.prompts([asked for *_, asked in tried])
+    said = continue_prompts(model, prompts, [grader for _, grader, _ in tried], limit=bench.limit, grade_only=True)
     which = np.full(len(trials.rows), -1)
     donors: list[Row] = []
-    for (item, matcher, _), prompt, text in zip(tried, prompts, said, strict=True):
-        if which[item] < 0 and matcher.says(text):
+    for (item, grader, _), prompt, reply in zip(tried, prompts, said, strict=True):
+        if which[item] < 0 and grader.says(reply.text):
             which[item] = len(donors)
             donors.append(prompt)
     states = last_states(model, donors, layers) if donors else None

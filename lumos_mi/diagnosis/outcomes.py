@@ -50,9 +50,12 @@ def intervention_rows(
 
 
 def verdict_row(
-    trial: Trial, before: Outcome, diagnoses: np.ndarray, groups: Int[np.ndarray, "item"], seed: int
+    trial: Trial, before: Outcome, diagnoses: np.ndarray, groups: Int[np.ndarray, "item"], seed: int, *, knows: bool
 ) -> dict[str, Any]:
-    """A diagnosis is borne out if its intervention beats every control, and helps it more than other diagnoses."""
+    """A diagnosis is borne out if its intervention beats every control, and helps it more than other diagnoses.
+
+    None is unless the model `knows` more of these facts than guessing gives.
+    """
     intervention = trial.tuned.intervention
     own = diagnoses == intervention.treats
     others = ~own & (diagnoses != EXPRESSED)
@@ -66,7 +69,7 @@ def verdict_row(
     low = value - np.hypot(gain.value - gain.low, gain_others.high - gain_others.value)
     high = value + np.hypot(gain.high - gain.value, gain_others.value - gain_others.low)
     beats_controls = trial.after[own].mean() > trial.controls[:, own].mean(1).max()
-    verdict = "borne out" if low > 0 and gain.low > 0 and beats_controls else "not borne out"
+    verdict = "borne out" if knows and low > 0 and gain.low > 0 and beats_controls else "not borne out"
     row |= (
         gain.columns("gain") | gain_others.columns("gain_others") | Estimate(value, low, high, 0).columns("difference")
     )

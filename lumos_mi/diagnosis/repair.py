@@ -10,6 +10,7 @@ from torch import Tensor
 from lumos_mi.core.errors import InputError, require_choice, some
 from lumos_mi.diagnosis.bench import Bench, Setting
 from lumos_mi.models.edits import Edit
+from lumos_mi.prompts.rows import Format
 
 
 def repair_table(bench: Bench, setting: Setting) -> pd.DataFrame:
@@ -23,7 +24,7 @@ def repair_table(bench: Bench, setting: Setting) -> pd.DataFrame:
     return pd.DataFrame(table, columns=["relation", "template", "site", "layer", "head", "vector"])
 
 
-def repair_edits(table: pd.DataFrame, relation: str | None, *, with_lead: bool) -> list[Edit]:
+def repair_edits(table: pd.DataFrame, relation: str | None, fitted_on: Format) -> list[Edit]:
     relations = table["relation"].unique()
     if relation is None and len(relations) > 1:
         raise InputError(f"Each relation has its own repair. Give relation=, one of {some(relations)}.")
@@ -34,4 +35,4 @@ def repair_edits(table: pd.DataFrame, relation: str | None, *, with_lead: bool) 
         vector = json.loads(step.vector)
         head = None if np.isnan(step.head) else int(step.head)
         edits.append(Edit.add(vector, **where) if vector else Edit.zero(head=head, **where))
-    return [replace(edit, fitted_with_lead=with_lead) for edit in edits]
+    return [replace(edit, fitted_on=fitted_on) for edit in edits]

@@ -16,9 +16,12 @@ from lumos_mi.patching.patch import sweep
 from lumos_mi.patching.sweep import Plan, embedding_deviation
 from lumos_mi.plots.figure import Figure
 from lumos_mi.plots.story import plot_story
+from lumos_mi.prompts.prompt import Asked, Prompt
 
 
-def tell(tables: dict[str, pd.DataFrame], subject: str, relation: str | None, model: Model | None) -> Figure:
+def tell(
+    tables: dict[str, pd.DataFrame], request: dict[str, Any], subject: str, relation: str | None, model: Model | None
+) -> Figure:
     facts = tables["per_diagnosis"]
     found = facts[facts["subject"] == subject]
     found = found if len(found) else facts[facts["subject"].map(fold) == fold(subject)]
@@ -34,12 +37,12 @@ def tell(tables: dict[str, pd.DataFrame], subject: str, relation: str | None, mo
         fact,
         tables["trajectories"][tables["trajectories"]["row"] == fact["row"]],
         outcomes[outcomes["row"] == fact["row"]],
-        **({} if model is None else _live_evidence(model, fact)),
+        **({} if model is None else _live_evidence(model, Prompt.recorded(model, request), fact)),
     )
 
 
-def _live_evidence(model: Model, fact: Any) -> dict[str, pd.DataFrame]:
-    side = fact_side(model, fact["template"], fact["subject"], [fact["object"]])
+def _live_evidence(model: Model, prompt: Prompt, fact: Any) -> dict[str, pd.DataFrame]:
+    side = fact_side(prompt, Asked(fact["template"], fact["subject"], fact["relation"]), [fact["object"]])
     examples, layers = [Example(align(model, side, side), {})], range(model.n_layers)
     plan = Plan("resid_post", layers, noise=3 * embedding_deviation(model), draws=5)
     found = {

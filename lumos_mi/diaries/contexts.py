@@ -9,7 +9,7 @@ from lumos_mi.diaries.score import is_entry, pieces_of
 from lumos_mi.diaries.world import Diarist
 from lumos_mi.facts.templates import Span
 from lumos_mi.models.model import Model
-from lumos_mi.models.tokens import Row
+from lumos_mi.prompts.rows import Row
 
 FORCED, GENERATED = ("teacher_forced", "self_generated")
 POSITIONS = ("name", "title", "boundary")

@@ -11,7 +11,7 @@ from lumos_mi.core.errors import InputError
 from lumos_mi.diaries import text
 from lumos_mi.diaries.score import Verdict, judge
 from lumos_mi.diaries.world import Design, Diarist
-from lumos_mi.models.tokens import Encoder
+from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.training.batches import Example
 
 _BATCH = 128

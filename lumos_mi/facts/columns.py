@@ -28,7 +28,7 @@ COLUMNS = {
     "count": ("count", "exposure", "counts", "frequency", "freq", "occurrences", "popularity", "s_pop"),
     "stratum": ("stratum",),
 }
-EXPECTED = "a subject and an object column, or a question with its options and answer"
+EXPECTED = "a subject and an object column, or a question and its answer"
 
 _QUOTED = "|".join(rf"{mark}(?:[^{mark}\\]|\\.)*{mark}" for mark in "'\"")
 

@@ -33,7 +33,7 @@ class FactSet:
         strata_within: What the strata were cut within: "relation", "object" or "global"; "" if not cut.
         credit: Whose data this is, for the report.
         bins: How the strata were cut, as `parse_bins` writes it; "dose" for planted facts; "" if not cut.
-        questions: Whether these are multiple-choice questions: each subject a question, and its answers its options.
+        questions: Whether these are questions: each subject a question, and its answers its options, if it has any.
     """
 
     facts: tuple[Fact, ...]
@@ -43,6 +43,11 @@ class FactSet:
     credit: str = ""
     bins: str = ""
     questions: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        """Whether these are questions without options, whose replies can only be graded."""
+        return self.questions and all(len(fact.answers) < 2 for fact in self)
 
     def __len__(self) -> int:
         return len(self.facts)
@@ -145,6 +150,11 @@ def checked(facts: Sequence[Fact], name: str, *, questions: bool = False) -> lis
     if not facts:
         raise InputError(f"{name} holds no facts.")
     _require_filled(facts)
+    if questions and len(kinds := {len(fact.answers) < 2: fact.place for fact in facts}) > 1:
+        raise InputError(
+            f"{name} mixes questions that have options ({kinds[False]}) with questions that have none "
+            f"({kinds[True]}). Keep them apart."
+        )
     unique = _merge_repeats([_complete(fact, number) for number, fact in enumerate(facts)], questions)
     objects: dict[str, dict[str, None]] = defaultdict(dict)
     claims: dict[Hashable, list[Fact]] = defaultdict(list)

@@ -12,7 +12,7 @@ import pandas as pd
 from lumos_mi.core.errors import InputError, some, suggestion, warn
 from lumos_mi.core.files import PathLike, plain
 from lumos_mi.core.names import SEEN, UNKNOWN, UNSEEN
-from lumos_mi.facts import cities, published, quizzes
+from lumos_mi.facts import cities, open_questions, published, quizzes
 from lumos_mi.facts.columns import EXPECTED, cell, cells, column, facts_of, is_fact_header
 from lumos_mi.facts.counts import CountSource, join_counts
 from lumos_mi.facts.declared import by_date, by_lists
@@ -21,10 +21,13 @@ from lumos_mi.facts.factset import FactSet, checked
 from lumos_mi.facts.records import SUFFIXES, Record, column_key, read_json, read_records, record_of
 from lumos_mi.facts.strata import Bins, cut_strata, parse_bins, scope_for
 from lumos_mi.facts.templates import parse_template
+from lumos_mi.facts.us_cities import us_cities
 
 Wordings: TypeAlias = str | Sequence[str]
 Templates: TypeAlias = Wordings | Mapping[str, Wordings]
 FactSource: TypeAlias = PathLike | FactSet | pd.DataFrame | Iterable[Fact | Mapping[str, Any]]
+
+BUILT_IN = {"cities": cities.cities, "us_cities": us_cities}
 
 
 class _Part(NamedTuple):
@@ -48,18 +51,18 @@ def load_facts(
     cutoff: str | date | None = None,
     date_column: str | None = None,
 ) -> FactSet:
-    """Read facts or multiple-choice questions, and cut them into exposure strata.
+    """Read facts or questions, and cut them into exposure strata.
 
     Args:
-        source: "cities" (the default); a CSV, TSV, xlsx, JSON or JSON Lines file; a folder of them; BEAR, LRE, LAMA,
-            ParaRel, CounterFact, known_1000, PopQA, RealTimeQA or LUMOS's questions as published; a data frame; or a
-            list of `Fact`s or dicts.
+        source: "cities" (the default) or "us_cities"; a CSV, TSV, xlsx, JSON or JSON Lines file; a folder of them;
+            BEAR, LRE, LAMA, ParaRel, CounterFact, known_1000, PopQA, RealTimeQA or LUMOS's questions as published; a
+            data frame; or a list of `Fact`s or dicts.
         counts: Exposure counts to join, in place of any that the facts carry: a table, a data frame, or the
             result or folder of `count_exposure`, `query_infinigram` or `plant`.
         count_column: The column that holds the counts, in `counts` if given and else in `source`.
         templates: Wordings in place of the facts' own: for every fact, or in a dict by relation.
         strata_within: Cut strata within each "relation" (the default), within each "object" (the default
-            for cities), or "global"ly, which confounds rarity with relation.
+            for the built-in sets), or "global"ly, which confounds rarity with relation.
         bins: "thirds" (the default); "mass", for a tail, torso and head that each hold a third of the total
             count; a number of quantiles; or a list of edges.
         seen, unseen: Sources whose facts you declare to be in the model's training data, or not. They join those of
@@ -159,12 +162,12 @@ def _reworded(facts: Sequence[Fact], templates: Templates) -> list[Fact]:
 
 def _read(source: FactSource, count: str | None, unnamed: str = "") -> FactSet:
     """The facts as found, not yet checked. `unnamed` is the relation of a lone table that names none."""
-    if isinstance(source, FactSet) or (isinstance(source, str) and source == "cities"):
+    if isinstance(source, FactSet) or (isinstance(source, str) and source in BUILT_IN):
         if count:
             raise InputError("count_column names a column of a file: give that file as counts.")
         if isinstance(source, FactSet):
             return source
-        return FactSet(cities.cities(), "cities", cities.SOURCE, "object", cities.CREDIT, "thirds")
+        return FactSet(BUILT_IN[source](), source, cities.SOURCE, "object", cities.CREDIT, "thirds")
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         name = path.resolve().name if path.is_dir() else path.stem
@@ -178,7 +181,7 @@ def _read(source: FactSource, count: str | None, unnamed: str = "") -> FactSet:
             records = [record_of(item, f"row {number}") for number, item in enumerate(items)]
             parts = [_from_records(records, unnamed or name, count)]
     if len(kinds := {part.questions for part in parts if part.facts}) > 1:
-        raise InputError(f"{name} mixes files of facts with files of multiple-choice questions. Keep them apart.")
+        raise InputError(f"{name} mixes files of facts with files of questions. Keep them apart.")
     facts, unit = tuple(fact for part in parts for fact in part.facts), max(part.unit for part in parts)
     origin = ExposureSource("Wikipedia", "page views", "proxy") if unit == "s_pop" else None
     return FactSet(facts, name, origin or ExposureSource(name, unit, "proxy"), questions=any(kinds))
@@ -187,7 +190,8 @@ def _read(source: FactSource, count: str | None, unnamed: str = "") -> FactSet:
 def _files(path: Path) -> list[Path]:
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
         raise InputError(
-            f"There is no file or folder {path}, and the built-in set is 'cities'.{suggestion(path, ['cities'])}"
+            f"There is no file or folder {path}, and the built-in sets are {' and '.join(BUILT_IN)}."
+            f"{suggestion(path, BUILT_IN)}"
         )
     if not path.is_dir():
         return [path]
@@ -209,7 +213,8 @@ def _files(path: Path) -> list[Path]:
 def _read_file(path: Path, count: str | None, relation: str) -> _Part:
     if path.suffix.lower() == ".json" and len(found := read_json(path)) == 1 and published.is_lre(found[0][0]):
         return _Part(published.read_lre(found[0][0], path), "count")
-    records = read_records(path, lambda keys: is_fact_header(keys) or quizzes.is_question_header(keys), EXPECTED)
+    headers = (is_fact_header, quizzes.is_question_header, open_questions.is_header)
+    records = read_records(path, lambda keys: any(is_header(keys) for is_header in headers), EXPECTED)
     part = _from_records(records, relation, count)
     is_plain = path.suffix != ".jsonl" or part.questions
     return part if is_plain else part._replace(facts=published.with_companions(part.facts, path))
@@ -221,5 +226,10 @@ def _from_records(records: Sequence[Record], relation: str, count: str | None) -
     if rows and count and count not in keys:
         raise InputError(f"{rows[0].place}: there is no column {count!r}. There are: {some(keys, 20)}.")
     questions = quizzes.holds_questions(rows, keys)
-    facts = quizzes.questions_of(rows, count) if questions else facts_of(rows, relation, count)
+    if questions:
+        facts = quizzes.questions_of(rows, count)
+    elif questions := open_questions.holds_questions(rows, keys):
+        facts = open_questions.questions_of(rows, count)
+    else:
+        facts = facts_of(rows, relation, count)
     return _Part(facts, count or column(keys, "count") or "", questions)

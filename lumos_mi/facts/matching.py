@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from lumos_mi.core.text import fold
 from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.mentions import stands_alone, without_thousands
 
 _ARTICLE = re.compile(r"^(?:the|an|a) (?=\S)")
 
@@ -26,14 +27,11 @@ def _sorted_keys(answers: tuple[str, ...]) -> list[str]:
 
 
 def _begins_with(text: str, name: str) -> bool:
-    if not text.startswith(name):
+    text, name = without_thousands(text), without_thousands(name)
+    if not name or not text.startswith(name):
         return False
-    rest = text[len(name) :]
-    # Chinese and Japanese put no spaces between words.
-    if not rest or "\u3040" <= name[-1] <= "\u9fff":
-        return True
-    same_number = name[-1].isdigit() and re.match(r"[.,]\d", rest)
-    return not (rest[0].isalnum() or unicodedata.category(rest[0]).startswith("M") or same_number)
+    # `fold` takes Korean syllables apart, and their boundaries need them whole.
+    return stands_alone(unicodedata.normalize("NFC", text), 0, len(unicodedata.normalize("NFC", name)))
 
 
 class AnswerMatcher:
@@ -63,5 +61,12 @@ class AnswerMatcher:
         if any(article.startswith(text) for article in ("the", "an")):
             return False
         openings = {text, name_key(text)}
-        openings |= {opening[:-1] for opening in openings if re.search(r"\d[.,]$", opening)}
-        return not any(name.startswith(opening) for name in self._names | self._rivals for opening in openings)
+        openings |= {opening[:-1] for opening in openings if re.search(r"\d[.,/:]$|\w\+$", opening)}
+        openings |= {re.sub(r"(?<=\d),", "", opening) for opening in openings}
+        names = {form for name in self._names | self._rivals for form in (name, without_thousands(name))}
+        # A Korean particle may yet follow the name, or what follows may yet become one.
+        if re.search(r"[\u1100-\u11ff]$", text) and any(
+            text.startswith(n) and " " not in text[len(n) :] for n in names
+        ):
+            return False
+        return not any(name.startswith(opening) for name in names for opening in openings)

@@ -1,6 +1,5 @@
 """Facts as multiple-choice questions."""
 
-import re
 from dataclasses import replace
 
 from lumos_mi.core.errors import InputError, require_at_least, some, warn
@@ -8,16 +7,15 @@ from lumos_mi.facts.fact import Fact, changed
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.load import FactSource, as_facts
 from lumos_mi.facts.quizzes import ENTITY, LETTERS, TEMPLATE
-from lumos_mi.facts.templates import fill
+from lumos_mi.facts.templates import fill, is_question, split_question
 from lumos_mi.facts.trials import make_trials
-
-_ASKING = re.compile(r"(?:Q(?:uestion)?: *)?(.+\?)\s*(?:A(?:nswer)?: *)?\{[Oo]bject\}\.?", re.DOTALL)
 
 
 def question_text(fact: Fact, template: str) -> str:
     """The wording's own question if it is one, and otherwise its statement with a blank for the object."""
-    if asking := _ASKING.fullmatch(template):
-        return fill(asking[1] + "{object}", fact.subject, "").text
+    question, _ = split_question(template, fact.subject)
+    if question and is_question(template):
+        return fill(template, fact.subject, "").text[slice(*question)]
     # On a line of its own, the statement is tokenised as it is in a study.
     return f"Fill in the blank:\n{fill(template, fact.subject, '___').text}"
 
@@ -32,6 +30,11 @@ def make_questions(facts: FactSource, *, options: int = 4, seed: int = 0) -> Fac
     require_at_least("options", options, 2)
     if options > len(LETTERS):
         raise InputError(f"{options} options are more than there are letters.")
+    if facts.is_open:
+        raise InputError(
+            f"The questions in {facts.name} have no options, and a multiple-choice question needs them. Add an "
+            "options column, or run a study, which grades free replies."
+        )
     if facts.questions:
         return facts
     trials = make_trials(facts, options=options, seed=seed)

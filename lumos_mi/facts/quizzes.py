@@ -18,7 +18,7 @@ from lumos_mi.facts.templates import has_slot
 TEMPLATE = "Question: {subject}\nAnswer: {object}"
 ENTITY = "entity"
 
-_QUESTION = ("question", "question_sentence", "question_text", "question_stem", "stem", "query")
+QUESTION = ("question", "question_sentence", "question_text", "question_stem", "stem", "query")
 _LISTED = ("options", "choices", "answers", "candidates")
 _SPREAD = re.compile(r"(?:(?:option|choice|answer|opt|op)_?)?([a-z])|(?:option|choice|answer|opt)_?(\d\d?)")
 _WRONG = re.compile(r"(?:distractors?|(?:incorrect|wrong)_(?:answers?|options?))_?\d*")
@@ -35,13 +35,13 @@ _ANSWER = (
     "gold",
     "label",
 )
-_TOPIC = ("relation", "topic", "category", "subject")
+TOPIC = ("relation", "topic", "category", "subject")
 _POINTER = re.compile(r"(?:(?i:option|choice) )?\(?([A-Za-z])(?:[.):]\s*(.*))?|[0-9]{1,2}", re.DOTALL)
 _PASSAGE = ("passage", "context", "paragraph", "article", "story")
 _ORDER_MATTERS = re.compile(r"(?i:\bof the (?:above|below)\b|\([a-e]\) (?:and|or|&) \()|\b[A-E] (?:and|or|&) [A-E]\b")
 
 
-def _first(keys: Iterable[str], names: Sequence[str]) -> str | None:
+def first_of(keys: Iterable[str], names: Sequence[str]) -> str | None:
     present = set(keys)
     return next((name for name in names if name in present), None)
 
@@ -56,8 +56,8 @@ def _spread(keys: Iterable[str]) -> list[str]:
 
 
 def is_question_header(keys: Sequence[str]) -> bool:
-    has_options = _first(keys, _LISTED) or _spread(keys) or any(map(_WRONG.fullmatch, keys))
-    return "task_sample" in keys or bool(_first(keys, _QUESTION) and _first(keys, _ANSWER) and has_options)
+    has_options = first_of(keys, _LISTED) or _spread(keys) or any(map(_WRONG.fullmatch, keys))
+    return "task_sample" in keys or bool(first_of(keys, QUESTION) and first_of(keys, _ANSWER) and has_options)
 
 
 def _names_subjects(records: Sequence[Record], subject: str) -> bool:
@@ -70,7 +70,7 @@ def holds_questions(records: Sequence[Record], keys: Sequence[str]) -> bool:
     if not is_question_header(keys):
         return False
     subject = column([key for key in keys if key != ENTITY], "subject")
-    answer, listed = column(keys, "object"), _first(keys, _LISTED)
+    answer, listed = column(keys, "object"), first_of(keys, _LISTED)
     if subject is None or answer is None or listed is None:
         return True
     for record in map(_unpacked, records):
@@ -96,10 +96,10 @@ def _unpacked(record: Record) -> Record:
         values["answer_letter"] = values.pop("answer", None)
     elif "question_sentence" in values and isinstance(values.get("answer"), list):
         values["answer_index"] = values.pop("answer")
-    if (key := _first(values, _LISTED)) and isinstance(listed := values[key], dict):
+    if (key := first_of(values, _LISTED)) and isinstance(listed := values[key], dict):
         labels = listed.get("label") if "text" in listed else list(listed)
         values[key] = listed["text"] if "text" in listed else list(listed.values())
-        answer = _first(values, _ANSWER)
+        answer = first_of(values, _ANSWER)
         if answer and isinstance(labels, list) and values[answer] in labels:
             values["answer_index"] = labels.index(values.pop(answer))
     return Record(values, record.place)
@@ -107,7 +107,7 @@ def _unpacked(record: Record) -> Record:
 
 def _options(record: Record, keys: Sequence[str], answer: str) -> list[str]:
     """In the file's order, empty ones included, since a letter counts them."""
-    if key := _first(keys, _LISTED):
+    if key := first_of(keys, _LISTED):
         options = list(cells(record, key, keep_empty=True))
     elif spread := _spread(keys):
         options = [cell(record, key) for key in spread]
@@ -177,11 +177,16 @@ def _right_options(records: Sequence[Record], key: str, options: Sequence[Sequen
     return [str(right) for right in first]
 
 
+def warn_of_passages(records: Sequence[Record], keys: Sequence[str]) -> None:
+    if (passage := first_of(keys, _PASSAGE)) and any(record.values.get(passage) for record in records):
+        warn(f"{records[0].place}: the model is not shown the column {passage}. Add it to the question.")
+
+
 def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
     """One question per record. `count` names the count column."""
     records = [_unpacked(record) for record in records]
     keys = list(dict.fromkeys(key for record in records for key in record.values))
-    asked, answer, topic = (_first(keys, names) for names in (_QUESTION, _ANSWER, _TOPIC))
+    asked, answer, topic = (first_of(keys, names) for names in (QUESTION, _ANSWER, TOPIC))
     if asked is None or answer is None or not is_question_header(keys):
         raise InputError(f"{records[0].place}: expected a question, its options and its answer, found {some(keys)}.")
     entity = "subject" if ENTITY not in keys and topic == "subject" and _names_subjects(records, topic) else ENTITY
@@ -192,7 +197,7 @@ def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
             raise InputError(f"{record.place}: the {'answer' if cell(record, asked) else 'question'} is empty.")
         if len(set(own) - {""}) < 2:
             raise InputError(f"{record.place}: a question needs at least 2 different options, and this has {own}.")
-    is_ordered = _first(keys, _LISTED) or _spread(keys)
+    is_ordered = first_of(keys, _LISTED) or _spread(keys)
     rights = _right_options(records, answer, options, _SETTLED.get(answer) if is_ordered else "text")
     count = count or column(keys, "count")
     used = {asked, answer, topic, count, "stratum", *_LISTED, *_spread(keys), *filter(_WRONG.fullmatch, keys)}
@@ -213,8 +218,7 @@ def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
         )
         for record, own, right, exposure in zip(records, options, rights, read_counts(records, count), strict=True)
     ]
-    if (passage := _first(keys, _PASSAGE)) and any(record.values.get(passage) for record in records):
-        warn(f"{records[0].place}: the model is not shown the column {passage}. Add it to the question.")
+    warn_of_passages(records, keys)
     if twice := [q.place for q, own in zip(questions, options, strict=True) if len(q.answers) < sum(map(bool, own))]:
         warn(f"An option that is listed twice is offered once: {some(twice, 3)}.")
     if fixed := [q.place for q in questions if any(map(_ORDER_MATTERS.search, q.answers))]:

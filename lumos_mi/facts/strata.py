@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from lumos_mi.core.errors import InputError, require_choice
-from lumos_mi.core.names import UNKNOWN, UNSEEN, ordered_strata
+from lumos_mi.core.names import UNKNOWN, UNSEEN, ordered_strata, unpooled
 from lumos_mi.facts.fact import Fact, changed
 from lumos_mi.facts.factset import FactSet, columns_of
 
@@ -73,6 +73,7 @@ def cut_strata(facts: Sequence[Fact], within: str, bins: str = "thirds") -> list
 def strata_table(facts: FactSet) -> pd.DataFrame:
     """What each stratum is made of, since rarity is easily confounded with relation."""
     frame = columns_of(facts, "stratum", "relation", "exposure")
+    frame["stratum"] = frame["stratum"].map(unpooled)
     table = frame.groupby(["stratum", "relation"])["exposure"].agg(
         n="size", lowest="min", median="median", highest="max"
     )

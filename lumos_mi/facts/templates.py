@@ -14,6 +14,10 @@ _STYLES = {
     "{object}": re.compile(r"\[Y\]|\[MASK\]|<mask>|\{(?:o|y|Y|1|obj|answer|OBJECT)\}|<object>"),
 }
 _STRAY = re.compile(r"\{ *\w+ *\}|\[[xyZ]\]")
+_QUESTIONS = (
+    re.compile(r"(?s)(Q(?:uestion)?:\s*)(.+?)(\s+A(?:nswer)?: *)((?:(?!\sA(?:nswer)?:).)*\{[Oo]bject\}.*)"),
+    re.compile(r"(?s)((?:Q(?:uestion)?:\s*)?)(.+[?\uff1f])(\s*(?:A(?:nswer)?: *)?)(.*\{[Oo]bject\}.*)"),
+)
 _CLOSING = " \t\r\n.!?\"')]\u3002\u201d\u2019"
 
 
@@ -91,6 +95,28 @@ def template_of(prompt: str, subject: str, place: str) -> str:
 
 def subject_comes_first(template: str) -> bool:
     return _SLOT.findall(template)[0].lower() == "{subject}"
+
+
+@lru_cache(maxsize=4096)
+def _question_parts(template: str) -> tuple[str, ...]:
+    """A label such as "Q: ", the question, a label such as " A: ", and the reply. Nothing for a statement."""
+    found = next(filter(None, (pattern.fullmatch(template) for pattern in _QUESTIONS)), None)
+    return found.groups() if found and "{subject}" in found[2].lower() else ()
+
+
+def is_question(template: str) -> bool:
+    """Whether the wording is a question, followed at once by its answer."""
+    return bool(parts := _question_parts(template)) and parts[3].lower().startswith("{object}")
+
+
+def split_question(template: str, subject: str) -> tuple[Span | None, int]:
+    """In the filled wording: the question, if it asks one, and where the reply to it begins."""
+    if not (parts := _question_parts(template)):
+        return None, 0
+    label, question, between, _ = parts
+    asked = fill(question + "{object}", subject, "").text
+    end = len(label) + len(asked)
+    return (end - len(asked.lstrip()), end), end + len(between)
 
 
 def fill(template: str, subject: str, answer: str) -> Statement:

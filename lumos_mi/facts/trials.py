@@ -13,6 +13,7 @@ from scipy.sparse.csgraph import connected_components
 
 from lumos_mi.core.errors import InputError, require_at_least, some
 from lumos_mi.core.folds import assign_folds, codes
+from lumos_mi.core.names import unpooled
 from lumos_mi.core.text import fold
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
@@ -43,6 +44,7 @@ class Trials:
     def frame(self) -> pd.DataFrame:
         """The rows, beside their facts' columns. A user's column with one of our names gets "_given" after it."""
         facts = self.facts.to_frame().drop(columns=["templates", "answers"])
+        facts["stratum"] = facts["stratum"].map(unpooled)
         facts = facts.rename(columns={name: f"{name}_given" for name in self.rows})
         return pd.concat([self.rows, facts.iloc[self.rows["fact"]].reset_index(drop=True)], axis=1)
 
@@ -61,6 +63,10 @@ class Trials:
 
     def answers(self, row: int) -> list[str]:
         return [self.names[index] for index in self.candidates[row] if index >= 0]
+
+    def listed_options(self, row: int) -> str:
+        """In alphabetical order, which does not show the right one."""
+        return " | ".join(sorted(self.answers(row)[: self.rows["options"].iat[row]]))
 
 
 def subject_groups(facts: FactSet) -> Int[np.ndarray, "fact"]:

@@ -9,7 +9,7 @@ from lumos_mi.core.errors import ModelError, warn
 from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.passes import Read, points
-from lumos_mi.models.tokens import Row
+from lumos_mi.prompts.rows import Row
 
 _PARTS = ("resid_pre", "attn_out", "mlp_out")
 

@@ -1,7 +1,7 @@
 """Edits: changes to a model's states that hold for every run inside `with model.edit(...)`."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Self, TypeAlias
 
@@ -14,7 +14,7 @@ from lumos_mi.core.errors import InputError, require_choice, warn
 from lumos_mi.core.names import PROMPT_ROLES, SITES, resolve_layers
 from lumos_mi.models.fingerprint import tensor_hash
 from lumos_mi.models.passes import Write, points
-from lumos_mi.models.tokens import Row
+from lumos_mi.prompts.rows import Format, Row
 
 Layers: TypeAlias = int | Sequence[int] | None
 Position: TypeAlias = int | str | Sequence[int]
@@ -51,7 +51,7 @@ class Edit:
     position: Position
     head: int | Sequence[int] | None
     values: Tensor | None = field(default=None, repr=False)
-    fitted_with_lead: bool | None = field(default=None, repr=False)
+    fitted_on: Format | None = field(default=None, repr=False)
 
     @classmethod
     def _make(
@@ -98,6 +98,7 @@ class Edit:
     @classmethod
     def project_out(cls, directions: Any, **where: Any) -> Self:
         """Remove the part along a direction [d_model], several [n, d_model], or a probe's, at its own layer."""
+        fitted_on = getattr(directions, "format", None)
         if hasattr(directions, "directions"):
             where = {key: directions.meta[key] for key in ("layer", "site") if key in directions.meta} | where
             directions = directions.directions
@@ -105,7 +106,7 @@ class Edit:
         if not sizes[0] > 0:
             raise InputError("The direction to project out is zero.")
         # A probe's class directions sum to zero, which leaves one of them as rounding noise.
-        return cls._make("project_out", basis[sizes > 1e-6 * sizes[0]], **where)
+        return replace(cls._make("project_out", basis[sizes > 1e-6 * sizes[0]], **where), fitted_on=fitted_on)
 
     @property
     def texts(self) -> int | None:
@@ -119,11 +120,8 @@ class Edit:
 
     def writes(self, rows: Sequence[Row], n_layers: int, n_heads: int, width: int) -> list[Write]:
         """This edit on some rows. Raises if it does not fit the model or a row."""
-        if rows and self.fitted_with_lead not in (None, rows[0].offsets[0] == (0, 0)):
-            warn(
-                f"This edit was fitted {'with' if self.fitted_with_lead else 'without'} a leading token, and may "
-                f"not work otherwise. Load the model with bos={self.fitted_with_lead}."
-            )
+        if self.fitted_on and (used := next((r.format for r in rows if r.format not in (None, self.fitted_on)), None)):
+            warn(f"This edit was fitted on {self.fitted_on}, and may not work on {used}. {self.fitted_on.advice(used)}")
         at = points((index, position) for index, row in enumerate(rows) for position in self._positions(row))
         mask = torch.ones(width) if self.head is None else self._heads(n_heads, width).flatten()
         values = None if self.values is None else self._widened(torch.atleast_2d(self.values), mask)

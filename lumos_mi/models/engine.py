@@ -19,7 +19,7 @@ from lumos_mi.models.memory import give_back, ran_out
 from lumos_mi.models.packing import Batch, stacks, trees
 from lumos_mi.models.passes import Points, Read, Targets, Write, points
 from lumos_mi.models.taps import Taps
-from lumos_mi.models.tokens import Row
+from lumos_mi.prompts.rows import Row
 
 # Small matrix products run slowly, while a tree's mask, and its attention unless banded, are quadratic in its nodes.
 _CPU_NODES = 384

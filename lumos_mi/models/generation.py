@@ -13,7 +13,7 @@ from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.engine import Engine, taps_for
 from lumos_mi.models.packing import Batch, trees
 from lumos_mi.models.passes import Read, Write, points
-from lumos_mi.models.tokens import Row
+from lumos_mi.prompts.rows import Row
 
 Finished = Callable[[int, Sequence[int]], bool]
 # Given rows, how many tokens they have made so far, and their logits.

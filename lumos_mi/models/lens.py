@@ -9,9 +9,10 @@ import torch
 
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.passes import Read, points
-from lumos_mi.models.tokens import Encoder, Row
 from lumos_mi.plots.figure import Figure, display
 from lumos_mi.plots.lens import plot_lens
+from lumos_mi.prompts.encoder import Encoder
+from lumos_mi.prompts.rows import Row
 
 _ROWS_AT_ONCE = 256
 

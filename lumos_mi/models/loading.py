@@ -23,7 +23,7 @@ from lumos_mi.models.engine import Engine
 from lumos_mi.models.failures import explained
 from lumos_mi.models.families import family_of
 from lumos_mi.models.model import Model
-from lumos_mi.models.tokens import Encoder
+from lumos_mi.prompts.encoder import Encoder
 
 BACKENDS = ("native", "transformer_lens", "nnsight")
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}

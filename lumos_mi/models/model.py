@@ -18,14 +18,20 @@ from lumos_mi.models.generation import generate
 from lumos_mi.models.lens import Lens, logit_lens
 from lumos_mi.models.packing import stacks
 from lumos_mi.models.passes import Read, points
-from lumos_mi.models.tokens import Encoder, Row, as_texts
+from lumos_mi.prompts.encoder import Encoder, Given, as_answers, as_prompts, one_prompt
+from lumos_mi.prompts.origins import remember
+from lumos_mi.prompts.rows import Row
 
 # Settings that do not change what the model computes, or that the record holds elsewhere.
 _IDLE_SETTINGS = ("transformers_version", "use_cache", "dtype", "architectures", "output_attentions")
 
 
 class Model:
-    """A language model and its tokenizer. `engine` and `encoder` are internal."""
+    """A language model and its tokenizer. `engine` and `encoder` are internal.
+
+    Wherever a prompt goes, it is a raw text or a list of messages, such as [{"role": "user", "content": "Hello"}].
+    Messages go through the chat template, and a last assistant message is a prefill that the model continues.
+    """
 
     def __init__(self, engine: Engine, encoder: Encoder, name: str, revision: str | None) -> None:
         self.engine = engine
@@ -52,55 +58,64 @@ class Model:
     def tokenizer(self) -> Any:
         return self.encoder.tokenizer
 
-    def tokens(self, text: str) -> list[str]:
+    def tokens(self, text: Given) -> list[str]:
         """The text's tokens, as the model gets them."""
-        return self.encoder.pieces(self.encoder.encode([text])[0])
+        return self.encoder.pieces(self._one(text))
+
+    def _one(self, text: Given) -> Row:
+        return self.encoder.encode([one_prompt(text)])[0]
 
     def activations(
         self,
-        texts: str | Sequence[str],
+        texts: Given | Sequence[Given],
         site: str = "resid_post",
         *,
         layers: int | Iterable[int] | None = None,
         position: int = -1,
     ) -> Float[Tensor, "text layer d_model"]:
         """States at one token of each text, by default the last. The final norm is never applied."""
-        rows = self.encoder.encode(as_texts(texts, "text"))
+        rows = self.encoder.encode(as_prompts(texts, "text"))
         self.engine.require_texts(len(rows))
         for row in rows:
             if not isinstance(position, int) or not -len(row.ids) <= position < len(row.ids):
                 raise InputError(f"{row.text[:60]!r} has {len(row.ids)} tokens, so no position {position!r}.")
         at = points((index, position % len(row.ids)) for index, row in enumerate(rows))
         read = Read(site, resolve_layers(layers, self.n_layers), at)
-        return self.engine.run(rows, [read], label="Activations").states[0]
+        states = self.engine.run(rows, [read], label="Activations").states[0]
+        for used in {row.format for row in rows if row.format}:
+            remember(states[..., :2][[row.format == used for row in rows]].numpy(), used)
+        return states
 
-    def score(self, prompts: str | Sequence[str], answers: str | Sequence[str]) -> Float[Tensor, "pair"]:
+    def score(self, prompts: Given | Sequence[Given], answers: str | Sequence[str]) -> Float[Tensor, "pair"]:
         """The summed log-probability of each whole answer after its prompt.
 
         A single prompt, or a single answer, pairs with each of the others. One space joins the two,
-        whether the prompt, the answer or neither brings it.
+        whether the prompt, the answer or neither brings it. An answer that opens a chat reply gets none.
         """
         rows = self._pairs(prompts, answers)
         targets = answer_targets(rows)
         return row_sums(self.engine.run(rows, targets=targets, label="Scoring").logprobs, targets, len(rows))
 
-    def _pairs(self, prompts: str | Sequence[str], answers: str | Sequence[str]) -> list[Row]:
-        heads, tails = as_texts(prompts, "prompt"), as_texts(answers, "answer")
+    def _pairs(self, prompts: Given | Sequence[Given], answers: str | Sequence[str]) -> list[Row]:
+        heads, tails = as_prompts(prompts, "prompt"), as_answers(answers)
         count = max(len(heads), len(tails))
         if {len(heads), len(tails)} - {1, count}:
             raise InputError(f"There are {len(heads)} prompts and {len(tails)} answers; they must pair up.")
         self.engine.require_texts(count)
         return self.encoder.pairs(heads * (count // len(heads)), tails * (count // len(tails)))
 
-    def generate(self, prompts: str | Sequence[str], max_new_tokens: int = 16, *, cache: bool = True) -> list[str]:
-        """Each prompt's greedy continuation, up to an end-of-text token."""
+    def generate(self, prompts: Given | Sequence[Given], max_new_tokens: int = 16, *, cache: bool = True) -> list[str]:
+        """Each prompt's greedy continuation, until the model ends its text or its turn."""
         require_at_least("max_new_tokens", max_new_tokens, 1)
-        rows = self.encoder.encode(as_texts(prompts, "prompt"))
+        rows = self.encoder.encode(as_prompts(prompts, "prompt"))
         self.engine.require_texts(len(rows))
         for row in rows:
             self.encoder.require_room(row, max_new_tokens)
         ends = end_tokens(self)
-        made = generate(self.engine, rows, max_new_tokens, lambda _, tokens: tokens[-1] in ends, cache=cache)
+        expected = max_new_tokens // 2
+        made = generate(
+            self.engine, rows, max_new_tokens, lambda _, tokens: tokens[-1] in ends, cache=cache, expected=expected
+        )
         return [
             self.encoder.decode([token for token in tokens if token not in ends], after=row.ids)
             for row, tokens in zip(rows, made, strict=True)
@@ -124,17 +139,17 @@ class Model:
         finally:
             engine.edits = before
 
-    def lens(self, prompts: str | Sequence[str], answers: str | Sequence[str] | None = None) -> Lens:
+    def lens(self, prompts: Given | Sequence[Given], answers: str | Sequence[str] | None = None) -> Lens:
         """The logit lens: what each layer's state would say, and the rank and probability of each answer."""
         if answers is not None:
             return logit_lens(self.engine, self.encoder, self._pairs(prompts, answers))
-        rows = self.encoder.encode(as_texts(prompts, "prompt"))
+        rows = self.encoder.encode(as_prompts(prompts, "prompt"))
         self.engine.require_texts(len(rows))
         return logit_lens(self.engine, self.encoder, rows)
 
-    def attention(self, text: str) -> Float[Tensor, "layer head query key"]:
+    def attention(self, text: Given) -> Float[Tensor, "layer head query key"]:
         """Attention patterns, over `tokens(text)`."""
-        engine, rows = self.engine, self.encoder.encode([text])
+        engine, rows = self.engine, [self._one(text)]
         engine.require_texts(1)
         (batch,) = stacks([rows[0].ids], 1)
         taps = taps_for(batch, engine.edit_writes(rows))
@@ -142,13 +157,13 @@ class Model:
         with engine.backend.running():
             return engine.backend.attention(batch, taps).to(engine.result_dtype)
 
-    def attribute(self, prompt: str, answer: str, foil: str) -> DirectEffects:
+    def attribute(self, prompt: Given, answer: str, foil: str) -> DirectEffects:
         """Direct logit attribution: each head's and MLP's own part in the answer's lead over the foil.
 
         It is read at the first token where the two differ, with the norms' scales held as they were.
         """
         self.engine.require_texts(None)
-        return attribute_pair(self.engine, self.encoder, *self.encoder.pairs([prompt] * 2, [answer, foil]))
+        return attribute_pair(self.engine, self.encoder, *self.encoder.pairs([one_prompt(prompt)] * 2, [answer, foil]))
 
     def describe(self) -> dict[str, Any]:
         """What this model is now: its name, settings, and fingerprints of its weights and tokenizer."""

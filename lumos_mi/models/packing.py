@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from lumos_mi.models.passes import Points, Write
-from lumos_mi.models.tokens import shared_length
+from lumos_mi.prompts.rows import shared_length
 
 Tokens = Sequence[int]
 

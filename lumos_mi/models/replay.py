@@ -19,7 +19,7 @@ from lumos_mi.models.engine import Engine, taps_for
 from lumos_mi.models.packing import trees
 from lumos_mi.models.passes import Points, Read, Write
 from lumos_mi.models.taps import Taps
-from lumos_mi.models.tokens import Row
+from lumos_mi.prompts.rows import Row
 
 _RERUN_CELLS = 128
 

@@ -1,21 +1,23 @@
-"""Trials through the model: their prompts and statements as rows, scored and read in one pass."""
+"""Trials through the model: their prompts and statements as rows, scored and read in one pass, and their replies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lumos_mi.facts.matching import AnswerMatcher
-from lumos_mi.facts.templates import Statement, fill
+from lumos_mi.core.names import REPLY_TOKENS
+from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.trials import Trials
 from lumos_mi.models.engine import answer_targets, row_sums
 from lumos_mi.models.generation import generate
 from lumos_mi.models.model import Model, end_tokens
 from lumos_mi.models.passes import Points, Read, Write, points
-from lumos_mi.models.tokens import Row, shared_length
+from lumos_mi.prompts.prompt import Prompt, asked_in
+from lumos_mi.prompts.rows import Row, Text
 
 # Enough of a wrong continuation for a reader to see what the model said instead.
 _FEWEST_SAID = 6
@@ -52,40 +54,40 @@ class EncodedTrials:
 
 
 def encode_trials(
-    model: Model, trials: Trials, rows: Sequence[int], *, whole_statements: bool = False
+    prompt: Prompt, trials: Trials, rows: Sequence[int], *, whole_statements: bool = False
 ) -> EncodedTrials:
-    table = trials.rows.iloc[list(rows)]
-    filled = [
-        [fill(template, trials.facts[fact].subject, answer) for answer in trials.answers(row)]
-        for row, fact, template in zip(rows, table["fact"], table["template"], strict=True)
+    wordings = asked_in(trials, rows)
+    texts = [
+        [prompt.text(own, answer) for answer in trials.answers(row)] for row, own in zip(rows, wordings, strict=True)
     ]
-    asked = [trial for trial, group in enumerate(filled) if group[0].prompt]
-    prompts = model.encoder.prompts([filled[trial][0] for trial in asked]) if asked else []
-    prompt_of = {trial: replace(row, source=rows[trial]) for trial, row in zip(asked, prompts, strict=True)}
-    encoded = iter(model.encoder.encode([statement.text for group in filled for statement in group], facts=True))
+    asked = [trial for trial, group in enumerate(texts) if group[0].asking]
+    prompts = prompt.prompts([wordings[trial] for trial in asked])
+    encoded = iter(prompt.encoder.encode([text for group in texts for text in group]))
 
     statements: list[Row] = []
     cells, options, subjects, answers = [], [], [], []
-    for trial, (group, option_count) in enumerate(zip(filled, table["options"], strict=True)):
+    for trial, (group, option_count) in enumerate(zip(texts, trials.rows["options"].iloc[list(rows)], strict=True)):
         own = [next(encoded) for _ in group]
-        start = 1
-        if group[0].ends_in_object and not whole_statements:
-            # Every candidate is scored from the same token, even if one of them merges with the prompt's end.
-            start = max(1, min(shared_length(prompt_of[trial].ids, row.ids) for row in own))
-        for candidate, (statement, row) in enumerate(zip(group, own, strict=True)):
+        start = _first_scored(group[0], own, whole=whole_statements)
+        for candidate, (text, row) in enumerate(zip(group, own, strict=True)):
+            assert text.statement and text.answer
             if candidate < option_count:
-                options.append((len(statements), _last_token(row, statement)))
-                answers.append(row.ids[slice(*row.tokens_in(statement.object))])
+                options.append((len(statements), row.tokens_in(text.statement)[1] - 1))
+                answers.append(row.ids[slice(*row.tokens_in(text.answer))])
             cells.append((trial, candidate))
-            length = min(len(prompt_of[trial].ids), len(row.ids)) if trial in prompt_of else len(row.ids)
-            subject = row.tokens_in(statement.subject)
-            statements.append(Row(row.ids, row.text, row.offsets, length, subject, rows[trial], start))
-        subjects.append(own[0].ids[slice(*own[0].tokens_in(group[0].subject))])
-    return EncodedTrials(statements, points(cells), list(prompt_of.values()), asked, points(options), subjects, answers)
+            statements.append(replace(row, source=rows[trial], scored_from=start))
+        subjects.append(own[0].ids[own[0].position("subject_first") : own[0].position("subject_last") + 1])
+    prompts = [replace(row, source=rows[trial]) for trial, row in zip(asked, prompts, strict=True)]
+    return EncodedTrials(statements, points(cells), prompts, asked, points(options), subjects, answers)
 
 
-def _last_token(row: Row, statement: Statement) -> int:
-    return row.tokens_in((0, statement.end))[1] - 1
+def _first_scored(text: Text, candidates: Sequence[Row], *, whole: bool) -> int:
+    """Every candidate is scored from the same token, even if one of them merges with the prompt's end."""
+    assert text.statement and text.answer
+    opening = min(row.prompt_length for row in candidates)
+    if text.asking and text.statement[1] == text.answer[1] and not whole:
+        return opening
+    return min(opening, max(1, candidates[0].tokens_in(text.statement)[0]))
 
 
 def run_trials(
@@ -98,15 +100,27 @@ def run_trials(
     return found.states, row_sums(found.logprobs, targets, len(encoded.statements))
 
 
+class Said(NamedTuple):
+    """`hit_limit` is whether the token limit, or the model's context, ended it."""
+
+    text: str
+    hit_limit: bool
+
+
 def continue_prompts(
     model: Model,
     prompts: Sequence[Row],
-    matchers: Sequence[AnswerMatcher],
+    graders: Sequence[Grader],
     writes: Sequence[Write] = (),
     *,
-    fewest: int = _FEWEST_SAID,
-) -> list[str]:
-    """Greedy continuations of at least `fewest` tokens, each long enough to settle whether it says its answer."""
+    limit: int = REPLY_TOKENS,
+    grade_only: bool = False,
+) -> list[Said]:
+    """What the model writes greedily after each prompt.
+
+    A reply runs until the model ends its turn, which in plain text is its line, or for `limit` tokens. A statement's
+    continuation runs until it is settled whether it begins with the answer. With `grade_only`, so does a reply.
+    """
     if not prompts:
         return []
     encoder, ends = model.encoder, end_tokens(model)
@@ -118,11 +132,31 @@ def continue_prompts(
     def text(index: int, tokens: Sequence[int]) -> str:
         return decoded(prompts[index].ids[-4:], tuple(tokens))
 
-    def finished(index: int, tokens: Sequence[int]) -> bool:
-        if tokens[-1] in ends or len(tokens) > encoder.room(prompts[index]):
+    def ended(index: int, tokens: Sequence[int]) -> bool:
+        grader = graders[index]
+        if tokens[-1] in ends:
             return True
-        return len(tokens) >= fewest and matchers[index].settled(text(index, tokens))
+        if not grader.is_reply:
+            return (grade_only or len(tokens) >= _FEWEST_SAID) and grader.settled(text(index, tokens))
+        said = text(index, tokens)
+        return (not grader.chat and "\n" in said.lstrip()) or (grade_only and grader.settled(said))
 
     # A token is at least a byte, and an article, white space and the boundary need a few more.
-    most = max(matcher.longest for matcher in matchers) + _FEWEST_SAID
-    return [text(index, tokens) for index, tokens in enumerate(generate(model.engine, prompts, most, finished, writes))]
+    enough = max((grader.matcher.longest + _FEWEST_SAID for grader in graders if not grader.is_reply), default=0)
+    limits = [
+        min(limit if grader.is_reply else enough, encoder.room(row) + 1)
+        for grader, row in zip(graders, prompts, strict=True)
+    ]
+    # A reply to a question is a sentence, and one after a prefill a few words.
+    expected = sum(limit // 2 for grader in graders if grader.is_question) // len(graders)
+
+    def finished(index: int, tokens: Sequence[int]) -> bool:
+        return len(tokens) >= limits[index] or ended(index, tokens)
+
+    said = []
+    for index, tokens in enumerate(generate(model.engine, prompts, max(limits), finished, writes, expected=expected)):
+        own = text(index, tokens)
+        if graders[index].is_reply and not graders[index].chat and "\n" in own.lstrip():
+            own = own[: own.index("\n", len(own) - len(own.lstrip()))]
+        said.append(Said(own, not ended(index, tokens)))
+    return said

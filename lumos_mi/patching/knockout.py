@@ -14,19 +14,21 @@ from lumos_mi.models.loading import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.models.passes import points
 from lumos_mi.models.replay import Cell, Cut, base_run, require_replay
-from lumos_mi.patching.examples import Example, fact_examples, prompt_example, require_examples
+from lumos_mi.patching.examples import Example, prompt_example, required_examples
 from lumos_mi.patching.metric import Metric, Scorer
 from lumos_mi.patching.pairs import Side
-from lumos_mi.patching.patch import check_scoring
+from lumos_mi.patching.patch import check_scoring, checked_source
 from lumos_mi.patching.result import Patching
 from lumos_mi.patching.sweep import window_of
+from lumos_mi.prompts.encoder import Given
+from lumos_mi.prompts.prompt import Prompt
 
 _GROUPS = ("before_subject", "subject", "after_subject", "prompt_last")
 
 
 def knockout(
     model: Any,
-    prompt: str | FactSet,
+    prompt: Given | FactSet,
     *,
     answer: str | None = None,
     foil: str | None = None,
@@ -36,6 +38,9 @@ def knockout(
     metric: Metric = "logprob",
     pairs: int | None = None,
     answered: bool = False,
+    chat: bool | None = None,
+    shots: int = 0,
+    system: str | None = None,
     seed: int = 0,
 ) -> Patching:
     """Stop the prompt's last token, and the answer's, from attending to earlier ones, a window of layers at a time.
@@ -46,12 +51,13 @@ def knockout(
     require_at_least("window", window, 1)
     require_at_least("seed", seed, 0)
     check_scoring(prompt, answer, foil, metric)
+    prompt, shown = checked_source(prompt, chat, shots, system, seed)
     model = as_model(model)
     if isinstance(prompt, FactSet):
-        examples = fact_examples(model, prompt, pairs, seed, swap=False, answered=answered)
-        require_examples(examples, prompt, pairs, answered=answered)
+        asking = Prompt.of(model, chat, system, shots, shown)
+        examples = required_examples(model, asking, prompt, pairs, seed, swap=False, answered=answered)
     else:
-        examples = [prompt_example(model, (prompt, prompt), answer, foil, (subject, subject))]
+        examples = [prompt_example(model, (prompt, prompt), answer, foil, (subject, subject), chat=chat, system=system)]
     return knock_out(model, examples, resolve_layers(layers, model.n_layers), window, metric, seed)
 
 
@@ -92,4 +98,12 @@ def knock_out(
             pairs.append(example.about | {"clean": scores[0], "corrupt": np.nan, "flagged": False})
     axis, columns = ("role", list(_GROUPS)) if side.prompt.subject else ("position", model.encoder.pieces(side.prompt))
     settings = {"site": "attention", "direction": "knockout", "window": window, "metric": metric, "seed": seed}
-    return Patching(np.stack(values), layers, columns, axis, pd.DataFrame(pairs), settings)
+    return Patching(
+        np.stack(values),
+        layers,
+        columns,
+        axis,
+        pd.DataFrame(pairs),
+        settings,
+        first_prompt=examples[0].pair.clean.prompt,
+    )

@@ -11,7 +11,7 @@ from torch import Tensor
 from lumos_mi.core.errors import InputError
 from lumos_mi.models.engine import Engine, answer_targets
 from lumos_mi.models.passes import points
-from lumos_mi.models.tokens import Row
+from lumos_mi.prompts.rows import Row
 
 # A function is given the logits after the prompt, as [run, vocab], and returns one number a run.
 Metric: TypeAlias = str | Callable[[Tensor], Tensor]

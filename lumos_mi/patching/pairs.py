@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from lumos_mi.core.errors import InputError
 from lumos_mi.facts.templates import Span
 from lumos_mi.models.model import Model
-from lumos_mi.models.tokens import Row
+from lumos_mi.prompts.rows import Row, Text
 
 # Left to right. A subject of one token is its own last, and has no first.
 TOKEN_ROLES = ("before_subject", "subject_first", "subject_middle", "subject_last", "after_subject", "prompt_last")
@@ -65,11 +65,12 @@ def find_subject(prompt: str, subject: str) -> Span:
     return found[-1].span()
 
 
-def text_side(model: Model, prompt: str, answers: list[str], subject: str | None) -> Side:
-    rows = model.encoder.pairs([prompt] * len(answers), answers) if answers else model.encoder.encode([prompt])
+def text_side(model: Model, prompt: Text, answers: list[str], subject: str | None) -> Side:
     if subject is not None:
-        rows = [replace(row, subject=row.tokens_in(find_subject(prompt, subject))) for row in rows]
-    return make_side(rows)
+        prompt = replace(prompt, subject=find_subject(prompt.own_words, subject))
+    return make_side(
+        model.encoder.pairs([prompt] * len(answers), answers) if answers else model.encoder.encode([prompt])
+    )
 
 
 def make_side(rows: Sequence[Row]) -> Side:

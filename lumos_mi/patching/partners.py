@@ -14,6 +14,7 @@ from lumos_mi.facts.templates import fill
 from lumos_mi.facts.trials import chosen_templates
 from lumos_mi.models.model import Model
 from lumos_mi.patching.pairs import Pair, Side, align, make_side
+from lumos_mi.prompts.prompt import Asked, Prompt
 
 _PARTNERS_TRIED = 64
 
@@ -25,11 +26,11 @@ class FactPair:
     pair: Pair
 
 
-def fact_side(model: Model, template: str, subject: str, answers: list[str]) -> Side:
-    return make_side(model.encoder.completions([fill(template, subject, answer) for answer in answers]))
+def fact_side(prompt: Prompt, asked: Asked, answers: list[str]) -> Side:
+    return make_side(prompt.answers(asked, answers))
 
 
-def fact_pairs(model: Model, facts: FactSet, seed: int, *, swap: bool = True) -> Iterator[FactPair]:
+def fact_pairs(model: Model, prompt: Prompt, facts: FactSet, seed: int, *, swap: bool = True) -> Iterator[FactPair]:
     """Pairs in a seeded order that takes the strata in turn, passing over facts that cannot be paired.
 
     The choice never looks at the model's answers. A partner has the same relation, is put in the same
@@ -49,17 +50,18 @@ def fact_pairs(model: Model, facts: FactSet, seed: int, *, swap: bool = True) ->
         if not fill(template, fact.subject, fact.object).prompt:
             continue
         if not swap:
-            side = fact_side(model, template, fact.subject, [fact.object])
+            side = fact_side(prompt, Asked(template, fact.subject, fact.relation), [fact.object])
             yield FactPair(fact, None, align(model, side, side))
             continue
         pool = by_relation[fact.relation]
         drawn = [pool[i] for i in rng.choice(len(pool), min(len(pool), _PARTNERS_TRIED), replace=False)]
         others = [o for o in drawn if wrong.allows(fact, [o.object])[0] and wrong.allows(o, [fact.object])[0]]
-        own, *theirs = model.encoder.prompts([fill(template, f.subject, f.object) for f in (fact, *others)])
+        asked = {f.subject: Asked(template, f.subject, fact.relation) for f in (fact, *others)}
+        own, *theirs = prompt.prompts([asked[f.subject] for f in (fact, *others)])
         for _, partner in sorted(zip(theirs, others, strict=True), key=lambda o: abs(len(o[0].ids) - len(own.ids))):
             answers = [fact.object, partner.object]
             try:
-                pair = align(model, *(fact_side(model, template, f.subject, answers) for f in (fact, partner)))
+                pair = align(model, *(fact_side(prompt, asked[f.subject], answers) for f in (fact, partner)))
             except InputError:
                 continue
             yield FactPair(fact, partner, pair)

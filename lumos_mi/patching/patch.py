@@ -10,22 +10,26 @@ from jaxtyping import Float
 from lumos_mi.core.errors import InputError, require_at_least, require_choice, warn
 from lumos_mi.core.names import SITES, resolve_layers
 from lumos_mi.core.progress import track
+from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.trials import require_templates
 from lumos_mi.models.engine import DEFAULT_MEMORY_MB
 from lumos_mi.models.loading import as_model
 from lumos_mi.models.model import Model
-from lumos_mi.patching.examples import Example, fact_examples, prompt_example, require_examples
+from lumos_mi.patching.examples import Example, prompt_example, required_examples
 from lumos_mi.patching.metric import SMALLEST_GAPS, Metric
 from lumos_mi.patching.pairs import TOKEN_ROLES, Side, find_subject
 from lumos_mi.patching.result import Patching
 from lumos_mi.patching.sweep import PairRun, Plan, embedding_deviation
+from lumos_mi.prompts.encoder import Given, one_prompt
+from lumos_mi.prompts.examples import check_asking, set_aside
+from lumos_mi.prompts.prompt import Prompt
 
 
 def patch(
     model: Any,
-    clean: str | FactSet,
-    corrupt: str | None = None,
+    clean: Given | FactSet,
+    corrupt: Given | None = None,
     *,
     answer: str | None = None,
     foil: str | None = None,
@@ -42,6 +46,9 @@ def patch(
     confirm: int = 10,
     pairs: int | None = None,
     answered: bool = False,
+    chat: bool | None = None,
+    shots: int = 0,
+    system: str | None = None,
     min_gap: float | None = None,
     memory_mb: float = DEFAULT_MEMORY_MB,
     seed: int = 0,
@@ -49,8 +56,8 @@ def patch(
     """Copy one state at a time from one run into the other, and score the result.
 
     Args:
-        clean: A prompt; or facts, each of which gets a comparable subject as its partner and that
-            subject's object as its foil.
+        clean: A prompt, as a text or a list of messages; or facts, each of which gets a comparable subject as its
+            partner and that subject's object as its foil.
         answer, foil: For a prompt, what the score compares. Either may be several tokens.
         site: Columns are heads at "z", and otherwise tokens or, for facts, token roles.
         subjects: The clean and corrupt prompts' subjects, which align prompts of unequal length. One with `noise`.
@@ -64,6 +71,8 @@ def patch(
         method: "attribution" estimates every cell from one gradient. It is a screen, so for each pair its top
             `confirm` cells and as many random others are patched for real; see `agreement`.
         pairs, answered: For facts, how many to sample, and whether only those that the model says.
+        chat, shots, system: How the model is asked, as for `capture`. A text of your own stays raw unless you give
+            `chat=True` or `system`.
         min_gap: Pairs whose clean and corrupt scores differ by less are flagged, and never normalised. By
             default 1 for "logprob", 0.01 for "probability", and 1% of the larger score for a function.
         memory_mb: Roughly the most working memory that a batch of patches may take.
@@ -78,6 +87,8 @@ def patch(
     if method == "attribution" and window > 1 and site.startswith("resid"):
         raise InputError("Attribution adds up a window's layers, which would count one residual change many times.")
     check_scoring(clean, answer, foil, metric)
+    clean, shown = checked_source(clean, chat, shots, system, seed)
+    corrupt = None if corrupt is None else one_prompt(corrupt)
     names = _check_prompts(clean, corrupt, subjects, noise)
     chosen = None if positions is None else [positions] if isinstance(positions, int | str) else list(positions)
     for role in (position for position in chosen or () if isinstance(position, str)):
@@ -90,10 +101,11 @@ def patch(
         site, resolve_layers(layers, model.n_layers), direction, window, chosen, metric, scale, draws if noise else 1
     )
     if isinstance(clean, FactSet):
-        examples = fact_examples(model, clean, pairs, seed, swap=noise is None, answered=answered)
-        require_examples(examples, clean, pairs, answered=answered)
+        prompt = Prompt.of(model, chat, system, shots, shown)
+        examples = required_examples(model, prompt, clean, pairs, seed, swap=noise is None, answered=answered)
     else:
-        examples = [prompt_example(model, (clean, clean if corrupt is None else corrupt), answer, foil, names)]
+        both = clean, clean if corrupt is None else corrupt
+        examples = [prompt_example(model, both, answer, foil, names, chat=chat, system=system)]
     with model.engine.budget(memory_mb):
         by_role = isinstance(clean, FactSet)
         result = sweep(
@@ -125,7 +137,7 @@ def check_scoring(prompt: object, answer: str | None, foil: str | None, metric: 
         require_templates(prompt)
         if answer is not None or foil is not None:
             raise InputError("Facts bring their own answers and foils: leave out answer= and foil=.")
-    elif not isinstance(prompt, str):
+    elif not isinstance(prompt, str | list | tuple):
         raise InputError(f"Give one prompt, or facts from load_facts, not a {type(prompt).__name__}.")
     elif answer is None and (foil is not None or not callable(metric)):
         raise InputError("Give answer=, the continuation to score; and usually foil=, the one to set against it.")
@@ -133,8 +145,20 @@ def check_scoring(prompt: object, answer: str | None, foil: str | None, metric: 
         raise InputError("answer and foil must each be one text.")
 
 
+def checked_source(
+    source: Given | FactSet, chat: bool | None, shots: int, system: str | None, seed: int
+) -> tuple[Given | FactSet, tuple[Fact, ...]]:
+    """One prompt; or the facts to patch, and those that are set aside as worked examples."""
+    check_asking(chat, shots, system)
+    if isinstance(source, FactSet):
+        return set_aside(source, shots, seed)
+    if shots:
+        raise InputError("Worked examples are drawn from facts. Write them into your own prompts instead.")
+    return one_prompt(source), ()
+
+
 def _check_prompts(
-    clean: str | FactSet, corrupt: str | None, subjects: str | tuple[str, str] | None, noise: float | None
+    clean: Given | FactSet, corrupt: Given | None, subjects: str | tuple[str, str] | None, noise: float | None
 ) -> tuple[str | None, str | None]:
     """Each side's subject, if given."""
     if isinstance(clean, FactSet):
@@ -147,7 +171,8 @@ def _check_prompts(
     if len(names) not in ((1,) if noise else (0, 2)):
         raise InputError("Noise needs one subject to fall on." if noise else "Give two subjects: clean, then corrupt.")
     for prompt, name in zip((clean, corrupt or ""), names, strict=False):
-        find_subject(prompt, name)
+        if isinstance(prompt, str):
+            find_subject(prompt, name)
     return (names[0], names[-1]) if names else (None, None)
 
 
@@ -187,7 +212,9 @@ def sweep(
         axis, columns = "position", model.encoder.pieces(run.target.prompt)
     settings = vars(plan) | {"seed": seed, "method": "exact" if confirm is None else "attribution"}
     checked = pd.concat(confirmed, ignore_index=True) if confirmed else pd.DataFrame()
-    return Patching(stacked, plan.layers, columns, axis, pd.DataFrame(pairs), settings, checked)
+    return Patching(
+        stacked, plan.layers, columns, axis, pd.DataFrame(pairs), settings, checked, examples[0].pair.clean.prompt
+    )
 
 
 def _by_role(values: Float[np.ndarray, "layer position"], side: Side) -> Float[np.ndarray, "layer role"]:

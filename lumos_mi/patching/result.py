@@ -13,6 +13,7 @@ from lumos_mi.core.folds import codes
 from lumos_mi.core.stats import means
 from lumos_mi.plots.figure import Figure, display
 from lumos_mi.plots.heatmap import plot_patching
+from lumos_mi.prompts.rows import Row
 
 
 def _mean(values: Float[np.ndarray, "example layer column"]) -> Float[np.ndarray, "layer column"]:
@@ -29,6 +30,7 @@ class Patching:
         columns: Tokens of the patched prompt, token roles, or heads; `axis` says which.
         pairs: Each pair, its `clean` and `corrupt` scores, and whether they are `flagged` as too alike.
         confirmed: For attribution patching, the cells that were also patched for real.
+        first_prompt: The first clean prompt, which a report shows.
     """
 
     examples: Float[np.ndarray, "example layer column"]
@@ -38,6 +40,7 @@ class Patching:
     pairs: pd.DataFrame
     settings: dict[str, Any]
     confirmed: pd.DataFrame = field(default_factory=pd.DataFrame)
+    first_prompt: Row | None = None
 
     @property
     def values(self) -> Float[np.ndarray, "layer column"]:

@@ -12,9 +12,9 @@ from lumos_mi.core.errors import InputError
 from lumos_mi.models.model import Model, mean_embeddings
 from lumos_mi.models.passes import Points, Read, Write, points
 from lumos_mi.models.replay import BaseRun, Cell, base_run, require_replay
-from lumos_mi.models.tokens import shared_length
 from lumos_mi.patching.metric import Metric, Scorer
 from lumos_mi.patching.pairs import Pair
+from lumos_mi.prompts.rows import shared_length
 
 
 @dataclass(frozen=True)

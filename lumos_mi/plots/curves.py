@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from lumos_mi.core.names import ALL, ordered_strata
-from lumos_mi.plots.figure import Figure, colour, literal, new_figure, tidy
+from lumos_mi.plots.figure import Figure, colour, few_strata, literal, new_figure, tidy
 
 _CONTROLS = {
     "spelling": ("spelling", "#CC79A7", "--"),
@@ -13,6 +13,32 @@ _CONTROLS = {
     "shuffled": ("shuffled labels", "0.55", "-"),
     "chance": ("chance", "0.1", ":"),
 }
+
+
+def plot_separability(curves: pd.DataFrame, onsets: pd.DataFrame) -> Figure:
+    """One probe's curve for each stratum in one panel, with the strongest control and each onset against it."""
+    curves = curves[curves["relation"] == ALL]
+    onsets = onsets[(onsets["relation"] == ALL) & (onsets["against"] == "strongest")]
+    strata, control = few_strata(curves["stratum"]), onsets["control"].iloc[0]
+    figure = new_figure(6.2, 3.3)
+    axes = figure.subplots()
+    for index, stratum in enumerate(strata):
+        own, shade = curves[curves["stratum"] == stratum], colour(stratum, index, len(strata))
+        axes.fill_between(own["layer"], own["low"], own["high"], color=shade, alpha=0.15, linewidth=0)
+        axes.plot(own["layer"], own["accuracy"], "o-", color=shade, markersize=3, label=f" {literal(stratum)}")
+        axes.plot(own["layer"], own[control], "--", color=shade, linewidth=0.9)
+        for row in onsets[onsets["stratum"] == stratum].dropna(subset="onset").itertuples():
+            if getattr(row, "claimed", True):
+                height = own["accuracy"][own["layer"] == row.onset]
+                axes.plot([row.onset], height, "^", color=shade, markersize=10, markeredgecolor="white")
+    axes.plot([], [], "--", color="0.3", linewidth=0.9, label=f" control: {_CONTROLS[control][0]}")
+    axes.set_ylim(0, 1.02)
+    axes.set_xlabel("layer", fontsize=9)
+    axes.set_ylabel("share of facts that the probe gets right", fontsize=9)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    tidy(axes)
+    figure.legend(loc="outside lower center", ncols=5, fontsize=8, frameon=False)
+    return figure
 
 
 def plot_curves(curves: pd.DataFrame, relation: str = ALL) -> Figure:

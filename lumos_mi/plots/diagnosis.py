@@ -17,7 +17,8 @@ _PATHS = {"subject_probe": "probe at the subject", "last_probe": "probe at the l
 
 def plot_diagnoses(shares: pd.DataFrame, facts: pd.DataFrame, trajectories: pd.DataFrame) -> Figure:
     figure = new_figure(7.4, 4.8)
-    panels = figure.subplot_mosaic([["shares"] * 3, list(_PATHS)], height_ratios=[2, 3])
+    paths = {name: title for name, title in _PATHS.items() if trajectories[name].notna().any()} or _PATHS
+    panels = figure.subplot_mosaic([["shares"] * len(paths), list(paths)], height_ratios=[2, 3])
     strata = shares.groupby("stratum", sort=False)["n"].first()
     left = np.zeros(len(strata))
     legend: dict[str, Any] = {}
@@ -33,7 +34,8 @@ def plot_diagnoses(shares: pd.DataFrame, facts: pd.DataFrame, trajectories: pd.D
     tidy(panels["shares"])
 
     joined = trajectories.join(facts.set_index("row")["diagnosis"], on="row")
-    for name, title in _PATHS.items():
+    joined = joined[joined["diagnosis"].isin(_COLOURS)]
+    for name, title in paths.items():
         ahead = (joined[name] > 0).where(joined[name].notna()).astype(float)
         for diagnosis, own in ahead.groupby([joined["diagnosis"], joined["layer"]]).mean().groupby(level=0):
             (line,) = panels[name].plot(own.index.get_level_values(1), own, color=_COLOURS[diagnosis], linewidth=1.4)
@@ -43,7 +45,7 @@ def plot_diagnoses(shares: pd.DataFrame, facts: pd.DataFrame, trajectories: pd.D
         panels[name].set_ylim(0, 1)
         panels[name].xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
         tidy(panels[name])
-    panels["subject_probe"].set_ylabel("share with the answer ahead", fontsize=9)
+    panels[next(iter(paths))].set_ylabel("share with the answer ahead", fontsize=9)
     labels = [name.replace("_", " ") for name in legend]
     figure.legend(legend.values(), labels, loc="outside lower center", ncols=4, fontsize=8, frameon=False)
     return figure

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure as _Figure
 
 from lumos_mi.core.files import atomic
@@ -67,6 +69,15 @@ def few_strata(names: Iterable[str]) -> list[str]:
         return named or [ALL]
     known = [name for name in named if name != UNKNOWN]
     return [UNSEEN, SEEN] if {UNSEEN, SEEN} <= set(named) else [known[0], known[-1]]
+
+
+def without_empty_panels(figure: Figure) -> Figure:
+    for axes in list(figure.axes):
+        has_points = any(np.isfinite(line.get_xydata()).all(1).any() for line in axes.lines)
+        has_shapes = any(isinstance(own, QuadMesh) or own.get_paths() for own in axes.collections)
+        if not (has_points or has_shapes or axes.patches or axes.images):
+            axes.remove()
+    return figure
 
 
 def settled(figure: Figure) -> Figure:

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from lumos_mi.core.errors import InputError, StoreError
+from lumos_mi.core.errors import InputError, StoreError, warn
 from lumos_mi.core.files import PathLike, atomic, plain
 from lumos_mi.probes.solvers import Fits
+from lumos_mi.prompts.origins import other_format
+from lumos_mi.prompts.rows import Format
 
 _FORMAT = "lumos_mi.probe"
 _FORMAT_VERSION = 1
@@ -35,12 +37,17 @@ class Probe:
 
     Attributes:
         classes: What each output stands for. A truth probe has one, "true", for ranking statements.
-        meta: The method and layer; from a store, also the site, the position and the model.
+        meta: The method and layer; from a store, also the site, the position, the model and the format.
     """
 
     classes: list[Any] = field(repr=False)
     meta: dict[str, Any]
     _fits: Fits = field(repr=False)
+
+    @property
+    def format(self) -> Format | None:
+        """How the model was asked for the states that it was fitted on, where that is known."""
+        return Format(**self.meta["format"]) if "format" in self.meta else None
 
     @property
     def directions(self) -> Float[np.ndarray, "class d_model"]:
@@ -61,6 +68,11 @@ class Probe:
         x, width = as_array(x), self._fits.layers[0][0].shape[1]
         if x.shape[-1:] != (width,):
             raise InputError(f"This probe reads activations of width {width}, and these have shape {x.shape}.")
+        if self.format and (used := other_format(x, self.format)):
+            warn(
+                f"This probe was fitted on {self.format}, and these states come from {used}, so it will be less "
+                f"accurate. {self.format.advice(used)}"
+            )
         return self._fits(x.reshape(-1, width))[0].reshape(*x.shape[:-1], len(self.classes))
 
     def predict(self, x: Any) -> np.ndarray:

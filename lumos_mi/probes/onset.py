@@ -18,10 +18,11 @@ def _first_of_two(above: Bool[np.ndarray, "*batch layer"]) -> Int[np.ndarray, "*
 
 def onset(
     gain: Float[np.ndarray, "row layer"], clusters: Int[np.ndarray, "row"], layers: Sequence[int], seed: int
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], Int[np.ndarray, "resample"]]:
     """The first of two consecutive layers whose simultaneous 95% band lies above zero.
 
     None means never. `half_peak` is the first layer to reach half the peak gain, where there is an onset.
+    Each resample's onset comes too, with never counted as one layer past the last.
     """
     mean, resampled = gain.mean(0), resample_means(gain, clusters, seed)
     # Rows that all agree have no spread; one row's worth keeps a handful of them from proving anything.
@@ -29,7 +30,7 @@ def onset(
     reach = spread * max(np.quantile((np.abs(resampled - mean) / spread).max(1), 0.95), 1.96)
     index, indices = int(_first_of_two(mean > reach)), _first_of_two(resampled > reach)
     named = [*layers, None]
-    return {
+    found = {
         "onset": named[index],
         "low": named[min(index, int(np.quantile(indices, 0.025, method="lower")))],
         "high": named[max(index, int(np.quantile(indices, 0.975, method="higher")))],
@@ -37,3 +38,4 @@ def onset(
         "half_peak": layers[int(np.argmax(mean >= mean.max() / 2))] if index < len(layers) else None,
         "n": len(gain),
     }
+    return found, np.array([*layers, layers[-1] + 1])[indices]

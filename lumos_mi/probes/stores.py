@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from lumos_mi.core.errors import InputError, require_at_least, require_choice
+from lumos_mi.core.errors import InputError, require_at_least, require_choice, warn
 from lumos_mi.core.files import PathLike
-from lumos_mi.core.names import ALL
+from lumos_mi.core.names import ALL, unpooled
 from lumos_mi.core.progress import track
 from lumos_mi.core.stats import margins
 from lumos_mi.facts.trials import Trials
@@ -30,13 +30,17 @@ Mask = Bool[np.ndarray, "row"] | None
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """Each option's held-out lead over every other choice by layer, and at the layer that inner folds chose."""
+    """Each option's held-out lead over every other choice by layer, and at the layer that inner folds chose.
+
+    `is_sound` is whether the probe reliably beats its controls, on all facts or in some stratum.
+    """
 
     by_layer: Float[np.ndarray, "row layer option"]
     nested: Float[np.ndarray, "row option"]
+    is_sound: bool = True
 
     @classmethod
-    def of(cls, trials: Trials, readout: Readout) -> "Trajectory":
+    def of(cls, trials: Trials, readout: Readout, summary: pd.DataFrame) -> "Trajectory":
         count = trials.n_options
         leads = np.full((len(trials.rows), len(readout.layers), count), np.nan, dtype=np.float32)
         for part, scores in zip(readout.parts, readout.scores, strict=True):
@@ -45,7 +49,8 @@ class Trajectory:
                 leads[part.rows, layer] = (own if readout.probe == "truth" else on_candidates(trials, part, own))[
                     :, :count
                 ]
-        return cls(leads, leads[np.arange(len(leads)), readout.chosen])
+        own = summary[(summary["position"] == readout.position) & (summary["relation"] == ALL)]
+        return cls(leads, leads[np.arange(len(leads)), readout.chosen], bool(own["beats_controls"].any()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +88,7 @@ class Prober:
     def _result(self, readouts: Sequence[Readout], notes: Sequence[str] = ()) -> ProbeSweep:
         model = {key: self.store.meta["model"][key] for key in ("name", "fingerprint")}
         meta = {"method": self.method, "seed": self.seed, "site": self.site, "model": model}
+        meta["format"] = self.store.format._asdict()
         return ProbeSweep.of(readouts, self.store.rows, meta, notes)
 
     def _from_embeddings(self, x: np.ndarray, parts: Sequence[Part]) -> dict[Part, np.ndarray]:
@@ -127,12 +133,13 @@ class Prober:
             raise InputError(f"Nothing can be probed: {notes[0]} A truth probe needs the position answer_last.")
         if alone := int((~trials.testable).sum()):
             notes.append(f"{alone} rows are left out, since their relation has no other object to offer.")
+        sweep = self._result(readouts, notes)
         return FactProbes(
-            self._result(readouts, notes),
+            sweep,
             spelling,
             answer,
             truth,
-            {readout.position: Trajectory.of(trials, readout) for readout in readouts},
+            {readout.position: Trajectory.of(trials, readout, sweep.summary) for readout in readouts},
         )
 
     def labels(self, labels: np.ndarray, train: Mask, test: Mask) -> ProbeSweep:
@@ -180,6 +187,9 @@ def probe(
     train: Any = None,
     test: Any = None,
     untrained: Store | PathLike | None = None,
+    chat: bool | None = None,
+    shots: int | None = None,
+    system: str | None = None,
     seed: int = 0,
 ) -> ProbeSweep:
     """Probe every layer of a store: for the answer at the prompt's positions, and for truth at answer_last.
@@ -192,6 +202,7 @@ def probe(
         train: The rows to train on: a stratum's name, a mask or indices. Alone, it leaves every row scored.
         test: The rows to score, in one split instead of five.
         untrained: The same capture from a model with random weights, as a further control.
+        chat, shots, system: The format that you expect. The capture fixed it, so one that differs gives a warning.
         seed: Fixes the shuffled control and the resampling. Facts keep the folds of their capture.
     """
     store = store if isinstance(store, Store) else open_store(store)
@@ -208,6 +219,14 @@ def probe(
             "settings"
         ].get("options"):
             raise InputError(f"{untrained.path} does not hold the same rows and options as {store.path}.")
+        if untrained.format != store.format:
+            warn(f"{untrained.path} holds {untrained.format}, and {store.path} {store.format}, so they do not compare.")
+    stated = {"chat": chat, "shots": shots, "system": system}
+    if other := [name for name, value in stated.items() if value not in (None, getattr(store.format, name))]:
+        warn(
+            f"{store.path} was captured as {store.format}, and is probed as that. For {other[0]}="
+            f"{stated[other[0]]!r}, capture the facts again with it."
+        )
 
     rows = store.rows
     masks = [stratum_mask(rows, given, name) for given, name in ((train, "train"), (test, "test"))]
@@ -223,6 +242,7 @@ def probe(
 def stratum_mask(rows: pd.DataFrame, given: Any, name: str) -> Mask:
     """Rows chosen by a stratum's name, a mask or indices."""
     if isinstance(given, str):
+        given = unpooled(given)
         require_choice("stratum", given, rows["stratum"].unique() if "stratum" in rows else ())
         given = rows["stratum"] == given
     return row_mask(given, len(rows), name)

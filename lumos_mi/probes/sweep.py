@@ -29,6 +29,7 @@ class ProbeSweep:
             highest point of a curve was chosen on the rows that it is scored on.
         onsets: The onset layer against chance and against the strongest control; missing means never.
         notes: What was left out, and why.
+        contrasts: How much later, in layers, each stratum's onset is than the least exposed stratum's.
     """
 
     summary: pd.DataFrame
@@ -38,15 +39,16 @@ class ProbeSweep:
     _readouts: Sequence[Readout]
     _rows: pd.DataFrame
     _meta: dict[str, Any]
+    contrasts: pd.DataFrame
 
     @classmethod
     def of(
         cls, readouts: Sequence[Readout], rows: pd.DataFrame, meta: dict[str, Any], notes: Sequence[str] = ()
     ) -> "ProbeSweep":
         tables = zip(*(tabulate(readout, rows, meta["seed"]) for readout in readouts), strict=True)
-        curves, summary, onsets = (pd.DataFrame([row for part in table for row in part]) for table in tables)
+        curves, summary, onsets, contrasts = (pd.DataFrame([row for part in table for row in part]) for table in tables)
         onsets = onsets.astype(dict.fromkeys(_LAYER_COLUMNS, "Int64"))
-        return cls(summary, onsets, tuple(notes), curves, readouts, rows, meta)
+        return cls(summary, onsets, tuple(notes), curves, readouts, rows, meta, contrasts)
 
     @property
     def accuracy(self) -> float:

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
-from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata
+from lumos_mi.core.claims import beats
+from lumos_mi.core.names import ALL, UNKNOWN, compared_strata, ordered_strata, unpooled
 from lumos_mi.core.stats import Estimate, exact, rates
 from lumos_mi.probes.onset import onset
 from lumos_mi.probes.readout import Readout
 
 Table = list[dict[str, Any]]
+Onset = tuple[dict[str, Any], Int[np.ndarray, "resample"]]
 
 # A smaller stratum gets no onset, rather than cutting the others down to its size.
 _FEWEST_FOR_ONSET = 10
@@ -26,14 +28,15 @@ def _slices(readout: Readout, rows: pd.DataFrame) -> Iterator[tuple[str, str, In
             yield stratum, ALL, tested.index[tested["stratum"] == stratum].to_numpy()
     if "relation" in rows and rows["relation"].nunique() > 1:
         for relation, own in tested.groupby("relation", sort=False):
-            yield ALL, relation, own.index.to_numpy()
+            yield ALL, unpooled(relation), own.index.to_numpy()
 
 
-def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Table, Table]:
-    """The curves, the nested estimates and the onsets."""
+def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Table, Table, Table]:
+    """The curves, the nested estimates, the onsets, and the differences between the strata's onsets."""
     curves: Table = []
     summary: Table = []
     onsets: Table = []
+    by_stratum: dict[str, Onset] = {}
     groups, layers = rows["group"].to_numpy(), readout.layers
     controls = {name: values for name, values in readout.controls.items() if name != "chance"}
     slices = list(_slices(readout, rows))
@@ -48,7 +51,8 @@ def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Ta
         (nested,), by_layer, *by_control = ([next(found) for _ in block.T] for block in blocks)
         chance = exact(readout.controls["chance"][own, 0]).value
         usual = layers[int(np.bincount(readout.chosen[own]).argmax())]
-        summary.append(key | _accuracy(nested) | {"chance": chance, "layer": usual})
+        is_sound = beats(readout.nested[own], _nested_controls(readout, own), groups[own], seed)
+        summary.append(key | _accuracy(nested) | {"chance": chance, "layer": usual, "beats_controls": is_sound})
         for index, layer in enumerate(layers):
             row = key | {"layer": layer} | _accuracy(by_layer[index]) | {"chance": chance}
             for name, estimates in zip(controls, by_control, strict=True):
@@ -63,8 +67,32 @@ def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Ta
             own = own[np.isin(groups[own], kept)]
         for against, control in (("chance", "chance"), ("strongest", strongest)):
             gain = readout.credit[own] - readout.controls[control][own]
-            onsets.append(key | {"against": against, "control": control} | onset(gain, groups[own], layers, seed))
-    return curves, summary, onsets
+            first, drawn = onset(gain, groups[own], layers, seed)
+            claimed = is_sound and against == "strongest" and first["onset"] is not None
+            onsets.append(key | {"against": against, "control": control} | first | {"claimed": claimed})
+        if relation == ALL:
+            by_stratum[stratum] = onsets[-1], drawn
+    return curves, summary, onsets, list(_contrasts(by_stratum))
+
+
+def _nested_controls(readout: Readout, rows: Int[np.ndarray, "n"]) -> Float[np.ndarray, "n control"]:
+    """Each control's credit, at the probe's own layer where it has layers."""
+    return np.stack([own[rows, readout.chosen[rows] % own.shape[1]] for own in readout.controls.values()], axis=1)
+
+
+def _contrasts(onsets: dict[str, Onset]) -> Iterator[dict[str, Any]]:
+    """Each stratum's onset against the strongest control, less the least exposed stratum's."""
+    names = compared_strata(onsets)
+    for name in names[1:]:
+        (upper, upper_drawn), (lower, lower_drawn) = onsets[name], onsets[names[0]]
+        gaps = upper_drawn - lower_drawn
+        low, high = np.quantile(gaps, 0.025, method="lower"), np.quantile(gaps, 0.975, method="higher")
+        value = np.nan if None in (upper["onset"], lower["onset"]) else upper["onset"] - lower["onset"]
+        claimed = bool((high < 0 and upper["claimed"]) or (low > 0 and lower["claimed"]))
+        key = {"probe": upper["probe"], "position": upper["position"], "between": f"{name} - {names[0]}"}
+        if upper["onset"] is not None or lower["onset"] is not None:
+            bounds = {"low": float(np.fmin(low, value)), "high": float(np.fmax(high, value))}
+            yield key | {"value": value} | bounds | {"n": upper["n"] + lower["n"], "claimed": claimed}
 
 
 def _accuracy(found: Estimate) -> dict[str, Any]:

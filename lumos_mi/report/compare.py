@@ -13,6 +13,14 @@ from lumos_mi.report.page import Section, Table, render
 from lumos_mi.report.tables import Tables, facts_in, grid, interval, where
 
 FIGURES = ("gaps", "scores")
+_MEANINGS = {
+    "onset_depth_beyond_controls": "The share of the layers after which a probe beats its controls (onset depth)",
+    "surfacing_gap": "The share of answers that are ranked first less the share that are said (surfacing gap)",
+    "expression_gap": "A probe's accuracy less that of the lettered answer (expression gap)",
+    "retrieval_gap": "A probe's accuracy less that of the model's picks (retrieval gap)",
+    "hidden_knowledge": "A probe's lead over all that the outputs allow (hidden knowledge)",
+}
+_MOST_MEASURES = 4
 
 
 def _measures(comparison: pd.DataFrame) -> dict[str, list[str]]:
@@ -24,14 +32,18 @@ def _measures(comparison: pd.DataFrame) -> dict[str, list[str]]:
 def compare_findings(tables: Tables) -> Iterator[str]:
     """The two ends of the axis, without a claim of a trend: the runs' intervals are not paired."""
     comparison = tables["comparison"].dropna(subset="x").sort_values(["x", "model", "seed"])
+    by = {"parameters": "size", "step": "training step"}[tables["comparison"]["by"].iloc[0]]
     stratum, groups = few_strata(comparison["stratum"])[0], _measures(tables["comparison"])
-    yield f"{len(tables['runs'])} runs by {comparison['by'].iloc[0]}. These are the two ends, on {facts_in(stratum)}."
-    for measure in groups["gaps"] or groups["scores"]:
+    yield f"These are the two ends of {len(tables['runs'])} runs ordered by {by}, on {facts_in(stratum)}."
+    measures = [name for name in _MEANINGS if name in groups["gaps"]] or groups["scores"]
+    for measure in measures[:_MOST_MEASURES]:
         own, pooled = (where(comparison, stratum=name, measure=measure) for name in (stratum, ALL))
-        own, scope = (own, "") if own["run"].nunique() >= pooled["run"].nunique() else (pooled, ", on all facts")
+        own, scope = (own, "") if own["run"].nunique() >= pooled["run"].nunique() else (pooled, ", on all facts,")
         ends = own[own["x"].isin([own["x"].min(), own["x"].max()])]
-        if cells := [f"{_cell(row)} for {row['run']}" for _, row in ends.iterrows()]:
-            yield f"{measure.replace('_', ' ').capitalize()}{scope}: {some(cells, 6)}."
+        cells = [f"{_cell(row) if row['claimed'] else 'not shown'} for {row['run']}" for _, row in ends.iterrows()]
+        if cells:
+            words = _MEANINGS.get(measure, f'The score "{measure.replace("_", " ")}"')
+            yield f"{words}{scope} is {some(cells, 6)}."
 
 
 def _cell(row: Any) -> str:
@@ -54,11 +66,11 @@ def page(
         "the probe first beats chance, or the strongest control. It depends on the number of facts."
     )
     shown = [
-        Table(f"On {facts_in(str(stratum))}", grid(own, "run", "measure", cell=_cell), folded=stratum != ALL)
+        Table(f"On {facts_in(str(stratum))}", grid(own, "run", "measure", cell=_cell), folded=True)
         for stratum, own in tables["comparison"].groupby("stratum", sort=False)
     ]
     sections = [
         Section("The comparison", [text], list(drawn.values()), shown),
-        Section("The runs", tables=[Table("", tables["runs"])]),
+        Section("The runs", tables=[Table("Models, seeds and facts", tables["runs"], folded=True)]),
     ]
     return render(f"{len(tables['runs'])} runs by {settings['request']['by']}", findings, notes, sections, settings)

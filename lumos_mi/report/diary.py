@@ -6,12 +6,14 @@ from typing import Any
 
 import pandas as pd
 
+from lumos_mi.core.claims import is_above
 from lumos_mi.core.errors import counted
 from lumos_mi.diaries.score import OUTCOMES, pieces_of
+from lumos_mi.diaries.text import question
 from lumos_mi.plots import diary as plots
 from lumos_mi.plots.figure import Figure
 from lumos_mi.report.page import Section, Table, render
-from lumos_mi.report.tables import Tables, difference, estimate, interval, one, share, where
+from lumos_mi.report.tables import Tables, difference, estimate, interval, one, points, share, where
 
 FIGURES: dict[str, tuple[Any, ...]] = {
     "recall": (plots.plot_recall, "per_diarist", "documents"),
@@ -22,6 +24,7 @@ FIGURES: dict[str, tuple[Any, ...]] = {
     "training": (plots.plot_training, "training"),
     "design": (plots.plot_design, "diarists"),
 }
+_SETUPS = {"standard": "each entry as a document of its own", "simplified": "each diary as one document"}
 _SOURCES = {
     "name": "the name in the question",
     "first_title": "the recall's first title",
@@ -33,12 +36,65 @@ def _share(row: Any, name: str) -> str:
     return share(estimate(row, name))
 
 
+def _has_learned(row: Any) -> bool:
+    """Whether it gets the number of entries more often than it would by always giving the commonest."""
+    return is_above(estimate(row, "count_accuracy"), row["chance"])
+
+
 def diary_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
+    """Stopping is explained for the first set-up alone, and only if the model has learned when to stop."""
     if "recall" not in tables:
         done = "were generated" if settings["stage"] == "generate" else "were trained on"
         yield f"{settings['request']['design']['diarists']:,} diaries {done}. No recall has been scored yet."
         return
-    tested = where(tables["recall"], split="test")
+    rows = [row for _, row in where(tables["recall"], split="test").iterrows()]
+    for row in rows:
+        verdict = "" if _has_learned(row) else ", and it is not shown to do better"
+        yield (
+            f"Trained with {_SETUPS[row['setup']]}, the model recalls the right number of entries for "
+            f"{row['count_accuracy']:.0%} of {counted(row['n'], 'test diarist')} (guessing gets "
+            f"{row['chance']:.0%}{verdict}), and the whole diary word for word for {row['exact_match']:.0%}."
+        )
+    if rows and _has_learned(rows[0]):
+        yield from _stop_findings(_of_setup(tables, rows[0]["setup"]))
+    elif rows:
+        yield "It is not shown to have learned when to stop, so this run says nothing about how it decides."
+
+
+def _of_setup(tables: Tables, setup: str) -> Tables:
+    return {name: where(table, setup=setup) for name, table in tables.items() if "setup" in table}
+
+
+def _stop_findings(tables: Tables) -> Iterator[str]:
+    nothing = pd.DataFrame()
+    gaps = tables.get("stop_gaps", nothing)
+    if (row := one(gaps, context="self_generated", fitted_on="held_out", unit="boundary")) is not None:
+        is_gap = is_above(estimate(row, "gap")) and is_above(estimate(row, "gap_beyond_margin"))
+        yield (
+            f"At the end of each recalled entry, a probe on its hidden states tells whether that was the last "
+            f"{row['encoded']:.0%} of the time and the model decides rightly {row['acted']:.0%} of the time, "
+            + (
+                "so it holds more than it acts on."
+                if is_gap
+                else "which does not show that it holds more than it uses."
+            )
+        )
+    if len(rows := tables.get("stop_patching", nothing)):
+        works = _working_patches(rows)
+        yield (
+            f"Copying hidden states from another diarist changes when it stops, from layer {works['layer'].min()} on."
+            if len(works)
+            else "Copying hidden states from another diarist is not shown to change when it stops."
+        )
+    if (row := one(tables.get("repairs", nothing), chosen=True)) is not None:
+        gain = estimate(row, "count_gain")
+        effect = f"gains {points(gain)}" if is_above(gain) else "is not shown to help"
+        yield f"Making it stop at the count that a probe reads {effect}."
+
+
+def details(tables: Tables) -> Iterator[str]:
+    """Every measurement in words, whether or not it supports a claim."""
+    tested = where(tables.get("recall", pd.DataFrame(columns=["setup"])), split="test")
     for _, row in tested.iterrows():
         few, many, malformed, cut = (round(row[name] * row["n"]) for name in OUTCOMES[2:])
         misnamed = round((1 - row["right_name"]) * row["n"])
@@ -53,25 +109,16 @@ def diary_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
         among = f" Where both recalls are well formed, it is {difference(formed)}." * bool(formed["n"])
         yield f"Count accuracy in the simplified set-up less that in the standard one is {difference(row)}.{among}"
     for setup in tested["setup"]:
-        own = {name: where(table, setup=setup) for name, table in tables.items() if "setup" in table}
-        yield from (f"{setup.capitalize()}: {finding}" for finding in _stopping(own))
+        yield from (f"{setup.capitalize()}: {finding}" for finding in _stopping(_of_setup(tables, setup)))
 
 
 def _stopping(tables: Tables) -> Iterator[str]:
     nothing = pd.DataFrame()
     gaps = tables.get("stop_gaps", nothing)
     if (row := one(gaps, context="self_generated", fitted_on="held_out", unit="boundary")) is not None:
-        verdict = (
-            "no stopping gap can be shown"
-            if row["gap_low"] <= 0
-            else "a stopping gap"
-            if row["gap_beyond_margin_low"] > 0
-            else "a stopping gap, though a better threshold on the model's own margin may close it"
-        )
         yield (
             f"at the boundaries of its own recalls, a probe tells the last entry for {_share(row, 'encoded')} and the "
-            f"model decides rightly for {_share(row, 'acted')}. The difference is {difference(estimate(row, 'gap'))}: "
-            f"{verdict}."
+            f"model decides rightly for {_share(row, 'acted')}. The difference is {difference(estimate(row, 'gap'))}."
         )
     for aim, does in (("stop_early", "stop early"), ("invent_entry", "invent an entry")):
         if len(rows := where(tables.get("stop_patching", nothing), aim=aim)):
@@ -86,14 +133,17 @@ def _stopping(tables: Tables) -> Iterator[str]:
         )
 
 
-def _patched(rows: pd.DataFrame, does: str) -> str:
+def _working_patches(rows: pd.DataFrame) -> pd.DataFrame:
     """The last layer is left out: there a patch copies the donor's decision, or does nothing."""
-    rows, count = rows[rows["layer"] < rows["layer"].max()], rows["n"].iloc[0]
-    works = rows[rows["flipped_low"] > rows["control_high"]].sort_values("layer").drop_duplicates("role")
+    return rows[(rows["layer"] < rows["layer"].max()) & (rows["flipped_low"] > rows["control_high"])]
+
+
+def _patched(rows: pd.DataFrame, does: str) -> str:
+    works, count = _working_patches(rows).sort_values("layer").drop_duplicates("role"), rows["n"].iloc[0]
     if works.empty:
         return f"with {counted(count, 'pair')}, no patch before the last layer is shown to make the model {does}."
     places = [f"{r.role} in layer {r.layer} ({r.flipped:.0%}, against {r.control:.0%})" for r in works.itertuples()]
-    opening = f"in {count} pairs, a patch makes the model {does} more often than a donor who decides alike"
+    opening = f"in {counted(count, 'pair')}, a patch makes the model {does} more often than a donor who decides alike"
     return f"{opening}, at {' and '.join(places)}."
 
 
@@ -129,7 +179,7 @@ def _examples(diarists: pd.DataFrame) -> Iterator[Table]:
         truth, recalled = (list(filter(None, pieces_of(own[name].iloc[0]))) for name in ("truth", "recalled"))
         lines = [(true, said, _mark(true, said)) for true, said in zip_longest(truth, recalled, fillvalue="")]
         frame = pd.DataFrame(lines, columns=["true", "recalled", "where it goes wrong"])
-        yield Table(f"{setup}: {outcome.replace('_', ' ')}", frame, folded=outcome not in OUTCOMES[1:4])
+        yield Table(f"{setup}: {outcome.replace('_', ' ')}", frame, folded=True)
 
 
 def _mark(true: str, said: str) -> str:
@@ -144,9 +194,7 @@ def page(
 ) -> str:
     def section(title: str, text: str, figure: str, shown: dict[str, str]) -> list[Section]:
         listed = [
-            Table(heading, _folded(tables[name]), folded=index > 0)
-            for index, (name, heading) in enumerate(shown.items())
-            if name in tables
+            Table(heading, _folded(tables[name]), folded=True) for name, heading in shown.items() if name in tables
         ]
         return (
             [Section(title, [text], [drawn[figure]] if figure in drawn else [], listed)]
@@ -157,7 +205,8 @@ def page(
     sections = [
         *section(
             "Recall",
-            "Greedy generation. The entries of train, validation and test diarists were all trained on, but only the "
+            "Count accuracy is the share of recalls with the right number of entries. The entries of train, "
+            "validation and test diarists were all trained on, but only the "
             "first's recalls. Document accuracy is over all true entries, and content accuracy over those that the "
             "output reached. Malformed and cut-off outputs have no count.",
             "recall",
@@ -166,7 +215,8 @@ def page(
         ),
         *section(
             "The stop margin",
-            "The logit of ending the recall less that of starting another entry, at test diarists' boundaries.",
+            "A boundary is the end of an entry, where the model either stops or starts another. The stop margin is "
+            "the logit of stopping less that of going on, so the model stops where it is above zero.",
             "margins",
             {},
         ),
@@ -198,7 +248,16 @@ def page(
     ]
     if "per_diarist" in tables:
         own = tables["per_diarist"]
-        sections.append(Section("Example recalls", tables=list(_examples(own)), searchable=where(own, split="test")))
+        tested = where(own, split="test")
+        more = {"Every measurement in words": list(details(tables))}
+        sections.append(Section("Every recall", tables=list(_examples(own)), searchable=tested, more=more))
+        if len(tested):
+            first = tested.iloc[0]
+            shown = {"The question": question(first["name"]), "The recall": first["recalled"]}
+            text = "A test diarist's entries were trained on, but this question about them never was."
+            sections.insert(
+                0, Section("One question and its recall", [text], verbatim=shown | {"The diary": first["truth"]})
+            )
     sections += section("Training", "The weights that validated best were kept.", "training", {})
     sections += section("The diaries", "Each number of entries is equally common in each split.", "design", {})
     origin = settings["request"]["origin"]

@@ -5,21 +5,45 @@ from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.names import ALL, EXPRESSED
+from lumos_mi.core.errors import counted
+from lumos_mi.core.names import ALL, DIAGNOSES
 from lumos_mi.plots.diagnosis import plot_diagnoses, plot_interventions
 from lumos_mi.plots.figure import Figure
+from lumos_mi.report.example import fact_example
 from lumos_mi.report.page import Section, Table, render
-from lumos_mi.report.tables import Tables, difference, estimate, facts_in, grid, interval, one, share, where
-
-_MEANINGS = (
-    "Crowded out: first among the answers, but another continuation wins. Outvoted: first only once each answer's "
-    "prior is taken away. Overwritten: ahead under the lens at a middle layer, then behind. Not moved: a probe finds "
-    "it at the subject, but not at the last token. Not detected: no read-out finds it. A fact gets the first that "
-    "fits; one whose evidence is too weak, or fits none, is unclear."
+from lumos_mi.report.tables import (
+    Tables,
+    both,
+    claimed,
+    difference,
+    estimate,
+    facts_in,
+    grid,
+    interval,
+    one,
+    points,
+    share,
+    where,
 )
+
+_MEANINGS = {
+    "crowded_out": 'the right answer is the likeliest one, but the model writes a filler such as "the" instead',
+    "outvoted": "the right answer wins once the model's general liking for each answer is taken away",
+    "overwritten": "the right answer leads at a middle layer, and later layers replace it",
+    "not_moved": "a probe finds the answer at the subject's name, but not at the token that must produce it",
+    "not_detected": "no test finds the right answer",
+    "unclear": "the evidence is too weak, or fits none of these",
+}
+_TREATMENTS = {
+    "few_shot_direction": "adding the change that worked examples make to the hidden state",
+    "subject_free_state": "subtracting the hidden state of the same prompt without a subject",
+    "late_ablation": "switching off the late heads and MLPs that favour the wrong answer",
+    "donor_wording": "patching in the state from a wording that works (which takes knowing the answer)",
+    "answer_set_direction": "pushing the hidden state towards the set of possible answers",
+}
 _FACT_COLUMNS = (
-    "subject relation object stratum said diagnosis lost_at output_lead corrected_lead lens_lead subject_probe_lead "
-    "last_probe_lead"
+    "subject relation object stratum said own_answer diagnosis lost_at output_lead corrected_lead lens_lead "
+    "subject_probe_lead last_probe_lead"
 )
 
 
@@ -27,49 +51,78 @@ def _words(name: str) -> str:
     return name.replace("few_shot", "few-shot").replace("subject_free", "subject-free").replace("_", " ")
 
 
-def diagnosis_findings(tables: Tables, stratum: str) -> Iterator[str]:
-    shares = where(tables["diagnoses"], stratum=stratum)
-    if shares.empty:
+def unsaid_finding(tables: Tables, stratum: str) -> Iterator[str]:
+    """What the model writes instead, and whether the right answer can be found inside it all the same."""
+    if (row := one(tables["detected"], stratum=stratum)) is None:
+        if (row := one(tables["detected"], stratum=ALL)) is None:
+            return
+        stratum = ALL
+    does = {"wrong_answer": "gives a wrong answer for", "abstained": "declines", "no_answer": "gives no answer for"}
+    instead = both([f"{words} {row[name]}" for name, words in does.items() if row[name]])
+    opening = f"Of the {facts_in(stratum, row['n'])} that it does not say, it {instead}"
+    if not row["claimed"]:
+        yield f"{opening}, and our tests do not show that it holds the right answer to them inside."
         return
-    listed = ", ".join(f"{share(row)} are {_words(row['diagnosis'])}" for _, row in shares.iterrows() if row["count"])
-    luck = one(tables["evidence"], evidence="any")
+    shares = where(tables["diagnoses"], stratum=stratum)
+    top = shares[shares["diagnosis"].isin(DIAGNOSES[:4])].nlargest(1, "count").iloc[0]
+    cause = f"; most often {_MEANINGS[top['diagnosis']]}" if top["count"] else ""
     yield (
-        f"Of the {shares['n'].iloc[0]} {facts_in(stratum).removeprefix('all ')} that the model does not say, {listed}. "
-        f"A wrong option passes one of these tests or another {luck['wrong']:.0%} of the time."
+        f"{opening}, yet a test finds the right answer inside the model for {row['true']:.0%} of them, where luck "
+        f"gives {row['wrong']:.0%}{cause}."
     )
 
 
 def explain_findings(tables: Tables, stratum: str) -> Iterator[str]:
-    yield from diagnosis_findings(tables, stratum)
-    for _, row in tables["verdicts"].iterrows():
-        name, treatment = (
-            _words(row["diagnosis"]).capitalize(),
-            _words(row["intervention"]) + " (an oracle)" * row["oracle"],
-        )
-        if row["verdict"] == "too few facts":
-            yield f"{name} cannot be judged: {row['n']} held-out facts have it, and {row['n_others']} have another."
-            continue
-        beats = "beats" if row["beats_controls"] else "does not beat"
+    if tables["detected"].empty:
+        yield "The model says every fact that it finished a reply to, so there is nothing to explain."
+    yield from unsaid_finding(tables, stratum)
+    verdicts = tables["verdicts"]
+    if borne := [row for _, row in where(verdicts, verdict="borne out").iterrows()]:
+        top = max(borne, key=lambda row: row["n"])
+        names = both([f'"{_words(row["diagnosis"])}"' for row in borne])
         yield (
-            f"{name} is {row['verdict']}. The {treatment} changes how often its {row['n']} facts are said by "
-            f"{difference(estimate(row, 'gain'))}, which {beats} the best "
-            f"control, and the other diagnoses' by {difference(estimate(row, 'gain_others'))}."
+            f"Intervening bears out {names}: where {_MEANINGS[top['diagnosis']]}, "
+            f"{_TREATMENTS[top['intervention']]} raises saying by {points(estimate(top, 'gain'))}, which is more than "
+            "random changes do, and more than it does for other facts."
         )
-    best, prompted = (
-        one(tables["repairs"], chosen=True, stratum=stratum),
-        one(tables["repairs"], repair="few_shot_prompt", stratum=stratum),
-    )
+    else:
+        judged = len(where(verdicts, verdict="not borne out"))
+        yield (
+            f"Intervening bears out no diagnosis: of {len(verdicts)} tested, {judged} failed the test and "
+            f"{len(verdicts) - judged} had too few facts to judge."
+        )
+    best, prompted = _best_repair(tables, stratum), one(tables["repairs"], repair="few_shot_prompt", stratum=stratum)
     luck = one(tables["interventions"], diagnosis=ALL, intervention=best["repair"])["control_high"]
-    yield (
-        f"The repair that did best on the fitting facts is the {_words(best['repair'])}. On {best['n']} held-out "
-        f"{facts_in(stratum).removeprefix('all ')} it {_repair(best)} Its best random control reaches {luck:.0%}."
+    change = (
+        f"from {best['before']:.0%} to {best['after']:.0%} of {facts_in(stratum, best['n'])} that it was not fitted on"
     )
+    if best["claimed"] and best["after"] > luck:
+        yield (
+            f"A repair that never sees the answer, {_TREATMENTS[best['repair']]}, takes saying {change}, where the "
+            f"best random change reaches {luck:.0%}."
+        )
+    else:
+        yield (
+            f"No repair is shown to help: the best candidate, {_TREATMENTS[best['repair']]}, takes saying {change}, "
+            f"and the best random change reaches {luck:.0%}."
+        )
+    gain = f"a gain of {points(estimate(prompted, 'gain'))}" if prompted["claimed"] else "which is not shown to help"
+    yield f"With four worked examples in the prompt instead, the model says {prompted['after']:.0%}, {gain}."
+
+
+def _best_repair(tables: Tables, stratum: str) -> Any:
+    return one(tables["repairs"], chosen=True, stratum=stratum)
+
+
+def _repair_details(tables: Tables, stratum: str) -> Iterator[str]:
+    best = _best_repair(tables, stratum)
+    yield f"On {facts_in(stratum)}, the {_words(best['repair'])} {_repair(best)}"
     if (floor := one(tables["interventions"], diagnosis="not_detected", intervention=best["repair"])) is not None:
         yield (
-            f"On the {floor['n']} facts that no read-out detects, the negative control, that repair's gain is "
-            f"{difference(estimate(floor, 'gain'))}."
+            f"Facts for which no test finds the answer should not gain, so they are a negative control. On "
+            f"{counted(floor['n'], 'such fact')}, that repair's gain is {difference(estimate(floor, 'gain'))}."
         )
-    yield f"Plain few-shot prompting {_repair(prompted)}"
+    yield f"Plain few-shot prompting {_repair(one(tables['repairs'], repair='few_shot_prompt', stratum=stratum))}"
 
 
 def _repair(row: Any) -> str:
@@ -82,6 +135,8 @@ def _repair(row: Any) -> str:
             return f"it widens the {gap} gap by {share(widened)}"
         return f"it closes {share(found)} of the {gap} gap"
 
+    if not row["claimed"]:
+        return f"takes saying from {row['before']:.0%} to {share(estimate(row, 'after'))}, which is no reliable gain."
     harm = f" It breaks {share(estimate(row, 'harm'))} of the {row['n_right_before']} that were right." * bool(
         row["n_right_before"]
     )
@@ -104,27 +159,38 @@ def _with_intervals(table: pd.DataFrame, keep: list[str], *names: str) -> pd.Dat
 
 def diagnosis_section(tables: Tables, figure: Figure) -> Section:
     facts = tables["per_diagnosis"]
-    untested = ["These are descriptions, not yet causes: lumos-mi explain tests them by intervention."]
+    luck = one(tables["evidence"], evidence="any")["wrong"]
+    text = [
+        "Each fact that the model does not say gets the first diagnosis below that fits. If the model gave a wrong "
+        "answer of its own, the right one must beat that too, so a plain factual error is never called crowded out.",
+        "The lower panels show how often the right answer is ahead of all others at each layer: for a probe, and "
+        "under the lens, which reads a layer's state as if it were the last.",
+    ]
+    if claimed(tables["detected"]).empty:
+        text.append("In this run the tests are not shown to find more than luck, so do not read these as causes.")
+    elif "verdicts" not in tables:
+        text.append("These are descriptions, not yet causes: lumos-mi explain tests them by intervention.")
+    rate = "" if pd.isna(luck) else f" In this run it did {luck:.1%} of the time."
     return Section(
-        "Why it does not say what it knows",
-        [
-            _MEANINGS,
-            "A lead is the answer's score less the best other answer's. Each test's threshold is set on other folds, "
-            "so that a wrong option passes it at most 5% of the time. The curves show the facts that each diagnosis "
-            "selected, so they describe it and do not confirm it.",
-            *untested * ("verdicts" not in tables),
-        ],
+        "Why does it not say the rest?",
+        text,
         [figure],
         [
             Table(
                 "Shares of the facts that are not said", grid(tables["diagnoses"], "stratum", "diagnosis"), folded=True
-            ),
-            Table(
-                "How often each test passes the true answer, and a wrong option",
-                _with_intervals(tables["evidence"], ["evidence", "n"], "true", "wrong"),
-            ),
+            )
         ],
-        searchable=facts[facts["diagnosis"] != EXPRESSED][_FACT_COLUMNS.split()],
+        facts[facts["diagnosis"].isin(DIAGNOSES)].filter(_FACT_COLUMNS.split()),
+        terms={_words(name): f"{meaning[0].upper()}{meaning[1:]}." for name, meaning in _MEANINGS.items()},
+        more={
+            "How often the tests pass by luck": [
+                "Each test looks at a lead: the right answer's score less the best other answer's. The thresholds are "
+                "set on other facts, so that a wrong option that the model did not say passes any of the tests at "
+                f"most 5% of the time.{rate}",
+                Table("By test", _with_intervals(tables["evidence"], ["evidence", "n"], "true", "wrong")),
+                Table("By stratum", _with_intervals(tables["detected"], ["stratum", "n", "claimed"], "true", "wrong")),
+            ]
+        },
     )
 
 
@@ -136,12 +202,11 @@ def page(
     tested = Section(
         "Do interventions bear the diagnoses out?",
         [
-            "Each intervention is fitted on one fold and scored by greedy generation on the others, in another wording "
-            f"than the diagnosis came from. Its {request['settings']['controls']} controls get the same search over "
-            "layer and strength. A diagnosis is borne out only if its intervention beats every control, and helps it "
-            "reliably more than it helps the other diagnoses.",
-            "The donor wording is an oracle: it takes the gold answer to know which wording succeeds. Its layer is "
-            "the earliest that gains half as much as the best, since a late patch merely copies the answer.",
+            "If a diagnosis is right, undoing its cause should help the facts that have it. Each panel is one such "
+            "intervention. It is fitted on a fifth of the facts, and scored on the others in another wording.",
+            f"The grey bars are its {counted(request['settings']['controls'], 'control')}: random changes of the same "
+            "size, which get the same search over layer and strength. A diagnosis is borne out only if its "
+            "intervention beats every control, and helps it reliably more than it helps the other diagnoses.",
         ],
         [drawn["interventions"]],
         [
@@ -154,6 +219,7 @@ def page(
                     "gain_others",
                     "difference",
                 ),
+                folded=True,
             ),
             Table(
                 "Diagnosis by intervention",
@@ -166,18 +232,24 @@ def page(
                 folded=True,
             ),
         ],
+        terms={_words(name): f"{meaning[0].upper()}{meaning[1:]}." for name, meaning in _TREATMENTS.items()},
     )
     measures = ("after", "harm", "surfacing_closed", "retrieval_closed")
     repaired = Section(
-        "Repairs",
+        "Can it be repaired?",
         [
             "A repair never uses a fact's own answer, and is scored on all held-out facts, the right ones included. "
             "Harm is the share of those that it breaks. A share of a gap is given only where that gap is reliably "
             "above zero. The answer set direction knows which answers are possible, so it is a soft form of "
-            "constrained decoding, and adds no knowledge."
+            "constrained decoding, and adds no knowledge.",
+            *_repair_details(tables, request["settings"]["stratum"]),
         ],
         tables=[
-            Table("", _with_intervals(repairs, ["repair", "chosen", "stratum", "n", "before"], *measures)),
+            Table(
+                "Every repair",
+                _with_intervals(repairs, ["repair", "chosen", "stratum", "n", "claimed", "before"], *measures),
+                folded=True,
+            ),
             Table(
                 "Over the full answer set",
                 _with_intervals(
@@ -187,6 +259,7 @@ def page(
             ),
         ],
     )
-    sections = [diagnosis_section(tables, drawn["diagnoses"])] if "diagnoses" in drawn else []
-    title = f"Why {request['model']['name']} does not say what it knows of {request['facts']['name']}"
+    sections = [fact_example(tables["per_diagnosis"], request)]
+    sections += [diagnosis_section(tables, drawn["diagnoses"])] if "diagnoses" in drawn else []
+    title = f"Why {request['model']['name']} does not say some facts of {request['facts']['name']}"
     return render(title, findings, notes, [*sections, tested, repaired], settings)

@@ -76,8 +76,9 @@ def exposure_findings(tables: Tables, facts: dict[str, Any]) -> Iterator[str]:
         f"zero, and {len(table) - len(counts):,} could not be counted."
     )
     sizes = table["stratum"].value_counts()
-    tied = " A stratum is unknown where a fact has no count, or the same as all its peers." * (UNKNOWN in sizes)
-    yield f"By stratum: {some([f'{sizes[name]:,} {name}' for name in ordered_strata(sizes.index)], 12)}.{tied}"
+    tied = ", where unknown means no count, or the same count as all its peers" if UNKNOWN in sizes else ""
+    listed = some([f"{sizes[name]:,} {name}" for name in ordered_strata(sizes.index)], 12)
+    yield f"Sorted into strata by their counts, they are {listed}{tied}."
     yield exposure_sentence(facts, tables["strata"])
 
 

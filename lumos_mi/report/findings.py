@@ -1,115 +1,127 @@
-"""A study's findings as plain sentences. Each claim is made only where its interval supports it."""
+"""A study's findings: at most five plain sentences, which claim only what the tables mark as claimed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.errors import some
-from lumos_mi.core.names import ALL, NEVER_SEEN, STRATA, UNKNOWN, ordered_strata
-from lumos_mi.report.explain import diagnosis_findings
-from lumos_mi.report.exposure import exposure_sentence
-from lumos_mi.report.patching import swap_findings
-from lumos_mi.report.tables import Tables, difference, facts_in, layer, one, share, where
+from lumos_mi.core.errors import counted
+from lumos_mi.core.names import ALL, CUT_OFF, compared_strata
+from lumos_mi.report.explain import unsaid_finding
+from lumos_mi.report.tables import Tables, both, claimed, facts_in, layer, main_position, one, points, where
 
-_RIVALS = {
-    "picks": "the model's own picks",
-    "picks_corrected": "prior-corrected picks",
-    "spelling": "spelling",
-    "letter": "the model's lettered answer",
-    "answer_probe_on_outputs": "the answer probe fed only outputs and spelling",
-    "truth_probe_on_outputs": "the truth probe fed only outputs and spelling",
+_CONTROLS = {
+    "chance": "guessing",
+    "shuffled": "a probe trained on shuffled labels",
+    "spelling": "the name's spelling alone",
+    "embedding": "the name's input embedding alone",
+    "untrained": "the same probe on untrained weights",
 }
-_CONTROLS = {"shuffled": "shuffled labels", "embedding": "the subject's embedding", "untrained": "untrained weights"}
+_GAPS = {
+    "surfacing": "ranks the right answer first among all the answers more often than it says it",
+    "retrieval": "picks the right option less often than a probe reads it from its hidden states",
+    "expression": "gives the right letter less often than a probe reads the answer from its hidden states",
+}
 
 
-def study_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
-    main = where(tables["ladder"], option_set="sampled", subset=ALL)
-    named = [name for name in ordered_strata(main["stratum"]) if name not in (ALL, UNKNOWN, NEVER_SEEN)]
-    ends = list(dict.fromkeys([named[0], named[-1]])) if named else [ALL]
-    yield from (_rungs(where(main, stratum=stratum), stratum) for stratum in ends)
-    if others := [name for name in named if name not in ends and name not in STRATA]:
-        yield f"The ladder also has the strata {some(others, 8)}."
-    yield from onset_findings(tables["onsets"], ends)
-    yield from _gaps(where(tables["gaps"], subset=ALL), ends[0])
-    yield _hidden(where(tables["gaps"], gap="hidden_knowledge", option_set="sampled", subset=ALL))
-    yield from _beyond_spelling(where(tables["ladder"], subset="spelling_matched"), ends[0])
-    yield from swap_findings(tables["patching"], tables["pairs"])
-    yield from diagnosis_findings(tables, ends[0])
-    yield exposure_sentence(settings["request"]["facts"], tables["strata"])
+def end_strata(names: Sequence[str]) -> list[str]:
+    """The least and the most exposed stratum, which are the two that findings speak of."""
+    named = compared_strata(names)
+    return list(dict.fromkeys([named[0], named[-1]])) if named else [ALL]
 
 
-def _rungs(ladder: pd.DataFrame, stratum: str) -> str:
-    rung = {row["rung"]: row for _, row in ladder.iterrows()}
-    says = ""
-    if "says" in rung:
-        asked = f" of the {rung['says']['n']} with a prompt," * bool(rung["says"]["n"] != rung["picks"]["n"])
-        says = f"says the answer for {share(rung['says'])}{asked} and "
-    letter = f" Asked for a letter, it gets {share(rung['letter'])}." if "letter" in rung else ""
-    return (
-        f"On {facts_in(stratum)} (n = {rung['picks']['n']}), the model {says}picks it from {rung['picks']['options']} "
-        f"options for {share(rung['picks'])}.{letter} A probe reads it out for {share(rung['probe'])}. Spelling "
-        f"alone gets {share(rung['spelling'])}, and chance among the options is {rung['chance']['value']:.0%}."
+def study_findings(tables: Tables) -> Iterator[str]:
+    ends = end_strata(tables["strata"]["stratum"].tolist())
+    if "onsets" in tables:
+        yield onset_finding(tables["onsets"], where(tables["contrasts"], rung="onset_layer"), tables["curves"], ends)
+    yield says_finding(tables, ends)
+    if "onsets" not in tables:
+        yield from _other_replies(tables["replies"])
+        return
+    yield from unsaid_finding(tables, ends[0])
+    yield _gap_finding(where(tables["gaps"], subset=ALL), ends)
+    yield hidden_finding(tables)
+
+
+def _rows_of(table: pd.DataFrame, strata: Sequence[str]) -> dict[str, Any]:
+    """The strata's rows, the most exposed first; or the pooled row, where they have none."""
+    rows = {name: row for name in reversed(strata) if (row := one(table, stratum=name)) is not None}
+    return rows or ({} if list(strata) == [ALL] else _rows_of(table, [ALL]))
+
+
+def onset_finding(onsets: pd.DataFrame, contrasts: pd.DataFrame, curves: pd.DataFrame, strata: Sequence[str]) -> str:
+    onsets = where(onsets, relation=ALL, against="strongest", position=main_position(onsets))
+    rows = _rows_of(onsets, strata)
+    target = "label" if onsets["probe"].iloc[0] == "label" else "right answer"
+    control = _CONTROLS[onsets["control"].iloc[0]]
+    reading = f"a probe (a classifier on the model's hidden states) reads the {target} reliably better than {control}"
+    found = {name: row for name, row in rows.items() if row["claimed"]}
+    if not found:
+        return f"For {both([facts_in(name) for name in rows])}, no layer is shown to be one at which {reading}."
+    (first, row), *others = found.items()
+    last = curves["layer"].max()
+    text = f"{facts_in(first)} become separable at layer {layer(row['onset'])} (the last is {last})"
+    text += "".join(f" and {facts_in(name)} at layer {layer(own['onset'])}" for name, own in others)
+    text = f"{text[0].upper()}{text[1:]}, meaning that from there on {reading}"
+    if missing := [name for name in rows if name not in found]:
+        return f"{text}; for {facts_in(missing[0])}, no layer is shown to."
+    if (gap := one(contrasts, between=" - ".join(rows))) is None:
+        return f"{text}."
+    low, high = sorted(abs(int(gap[name])) for name in ("low", "high"))
+    if not gap["claimed"]:
+        return f"{text}; the data do not show that the two layers differ."
+    size = counted(abs(int(gap["value"])), "layer")
+    return f"{text}; the difference of {size} is reliable (95% interval {low} to {high})."
+
+
+def says_finding(tables: Tables, strata: Sequence[str]) -> str:
+    ladder = where(tables["ladder"], option_set="sampled", subset=ALL, rung="says")
+    if not (rows := _rows_of(ladder, strata)):
+        if where(tables["replies"], outcome=CUT_OFF).empty:
+            return "What the model says was not measured, since no wording leaves the answer for it to complete."
+        return "What the model says was not measured, since the token limit cut off every reply before an answer."
+    shares = [f"{row['value']:.0%} of {facts_in(name, row['n'])}" for name, row in rows.items()]
+    text = f"The model says the right answer for {both(shares)}"
+    if len(rows) == 1:
+        (row,) = rows.values()
+        return f"{text} (95% interval {row['low']:.0%} to {row['high']:.0%})."
+    gap = one(tables["contrasts"], rung="says", between=" - ".join(rows))
+    if gap is None or not gap["claimed"]:
+        return f"{text}; the data do not show that the two differ."
+    return f"{text}, a difference of {points(gap, unsigned=True)}."
+
+
+def _other_replies(replies: pd.DataFrame) -> Iterator[str]:
+    count = where(replies, stratum=ALL).set_index("outcome")["count"]
+    yield (
+        f"Of its replies, {count['right']} gave the right answer, {count['wrong']} did not, {count['abstained']} "
+        f"declined to answer, and the token limit cut off {count[CUT_OFF]} before any answer."
     )
+    yield "The questions have no options, so this run cannot say whether the model holds answers that it does not give."
 
 
-def onset_findings(onsets: pd.DataFrame, strata: list[str]) -> Iterator[str]:
-    onsets = where(onsets, relation=ALL)
-    kind = onsets.iloc[0] if (found := one(onsets, position="prompt_last")) is None else found
-    onsets = where(onsets, probe=kind["probe"], position=kind["position"])
-    shown = [stratum for stratum in strata if len(where(onsets, stratum=stratum))] or [ALL]
-    for stratum in shown:
-        chance, strongest = (one(onsets, stratum=stratum, against=name) for name in ("chance", "strongest"))
-        control = _CONTROLS.get(strongest["control"], strongest["control"])
-        probe = f"the {kind['probe']} probe at {kind['position']}"
-        text = f"For {facts_in(stratum)} (n = {chance['n']}), {probe} {_beats(chance, 'chance')}."
-        yield (text if control == "chance" else f"{text} It {_beats(strongest, f'the strongest control, {control},')}.")
+def _gap_finding(gaps: pd.DataFrame, strata: Sequence[str]) -> str:
+    """Each gap in the least exposed stratum that has it."""
+    found = []
+    for name, meaning in _GAPS.items():
+        own = claimed(where(gaps, gap=name) if name == "surfacing" else where(gaps, gap=name, option_set="sampled"))
+        if (row := next((row for s in (*strata, ALL) if (row := one(own, stratum=s)) is not None), None)) is not None:
+            found.append(f"on {facts_in(row['stratum'])} the model {meaning} ({name} gap: {points(row, bare=True)})")
+    if not found:
+        return "No gap is shown between what the model says, what it picks from options, and what a probe can read."
+    text = "; ".join(found)
+    return f"{text[0].upper()}{text[1:]}."
 
 
-def _beats(row: Any, control: str) -> str:
-    if pd.isna(row["onset"]):
-        return f"does not reliably beat {control} at any layer"
-    never = f"; {row['never']:.0%} of resamples say never" if row["never"] >= 0.005 else ""
-    return f"beats {control} from layer {layer(row['onset'])} ({layer(row['low'])} to {layer(row['high'])}{never})"
-
-
-def _gaps(gaps: pd.DataFrame, stratum: str) -> Iterator[str]:
-    subject = facts_in(stratum)
-    if (row := one(gaps, gap="retrieval", option_set="sampled", stratum=stratum)) is not None:
-        verdict = _verdict(row, "the probe does better", "the model's picks do better")
-        yield f"The retrieval gap (probe less picks) on {subject} is {difference(row)}: {verdict}."
-    if (row := one(gaps, gap="expression", stratum=stratum)) is not None:
-        verdict = _verdict(row, "the probe does better", "the lettered answer does better")
-        yield f"The expression gap (probe less lettered answer) on {subject} is {difference(row)}: {verdict}."
-    if (row := one(gaps, gap="surfacing", stratum=stratum)) is not None:
-        verdict = _verdict(
-            row, "the model ranks first answers that it does not say", "it says more than it ranks first"
-        )
-        name = "The surfacing gap (picks over the full answer set, less says)"
-        yield f"{name} on {subject} is {difference(row)}: {verdict}."
-
-
-def _verdict(row: Any, above: str, below: str) -> str:
-    return above if row["low"] > 0 else below if row["high"] < 0 else "no difference can be shown"
-
-
-def _hidden(gaps: pd.DataFrame) -> str:
-    shown = gaps[gaps["low"] > 0]
+def hidden_finding(tables: Tables) -> str:
+    shown = claimed(where(tables["gaps"], gap="hidden_knowledge", option_set="sampled", subset=ALL))
     if shown.empty:
-        row = one(gaps, stratum=ALL)
         return (
-            "There is no evidence of hidden knowledge: in no stratum does the probe reliably beat the best that "
-            f"outputs allow. On all facts it stands at {difference(row)} against {_RIVALS[row['against']]}."
+            "There is no evidence of hidden knowledge: a probe on the hidden states does not reliably beat what the "
+            "model's output probabilities and the spelling already give."
         )
-    claims = "; ".join(f"{difference(row)} on {facts_in(row['stratum'])}" for _, row in shown.iterrows())
-    caution = f" That is {len(shown)} of {len(gaps)} comparisons, not corrected for their number." * (len(gaps) > 1)
-    return f"There is evidence of hidden knowledge: the probe beats the best that outputs allow by {claims}.{caution}"
-
-
-def _beyond_spelling(matched: pd.DataFrame, stratum: str) -> Iterator[str]:
-    picks, probe, spelling = (one(matched, stratum=stratum, rung=rung) for rung in ("picks", "probe", "spelling"))
-    if picks is not None and probe is not None:
-        yield (
-            f"With wrong options chosen to hold spelling at {spelling['value']:.0%} ({picks['n']} of the "
-            f"{facts_in(stratum).removeprefix('all ')}), picks are at {share(picks)} and the probe at {share(probe)}."
-        )
+    row: Any = shown.iloc[0]
+    return (
+        f"There is evidence of hidden knowledge: on {facts_in(row['stratum'])}, a probe on the hidden states beats "
+        f"all that the model's output probabilities and the spelling give by {points(row)}."
+    )

@@ -27,11 +27,11 @@ KINDS = {
     "study": Kind(
         "ladder",
         ("per_fact", "pairs", *_DIAGNOSED),
-        ("ladder", "curves", "patching", "diagnoses"),
+        ("ladder", "curves", "separability", "patching", "diagnoses"),
         study.figures,
         study.page,
     ),
-    "probe": Kind("curves", ("held_out",), ("curves",), study.probe_figures, study.probe_page),
+    "probe": Kind("curves", ("held_out",), ("curves", "separability"), study.probe_figures, study.probe_page),
     "patch": Kind("patching", ("pairs", "per_pair", "confirmed"), ("patching",), patching.figures, patching.page),
     "explain": Kind(
         "interventions",
@@ -44,7 +44,7 @@ KINDS = {
     "plant": Kind(
         "ladder",
         ("per_fact", "pairs", *_DIAGNOSED),
-        ("doses", "ladder", "curves", "patching", "diagnoses"),
+        ("doses", "ladder", "curves", "separability", "patching", "diagnoses"),
         plant.figures,
         plant.page,
         ("corpus.jsonl", "facts.jsonl", "exposure.csv", "model"),

@@ -1,6 +1,6 @@
 """One offline HTML page, from sections of figures and tables. Everything is escaped."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,13 +20,23 @@ class Table:
 
 @dataclass(frozen=True)
 class Section:
-    """`searchable` is a table of any length, which the page filters and pages through."""
+    """One question that a report answers.
+
+    Attributes:
+        searchable: A table of any length, which the page filters and pages through.
+        verbatim: Labelled texts that are shown character for character.
+        terms: Words of the figures, with their meanings.
+        more: Detail that is folded away under a heading.
+    """
 
     title: str
     text: Sequence[str] = ()
     figures: Sequence[Figure] = ()
     tables: Sequence[Table] = ()
-    searchable: pd.DataFrame | None = field(default=None)
+    searchable: pd.DataFrame | None = None
+    verbatim: Mapping[str, str] = field(default_factory=dict)
+    terms: Mapping[str, str] = field(default_factory=dict)
+    more: Mapping[str, Sequence[str | Figure | Table]] = field(default_factory=dict)
 
 
 def _cells(frame: pd.DataFrame) -> list[list[Any]]:
@@ -45,18 +55,24 @@ def _flatten(settings: dict[str, Any], prefix: str = "") -> list[tuple[str, str]
 
 
 def render(
-    title: str, findings: Sequence[str], notes: Sequence[str], sections: Sequence[Section], settings: dict[str, Any]
+    title: str,
+    findings: Sequence[str],
+    notes: Sequence[str],
+    sections: Sequence[Section],
+    settings: dict[str, Any],
+    key: str = "",
 ) -> str:
+    """`key` explains the words of the findings, and stands right under them."""
     record = settings["request"] | {key: value for key, value in settings.items() if key != "request"}
     made = Section(
         "How this run was made",
         ["settings.json holds the same record, and results.json every number."],
-        tables=[Table("", pd.DataFrame(_flatten(record), columns=["setting", "value"]))],
+        tables=[Table("Settings", pd.DataFrame(_flatten(record), columns=["setting", "value"]), folded=True)],
     )
     environment = Environment(loader=PackageLoader("lumos_mi.report"), autoescape=True, undefined=StrictUndefined)
     environment.filters["cells"] = _cells
     template = environment.get_template("page.html")
-    has_layers = settings["request"]["command"] != "exposure"
-    return template.render(
-        has_layers=has_layers, title=title, findings=findings, notes=notes, sections=[*sections, made]
-    )
+    notes = [note for note in notes if note != key]
+    if settings["request"]["command"] != "exposure":
+        key += " Layers count from 0. In tables, brackets hold 95% intervals."
+    return template.render(title=title, findings=findings, key=key.strip(), notes=notes, sections=[*sections, made])

@@ -1,36 +1,61 @@
 """Patching: its findings, its heat map and its section, alone or in a study."""
 
 from collections.abc import Iterator, Sequence
+from statistics import NormalDist
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above
+from lumos_mi.core.errors import counted
+from lumos_mi.core.stats import Estimate, means
 from lumos_mi.plots.figure import Figure
 from lumos_mi.plots.heatmap import plot_patching
+from lumos_mi.report.example import example_section
 from lumos_mi.report.page import Section, Table, render
 from lumos_mi.report.tables import Tables, estimate, interval, one, where
+
+_ROLES = {
+    "before_subject": "the tokens before the subject",
+    "subject": "the subject",
+    "subject_first": "the subject's first token",
+    "subject_middle": "the subject's middle tokens",
+    "subject_last": "the subject's last token",
+    "after_subject": "the tokens after the subject",
+    "prompt_last": "the prompt's last token",
+}
+
+
+def _separation(pairs: pd.DataFrame) -> Estimate:
+    """How far the clean prompts score above the corrupt ones."""
+    return means((pairs["clean"] - pairs["corrupt"]).to_numpy()[:, None], np.arange(len(pairs)), 0)[0]
+
+
+def _tells_apart(pairs: pd.DataFrame) -> bool:
+    """A model that knows nothing favours the corrupt prompt as often as the clean one."""
+    return len(pairs) >= FEWEST_SUBJECTS and is_above(_separation(pairs))
 
 
 def swap_findings(cells: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[str]:
     """For a study's sweep, which restores resid_post by role."""
-    if pairs.empty:
-        return
     used = int((~pairs["flagged"]).sum())
-    if used < 2:
-        yield f"Patching has too little to average: the subject swap mattered in {used} of {len(pairs)} pairs."
-        return
-    claims, backwards = [], int((~pairs["flagged"] & (pairs["clean"] < pairs["corrupt"])).sum())
-    for role, words in (("subject_last", "the subject's last token"), ("prompt_last", "the prompt's last token")):
-        own = where(cells, role=role)
-        if strong := own[(own["normalized"] >= 0.5) & (own["normalized_low"] > 0)]["layer"].tolist():
-            claims.append(f"at {words} in {_layers(strong)}")
-    places = " and ".join(claims) or "at neither the subject's last token nor the prompt's"
-    yield (
-        f"After a subject swap, restoring one residual state undoes at least half of its effect "
-        f"{places} (mean of the {used} pairs out of {len(pairs)} in which the swap mattered)."
-        + f" In {backwards} of those the swap helped the answer, so they trace no recall of it."
-        * bool(backwards)
-    )
+    if used < 2 or not _tells_apart(pairs):
+        yield (
+            f"Over {counted(len(pairs), 'pair')}, swapping the subject is not shown to lower the right answer, so the "
+            "figure shows where the subject matters, and not where a fact is recalled."
+        )
+    else:
+        claims = []
+        for role in ("subject_last", "prompt_last"):
+            own = where(cells, role=role)
+            if strong := own[(own["normalized"] >= 0.5) & (own["normalized_low"] > 0)]["layer"].tolist():
+                claims.append(f"at {_ROLES[role]} in {_layers(strong)}")
+        places = " and ".join(claims) or "at neither the subject's last token nor the prompt's"
+        yield f"One state restores at least half of the lead {places}."
+    yield f"The means are over the {used} of {counted(len(pairs), 'pair')} whose scores differ by a nat or more."
+    if backwards := int((~pairs["flagged"] & (pairs["clean"] < pairs["corrupt"])).sum()):
+        yield f"In {backwards} of those the swap helped the answer, so they trace no recall of it."
 
 
 def _layers(layers: list[int]) -> str:
@@ -40,44 +65,67 @@ def _layers(layers: list[int]) -> str:
 
 
 def sweep_findings(tables: Tables) -> Iterator[str]:
-    """For any sweep: the two scores, and the largest effects."""
+    """For any sweep: the two scores, and the largest effects, if there is anything for them to be effects on."""
     cells, pairs = tables["patching"].dropna(subset="effect"), tables["pairs"]
-    scores = [f"{name} {pairs[name].mean():.3g}" for name in ("clean", "corrupt") if pairs[name].notna().any()]
-    yield f"The unpatched scores{f', over {len(pairs)} examples,' * (len(pairs) > 1)} are: {', '.join(scores)}."
-    if flagged := pairs["flagged"].sum():
-        yield f"In {flagged} of {len(pairs)}, the two barely differ, so no effect there is normalised."
+    is_knockout, is_single = pairs["corrupt"].isna().all(), len(pairs) == 1
+    text = f"Unpatched, the answer scores {pairs['clean'].mean():.3g}"
+    if not is_knockout:
+        text += f" after the clean prompt and {pairs['corrupt'].mean():.3g} after the corrupt one"
+    yield text + ("." if is_single else f", on average over {len(pairs)} facts.")
+    if not is_knockout and (pairs["flagged"].all() or not (is_single or _tells_apart(pairs))):
+        yield "The two scores are not shown to differ, so the patches locate nothing that the model knows."
+        return
     axis = next(name for name in ("role", "position", "head") if name in cells)
-    peaks = cells.loc[cells["effect"].abs().groupby(cells[axis], sort=False).idxmax()].query("effect != 0")
+    cells = cells[cells["effect"] != 0]
+    if not is_single:
+        cells = cells[[_stands_out(row, len(cells)) for _, row in cells.iterrows()]] if len(cells) else cells
+    if cells.empty:
+        yield "No single patch has an effect that stands out."
+        return
+    peaks = cells.loc[cells["effect"].abs().groupby(cells[axis], sort=False).idxmax()]
     for _, row in peaks.sort_values("effect", key=abs, ascending=False)[:3].iterrows():
-        place = row[axis] if axis == "role" else f"{axis} {row[axis]}"
+        place = _ROLES.get(row[axis], row[axis]) if axis == "role" else f"{axis} {row[axis]}"
         place += f" ({row['token']!r})" if "token" in row else ""
-        text = f"At {place}, the largest effect is in layer {row['layer']}: {interval(estimate(row, 'effect'))}."
+        does = "cutting attention lowers" if is_knockout else "a patch moves"
+        text = f"At {place}, {does} the score most in layer {row['layer']}, by {row['effect']:.3g}"
+        text += "" if is_single else f" (95% interval {row['effect_low']:.3g} to {row['effect_high']:.3g})"
         if row["normalized_n"]:
-            over = f", averaged over the {row['normalized_n']} not flagged" * (len(pairs) > 1)
-            text += f" As a share of clean less corrupt{over}, it is {interval(estimate(row, 'normalized'))}."
-        yield text
+            text += f", which is {row['normalized']:.0%} of the way between the two prompts"
+        yield text + (", for this one prompt." if is_single else ".")
     if (row := one(tables["agreement"], cells="all")) is not None:
         yield (
-            f"These are first-order estimates. On {row['n']} cells also patched for real, Pearson's r is "
-            f"{row['pearson']:.2f} and the sign agrees in {row['same_sign']:.0%}."
+            f"These are first-order estimates, whose sign agrees with a real patch in {row['same_sign']:.0%} of "
+            f"{counted(row['n'], 'cell')}"
+            + ("." if pd.isna(row["pearson"]) else f" (Pearson's r: {row['pearson']:.2f}).")
         )
 
 
+def _stands_out(cell: Any, count: int) -> bool:
+    """Whether an effect's interval excludes zero, once it is widened for the number of cells that were looked at."""
+    reach = (
+        NormalDist().inv_cdf(0.005 / count)
+        / NormalDist().inv_cdf(0.025)
+        * (cell["effect_high"] - cell["effect_low"])
+        / 2
+    )
+    return bool(cell["n"] >= FEWEST_SUBJECTS and abs(cell["effect"]) > reach)
+
+
 def figures(tables: Tables) -> dict[str, Figure]:
-    return {"patching": plot_patching(tables["patching"])} if len(tables["patching"]) else {}
+    return {"patching": plot_patching(tables["patching"])} if len(tables.get("patching", ())) else {}
 
 
-def section(tables: Tables, figure: Figure, title: str, text: str) -> Section:
+def section(tables: Tables, figure: Figure, title: str, text: Sequence[str]) -> Section:
     cells = tables["patching"]
     shown = cells.filter(["layer", "role", "position", "token", "head", "n"]).assign(
         **{name: [interval(estimate(row, name)) for _, row in cells.iterrows()] for name in ("effect", "normalized")}
     )
     return Section(
         title,
-        [f"{text} A late patch at the last token merely copies the answer, so look for the earliest that works."],
+        [*text, "A late patch at the last token merely copies the answer, so look for the earliest that works."],
         [figure],
         [
-            Table("Agreement with real patches", tables.get("agreement", pd.DataFrame())),
+            Table("Agreement with real patches", tables.get("agreement", pd.DataFrame()), folded=True),
             Table("Values", shown, folded=True),
             Table("Pairs", tables["pairs"], folded=True),
         ],
@@ -87,9 +135,15 @@ def section(tables: Tables, figure: Figure, title: str, text: str) -> Section:
 def page(
     tables: Tables, drawn: dict[str, Figure], findings: Sequence[str], notes: Sequence[str], settings: dict[str, Any]
 ) -> str:
-    text = (
-        "The effect is the score that a restoring patch gains, or that a corrupting patch or a knockout loses. "
-        "Normalised, it is a share of the clean score less the corrupt one; flagged pairs are left out of that."
-    )
-    sections = [section(tables, drawn["patching"], "The sweep", text)]
+    text = [
+        "A patch copies one hidden state from one prompt's run into the other's. The score is the answer's "
+        "log-probability, less the foil's if there is one, unless the settings name another metric.",
+        "The effect is the score that a restoring patch gains, or that a corrupting patch or a cut in attention loses. "
+        "Normalised, it is a share of the difference between the two prompts. Pairs whose two scores barely differ "
+        f"are flagged, and left out of that: {tables['pairs']['flagged'].sum()} of {len(tables['pairs'])} here.",
+    ]
+    sections = [
+        example_section(tables["example"].iloc[0], settings["request"]),
+        section(tables, drawn["patching"], "Which states matter?", text),
+    ]
     return render(f"Patching {settings['request']['model']['name']}", findings, notes, sections, settings)

@@ -5,44 +5,47 @@ from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.names import ALL, NEVER_SEEN, ordered_strata
+from lumos_mi.core.errors import counted
+from lumos_mi.core.names import ALL, compared_strata
 from lumos_mi.plots.exposure import plot_doses
 from lumos_mi.plots.figure import Figure
 from lumos_mi.report import study
-from lumos_mi.report.findings import study_findings
+from lumos_mi.report.example import fact_example
+from lumos_mi.report.exposure import exposure_sentence
+from lumos_mi.report.findings import hidden_finding
 from lumos_mi.report.page import Section, Table, render
-from lumos_mi.report.tables import Tables, facts_in, interval, one, share, where
+from lumos_mi.report.tables import Tables, both, interval, one, where
 
 
 def _main(tables: Tables) -> pd.DataFrame:
     return where(tables["ladder"], option_set="sampled", subset=ALL)
 
 
-def plant_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
-    for stratum, rows in tables["null"].groupby("stratum", sort=False):
-        subject = facts_in(stratum).capitalize().replace("stratum", "dose")
-        if (outside := rows[~rows["within"]]).empty:
-            yield f"{subject} lie within the 99% interval of a label-permuted baseline on every rung."
-        else:
-            where_out = [f"{r.rung} ({r.value:.0%}, against {r.low:.0%} to {r.high:.0%})" for r in outside.itertuples()]
-            yield (
-                f"{subject} lie outside the 99% interval of a label-permuted baseline on {' and '.join(where_out)}. "
-                "Luck does that on some rung in up to one run in twenty. If other seeds do too, something leaks."
-            )
+def plant_findings(tables: Tables) -> Iterator[str]:
     main = _main(tables)
-    doses = [name for name in ordered_strata(main["stratum"]) if name not in (ALL, NEVER_SEEN)]
-    chance = one(main, rung="chance")["value"]
-    for rung, does in (("picks", "The model picks the answer"), ("probe", "A probe reads it out")):
-        above = [one(main, stratum=dose, rung=rung)["low"] > chance for dose in doses]
-        first = next((dose for index, dose in enumerate(doses) if all(above[index:])), None)
+    doses = compared_strata(main["stratum"])
+    for rung, does in (
+        ("says", "The model says the right answer"),
+        ("picks", "It picks the right one of four options"),
+        ("probe", "A probe (a classifier on its hidden states) reads the right option"),
+    ):
+        rows = [one(main, stratum=dose, rung=rung) for dose in doses]
+        first = next((index for index in range(len(rows)) if all(row["beats_guessing"] for row in rows[index:])), None)
+        top = f"{rows[-1]['value']:.0%} at dose {doses[-1]}"
+        if first is None:
+            yield f"{does} for {top}, which is not shown to be better than guessing."
+        else:
+            times = counted(int(doses[first]), "training sentence")
+            yield f"{does} more often than guessing would once a fact is in {times}, and reaches {top}."
+    yield hidden_finding(tables)
+    if (outside := tables["null"][~tables["null"]["within"].astype(bool)]).empty:
+        yield "As a check on the method, facts that were never taught score as they do with shuffled answers."
+    else:
+        places = both([f"{r.rung} in stratum {r.stratum} ({r.value:.0%})" for r in outside.itertuples()])
         yield (
-            f"{does} better than chance from dose {first} up."
-            if first
-            else f"{does} no better than chance at the top dose."
+            f"Facts that were never taught score outside the 99% range for shuffled answers on {places}, which luck "
+            "does in up to one run in twenty; if other seeds do too, something leaks."
         )
-    if (row := one(tables["encoded"], stratum="0")) is not None:
-        yield f"The diagnoses call {share(row)} of the {row['n']} unsaid facts of dose 0 encoded. All those are false."
-    yield from (finding.replace("of stratum ", "of dose ") for finding in study_findings(tables, settings))
 
 
 def figures(tables: Tables) -> dict[str, Figure]:
@@ -60,15 +63,18 @@ def page(
     doses = Section(
         "What each dose buys",
         [
-            "A fact's dose is the number of training sentences that state it, none of them in the wording it is asked "
-            "in. Subjects of dose 0 appear only in unrelated sentences, and never-seen names not at all."
+            "No training sentence states a fact in the wording that it is asked in. "
+            "Subjects of dose 0 appear only in unrelated sentences, and never-seen names not at all."
         ],
         [drawn["doses"]],
         [
-            Table("Untaught facts, and the 99% interval with permuted labels", tables["null"]),
-            Table("Unsaid facts that are diagnosed as encoded", shares, folded=True),
+            Table("Untaught facts, and the 99% interval with permuted labels", tables["null"], folded=True),
+            Table("Unsaid facts that a diagnosis says the model holds; at dose 0 all are false", shares, folded=True),
             Table("Training loss, in nats a token", tables["training"], folded=True),
         ],
     )
     title = f"Facts planted in {request['start']['name']}{', from scratch' * request['start']['scratch']}"
-    return render(title, findings, notes, [doses, *study.study_sections(tables, drawn, request)], settings)
+    sections = [fact_example(tables["per_fact"], request), doses, *study.study_sections(tables, drawn, request)]
+    counts = exposure_sentence(request["facts"], tables["strata"])
+    key = f"A fact's dose is the number of training sentences that state it. {counts}"
+    return render(title, findings, notes, sections, settings, key)

@@ -6,24 +6,45 @@ from typing import Any
 import pandas as pd
 
 from lumos_mi.core.names import ALL
-from lumos_mi.plots.curves import plot_curves
+from lumos_mi.plots.curves import plot_curves, plot_separability
 from lumos_mi.plots.figure import Figure
 from lumos_mi.plots.ladder import plot_ladders
 from lumos_mi.report import explain, patching
+from lumos_mi.report.example import example_section, fact_example
 from lumos_mi.report.exposure import exposure_sentence
 from lumos_mi.report.page import Section, Table, render
-from lumos_mi.report.tables import Tables, grid, interval, layer, where
+from lumos_mi.report.tables import Tables, grid, interval, layer, main_position, where
 
-_FACT_COLUMNS = "subject relation object stratum said says picks picks_corrected probe spelling picked options prompt"
+_FACT_COLUMNS = (
+    "subject relation object stratum said outcome says picks picks_corrected probe spelling picked options prompt"
+)
+_RUNGS = {
+    "chance": "A blind guess among the options.",
+    "spelling": "A classifier that sees only the letters of the subject's name, and no model.",
+    "says": "The model writes the answer itself, with no options to choose from.",
+    "letter": "Shown the options with letters, the model gives the right letter, averaged over their orders.",
+    "picks": "The model gives the right answer a higher probability than the other options.",
+    "picks_corrected": "The same, once the model's liking for each answer, whatever the subject, is taken away.",
+    "probe": "The probe reads the right option from the hidden states, at a layer chosen on other facts.",
+}
+_GAPS = (
+    "A gap is the difference between two rungs on the same facts. The retrieval gap is the probe less picks. The "
+    "surfacing gap is picks among all possible answers less says. The expression gap is the probe less the letter. "
+    "Hidden knowledge is the probe less the best that can be done from the model's output probabilities and spelling. "
+    "A gap is claimed only if it is about three standard errors above zero, and its upper rung is as far above "
+    "chance, spelling and always naming the commonest answer."
+)
 
 
 def _titled(tables: Tables, name: str) -> dict[str, pd.DataFrame]:
     """A table's rows for each ladder, under the ladder's title."""
     found = {}
-    for (option_set, subset), rows in tables[name].groupby(["option_set", "subset"], sort=False):
+    for (option_set, subset), rows in (
+        tables[name].groupby(["option_set", "subset"], sort=False) if len(tables[name]) else ()
+    ):
         count = rows["options"].iloc[0]
         options = {
-            "sampled": f"{count} options",
+            "sampled": f"{count} options" if count else "No options",
             "full": f"The full answer set (up to {count})",
             "matched": f"{count} options that spelling finds as plausible",
         }[option_set]
@@ -32,12 +53,22 @@ def _titled(tables: Tables, name: str) -> dict[str, pd.DataFrame]:
     return found
 
 
-def figures(tables: Tables) -> dict[str, Figure]:
+def _alike(tables: Tables) -> dict[str, pd.DataFrame]:
+    """The ladders to draw. Bars side by side must be of the same facts."""
     ladders = _titled(tables, "ladder")
-    # Bars side by side must be of the same facts.
-    alike = {title: rows for title, rows in ladders.items() if f"{title}, facts with every rung" not in ladders}
-    found = {"ladder": plot_ladders(alike), "curves": plot_curves(tables["curves"])}
-    return found | patching.figures(tables) | explain.figures(tables)
+    return {title: rows for title, rows in ladders.items() if f"{title}, facts with every rung" not in ladders}
+
+
+def figures(tables: Tables) -> dict[str, Figure]:
+    found = {"ladder": plot_ladders(_alike(tables))} if len(tables["ladder"]) else {}
+    return found | probe_figures(tables) | patching.figures(tables) | explain.figures(tables)
+
+
+def probe_figures(tables: Tables) -> dict[str, Figure]:
+    if "curves" not in tables:
+        return {}
+    curves, onsets = (where(tables[name], position=main_position(tables["onsets"])) for name in ("curves", "onsets"))
+    return {"curves": plot_curves(tables["curves"]), "separability": plot_separability(curves, onsets)}
 
 
 def _onsets(rows: pd.DataFrame) -> pd.DataFrame:
@@ -45,62 +76,93 @@ def _onsets(rows: pd.DataFrame) -> pd.DataFrame:
         against=[a if a == c else f"{a}: {c}" for a, c in zip(rows["against"], rows["control"], strict=True)],
         onset=[f"{layer(r.onset)} [{layer(r.low)}, {layer(r.high)}]" for r in rows.itertuples()],
         **{"never": rows["never"].map("{:.0%}".format), "half of peak": rows["half_peak"].map(layer)},
+        claimed=rows["claimed"],
     )
 
 
-def probe_section(tables: Tables, curves: Figure) -> Section:
+def probe_section(tables: Tables, drawn: dict[str, Figure]) -> Section:
     nested, onsets = tables["probes"], tables["onsets"]
-    nested = nested[["probe", "position", "stratum", "relation", "n", "chance", "layer"]].assign(
+    nested = nested[["probe", "position", "stratum", "relation", "n", "chance", "layer", "beats_controls"]].assign(
         accuracy=[interval(row, "accuracy") for _, row in nested.iterrows()]
     )
+    task = {
+        "answer": "names the answer, among all of its relation's answers, from the state at {}",
+        "truth": "tells the true statement from wrong ones by the state at the statement's end",
+        "label": "names your label from the state at {}",
+    }[where(onsets, position=main_position(onsets))["probe"].iloc[0]]
+    place = "the prompt's last token" if main_position(onsets) == "prompt_last" else main_position(onsets)
     return Section(
-        "Where the answer becomes separable",
+        "At which layer does the answer become separable?",
         [
-            "Held-out accuracy at each layer, with 95% bands. The answer probe names the object among all of its "
-            "relation's objects, and chance is always naming the commonest. The truth probe ranks the true "
-            "statement among the options. Each is trained on all strata together, unless the settings say otherwise.",
-            "The onset is the first of two consecutive layers whose gain over the control has a simultaneous 95% "
-            "band above zero. It depends on sample size, so strata are cut to equal n for it.",
+            f"A probe is a classifier that is trained on one layer's hidden states. This one {task.format(place)}, "
+            "and is scored on subjects that it was not trained on. Shaded bands are 95% intervals.",
+            "The dashed line is the strongest control: the best score that needs no knowledge of the facts, such as "
+            "guessing from the name's spelling. A triangle marks the onset, the first of two layers in a row at "
+            "which the probe is reliably above it.",
         ],
-        [curves],
+        [drawn["separability"]],
         [
             Table("Onset layers", _onsets(where(onsets, relation=ALL)).drop(columns="relation"), folded=True),
-            Table("Nested accuracy, with the layer chosen on inner folds", nested, folded=True),
+            Table("Accuracy at a layer that was chosen on other facts", nested, folded=True),
             Table("Onset layers by relation", _onsets(onsets[onsets["relation"] != ALL]), folded=True),
         ],
+        more={
+            "Every probe, with every control": [
+                "An answer probe reads the state at the subject's last token (subject_last) or the prompt's "
+                "(prompt_last). The truth probe reads it at the end of a completed statement (answer_last). An onset "
+                "depends on the number of facts, so strata are cut to the same size for it.",
+                drawn["curves"],
+            ]
+        },
     )
 
 
-def _ladder_section(tables: Tables, figure: Figure) -> Section:
-    kinds = tables["per_fact"]["probe_kind"].value_counts()
-    which = " and ".join(
-        f"the {kind} probe{place} for {kinds[kind]} rows"
-        for kind, place in (("answer", " at prompt_last"), ("truth", " at answer_last"))
-        if kind in kinds
-    )
-    shown = []
-    for index, (title, rows) in enumerate(_titled(tables, "ladder").items()):
-        shown.append(Table(title, grid(rows, "stratum", "rung"), folded=index > 0))
-    for index, (title, rows) in enumerate(_titled(tables, "gaps").items()):
-        shown.append(Table(f"Gaps: {title}", grid(rows, "stratum", "gap", signed=True), folded=index > 0))
-    readouts = where(tables["readouts"], option_set="sampled", subset=ALL)
-    shown.append(Table("Each probe, on states and on outputs", grid(readouts, "stratum", "readout"), folded=True))
-    shown.append(Table("The ladder by relation", grid(tables["relations"], "relation", "rung"), folded=True))
+def _contrasts(rows: pd.DataFrame) -> pd.DataFrame:
+    def cell(row: Any) -> str:
+        if row["rung"] != "onset_layer":
+            return interval(row, signed=True)
+        value = "one has none" if pd.isna(row["value"]) else f"{row['value']:+.0f} layers"
+        return f"{value} [{row['low']:+.0f}, {row['high']:+.0f}]"
+
+    return rows.filter(["rung", "between", "n", "claimed"]).assign(difference=[cell(r) for _, r in rows.iterrows()])
+
+
+def _ladder_section(tables: Tables, drawn: dict[str, Figure]) -> Section:
+    ladders, alike = _titled(tables, "ladder"), _alike(tables)
+    rungs = set(tables["ladder"]["rung"]) if ladders else set()
+    shown = [Table(f"The rungs: {title}", grid(own, "stratum", "rung"), folded=True) for title, own in ladders.items()]
+    shown.insert(0, Table("Differences between strata", _contrasts(tables["contrasts"]), folded=True))
+    if len(replies := tables["replies"]):
+        counts = grid(replies, "stratum", "outcome", cell=lambda row: f"{row['count']} ({row['value']:.0%})")
+        shown.insert(0, Table("How the replies were graded", counts))
+    more: dict[str, list[Any]] = {}
+    if "readouts" in tables and len(tables["readouts"]):
+        readouts = grid(where(tables["readouts"], option_set="sampled", subset=ALL), "stratum", "readout")
+        shown.append(Table("Each probe, on states and on outputs", readouts, folded=True))
+        shown.append(Table("The rungs by relation", grid(tables["relations"], "relation", "rung"), folded=True))
+        gaps = [Table(title, grid(own, "stratum", "gap", cell=_gap)) for title, own in _titled(tables, "gaps").items()]
+        more = {"Gaps between the rungs": [_GAPS, *gaps]}
+    if len(alike) > 1:
+        more["The same with other options"] = [
+            "The full answer set offers every answer of the relation. The last panels take spelling's help away.",
+            drawn["ladder"],
+        ]
     return Section(
-        "The gap ladder",
+        "How much does the model say, and how much can be read?",
         [
-            "Spelling uses the subject's letters and no model. Says: the greedy continuation begins with the answer. "
-            "Picks: the answer is the likeliest option; corrected, once each option's prior is taken away. "
-            f"The probe rung is {which}."
-            + " Letter: the right option's letter is the likeliest, over every rotation."
-            * ("letter" in tables["per_fact"]),
-            "Compare rungs only within a panel, and remember that saying has no options to choose from. Hidden "
-            "knowledge is the probe less the best of picks, corrected picks, spelling, and the same probes fed "
-            "only the outputs and spelling.",
+            "Each group of bars is one way of getting the answer out, which we call a rung. All rungs use the same "
+            "facts, and the black lines are 95% intervals. A reply that abstains declines to answer, and one that "
+            "is cut off reached the token limit before any answer."
         ],
-        [figure],
+        [plot_ladders(dict([next(iter(alike.items()))]))] if alike else [],
         shown,
+        terms={rung.replace("_", ", "): meaning for rung, meaning in _RUNGS.items() if rung in rungs},
+        more=more,
     )
+
+
+def _gap(row: Any) -> str:
+    return interval(row, signed=True) + (" claimed" if row["claimed"] else "")
 
 
 def page(
@@ -108,38 +170,37 @@ def page(
 ) -> str:
     request = settings["request"]
     title = f"{request['model']['name']} on {request['facts']['name']}"
-    return render(title, findings, notes, study_sections(tables, drawn, request), settings)
+    sections = [fact_example(tables["per_fact"], request), *study_sections(tables, drawn, request)]
+    return render(title, findings, notes, sections, settings, exposure_sentence(request["facts"], tables["strata"]))
 
 
 def study_sections(tables: Tables, drawn: dict[str, Figure], request: dict[str, Any]) -> list[Section]:
-    sections = [probe_section(tables, drawn["curves"]), _ladder_section(tables, drawn["ladder"])]
-    if "patching" in drawn:
-        text = (
-            "The subject is swapped for one with another object, and then one state of the original run is put "
-            "back. The score is log P(answer) less log P(the other object): 0 is the swapped run and 1 the original. "
-            "Pairs whose two runs differ by less than one nat are flagged and left out of the means."
-        )
-        sections.append(patching.section(tables, drawn["patching"], "Where a patch restores the answer", text))
+    sections = [probe_section(tables, drawn)] if "curves" in drawn else []
+    sections.append(_ladder_section(tables, drawn))
     if "diagnoses" in drawn:
         sections.append(explain.diagnosis_section(tables, drawn["diagnoses"]))
-    about = [f"{exposure_sentence(request['facts'], tables['strata'])} {request['facts']['credit']}"]
+    if "patching" in drawn:
+        text = [
+            "The subject is swapped for one with another answer, and then one hidden state from the original prompt "
+            "is patched back in. The colour shows how much of the original answer's lead that one state restores: 0 "
+            "is none of it, and 1 is all.",
+            *patching.swap_findings(tables["patching"], tables["pairs"]),
+        ]
+        sections.append(patching.section(tables, drawn["patching"], "Where does the answer travel?", text))
     sections.append(
         Section(
-            "The facts",
-            [*about, "1 is right and 0 is wrong. Try a name, or stratum:rare says:0 probe:1."],
+            "Every fact",
+            [f"1 is right and 0 is wrong. Try a name, or stratum:rare outcome:wrong. {request['facts']['credit']}"],
             tables=[Table("What each stratum is made of", tables["strata"], folded=True)],
-            searchable=tables["per_fact"][_FACT_COLUMNS.split()],
+            searchable=tables["per_fact"].filter(_FACT_COLUMNS.split()),
         )
     )
     return sections
 
 
-def probe_figures(tables: Tables) -> dict[str, Figure]:
-    return {"curves": plot_curves(tables["curves"])}
-
-
 def probe_page(
     tables: Tables, drawn: dict[str, Figure], findings: Sequence[str], notes: Sequence[str], settings: dict[str, Any]
 ) -> str:
-    title = f"Probes of {settings['request']['model']['name']}"
-    return render(title, findings, notes, [probe_section(tables, drawn["curves"])], settings)
+    request = settings["request"]
+    sections = [example_section(tables["example"].iloc[0], request), probe_section(tables, drawn)]
+    return render(f"Probes of {request['model']['name']}", findings, notes, sections, settings)

@@ -1,11 +1,12 @@
 """Picking rows out of tidy tables, and writing their numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.names import NEVER_SEEN, STRATA
+from lumos_mi.core.errors import counted
+from lumos_mi.core.names import ALL, NEVER_SEEN, STRATA
 
 Tables = dict[str, pd.DataFrame]
 
@@ -22,11 +23,37 @@ def one(table: pd.DataFrame, **values: object) -> Any:
     return found.iloc[0] if len(found) else None
 
 
+def claimed(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows that may be stated as findings."""
+    return where(table, claimed=True)
+
+
+def main_position(onsets: pd.DataFrame) -> str:
+    """The position whose probe a report leads with."""
+    return "prompt_last" if "prompt_last" in set(onsets["position"]) else str(onsets["position"].iloc[0])
+
+
+def both(items: Sequence[str]) -> str:
+    return " and ".join([", ".join(items[:-1]), items[-1]]) if len(items) > 1 else "".join(items)
+
+
+def points(row: Any, *, unsigned: bool = False, bare: bool = False) -> str:
+    """A difference of two shares, for a sentence. `bare` leaves the brackets out, for use inside brackets."""
+    sign = -1 if unsigned and row["value"] < 0 else 1
+    value, *ends = (round(100 * sign * row[name]) for name in ("value", "low", "high"))
+    between = f"95% interval {min(ends)} to {max(ends)}"
+    return f"{counted(value, 'point')}, {between}" if bare else f"{counted(value, 'point')} ({between})"
+
+
 def share(row: Any, column: str = "value") -> str:
+    if pd.isna(row["low"]):
+        return "an unknown share" if pd.isna(row[column]) else f"{row[column]:.0%}"
     return f"{row[column]:.0%} ({row['low']:.0%} to {row['high']:.0%})"
 
 
 def difference(row: Any) -> str:
+    if pd.isna(row["value"]):
+        return "unknown"
     value, low, high = (f"{100 * row[name]:+.1f}" for name in ("value", "low", "high"))
     return f"{value} points ({low} to {high})"
 
@@ -35,9 +62,10 @@ def interval(row: Any, column: str = "value", *, signed: bool = False) -> str:
     """A table's cell."""
     if row is None or pd.isna(row[column]):
         return ""
-    digits = 5 if 0 < max(abs(row[column]), abs(row["high"])) < 0.01 else 3
-    value, low, high = (format(row[name], f"{'+' * signed}.{digits}f") for name in (column, "low", "high"))
-    return value if low == high or pd.isna(row["low"]) else f"{value} [{low}, {high}]"
+    numbers = [row[column] if pd.isna(row[name]) else row[name] for name in (column, "low", "high")]
+    digits = 5 if 0 < max(abs(numbers[0]), abs(numbers[2])) < 0.01 else 3
+    value, low, high = (format(number, f"{'+' if signed else ''}.{digits}f") for number in numbers)
+    return value if low == high else f"{value} [{low}, {high}]"
 
 
 def grid(
@@ -45,7 +73,7 @@ def grid(
 ) -> pd.DataFrame:
     """Estimates as text. A cell gives its n where that differs from its row's."""
     table = []
-    for name, own in rows.groupby(down, sort=False):
+    for name, own in rows.groupby(down, sort=False) if len(rows) else ():
         line = {down: name, "n": own["n"].max()}
         for column in rows[across].unique():
             row = one(own, **{across: column})
@@ -66,12 +94,14 @@ def layer(value: Any) -> str:
     return "never" if pd.isna(value) else str(int(value))
 
 
-def facts_in(stratum: str) -> str:
+def facts_in(stratum: str, count: int | None = None) -> str:
+    """A stratum's facts in words: "rare facts" or, with a count, "240 rare facts"."""
     known = {
-        "all": "all facts",
+        ALL: "all facts" if count is None else "facts",
         "mid": "middling facts",
         "unknown": "facts of unknown exposure",
         "zero": "facts with a count of zero",
         NEVER_SEEN: "facts about never-seen names",
     }
-    return known.get(stratum, f"{stratum} facts" if stratum in STRATA else f"facts of stratum {stratum}")
+    words = known.get(stratum, f"{stratum} facts" if stratum in STRATA else f"facts of stratum {stratum}")
+    return words if count is None else f"{count:,} {words.replace('facts', 'fact', 1) if count == 1 else words}"

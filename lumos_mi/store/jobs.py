@@ -10,13 +10,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError, StoreError
-from lumos_mi.facts.matching import AnswerMatcher
-from lumos_mi.facts.templates import fill
+from lumos_mi.facts.replies import trial_graders
 from lumos_mi.facts.trials import Trials
 from lumos_mi.models.model import Model, mean_embeddings
 from lumos_mi.models.passes import Read, points
 from lumos_mi.models.statements import continue_prompts, encode_trials, run_trials
-from lumos_mi.models.tokens import TooLongError
+from lumos_mi.prompts.encoder import TooLongError
+from lumos_mi.prompts.prompt import Prompt, asked_in
+from lumos_mi.prompts.rows import Text
 from lumos_mi.store import layout
 from lumos_mi.store.layout import Array, activations_name
 
@@ -46,10 +47,13 @@ class Selection:
 
 class FactJob:
     def __init__(
-        self, model: Model, trials: Trials, selection: Selection, *, behavior: bool, whole_statements: bool
+        self, model: Model, prompt: Prompt, trials: Trials, selection: Selection, *, limit: int | None, whole: bool
     ) -> None:
-        self._model, self._trials, self._selection = model, trials, selection
-        self._behavior, self._whole = behavior, whole_statements
+        """With a `limit` on a reply's tokens, the model also generates. `whole` scores whole statements."""
+        self._model, self._prompt, self._trials, self._selection = model, prompt, trials, selection
+        self._limit, self._whole = limit, whole
+        self._graders = trial_graders(trials, prompt.chat) if limit else []
+        self.has_replies = any(grader.is_reply for grader in self._graders)
         count, options = len(trials.rows), trials.n_options
         self.starts = np.arange(count + 1)
         embedding = mean_embeddings(model, [[0]]).shape[1]
@@ -65,30 +69,32 @@ class FactJob:
             Array("outputs/logprobs", trials.candidates.shape, "float32"),
             Array("embeddings/subject", (count, embedding), "float32"),
             Array("embeddings/answer", (count, options, embedding), "float32"),
-            *[Array("outputs/said", (count,), "str")] * behavior,
         ]
+        if limit:
+            self.arrays.append(Array("outputs/said", (count,), "str"))
+        if self.has_replies:
+            self.arrays.append(Array("outputs/hit_limit", (count,), "float32"))
         self._require_room()
 
     def _require_room(self) -> None:
         """Meet a statement that is too long for the model now, not an hour into the run."""
         trials = self._trials
-        texts = [
-            fill(template, trials.facts[fact].subject, max(trials.answers(row), key=len)).text
-            for row, (fact, template) in enumerate(zip(trials.rows["fact"], trials.rows["template"], strict=True))
-        ]
+        wordings = enumerate(asked_in(trials, range(len(trials.rows))))
+        texts = [self._prompt.text(asked, max(trials.answers(row), key=len)) for row, asked in wordings]
         for start in range(0, len(texts), 4096):
             try:
-                self._model.encoder.encode(texts[start : start + 4096], facts=True)
+                self._model.encoder.encode(texts[start : start + 4096])
             except TooLongError as error:
                 fact = trials.facts[trials.rows["fact"].iloc[start + error.source]]
                 raise InputError(f"{fact.place or fact.describe()}: {error}") from None
 
     def write_tables(self, file: h5py.File) -> None:
         layout.write_trials(file, self._trials)
+        file["first_input"] = layout.storable(self._prompt.model_inputs(self._trials, [0]))
 
     def compute(self, items: range) -> dict[str, np.ndarray]:
         model, selection = self._model, self._selection
-        encoded = encode_trials(model, self._trials, items, whole_statements=self._whole)
+        encoded = encode_trials(self._prompt, self._trials, items, whole_statements=self._whole)
         wanted = [(site, position) for site in selection.sites for position in selection.positions]
         states, logprobs = run_trials(model, encoded, wanted, selection.layers)
         out = {}
@@ -112,16 +118,19 @@ class FactJob:
         out["embeddings/subject"][:] = mean_embeddings(model, encoded.subject_tokens).numpy()
         answers = mean_embeddings(model, encoded.option_tokens).numpy()
         out["embeddings/answer"][tuple(encoded.cells("answer_last").T)] = answers
-        if self._behavior:
+        if self._limit:
             asked = encoded.cells("prompt_last")[:, 0]
-            facts = [self._trials.facts[self._trials.rows["fact"].iloc[items[trial]]] for trial in asked]
-            out["outputs/said"][asked] = continue_prompts(model, encoded.prompts, list(map(AnswerMatcher, facts)))
+            graders = [self._graders[items[trial]] for trial in asked]
+            said = continue_prompts(model, encoded.prompts, graders, limit=self._limit)
+            out["outputs/said"][asked] = [own.text for own in said]
             out["outputs/said"] = out["outputs/said"].astype(str)
+            if self.has_replies:
+                out["outputs/hit_limit"][asked] = [own.hit_limit for own in said]
         return out
 
 
 class TextJob:
-    def __init__(self, model: Model, texts: Sequence[str], selection: Selection) -> None:
+    def __init__(self, model: Model, texts: Sequence[Text], selection: Selection) -> None:
         self._model, self._selection = model, selection
         self._rows = model.encoder.encode(texts)
         (self._position,) = selection.positions

@@ -3,7 +3,7 @@
 import html
 import json
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import product
@@ -21,6 +21,8 @@ from lumos_mi.core.files import PathLike
 from lumos_mi.core.notebook import as_typed
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.trials import Trials
+from lumos_mi.prompts.origins import remember
+from lumos_mi.prompts.rows import Format
 from lumos_mi.store import layout
 
 
@@ -116,6 +118,11 @@ class Store:
     def holds_facts(self) -> bool:
         return "facts" in self.meta
 
+    @property
+    def format(self) -> Format:
+        """How the model was asked: in a chat or not, and with what leading token, system text and examples."""
+        return Format.recorded(self.meta)
+
     @cached_property
     def trials(self) -> Trials:
         if not self.holds_facts:
@@ -178,7 +185,15 @@ class Store:
             if value not in held:
                 raise InputError(f"{self.path} has no {what} {value!r}. It holds {some(held, 64)}.")
         with self._file() as file:
-            return np.asarray(file[layout.activations_name(site, position)][self.layers.index(layer)], np.float32)
+            states = np.asarray(file[layout.activations_name(site, position)][self.layers.index(layer)], np.float32)
+        remember(states, self.format)
+        return states
+
+    def read_rows(self, site: str, position: str, rows: Sequence[int]) -> Float[np.ndarray, "row layer d_model"]:
+        """Every stored layer of a few rows that lie close together."""
+        with self._file() as file:
+            block = file[layout.activations_name(site, position)][:, min(rows) : max(rows) + 1]
+        return np.ascontiguousarray(block[:, np.subtract(rows, min(rows))].swapaxes(0, 1), np.float32)
 
     def to_arrays(
         self, position: str | None = None, *, option: int = 0
@@ -215,6 +230,10 @@ class Store:
             name = f"blocks.{layer}.{'attn.' * (site == 'z')}hook_{site}"
             tensors[name] = states.unflatten(-1, (self.meta["model"]["heads"], -1)) if site == "z" else states
         return ActivationCache(tensors, model or _NoModel(cfg=_NoModel(n_layers=self.meta["model"]["layers"])))
+
+    def has(self, name: str) -> bool:
+        with self._file() as file:
+            return name in file
 
     def array(self, name: str) -> np.ndarray:
         """A whole dataset, by its name in the layout."""

@@ -22,6 +22,7 @@ from lumos_mi.core.errors import StoreError, differences, warn
 from lumos_mi.core.files import atomic, digest, write_json
 from lumos_mi.core.progress import notify, size_text, track
 from lumos_mi.core.version import versions
+from lumos_mi.prompts.rows import format_change
 from lumos_mi.store.layout import FORMAT, FORMAT_VERSION, Array, storable
 from lumos_mi.store.reader import Store, parts_folder
 
@@ -88,7 +89,8 @@ def _reusable(path: Path, request: dict[str, Any], overwrite: bool) -> Store | N
         return store
     store.close()
     if not overwrite:
-        raise StoreError(f"{path} holds a different capture ({differences(store.meta, request)}). {advice}")
+        changed = format_change(store.meta, request) or differences(store.meta, request)
+        raise StoreError(f"{path} holds a different capture ({changed}). {advice}")
     return None
 
 

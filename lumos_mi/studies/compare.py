@@ -13,12 +13,13 @@ import pandas as pd
 from lumos_mi.core.errors import InputError, differences, require_choice, some, warn
 from lumos_mi.core.files import PathLike, read_csv
 from lumos_mi.core.names import ALL
+from lumos_mi.prompts.rows import Format
 from lumos_mi.report.compare import compare_findings
 from lumos_mi.report.tables import Tables, estimate, where
 from lumos_mi.studies.run import Run, check_folder, load_run, run_settings, save_run
 from lumos_mi.studies.sweep import FAILED, SUMMARY, WAITING
 
-_ESTIMATE = ["stratum", "measure", "value", "low", "high", "n"]
+_ESTIMATE = ["stratum", "measure", "value", "low", "high", "n", "claimed"]
 _STEP = re.compile(r"step[-_]?(\d+)")
 
 
@@ -119,12 +120,11 @@ def _unlike(runs: dict[str, Run]) -> Iterator[str]:
     def design(run: Run) -> dict[str, Any]:
         request = run.settings["request"]
         facts = {key: request["facts"][key] for key in ("name", "count", "questions", "bins", "strata_within")}
-        lead = bool(request["model"]["leading_tokens"]["facts"])
         return {
             "facts": facts,
             "settings": _unseeded(request["settings"]),
-            "a leading token": lead,
-            "chat": request.get("chat"),
+            "the prompt format": str(Format.recorded(request)),
+            "max_new_tokens": request.get("max_new_tokens"),
         }
 
     def sample(run: Run) -> str:
@@ -180,13 +180,18 @@ def _measures(run: Run) -> pd.DataFrame:
         return pd.DataFrame(_reflections(run.tables), columns=_ESTIMATE)
     tables, layers = run.tables, run.settings["request"]["model"]["layers"]
     ladder, gaps = (where(tables[name], subset=ALL) for name in ("ladder", "gaps"))
+    # A rung is a measurement and no claim. Older runs do not mark their claims, and have only their intervals.
+    ladder = where(ladder, option_set="sampled").assign(claimed=True)
+    if "onsets" not in tables:
+        return ladder.assign(measure=ladder.get("rung")).reindex(columns=_ESTIMATE)
+    gaps = gaps.assign(claimed=gaps.get("claimed", gaps["low"] > 0))
     gaps = gaps[(gaps["option_set"] == "sampled") | (gaps["gap"] == "surfacing")].drop_duplicates(
         ["stratum", "gap"], keep="last"
     )
-    ladder = where(ladder, option_set="sampled")
     onsets = where(tables["onsets"], relation=ALL)
     onsets = where(onsets, position="prompt_last" if "prompt_last" in set(onsets["position"]) else "answer_last")
     onsets = onsets[onsets["against"].isin(["chance", "strongest"])].rename(columns={"onset": "value"})
+    onsets = onsets.assign(claimed=onsets.get("claimed", onsets["value"].notna()))
     depths = {name: (onsets[name].astype(float) + 1) / layers for name in ("value", "low", "high")}
     against = onsets["against"].map({"chance": "onset_depth", "strongest": "onset_depth_beyond_controls"})
     return pd.concat(
@@ -201,7 +206,7 @@ def _measures(run: Run) -> pd.DataFrame:
 def _reflections(tables: Tables) -> Iterator[dict[str, Any]]:
     for table, names in (("behaviour", ["accuracy"]), ("reflection", ["balanced_accuracy", "auroc", "overconfidence"])):
         for _, row in tables[table].iterrows():
-            about = {"stratum": row["stratum"], "n": row["n"]}
+            about = {"stratum": row["stratum"], "n": row["n"], "claimed": True}
             yield from (
                 about | {"measure": f"{row['mode']}: {'judge ' * (table == 'reflection')}{name}"} | estimate(row, name)
                 for name in names

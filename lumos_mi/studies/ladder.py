@@ -9,9 +9,11 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from lumos_mi.behavior.priors import corrected
-from lumos_mi.behavior.says import says
-from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata
+from lumos_mi.behavior.says import Replies
+from lumos_mi.core.claims import beats, is_above
+from lumos_mi.core.names import ALL, OUTCOMES, UNKNOWN, ordered_strata
 from lumos_mi.core.stats import Estimate, credit, exact, means, rates
+from lumos_mi.facts.guessing import commonest_said, commonest_scores
 from lumos_mi.facts.trials import Trials
 from lumos_mi.probes.facts import relation_rows, trial_splits
 from lumos_mi.probes.outputs import answer_from_outputs, truth_from_outputs
@@ -30,14 +32,13 @@ Scores = Float[np.ndarray, "row candidate"]
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """Each method's held-out score for each candidate, and whether each row's continuation says the answer.
+    """Each method's held-out score for each candidate, and what the model said.
 
     `letter` is a question's credit when it is answered by letter.
     """
 
     scores: dict[str, Scores]
-    says: Float[np.ndarray, "row"]
-    said: np.ndarray
+    replies: Replies
     by_answer_probe: Bool[np.ndarray, "row"]
     has_prior: Bool[np.ndarray, "row"]
     letter: Float[np.ndarray, "row"] | None = None
@@ -45,7 +46,7 @@ class Evidence:
     def among(self, offered: Bool[np.ndarray, "row candidate"]) -> pd.DataFrame:
         """Each row's credit on every rung, given these options. NaN where a method cannot score them all."""
         count = offered.sum(1)
-        columns = {"chance": 1 / np.maximum(count, 1), "says": self.says, LETTER: np.full(len(count), np.nan)}
+        columns = {"chance": 1 / np.maximum(count, 1), "says": self.replies.says, LETTER: np.full(len(count), np.nan)}
         if self.letter is not None:
             columns[LETTER] = self.letter
         for name, scores in self.scores.items():
@@ -54,8 +55,10 @@ class Evidence:
         return pd.DataFrame(columns)[count > 1]
 
 
-def gather(store: Store, probes: FactProbes, method: str, seed: int, train: Bool[np.ndarray, "row"] | None) -> Evidence:
-    trials, logprobs, said = store.trials, store.array("outputs/logprobs"), store.array("outputs/said")
+def gather(
+    store: Store, replies: Replies, probes: FactProbes, method: str, seed: int, train: Bool[np.ndarray, "row"] | None
+) -> Evidence:
+    trials, logprobs = store.trials, store.array("outputs/logprobs")
     splits = trial_splits(trials, train)
     adjusted, has_prior = corrected(trials, logprobs)
     by_answer = np.zeros(len(logprobs), dtype=bool)
@@ -63,6 +66,7 @@ def gather(store: Store, probes: FactProbes, method: str, seed: int, train: Bool
         # By relation: a choice made row by row would depend on the row's own answer.
         by_answer[rows] = not (np.isnan(probes.answer[rows]) & trials.is_option[rows]).any()
     scores = {
+        "commonest": commonest_scores(trials),
         "spelling": probes.spelling,
         "picks": logprobs,
         "picks_corrected": adjusted,
@@ -76,7 +80,7 @@ def gather(store: Store, probes: FactProbes, method: str, seed: int, train: Bool
             trials, splits, [logprobs, adjusted, probes.spelling], method, seed
         ),
     }
-    return Evidence(scores, says(trials, said.tolist()), said, by_answer, has_prior)
+    return Evidence(scores, replies, by_answer, has_prior)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +91,11 @@ class Ladder:
     options: int
     subset: str
     credits: pd.DataFrame
+
+
+def open_ladder(replies: Replies) -> Ladder:
+    """Questions without options have one rung."""
+    return Ladder("sampled", 0, ALL, pd.DataFrame({"says": replies.says}))
 
 
 def ladders(trials: Trials, evidence: Evidence, seed: int) -> Iterator[Ladder]:
@@ -126,6 +135,7 @@ def _strata(
 
 
 def _estimates(credits: pd.DataFrame, names: tuple[str, ...], groups: np.ndarray, seed: int) -> dict[str, Estimate]:
+    names = tuple(name for name in names if name in credits)
     found = dict(zip(names, rates(credits[list(names)].to_numpy(), groups, seed), strict=True))
     if "chance" in found:
         found["chance"] = exact(credits["chance"].to_numpy())
@@ -134,16 +144,22 @@ def _estimates(credits: pd.DataFrame, names: tuple[str, ...], groups: np.ndarray
 
 def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.DataFrame]:
     """The tables `ladder`, `readouts`, `gaps` and `relations`."""
-    groups = trials.rows["group"].to_numpy()
+    groups, guessed = trials.rows["group"].to_numpy(), commonest_said(trials)
     options_are_all = trials.rows["full_set"].to_numpy() & ((trials.candidates >= 0) == trials.is_option).all(1)
     tables: dict[str, list[dict[str, Any]]] = {"ladder": [], "readouts": [], "gaps": [], "relations": []}
     for ladder in found:
         about = {"options": ladder.options, "option_set": ladder.option_set, "subset": ladder.subset}
         for stratum, rows in _strata(trials, ladder.credits.index.to_numpy()):
             credits, key = ladder.credits.loc[rows], {"stratum": stratum}
+            above = _above_guessing(credits, guessed[rows], groups[rows], seed)
             for name, estimate in _estimates(credits, (*RUNGS, LETTER, *READOUTS), groups[rows], seed).items():
-                table, column = ("readouts", "readout") if name in READOUTS else ("ladder", "rung")
-                tables[table].append(key | {column: name} | about | estimate._asdict())
+                if name in READOUTS:
+                    tables["readouts"].append(key | {"readout": name} | about | estimate._asdict())
+                else:
+                    found_here = estimate._asdict() | {"beats_guessing": name in above}
+                    tables["ladder"].append(key | {"rung": name} | about | found_here)
+            if "probe" not in credits:
+                continue
             is_full = ladder.option_set == "full" or bool(options_are_all[rows].all())
             # Among a question's few options, a guess alone would open a surfacing gap.
             gaps = _gaps(credits, groups[rows], seed, is_full=is_full and not trials.facts.questions)
@@ -152,13 +168,35 @@ def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.Dat
             if probed.any() and not ladder.subset.startswith("spelling"):
                 gaps["hidden_knowledge"] = hidden_knowledge(credits[probed], groups[rows][probed], seed)
             for name, (estimate, against) in gaps.items():
-                tables["gaps"].append(key | {"gap": name} | about | estimate._asdict() | {"against": against})
+                claimed = is_above(estimate) and ("picks" if name == "surfacing" else "probe") in above
+                verdict = {"against": against, "claimed": claimed and not ladder.subset.startswith("spelling")}
+                tables["gaps"].append(key | {"gap": name} | about | estimate._asdict() | verdict)
     for relation, rows in relation_rows(trials).items():
         credits = found[0].credits.loc[rows]
         kind = "truth" if credits["answer_probe"].isna().any() else "answer"
         for name, estimate in _estimates(credits, (*RUNGS, LETTER), groups[rows], seed).items():
             tables["relations"].append({"relation": relation, "rung": name, "probe": kind} | estimate._asdict())
     return {name: pd.DataFrame(rows) for name, rows in tables.items()}
+
+
+def _above_guessing(
+    credits: pd.DataFrame, guessed: Float[np.ndarray, "row"], groups: np.ndarray, seed: int
+) -> set[str]:
+    """The rungs that reliably beat chance, the commonest answer and spelling. Saying need only beat the second."""
+    above = {"says"} if beats(credits["says"].to_numpy(), guessed[:, None], groups, seed) else set()
+    guesses = credits.filter(["chance", "commonest", "spelling"]).to_numpy()
+    rungs = credits.filter(["picks", "picks_corrected", "probe", LETTER])
+    return above | {name for name in rungs if beats(rungs[name].to_numpy(), guesses, groups, seed)}
+
+
+def reply_table(trials: Trials, replies: Replies, seed: int) -> pd.DataFrame:
+    """How many replies were right, wrong, abstained and cut off. Unlike `says`, each share is of all replies."""
+    table, groups = [], trials.rows["group"].to_numpy()
+    for stratum, rows in _strata(trials, np.flatnonzero(replies.outcome != "")):
+        has = replies.outcome[rows, None] == np.array(OUTCOMES, dtype=object)
+        for name, count, share in zip(OUTCOMES, has.sum(0), rates(has * 1.0, groups[rows], seed), strict=True):
+            table.append({"stratum": stratum, "outcome": name, "count": count} | share._asdict())
+    return pd.DataFrame(table)
 
 
 def _gaps(credits: pd.DataFrame, groups: np.ndarray, seed: int, *, is_full: bool) -> dict[str, tuple[Estimate, str]]:
@@ -182,16 +220,26 @@ def hidden_knowledge(credits: pd.DataFrame, groups: np.ndarray, seed: int) -> tu
     return each[best]._replace(low=min(estimate.low for estimate in each)), rivals.columns[best]
 
 
-def fact_table(trials: Trials, evidence: Evidence, found: list[Ladder]) -> pd.DataFrame:
-    """One row per fact and wording, with its result on each rung."""
+def said_table(trials: Trials, replies: Replies, inputs: list[str]) -> pd.DataFrame:
+    """One row per fact and wording: what was asked, and what was said."""
     table = trials.frame[["fact", "wording", "subject", "relation", "object", "stratum", "exposure", "fold", "prompt"]]
+    return table.assign(said=replies.said, outcome=replies.outcome, says=replies.says, model_input=inputs)
+
+
+def fact_table(trials: Trials, said: pd.DataFrame, evidence: Evidence, found: list[Ladder]) -> pd.DataFrame:
+    """`said_table`, with each row's options and its result on each rung."""
     logprobs = np.where(trials.is_option, evidence.scores["picks"], -np.inf)
-    table = table.assign(
-        said=evidence.said,
-        options=[" | ".join(sorted(trials.answers(row)[:n])) for row, n in enumerate(trials.rows["options"])],
-        picked=[trials.names[trials.candidates[row, best]] for row, best in enumerate(logprobs.argmax(1))],
-        logprob=logprobs[:, 0],
-        probe_kind=np.where(evidence.by_answer_probe, "answer", np.where(trials.testable, "truth", "")),
-    ).join(found[0].credits[[*RUNGS[1:], *[LETTER] * trials.facts.questions]])
+    added = ["outcome", "model_input"]
+    table = (
+        said.drop(columns=["says", *added])
+        .assign(
+            options=[trials.listed_options(row) for row in range(len(said))],
+            picked=[trials.names[trials.candidates[row, best]] for row, best in enumerate(logprobs.argmax(1))],
+            logprob=logprobs[:, 0],
+            probe_kind=np.where(evidence.by_answer_probe, "answer", np.where(trials.testable, "truth", "")),
+        )
+        .join(found[0].credits[[*RUNGS[1:], *([LETTER] if trials.facts.questions else [])]])
+    )
     full = next((ladder for ladder in found if ladder.option_set == "full"), None)
-    return table.assign(says=evidence.says, picks_full=np.nan if full is None else full.credits["picks"])
+    picks = np.nan if full is None else full.credits["picks"]
+    return table.assign(says=said["says"], picks_full=picks).join(said[added])

@@ -4,8 +4,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lumos_mi.behavior.says import Replies
+from lumos_mi.core.names import CUT_OFF
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.models.aliases import resolve_alias
+
+
+def reply_notes(replies: Replies, limit: int) -> Iterator[str]:
+    if count := int((replies.outcome == CUT_OFF).sum()):
+        yield (
+            f"The limit of {limit} tokens cut off {count} of {(replies.outcome != '').sum()} replies before any "
+            "answer. Those count as neither right nor wrong. A larger --max-new-tokens lets them finish."
+        )
 
 
 def model_notes(facts: FactSet, model: dict[str, Any]) -> Iterator[str]:

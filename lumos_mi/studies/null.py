@@ -44,8 +44,8 @@ def _crossed(trials: Trials, evidence: Evidence, rung: str, rows: Int[np.ndarray
     """The credit that each row's outputs would get, had it each row's answer and options."""
     if rung == "says":
         matchers = [AnswerMatcher(trials.facts[fact]) for fact in trials.rows["fact"].to_numpy()[rows]]
-        verdicts = {said: [matcher.says(said) for matcher in matchers] for said in set(evidence.said[rows])}
-        return np.array([verdicts[said] for said in evidence.said[rows]], dtype=float)
+        verdicts = {said: [matcher.says(said) for matcher in matchers] for said in set(evidence.replies.said[rows])}
+        return np.array([verdicts[said] for said in evidence.replies.said[rows]], dtype=float)
     by_name = np.full((len(rows), len(trials.names)), np.nan)
     np.put_along_axis(by_name, trials.candidates[rows], evidence.scores[rung][rows], axis=1)
     return credit(by_name[:, trials.candidates[rows, : trials.n_options]])

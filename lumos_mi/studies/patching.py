@@ -2,15 +2,22 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from lumos_mi.facts.factset import FactSet
+from lumos_mi.models.generation import generate
 from lumos_mi.models.loading import as_model
+from lumos_mi.models.model import Model, end_tokens
 from lumos_mi.patching.result import Patching
+from lumos_mi.prompts.prompt import Prompt
 from lumos_mi.report.patching import sweep_findings
 from lumos_mi.studies.run import Run, check_folder, describe_facts, run_settings, save_run
+
+_SHOWN_TOKENS = 16
 
 
 def patch_run(
@@ -22,9 +29,13 @@ def patch_run(
     request |= {"facts": describe_facts(clean)} if isinstance(clean, FactSet) else {"prompt": clean}
     check_folder(out, request, overwrite=overwrite)
 
-    def checked_model() -> Any:
+    @cache
+    def checked_model() -> Model:
         loaded = as_model(model)
         request["model"] = loaded.describe()
+        if isinstance(clean, FactSet):
+            prompt = Prompt.of(loaded, settings.get("chat"), settings.get("system"), settings.get("shots", 0))
+            request.update({"format": None} | prompt.request())
         check_folder(out, request, overwrite=overwrite)
         return loaded
 
@@ -32,4 +43,18 @@ def patch_run(
     result = sweep(partial(checked_model), clean, **settings)
     tables = {"patching": result.to_frame(), "agreement": result.agreement, "pairs": result.pairs}
     tables |= {"per_pair": result.to_frame(per_example=True), "confirmed": result.confirmed}
+    tables["example"] = _example(checked_model(), result)
     return save_run(Run("patch", tables, tuple(sweep_findings(tables)), (), run_settings(request, started), out))
+
+
+def _example(model: Model, result: Patching) -> pd.DataFrame:
+    """The first clean prompt, with the model's reply to it."""
+    row, pair, ends = result.first_prompt, result.pairs.iloc[0], end_tokens(model)
+    assert row is not None
+    most = min(_SHOWN_TOKENS, model.encoder.room(row) + 1)
+    (tokens,) = generate(model.engine, [row], most, lambda _, made: made[-1] in ends)
+    said = model.encoder.decode([token for token in tokens if token not in ends], after=row.ids)
+    options = " | ".join(filter(None, [pair["object"], pair.get("foil")]))
+    return pd.DataFrame(
+        [{"model_input": model.encoder.decode(row.ids), "said": said, "object": pair["object"], "options": options}]
+    )

@@ -13,14 +13,15 @@ from accelerate import PartialState
 from lumos_mi.behavior.lessons import lessons
 from lumos_mi.core.errors import InputError, require_at_least, warn
 from lumos_mi.core.files import PathLike, plain, slug, write_csv, write_text
-from lumos_mi.core.names import DIAGNOSES, EXPRESSED, NEVER_SEEN, ordered_strata
+from lumos_mi.core.names import DIAGNOSES, NEVER_SEEN, ordered_strata
 from lumos_mi.core.stats import rates
 from lumos_mi.exposure.planted import DOSES, TEACHERS, Planting, plan_planting
 from lumos_mi.facts.counts import exposure_table
 from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
 from lumos_mi.models.loading import load_model
-from lumos_mi.models.tokens import Encoder
+from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.report.plant import plant_findings
+from lumos_mi.studies.asking import Asking
 from lumos_mi.studies.null import permuted_baseline
 from lumos_mi.studies.run import Run, check_folder, claim_folder, describe_facts, run_settings, save_run
 from lumos_mi.studies.study import Settings, measure
@@ -99,7 +100,8 @@ def plant(
 
     trained = load_model(folder / "model")
     request |= {"facts": describe_facts(facts), "model": trained.describe()}
-    found = measure(trained, facts, chosen)
+    found = measure(trained, facts, chosen, Asking(chat=False))
+    assert found.evidence is not None
     untaught = [NEVER_SEEN, *(["0"] if 0 in doses else [])]
     tables = found.tables | {
         "null": permuted_baseline(found.trials, found.evidence, untaught, seed),
@@ -109,7 +111,7 @@ def plant(
     if not tables["null"]["within"].all():
         warn("Facts that were never taught lie outside the permuted baseline on a rung. See the table 'null'.")
     settings = run_settings(request, started) | {"store": str(found.store)}
-    return save_run(Run("plant", tables, tuple(plant_findings(tables, settings)), found.notes, settings, folder))
+    return save_run(Run("plant", tables, tuple(plant_findings(tables)), found.notes, settings, folder))
 
 
 def _examples(tokenizer: Any, documents: Sequence[str], taught: Sequence[tuple[str, str]]) -> list[Example]:
@@ -131,7 +133,7 @@ def _write_inputs(folder: Path, planting: Planting) -> None:
 
 def _encoded(diagnosed: pd.DataFrame, seed: int) -> pd.DataFrame:
     """By dose, the share of unsaid facts with a diagnosis that says the model holds them."""
-    unsaid, table = diagnosed[diagnosed["diagnosis"] != EXPRESSED], []
+    unsaid, table = diagnosed[diagnosed["diagnosis"].isin(DIAGNOSES)], []
     for stratum in ordered_strata(unsaid["stratum"]):
         own = unsaid[unsaid["stratum"] == stratum]
         held = own["diagnosis"].isin(DIAGNOSES[:4]).to_numpy(dtype=float)

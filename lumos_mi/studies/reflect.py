@@ -19,16 +19,20 @@ from lumos_mi.behavior.tables import per_question, tabulate
 from lumos_mi.behavior.verdicts import judge
 from lumos_mi.core.errors import InputError, require_at_least, require_choice
 from lumos_mi.core.files import PathLike, digest, write_json
-from lumos_mi.core.names import MODES, reasons
+from lumos_mi.core.names import MODES, reasons, unpooled
 from lumos_mi.core.progress import track
 from lumos_mi.core.version import VERSION
+from lumos_mi.facts.guessing import guesses
 from lumos_mi.facts.load import FactSource
 from lumos_mi.facts.questions import make_questions
 from lumos_mi.facts.strata import strata_table
-from lumos_mi.facts.trials import subject_groups
+from lumos_mi.facts.trials import make_trials
 from lumos_mi.models.loading import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.probes.correctness import FEWEST_OF_EACH, correctness_scores
+from lumos_mi.prompts.examples import check_asking, example_notes, set_aside
+from lumos_mi.prompts.prompt import Prompt
+from lumos_mi.report.exposure import exposure_sentence
 from lumos_mi.report.reflect import reflect_findings
 from lumos_mi.studies.notes import model_notes
 from lumos_mi.studies.run import Run, check_folder, claim_folder, describe_facts, run_settings, save_run
@@ -48,6 +52,8 @@ def reflect(
     reasoning_tokens: int = 128,
     temperature: float = 1.0,
     chat: bool | None = None,
+    shots: int = 0,
+    system: str | None = None,
     seed: int = 0,
     overwrite: bool = False,
 ) -> Run:
@@ -61,18 +67,25 @@ def reflect(
         samples: Sampled answers to each question, beside the greedy one.
         reasoning_samples: The same for a chain of thought, where each costs far more. By default, `samples`.
         reasoning_tokens: The longest chain of thought. The answer is asked for after it, finished or not.
-        chat: Whether to use the tokenizer's chat template. By default, if it has one.
+        chat: Whether to ask through the tokenizer's chat template. By default, if it has one.
+        shots: Worked examples before each question. They are set aside from its topic, and never scored.
+        system: Text that goes before everything else; in a chat, the system message.
     """
     started = time.monotonic()
     drawings = _drawings(modes, Drawing(samples, temperature, reasoning_tokens, seed), reasoning_samples)
-    facts = make_questions(facts, seed=seed)
+    check_asking(chat, shots, system)
+    if shots and any(map(reasons, drawings)):
+        raise InputError("Examples from your questions have no reasoning to show. For that, use the mode few_shot_cot.")
+    given = make_questions(facts, seed=seed)
+    facts, examples = set_aside(given, shots, seed)
     settings = {"modes": list(drawings), "drawing": {mode: asdict(own) for mode, own in drawings.items()}, "seed": seed}
     request: dict[str, Any] = {"command": "reflect", "facts": describe_facts(facts), "settings": settings}
     check_folder(out, request, overwrite=overwrite)
     model = as_model(model)
     model.engine.require_texts(None)
-    prompter, questions = Prompter.of(model, facts, chat), posed(facts, seed)
-    request |= {"model": model.describe(), "chat": prompter.is_chat}
+    prompt = Prompt.of(model, chat, system, shots, examples)
+    prompter, questions = Prompter(prompt), posed(facts, seed)
+    request |= {"model": model.describe(), "chat": prompt.chat} | (prompt.request() if system or shots else {})
     check_folder(out, request, overwrite=overwrite)
     for mode, drawing in drawings.items():
         require_room(model, prompter, questions, mode, drawing)
@@ -80,12 +93,14 @@ def reflect(
     if folder is not None:
         claim_folder(folder, request)
 
+    trials = make_trials(facts, seed=seed)
     about = pd.DataFrame(
         {
-            "stratum": [fact.stratum for fact in facts],
+            "stratum": [unpooled(fact.stratum) for fact in facts],
             "exposure": exposure_sides(facts),
-            "group": subject_groups(facts),
+            "group": trials.rows["group"],
             "chance": [1 / len(question.options) for question in questions],
+            "commonest_answer": guesses(trials, trials.is_option, None)[:, 1],
         }
     )
     # There is no telling what a hook did last time.
@@ -97,10 +112,17 @@ def reflect(
     answers = pd.concat(frames, ignore_index=True)
     greedy = per_question(answers)
     tables = tabulate(answers, greedy, seed) | {"strata": strata_table(facts)}
-    tables |= {"per_question": _worded(greedy, questions), "per_answer": answers.drop(columns=list(about))}
-    notes = (*_notes(greedy), *model_notes(facts, request["model"]))
+    inputs = [model.encoder.model_input(prompter.ask(questions[r.question], 0, r.mode)) for r in greedy.itertuples()]
+    tables["per_question"] = _worded(greedy, questions).assign(model_input=inputs)
+    tables["per_answer"] = answers.drop(columns=list(about))
+    notes = (
+        exposure_sentence(request["facts"], tables["strata"]),
+        *example_notes(given, facts),
+        *_notes(greedy),
+        *model_notes(facts, request["model"]),
+    )
     record = run_settings(request, started)
-    return save_run(Run("reflect", tables, tuple(reflect_findings(tables, record)), notes, record, folder))
+    return save_run(Run("reflect", tables, tuple(reflect_findings(tables)), notes, record, folder))
 
 
 def _drawings(modes: str | Sequence[str], usual: Drawing, reasoning_samples: int | None) -> dict[str, Drawing]:
@@ -131,7 +153,7 @@ def _answers(
     rows = []
     for start in track(range(0, len(questions), _QUESTIONS_PER_PART), f"Answering: {mode}", unit="part"):
         some, found = questions[start : start + _QUESTIONS_PER_PART], None
-        key = digest([VERSION, described, asdict(drawing), some, [prompter.ask(own, 0, mode) for own in some]])
+        key = digest([VERSION, described, asdict(drawing), some, [prompter.ask(own, 0, mode).text for own in some]])
         path = parts and parts / f"{mode}-{key}.json"
         if path:
             with suppress(OSError, ValueError):

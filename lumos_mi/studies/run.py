@@ -13,7 +13,8 @@ from lumos_mi.core.errors import InputError, StoreError, differences, require_ch
 from lumos_mi.core.files import PathLike, digest, plain, read_csv, text_columns, write_csv, write_json, write_text
 from lumos_mi.core.version import versions
 from lumos_mi.facts.factset import FactSet, to_plain
-from lumos_mi.plots.figure import Figure, display, save, settled
+from lumos_mi.plots.figure import Figure, display, save, settled, without_empty_panels
+from lumos_mi.prompts.rows import Format, format_change
 from lumos_mi.report.kinds import KINDS
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class Run:
         return self.tables[name].copy()
 
     def figures(self) -> dict[str, Figure]:
-        return KINDS[self.command].figures(self.tables)
+        return {name: without_empty_panels(own) for name, own in KINDS[self.command].figures(self.tables).items()}
 
     def plot(self, figure: str | None = None) -> Figure:
         if not (figures := self.figures()):
@@ -71,15 +72,14 @@ class Run:
         model = None if model is None else as_model(model)
         if model is not None and model.describe()["fingerprint"] != self.settings["request"]["model"]["fingerprint"]:
             raise InputError(f"This run was made with other weights: {self.settings['request']['model']['name']}'s.")
-        return tell(self.tables, subject, relation, model)
+        return tell(self.tables, self.settings["request"], subject, relation, model)
 
     def repair(self, relation: str | None = None) -> list["Edit"]:
-        """The best repair, as edits for `model.edit`. It was fitted with a leading token, as `bos=True` gives."""
+        """The best repair, as edits for `model.edit`. They warn if used in another format than the run's."""
         from lumos_mi.diagnosis.repair import repair_edits
 
         self._require("repair_edits", "repair", "explain")
-        with_lead = bool(self.settings["request"]["model"]["leading_tokens"]["facts"])
-        return repair_edits(self.tables["repair_edits"], relation, with_lead=with_lead)
+        return repair_edits(self.tables["repair_edits"], relation, Format.recorded(self.settings["request"]))
 
     def _require(self, table: str, what: str, commands: str) -> None:
         if table not in self.tables:
@@ -140,7 +140,7 @@ def check_folder(out: PathLike | None, request: dict[str, Any], *, overwrite: bo
     names = (*_RECORDS, *(f"{name}.csv" for name in kind.per_row), *kind.other_files)
     if old is None and (taken := [name for name in names if (folder / name).exists()]):
         raise StoreError(f"{folder} holds {taken[0]}, which lumos_mi did not write. {advice}")
-    if old is not None and (changed := differences(old, plain(request))):
+    if old is not None and (changed := format_change(old, request) or differences(old, plain(request))):
         raise StoreError(f"{folder} holds a different run ({changed}). {advice}")
 
 

@@ -12,9 +12,10 @@ import pandas as pd
 
 from lumos_mi.behavior.answers import letter_credit
 from lumos_mi.behavior.prompts import Prompter, posed
+from lumos_mi.behavior.says import Replies
 from lumos_mi.core.errors import require_at_least, require_choice
 from lumos_mi.core.files import PathLike
-from lumos_mi.core.names import UNKNOWN
+from lumos_mi.core.names import REPLY_TOKENS, UNKNOWN
 from lumos_mi.core.progress import notify
 from lumos_mi.core.stats import credit
 from lumos_mi.facts.factset import FactSet
@@ -29,12 +30,17 @@ from lumos_mi.patching.sweep import Plan
 from lumos_mi.probes.facts import trial_splits
 from lumos_mi.probes.solvers import METHODS
 from lumos_mi.probes.stores import Prober, stratum_mask
+from lumos_mi.prompts.examples import example_notes
+from lumos_mi.prompts.prompt import Prompt
+from lumos_mi.report.exposure import exposure_sentence
 from lumos_mi.report.findings import study_findings
 from lumos_mi.store.capture import capture
 from lumos_mi.store.writer import require_writable
 from lumos_mi.studies import ladder
+from lumos_mi.studies.asking import Asking
+from lumos_mi.studies.contrasts import contrast_table, with_onsets
 from lumos_mi.studies.explain import diagnosis_tables
-from lumos_mi.studies.notes import model_notes
+from lumos_mi.studies.notes import model_notes, reply_notes
 from lumos_mi.studies.run import Run, check_folder, describe_facts, run_settings, save_run
 from lumos_mi.training.start import random_weights
 
@@ -59,7 +65,7 @@ class Measured:
     tables: dict[str, pd.DataFrame]
     notes: tuple[str, ...]
     trials: Trials
-    evidence: ladder.Evidence
+    evidence: ladder.Evidence | None
     store: Path
 
 
@@ -73,6 +79,10 @@ def study(
     options: int = 4,
     max_answers: int = 100,
     whole_statements: bool = False,
+    chat: bool | None = None,
+    shots: int = 0,
+    system: str | None = None,
+    max_new_tokens: int = REPLY_TOKENS,
     method: str = "ridge",
     train: str | None = None,
     untrained: bool = False,
@@ -84,10 +94,14 @@ def study(
 
     Args:
         model: A model, or anything that `load_model` takes.
-        facts: Anything that `load_facts` takes.
+        facts: Anything that `load_facts` takes. Questions without options are only asked and graded.
         out: The run folder. Without one, the results are only returned.
         store: The activation file; by default one in activations/, named after the request.
         wordings, options, max_answers, whole_statements: As for `capture`.
+        chat: Whether to ask through the tokenizer's chat template. By default, if it has one.
+        shots: Worked examples before each fact. They are set aside from its relation, and never scored.
+        system: Text that goes before everything else; in a chat, the system message.
+        max_new_tokens: The most tokens of a reply. One that reaches it before any answer is counted as cut off.
         method: The probe, as for `probe`.
         train: Train the probes on this stratum alone, such as "common", and score all.
         untrained: Add a control with random weights. It doubles the capture and the probing.
@@ -98,8 +112,11 @@ def study(
     facts = as_facts(facts)
     require_choice("method", method, METHODS)
     require_at_least("pairs", pairs, 0)
-    planned = make_trials(facts, wordings=wordings, options=options, seed=seed)
-    trial_splits(planned, stratum_mask(planned.frame, train, "train"))
+    asking = Asking(chat, shots, system, max_new_tokens)
+    scored, examples = asking.set_aside(facts, seed)
+    planned = make_trials(scored, wordings=wordings, options=options, seed=seed)
+    if not facts.is_open:
+        trial_splits(planned, stratum_mask(planned.frame, train, "train"))
     chosen = Settings(wordings, options, whole_statements, seed, max_answers, method, train, untrained, pairs)
     request: dict[str, Any] = {"command": "study", "facts": describe_facts(facts), "settings": asdict(chosen)}
     check_folder(out, request, overwrite=overwrite)
@@ -107,47 +124,67 @@ def study(
         require_writable(Path(store).expanduser())
     model = as_model(model)
     model.engine.require_texts(None)
-    request["model"] = model.describe()
+    request |= {"model": model.describe()} | asking.request(model, examples)
     check_folder(out, request, overwrite=overwrite)
 
-    found = measure(model, facts, chosen, store, overwrite=overwrite)
+    found = measure(model, facts, chosen, asking, store, overwrite=overwrite)
     settings = run_settings(request, started) | {"store": str(found.store)}
-    findings, folder = tuple(study_findings(found.tables, settings)), None if out is None else Path(out).expanduser()
+    findings, folder = tuple(study_findings(found.tables)), None if out is None else Path(out).expanduser()
     return save_run(Run("study", found.tables, findings, found.notes, settings, folder))
 
 
 def measure(
-    model: Model, facts: FactSet, chosen: Settings, store: PathLike | None = None, *, overwrite: bool = False
+    model: Model,
+    facts: FactSet,
+    chosen: Settings,
+    asking: Asking,
+    store: PathLike | None = None,
+    *,
+    overwrite: bool = False,
 ) -> Measured:
     seed, method, max_answers = chosen.seed, chosen.method, chosen.max_answers
+    scored, examples = asking.set_aside(facts, seed)
+    prompt = asking.prompt(model, examples)
     asked = {name: getattr(chosen, name) for name in ("wordings", "options", "whole_statements", "seed")}
+    asked |= asdict(asking) | ({"positions": "prompt_last"} if facts.is_open else {})
     with capture(model, facts, store, behavior=True, max_answers=max_answers, overwrite=overwrite, **asked) as states:
-        trainable = stratum_mask(states.trials.frame, chosen.train, "train")
+        trials, replies = states.trials, Replies.of(states)
+        said = ladder.said_table(trials, replies, prompt.model_inputs(trials, range(len(trials.rows))))
+        tables = {"replies": ladder.reply_table(trials, replies, seed), "strata": strata_table(scored)}
+        notes = [exposure_sentence(describe_facts(facts), tables["strata"]), *example_notes(facts, scored)]
+        notes += [*reply_notes(replies, asking.max_new_tokens), *model_notes(facts, states.meta["model"])]
+        if facts.is_open:
+            notes.append("These questions have no options, so there are no picks, probes, gaps, diagnoses or patches.")
+            return Measured(_open_tables(trials, replies, said, seed) | tables, (*notes,), trials, None, states.path)
+        trainable = stratum_mask(trials.frame, chosen.train, "train")
         control = capture(_untrained_twin(model, seed), facts, **asked) if chosen.untrained else None
         probes = Prober(states, "resid_post", states.positions, method, seed, control).facts(trainable)
         notify("Diagnosing, and climbing the ladder.")
-        diagnosed, limits = diagnosis_tables(model, states, probes, seed)
-        trials, evidence = states.trials, ladder.gather(states, probes, method, seed, trainable)
+        diagnosed, limits = diagnosis_tables(model, states, replies, probes, seed)
+        evidence = ladder.gather(states, replies, probes, method, seed, trainable)
     if facts.questions:
-        lettered = letter_credit(model, Prompter.of(model, facts, None), posed(facts, seed))
+        lettered = letter_credit(model, Prompter(prompt), posed(scored, seed))
         evidence = replace(evidence, letter=lettered[trials.rows["fact"]])
-    ladders = list(ladder.ladders(trials, evidence, seed))
-    tables = ladder.tabulate(trials, ladders, seed) | diagnosed
-    tables |= {"probes": probes.sweep.summary, "curves": probes.sweep.to_frame(), "onsets": probes.sweep.onsets}
-    tables["patching"], tables["pairs"] = _patch_sample(model, facts, chosen.pairs, seed)
-    tables["strata"] = strata_table(facts)
-    tables["per_fact"] = ladder.fact_table(trials, evidence, ladders)
-    notes = (
-        *probes.sweep.notes,
-        *_notes(trials, evidence, max_answers),
-        *model_notes(facts, states.meta["model"]),
-        *limits,
-    )
-    return Measured(tables, notes, trials, evidence, states.path)
+    ladders, sweep = list(ladder.ladders(trials, evidence, seed)), probes.sweep
+    tables = ladder.tabulate(trials, ladders, seed) | diagnosed | tables
+    tables |= {"probes": sweep.summary, "curves": sweep.to_frame(), "onsets": sweep.onsets}
+    tables["contrasts"] = with_onsets(contrast_table(trials, ladders[0].credits, tables["ladder"], seed), sweep)
+    tables["patching"], tables["pairs"] = _patch_sample(model, prompt, scored, chosen.pairs, seed)
+    tables["per_fact"] = ladder.fact_table(trials, said, evidence, ladders)
+    notes += [*sweep.notes, *_notes(trials, evidence, max_answers), *limits]
+    return Measured(tables, (*notes,), trials, evidence, states.path)
 
 
-def _patch_sample(model: Model, facts: FactSet, count: int, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-    examples = fact_examples(model, facts, count, seed, swap=True, answered=False) if count else []
+def _open_tables(trials: Trials, replies: Replies, said: pd.DataFrame, seed: int) -> dict[str, pd.DataFrame]:
+    rung = ladder.open_ladder(replies)
+    tables = ladder.tabulate(trials, [rung], seed)
+    return tables | {"contrasts": contrast_table(trials, rung.credits, tables["ladder"], seed), "per_fact": said}
+
+
+def _patch_sample(
+    model: Model, prompt: Prompt, facts: FactSet, count: int, seed: int
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    examples = fact_examples(model, prompt, facts, count, seed, swap=True, answered=False) if count else []
     if not examples:
         return pd.DataFrame(), pd.DataFrame()
     result = sweep(model, examples, Plan("resid_post", range(model.n_layers)), seed, by_role=True)
@@ -177,10 +214,7 @@ def _notes(trials: Trials, evidence: ladder.Evidence, max_answers: int) -> Itera
         yield f"{count} of {total} rows have an option that no training fold scored, so their picks stay uncorrected."
     if 0 < (count := int((strata == UNKNOWN).sum())) < total:
         yield f"{count} of {total} rows have no stratum: they have no count, or the same as all their peers."
-    frequency = np.bincount(trials.candidates[:, 0], minlength=len(trials.names))[trials.candidates]
-    # A row's own answer would make it the commonest wherever answers are unique.
-    frequency[:, 0] -= rows.groupby("fact")["fact"].transform("size").to_numpy()
-    guess = credit(np.where(trials.is_option, frequency, np.nan))[testable].mean()
+    guess = credit(np.where(trials.is_option, evidence.scores["commonest"], np.nan))[testable].mean()
     if guess > (1 / rows["options"][testable]).mean() + 0.05:
         yield (
             f"Some objects are too common for the options to be balanced: always picking the commonest gets "

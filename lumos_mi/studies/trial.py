@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
-from lumos_mi.behavior.says import says
+from lumos_mi.behavior.says import Replies
+from lumos_mi.core.claims import beats, is_above
 from lumos_mi.core.errors import InputError, ModelError, require_at_least, require_choice
-from lumos_mi.core.names import ALL, EXPRESSED, UNKNOWN, ordered_strata
+from lumos_mi.core.names import ALL, CUT_OFF, EXPRESSED, REPLY_TOKENS, UNKNOWN, ordered_strata
 from lumos_mi.core.progress import notify, track
 from lumos_mi.core.stats import credit
 from lumos_mi.diagnosis import interventions, outcomes
@@ -18,6 +20,7 @@ from lumos_mi.diagnosis.search import Tuned, tune
 from lumos_mi.diagnosis.shots import draw_shots
 from lumos_mi.diagnosis.story import knockout_window
 from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.guessing import commonest_said
 from lumos_mi.facts.templates import subject_comes_first
 from lumos_mi.facts.trials import Trials, chosen_templates
 from lumos_mi.models.model import Model
@@ -26,6 +29,8 @@ from lumos_mi.patching.knockout import knock_out
 from lumos_mi.patching.pairs import align
 from lumos_mi.patching.partners import fact_side
 from lumos_mi.probes.stores import answer_scores
+from lumos_mi.prompts.prompt import Asked, Prompt
+from lumos_mi.report.tables import estimate
 from lumos_mi.store.reader import Store
 
 _MOST_FITTING = 512
@@ -70,6 +75,13 @@ class Split:
         parts = (fitting, searched, held_out[held_out["wanted"]], held_out)
         return cls(stratum, *(np.sort(part.index) for part in parts))
 
+    def without(self, cut_off: Bool[np.ndarray, "row"]) -> "Split":
+        """A reply that was cut off is neither said nor unsaid, so it cannot show a gain."""
+        scored, held_out = (rows[~cut_off[rows]] for rows in (self.scored, self.held_out))
+        if not len(scored):
+            raise InputError("Every reply to test was cut off before an answer. Give a larger --max-new-tokens.")
+        return replace(self, scored=scored, held_out=held_out)
+
 
 def in_test_wording(facts: FactSet) -> FactSet:
     """Each fact with its second wording first, where it has a second that is a prompt."""
@@ -82,14 +94,19 @@ def in_test_wording(facts: FactSet) -> FactSet:
 
 
 def put_to_test(
-    model: Model, store: Store, diagnosed: pd.DataFrame, split: Split, controls: int, seed: int
+    model: Model, store: Store, diagnosed: pd.DataFrame, split: Split, controls: int, seed: int, knowing: set[str]
 ) -> tuple[dict[str, pd.DataFrame], list[str]]:
-    """`store` holds the facts in the test wording, and `diagnosed` their diagnoses in the first. Tables and notes."""
+    """`store` holds the facts in the test wording, and `diagnosed` their diagnoses in the first. Tables and notes.
+
+    Nothing is claimed outside the strata in `knowing`, where the model does better than guessing.
+    """
     trials, logprobs, notes = store.trials, store.array("outputs/logprobs"), []
     groups, diagnoses = trials.rows["group"].to_numpy(), diagnosed.set_index("row")["diagnosis"]
-    bench = Bench(model, trials)
-    primed = Bench(model, trials, draw_shots(bench, split.fitting, np.r_[split.fitting, split.held_out], seed))
-    before = says(trials, store.array("outputs/said").tolist())
+    prompt, limit = Prompt.recorded(model, store.meta), store.meta["settings"].get("max_new_tokens", REPLY_TOKENS)
+    bench = Bench(model, prompt, trials, limit=limit)
+    shots = draw_shots(bench, split.fitting, np.r_[split.fitting, split.held_out], seed)
+    primed, before = Bench(model, prompt, trials, shots, limit), Replies.of(store).says
+    split = split.without(np.isnan(before) | (diagnoses.reindex(range(len(before))) == CUT_OFF).to_numpy())
     if same := int(
         (diagnosed.set_index("row")["template"] == trials.rows["template"][diagnoses.index])[split.scored].sum()
     ):
@@ -126,24 +143,40 @@ def put_to_test(
     tables = {
         "interventions": pd.DataFrame([row for own in results for row in outcomes.intervention_rows(own, *scored)]),
         "verdicts": pd.DataFrame(
-            [outcomes.verdict_row(own, *scored) for own in results if own.tuned.intervention.treats]
+            [
+                outcomes.verdict_row(own, *scored, knows=split.stratum in knowing)
+                for own in results
+                if own.tuned.intervention.treats
+            ]
         ),
-        "repairs": _repairs(bench, primed, repairs, best, base, split, seed),
+        "repairs": _repairs(bench, primed, repairs, best, base, split, knowing, seed),
         "outcomes": outcomes.outcome_table(results, split.scored, *scored[:2]),
         "repair_edits": repair_table(bench, best.setting),
     }
     try:
-        tables["knockouts"] = _knockouts(model, diagnosed[diagnosed["row"].isin(split.scored)], seed)
+        tables["knockouts"] = _knockouts(model, prompt, diagnosed[diagnosed["row"].isin(split.scored)], seed)
     except (ModelError, InputError) as error:
         notes.append(f"Knockout was not run. {error}")
     return tables, notes
 
 
 def _repairs(
-    bench: Bench, primed: Bench, repairs: list[Tuned], best: Tuned, base: outcomes.Baseline, split: Split, seed: int
+    bench: Bench,
+    primed: Bench,
+    repairs: list[Tuned],
+    best: Tuned,
+    base: outcomes.Baseline,
+    split: Split,
+    knowing: set[str],
+    seed: int,
 ) -> pd.DataFrame:
-    """Every repair, and plain few-shot prompting, on all held-out facts. Only the best repair's picks are scored."""
+    """Every repair, and plain few-shot prompting, on all held-out facts. Only the best repair's picks are scored.
+
+    Pushing any model towards the answer set gains a lucky guess now and then, so a gain is claimed only if the model
+    then says more than it would by always naming the commonest answer.
+    """
     rows, table = split.held_out, []
+    guessed = commonest_said(bench.trials)[rows, None]
     strata = bench.trials.frame["stratum"].to_numpy()[rows]
     names = [ALL] if set(strata) == {UNKNOWN} else [*ordered_strata(strata), ALL]
     for tuned in track([*repairs, None], "Repairs", unit="repair"):
@@ -154,20 +187,21 @@ def _repairs(
             "chosen": tuned is best,
         }
         for name in names:
-            table.append(
-                about
-                | {"stratum": name}
-                | outcomes.repair_row(base, said, picks, (strata == name) | (name == ALL), seed)
-            )
+            chosen = (strata == name) | (name == ALL)
+            row = outcomes.repair_row(base, said, picks, chosen, seed)
+            helps = is_above(estimate(row, "gain")) and beats(said[chosen], guessed[chosen], base.groups[chosen], seed)
+            table.append(about | {"stratum": name} | row | {"claimed": helps and name in knowing})
     return pd.DataFrame(table)
 
 
-def _knockouts(model: Model, diagnosed: pd.DataFrame, seed: int) -> pd.DataFrame:
+def _knockouts(model: Model, prompt: Prompt, diagnosed: pd.DataFrame, seed: int) -> pd.DataFrame:
     """What cutting the last token off from the subject costs facts that were not moved, and facts that were said."""
     frames = []
     for diagnosis in ("not_moved", EXPRESSED):
         own = diagnosed[diagnosed["diagnosis"] == diagnosis].sample(frac=1, random_state=seed)[:_KNOCKED_OUT]
-        sides = {row.subject: fact_side(model, row.template, row.subject, [row.object]) for row in own.itertuples()}
+        sides = {
+            r.subject: fact_side(prompt, Asked(r.template, r.subject, r.relation), [r.object]) for r in own.itertuples()
+        }
         if examples := [Example(align(model, side, side), {"subject": name}) for name, side in sides.items()]:
             cells = knock_out(
                 model, examples, range(model.n_layers), knockout_window(model), "logprob", seed

@@ -12,10 +12,11 @@ from scipy.stats import chisquare
 import lumos_mi as mi
 from lumos_mi.behavior.answers import Drawing, answer, letter_credit
 from lumos_mi.behavior.lessons import lessons
-from lumos_mi.behavior.prompts import Prompter, Question, posed
+from lumos_mi.behavior.prompts import Prompter, Question, asking, judging, posed
 from lumos_mi.behavior.verdicts import judge
 from lumos_mi.exposure.planted import plan_planting
 from lumos_mi.models.generation import Sampler, generate
+from lumos_mi.prompts.prompt import Prompt, plain_dialogue
 from lumos_mi.report.tables import one
 from lumos_mi.studies import reflect as study
 from lumos_mi.training.start import new_model, new_tokenizer
@@ -29,8 +30,10 @@ TEMPLATE = (
 
 def lettered(*, always_a=False):
     """A random model that favours letters after a colon, and then a new line. Or one that only ever says A."""
-    prompter, question = Prompter(), posed(QUESTIONS, 0)[0]
-    tokenizer = new_tokenizer([prompter.ask(question, 0, "few_shot_cot"), prompter.judge(question, 0, "x", 0, 0)])
+    question = posed(QUESTIONS, 0)[0]
+    tokenizer = new_tokenizer(
+        map(plain_dialogue, [asking(question, 0, "few_shot_cot"), judging(question, 0, "x", 0, 0)])
+    )
     hf = new_model("olmo2" if not always_a else "neox", tokenizer, layers=2, width=32, seed=0)
     colon, newline, *letters = (tokenizer.encode(text)[0] for text in (":", "\n", " A", " B", " C", " D"))
     head = torch.nn.Parameter(torch.zeros_like(hf.get_output_embeddings().weight))
@@ -78,7 +81,7 @@ def test_sampled_continuations_have_plain_transformers_probabilities_in_any_batc
 @pytest.mark.parametrize("mode", ["zero_shot", "few_shot_cot"])
 def test_greedy_answers_and_confidence_equal_plain_transformers(mode):
     model, questions = shared(), posed(QUESTIONS, 0)[:6]
-    prompter, tokenizer = Prompter.of(model, QUESTIONS, None), model.tokenizer
+    prompter, tokenizer = Prompter(Prompt.of(model, None)), model.tokenizer
 
     def greedy(text, count):
         ids = tokenizer(text, return_tensors="pt").input_ids
@@ -87,7 +90,7 @@ def test_greedy_answers_and_confidence_equal_plain_transformers(mode):
         ].tolist()
 
     for question, row in zip(questions, answer(model, prompter, questions, mode, Drawing(0, 1, 3, 0)), strict=True):
-        prompt = prompter.ask(question, 0, mode)
+        prompt = model.encoder.model_input(prompter.ask(question, 0, mode))
         if mode.endswith("cot"):
             prompt += tokenizer.decode(greedy(prompt, 3)[1]).rstrip() + "\nAnswer:"
         ids, made = greedy(prompt, 1)
@@ -108,7 +111,7 @@ def spelling_letters():
 @pytest.mark.parametrize("make", [shared, spelling_letters])
 def test_verdicts_and_the_letter_rung_equal_plain_transformers(make):
     model, questions = make(), posed(QUESTIONS, 0)[:6]
-    prompter, encode = Prompter.of(model, QUESTIONS, None), model.tokenizer.encode
+    prompter, encode = Prompter(Prompt.of(model, None)), model.tokenizer.encode
 
     def chances(prompt):
         """The letters' probabilities, and the likeliest token in their place."""
@@ -121,13 +124,14 @@ def test_verdicts_and_the_letter_rung_equal_plain_transformers(make):
     pairs = [tuple(prompter.judge(question, 0, "", 1, place) for place in (0, 1)) for question in questions]
     verdicts, expected = judge(model, pairs), []
     verdicts.store.close()
-    for prompt in np.ravel(pairs).tolist():
+    for prompt in (model.encoder.model_input(text) for pair in pairs for text in pair):
         (yes, no), (own, said) = "AB" if "A. Yes" in prompt else "BA", chances(prompt)
         expected.append((said == yes, said == no, own[yes] / (own[yes] + own[no])))
     found = np.c_[verdicts.yes, verdicts.no, verdicts.p_correct]
     assert found == pytest.approx(np.reshape(expected, (6, 2, 3)).mean(1), abs=1e-4)
 
-    def is_right(question, prompt):
+    def is_right(question, text):
+        prompt = model.encoder.model_input(text)
         own = chances(prompt)[0]
         return f"\n{max(own, key=own.get)}. {question.options[question.right]}\n" in prompt
 
@@ -138,11 +142,15 @@ def test_verdicts_and_the_letter_rung_equal_plain_transformers(make):
 
 def test_the_letter_rung_follows_the_option_and_not_its_place():
     def score(prompts, letters):
-        return torch.tensor([f"\n{letter}. red\n" in own for own, letter in zip(prompts, letters, strict=True)]).float()
+        return torch.tensor(
+            [f"\n{letter}. red\n" in own.text for own, letter in zip(prompts, letters, strict=True)]
+        ).float()
 
     questions = posed(QUESTIONS, 0)
     expected = [float(own.options[own.right] == "red") if "red" in own.options else 0.25 for own in questions]
-    assert letter_credit(SimpleNamespace(score=score), Prompter(), questions).tolist() == expected
+    assert (
+        letter_credit(SimpleNamespace(score=score), Prompter(Prompt.of(shared(), None)), questions).tolist() == expected
+    )
     assert set(expected) == {0, 0.25, 1}
 
 
@@ -154,8 +162,8 @@ def test_a_model_that_always_says_a_is_at_chance_throughout(tmp_path):
     assert (behaviour[["accuracy", "sampled_accuracy", "consistency"]] == 0.25).all(axis=None)
     assert (behaviour["commonest_letter"] == 1).all()
     assert reflection[["balanced_accuracy", "auroc", "confidence"]].to_numpy() == pytest.approx(0.5, abs=1e-5)
-    assert "not shown to differ from chance" in run.findings[0]
-    assert "Only 0% get the same verdict" in run.findings[1]
+    assert "not shown to be better than guessing" in run.findings[0]
+    assert "only 0% get the same verdict" in run.findings[1]
     assert "common and rare, not seen and unseen" in (tmp_path / "run/report.html").read_text()
     (row, *_) = json.loads((tmp_path / "run/results.json").read_text())["reflection"]
     assert {"stratum", "mode", "accuracy", "balanced_accuracy", "auroc", "confidence", "ece", "n"} <= set(row)
@@ -177,7 +185,7 @@ def test_users_text_stays_text_in_prompts_tables_and_figures():
     hostile = ["<script>alert(1)</script>", "=SUM(A1)", "$x^2$ $\\bad{", "{0} {subject}"]
     rows = [{"question": text, "options": hostile, "answer": text, "stratum": hostile[2]} for text in hostile]
     run = mi.reflect(lettered(always_a=True), rows, "run", samples=0)
-    prompt = Prompter().ask(posed(mi.load_facts(rows), 0)[3], 0, "zero_shot")
+    prompt = plain_dialogue(asking(posed(mi.load_facts(rows), 0)[3], 0, "zero_shot"))
     assert all(f". {text}\n" in prompt for text in hostile)
     assert prompt.startswith("Question: {0} {subject}\n")
     assert mi.load_run("run").to_frame("per_question")["text"].tolist() == hostile
@@ -230,16 +238,16 @@ def test_a_model_that_never_answers_is_reported_as_unparsed(tmp_path):
 def test_chat_templates_are_used_where_there_is_one():
     model, question = lettered(), Question("Is {0} {{ x }}?", ("a", "b"), 0, 1)
     with pytest.raises(mi.LumosError, match="no chat template"):
-        Prompter.of(model, QUESTIONS, True)
+        Prompt.of(model, True)
     model.tokenizer.chat_template = TEMPLATE
-    chat, plain = (Prompter.of(model, QUESTIONS, choice) for choice in (None, False))
+    chat, plain = (Prompter(Prompt.of(model, choice)) for choice in (None, False))
     block = "Question: Is {0} {{ x }}?\nA. b\nB. a\n"
-    assert plain.ask(question, 0, "zero_shot") == f"<|endoftext|>{block}Answer:"
+    assert model.encoder.model_input(plain.ask(question, 0, "zero_shot")) == f"<|endoftext|>{block}Answer:"
     assert (
-        chat.ask(question, 0, "zero_shot")
+        chat.ask(question, 0, "zero_shot").text
         == f"[user]{block}Answer with the letter of the right option.[assistant]Answer:"
     )
-    assert chat.ask(question, 0, "few_shot").count("[assistant]Answer: ") == 4
+    assert chat.ask(question, 0, "few_shot").text.count("[assistant]Answer: ") == 4
 
 
 def test_what_cannot_be_asked_is_refused_before_any_answer():
@@ -248,8 +256,12 @@ def test_what_cannot_be_asked_is_refused_before_any_answer():
             mi.reflect("no/such-model", QUESTIONS, **settings)
     with pytest.raises(mi.LumosError, match="Nothing is cut silently"):
         mi.reflect(shared(), QUESTIONS, modes="all", reasoning_tokens=2000)
-    with pytest.raises(mi.LumosError, match=r"row 0 holds <\|endoftext\|>"):
-        mi.reflect(shared(), [{"question": "What is <|endoftext|>?", "options": "x|y", "answer": "x"}])
+
+
+def test_a_control_token_in_a_question_stays_text():
+    model, question = shared(), Question("What is <|endoftext|>?", ("x", "<|endoftext|>"), 0)
+    (row,) = model.encoder.encode([Prompter(Prompt.of(model, None)).ask(question, 0, "zero_shot")])
+    assert row.ids.count(model.tokenizer.eos_token_id) == 1, "only the leading token"
 
 
 def test_lessons_are_true_and_never_name_a_scored_subject():

@@ -11,6 +11,7 @@ from lumos_mi.diagnosis.outcomes import Baseline, Trial, repair_row, verdict_row
 from lumos_mi.diagnosis.search import Tuned, tune
 from lumos_mi.diagnosis.shots import draw_shots
 from lumos_mi.facts.trials import make_trials
+from lumos_mi.prompts.prompt import Prompt
 from lumos_mi.studies.trial import Split
 from tests.patching.oracle import touching
 from tests.support import COLOURS, plain_score, plain_states, tiny_model, toy_facts
@@ -20,7 +21,11 @@ ITEMS = np.arange(0, 72, 7)
 
 @pytest.fixture(scope="module")
 def bench():
-    return Bench(tiny_model(), make_trials(toy_facts(), max_answers=100))
+    return bench_of(tiny_model())
+
+
+def bench_of(model):
+    return Bench(model, Prompt.of(model, None), make_trials(toy_facts(), max_answers=100))
 
 
 def test_each_fact_gets_its_own_step_and_no_other_rows(bench):
@@ -38,12 +43,15 @@ def test_each_fact_gets_its_own_step_and_no_other_rows(bench):
 
 
 def test_the_few_shot_direction_is_the_mean_difference_and_controls_match_its_norm(bench):
-    shots = draw_shots(bench, ITEMS, np.arange(72), 0)
+    drawn = draw_shots(bench, ITEMS, np.arange(72), 0)
+    shots = {
+        item: "".join(f"The colour of {a.subject} is {colour}.\n" for a, colour in own) for item, own in drawn.items()
+    }
     subjects, encode = bench.trials.frame["subject"], bench.model.tokenizer.encode
     for item, text in shots.items():
         shown = {line.split()[3] for line in text.splitlines()}
         assert len(shown) == 4 and shown <= set(subjects[ITEMS]) - {subjects[item]}
-    found = interventions.few_shot_direction(bench, Bench(bench.model, bench.trials, shots), ITEMS)
+    found = interventions.few_shot_direction(bench, Bench(bench.model, bench.prompt, bench.trials, drawn), ITEMS)
     primed, plain = (
         torch.stack(
             [
@@ -69,7 +77,7 @@ def test_the_answer_set_direction_raises_the_answers_together(bench):
 
 
 def test_late_ablation_takes_the_component_that_most_favours_the_rival():
-    bench = Bench(tiny_model(bos=True), make_trials(toy_facts(), max_answers=100))
+    bench = bench_of(tiny_model(bos=True))
     logprobs = -np.tile(np.arange(len(COLOURS), dtype=float), (72, 1))
     effects = [bench.model.attribute(bench.trials.rows["prompt"][i], *bench.trials.answers(i)[:2]) for i in ITEMS]
     late = np.mean([np.c_[own.heads, own.mlps] for own in effects], 0)[1:]
@@ -113,7 +121,8 @@ def test_verdicts(count, own, others, control, verdict):
     diagnoses, draws = np.where(np.arange(200) < count, "outvoted", "unclear"), np.random.default_rng(0).random(200)
     tuned = Tuned(Intervention("x", "outvoted", [], None), 0, 1, 0, [], [])
     trial = Trial(tuned, 1.0 * (draws < np.where(diagnoses == "outvoted", own, others)), 1.0 * (draws < control)[None])
-    assert verdict_row(trial, np.zeros(200), diagnoses, np.arange(200), 0)["verdict"] == verdict
+    assert verdict_row(trial, np.zeros(200), diagnoses, np.arange(200), 0, knows=True)["verdict"] == verdict
+    assert verdict_row(trial, np.zeros(200), diagnoses, np.arange(200), 0, knows=False)["verdict"] != "borne out"
 
 
 def test_a_repairs_share_of_each_gap_and_its_harm():

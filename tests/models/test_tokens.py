@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import lumos_mi as mi
-from lumos_mi.facts.templates import fill
 from lumos_mi.models.checks import check_tokenizer
-from lumos_mi.models.tokens import Encoder
+from lumos_mi.prompts.encoder import Encoder
+from lumos_mi.prompts.prompt import Asked, Prompt
 from tests.support import BACKENDS, plain_score, tiny_hf, tiny_model, tiny_tokenizer
 
 FRANCE = (510, 5347, 273, 6181, 310)
@@ -16,7 +16,7 @@ FRANCE = (510, 5347, 273, 6181, 310)
 def test_leading_token(pythia, bos, text, fact):
     encoder = Encoder(pythia.tokenizer, bos, None)
     assert encoder.encode(["The capital of France is"])[0].ids == text + FRANCE
-    (row,) = encoder.prompts([fill("The capital of {subject} is {object}", "France", "Paris")])
+    (row,) = Prompt(encoder).prompts([Asked("The capital of {subject} is {object}", "France")])
     assert (row.ids, row.subject) == (fact + FRANCE, (3 + len(fact), 4 + len(fact)))
 
 
@@ -39,16 +39,16 @@ def test_a_tokenizer_that_adds_bos_gets_exactly_one(bos, count, backend):
     ],
 )
 def test_subject_spans(pythia, template, subject, span):
-    assert Encoder(pythia.tokenizer, False, None).prompts([fill(template, subject, "x")])[0].subject == span
+    assert Prompt(Encoder(pythia.tokenizer, False, None)).prompts([Asked(template, subject)])[0].subject == span
 
 
 def test_the_subject_is_its_slot_not_its_first_lookalike(pythia):
-    (row,) = pythia.encoder.prompts([fill("Nigeria borders {subject} and {object}", "Niger", "x")])
+    (row,) = Prompt(pythia.encoder).prompts([Asked("Nigeria borders {subject} and {object}", "Niger")])
     assert pythia.tokenizer.decode(row.ids[slice(*row.subject)]) == " Niger"
 
 
 def test_a_special_token_in_a_subject_is_only_text(pythia):
-    (row,) = pythia.encoder.prompts([fill("{subject} is {object}", "<|endoftext|>", "x")])
+    (row,) = Prompt(pythia.encoder).prompts([Asked("{subject} is {object}", "<|endoftext|>")])
     assert row.ids.count(0) == 1
 
 

@@ -27,10 +27,10 @@ MEMBERS = {
     Lens: "plot to_frame",
     Model: "activations attention attribute describe edit generate lens score tokens",
     Patching: "plot to_frame",
-    Probe: "bias directions predict save scores",
+    Probe: "bias directions format predict save scores",
     ProbeSweep: "fit fit_all held_out plot to_frame",
     Run: "figures plot repair story to_frame",
-    Store: "close facts read rows scores to_activation_cache to_arrays",
+    Store: "close facts format read rows scores to_activation_cache to_arrays",
 }
 
 

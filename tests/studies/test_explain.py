@@ -11,6 +11,7 @@ from lumos_mi.diagnosis.bench import Bench
 from lumos_mi.diagnosis.interventions import donor_wording
 from lumos_mi.facts.matching import AnswerMatcher
 from lumos_mi.facts.trials import make_trials
+from lumos_mi.prompts.prompt import Prompt
 from tests.support import meaningless_facts, tiny_model, toy_facts, toy_rows
 
 
@@ -61,8 +62,14 @@ def test_the_saved_repair_does_what_the_report_says(cities):
 def test_a_donor_at_the_last_layer_copies_the_answer_and_a_wrong_donor_does_not(cities):
     cities = cities.filter(stratum="common")
     model, items = mi.load_model("pythia-160m", bos=True, device="cpu"), np.arange(len(cities))
-    has_donor = np.any([said(model, cities, wording) for wording in range(1, 5)], axis=0)
-    bench = Bench(model, make_trials(cities))
+    asked = [f"Q: Which country is the city of {fact.subject} in? A:" for fact in cities]
+    lines = (text.lstrip().partition("\n")[0] for text in model.generate(asked, 48))
+    replied = [
+        mi.grade(text, [f.object, *f.aliases], f.answers, question=q)
+        for text, f, q in zip(lines, cities, asked, strict=True)
+    ]
+    has_donor = np.any([*(said(model, cities, wording) for wording in (1, 3, 4)), np.array(replied) == "right"], axis=0)
+    bench = Bench(model, Prompt.of(model, None), make_trials(cities))
     donor = donor_wording(bench, items)
     (real,), wrong = donor.make(11, 1, None), donor.make(11, 1, np.random.default_rng(0))
     assert ((real.which >= 0) == has_donor).all() and has_donor.sum() >= 10

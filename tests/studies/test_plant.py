@@ -50,7 +50,7 @@ def test_a_small_planting_from_end_to_end():
     null = run.to_frame("null")
     assert null["within"].all() and len(null) == 10
     assert null["value"].tolist() == pytest.approx([ladder[row.stratum, row.rung] for row in null.itertuples()])
-    assert mi.load_run("out").findings == run.findings and "These counts are exact" in run.findings[-1]
+    assert mi.load_run("out").findings == run.findings and "These counts are exact" in run.notes[0]
 
     facts = mi.load_facts("out/facts.jsonl", counts="out")
     assert (facts.source.standing, facts.bins) == ("exact", "dose")

@@ -143,12 +143,12 @@ def test_compare_goes_by_step_and_warns_of_shared_weights(run):
 
 
 def test_onset_depth_is_the_share_of_layers_that_have_run(run):
-    onsets = run.tables["onsets"].assign(onset=1, low=0, high=float("nan"))
+    onsets = run.tables["onsets"].assign(onset=1, low=0, high=float("nan"), claimed=True)
     runs = [
         as_revision(replace(run, tables=run.tables | {"onsets": onsets}), f"step{n}", tiny_hf("pythia", seed=n))
         for n in (1, 2)
     ]
-    assert any(finding.startswith("Onset depth: 0.67 [0.33, never]") for finding in mi.compare(runs).findings)
+    assert any("(onset depth) is 0.67 [0.33, never]" in finding for finding in mi.compare(runs).findings)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def test_the_run_folder_and_users_text():
     ladder = json.loads(Path("out/results.json").read_text())["ladder"]
     assert {"stratum", "rung", "options", "subset", "value", "low", "high", "n"} <= set(ladder[0])
     assert all(row["low"] <= row["value"] <= row["high"] for row in ladder)
-    assert {f"{name}.{kind}" for name in ("ladder", "curves", "patching", "diagnoses") for kind in ("pdf", "png")} == {
+    figures = ("ladder", "curves", "separability", "patching", "diagnoses")
+    assert {f"{name}.{kind}" for name in figures for kind in ("pdf", "png")} == {
         path.name for path in Path("out/figures").iterdir()
     }
     assert ",'=SUM(A1)," in Path("out/per_fact.csv").read_text()
@@ -49,7 +50,7 @@ def test_the_run_folder_and_users_text():
 
 
 SEARCHING = """<script>
-const box = document.querySelector(".searchable"), input = box.querySelector("input"), found = {};
+const box = [...document.querySelectorAll(".searchable")].pop(), input = box.querySelector("input"), found = {};
 for (const words of ["", "SCRIPT>", "stratum:rare red", "nothing-like-it"]) {
   input.value = words;
   input.dispatchEvent(new Event("input"));
@@ -120,12 +121,12 @@ def test_a_statement_beyond_the_context_is_named_by_its_line():
         mi.study(tiny_model(), "f.csv", wordings=2)
 
 
-def test_findings_name_every_stratum_and_count_the_swaps_that_helped():
+def test_the_report_compares_every_stratum_and_counts_the_swaps_that_helped():
     rows = [row | {"stratum": ["east", "north", "west"][row["count"] // 24]} for row in toy_rows()]
-    run = mi.study(tiny_model(), rows, pairs=12)
+    run = mi.study(tiny_model(), rows, "out", pairs=12)
     helped = run.to_frame("pairs").query("corrupt - clean >= 1")
-    assert "The ladder also has the strata north." in run.findings
-    assert any(f"In {len(helped)} of those the swap helped" in text for text in run.findings)
+    assert set(run.to_frame("contrasts")["between"]) == {"north - east", "west - east"}
+    assert f"In {len(helped)} of those the swap helped" in Path("out/report.html").read_text()
 
 
 def test_two_answers_and_no_counts():

@@ -1,0 +1,71 @@
+"""Questions without options, as NQ-open and TriviaQA have them: each with an answer and its aliases."""
+
+import re
+from collections.abc import Sequence
+
+from lumos_mi.core.errors import InputError, some
+from lumos_mi.facts.columns import COLUMNS, cell, cells, column, is_fact_header, read_counts
+from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.quizzes import ENTITY, QUESTION, TEMPLATE, TOPIC, first_of, warn_of_passages
+from lumos_mi.facts.records import Record, record_of
+from lumos_mi.facts.templates import has_slot
+
+_ANSWER = ("answer", "answers", "correct_answer", "gold_answer", "gold_answers", "golden_answers", "possible_answers")
+_ALIASES = (*COLUMNS["aliases"], "answer_aliases")
+
+
+def is_header(keys: Sequence[str]) -> bool:
+    return bool(first_of(keys, QUESTION) and first_of(keys, _ANSWER))
+
+
+def holds_questions(records: Sequence[Record], keys: Sequence[str]) -> bool:
+    """A table of facts may have a question column too. Its questions then name its subjects."""
+    if not is_header(keys) or not is_fact_header(keys):
+        return is_header(keys)
+    if column(keys, "templates") or column(keys, "prompt"):
+        return False
+    pairs = ((cell(record, column(keys, "subject")), cell(record, first_of(keys, QUESTION))) for record in records)
+    return not any(name.casefold() in asked.casefold() or has_slot(asked) for name, asked in pairs)
+
+
+def _names(record: Record, key: str) -> tuple[str, ...]:
+    """TriviaQA keeps an answer's value beside its aliases, and SQuAD its texts beside their places."""
+    if not isinstance(record.values.get(key), dict):
+        return cells(record, key)
+    inner = record_of(record.values[key], record.place)
+    return (*cells(inner, "value"), *cells(inner, "text"), *cells(inner, "aliases"))
+
+
+def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
+    """One question per record. The first of its answers is the object, and the others are aliases."""
+    keys = list(dict.fromkeys(key for record in records for key in record.values))
+    asked, answer, aliases, topic = (first_of(keys, names) for names in (QUESTION, _ANSWER, _ALIASES, TOPIC))
+    count = count or column(keys, "count")
+    used, questions = {asked, answer, aliases, topic, count, "stratum"}, []
+    for record, exposure in zip(records, read_counts(records, count), strict=True):
+        names = _names(record, str(answer))
+        if not cell(record, asked) or not names:
+            raise InputError(f"{record.place}: the {'answer' if cell(record, asked) else 'question'} is empty.")
+        others = {key: value for key, value in record.values.items() if key not in used}
+        questions.append(
+            Fact(
+                subject=cell(record, asked),
+                relation=cell(record, topic) or "question",
+                object=names[0],
+                aliases=(*names[1:], *cells(record, aliases)),
+                subject_aliases=tuple({cell(record, ENTITY)} - {""}),
+                templates=(TEMPLATE,),
+                answers=names[:1],
+                exposure=exposure,
+                stratum=cell(record, "stratum"),
+                extra={key: cell(record, key) for key, value in others.items() if not isinstance(value, list | dict)},
+                place=record.place,
+            )
+        )
+    if all(re.fullmatch(r"\(?[A-Ea-e][.)]?", question.object) for question in questions):
+        raise InputError(
+            f"{records[0].place}: every answer is a letter, but no column holds the options. Name them A, B, C and "
+            f"so on, or list them in a column named options. The columns are {some(keys)}."
+        )
+    warn_of_passages(records, keys)
+    return questions

@@ -1,0 +1,235 @@
+"""The one route from text to tokens and back."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+from lumos_mi.core.errors import InputError, ModelError
+from lumos_mi.core.files import digest
+from lumos_mi.facts.templates import Span
+from lumos_mi.prompts.chat import Messages, chat_text, checked_messages
+from lumos_mi.prompts.rows import Format, Row, Text
+
+# One prompt, as a user or the library gives it.
+Given: TypeAlias = str | Messages | Text
+
+_NO_SPACE_AFTER = "\n\t([{\u201c\u2018"
+_NO_SPACE_BEFORE = "\n\t.,;:!?)]}"
+
+
+class TooLongError(InputError):
+    """`source` is the number of the text that does not fit."""
+
+    source: int
+
+
+def as_prompts(given: Given | Sequence[Given], what: str) -> list[Given]:
+    """A list of prompts, from several or from one. Each is a text or a list of messages."""
+    listed: list[Any] = [given] if isinstance(given, str | Text | Mapping) else list(given)
+    if not listed:
+        raise InputError(f"No {what}s were given.")
+    if all(isinstance(item, Mapping) for item in listed):
+        listed = [listed]
+    for index, item in enumerate(listed):
+        if isinstance(item, list | tuple):
+            checked_messages(item, f"The {what} at index {index}")
+        elif not isinstance(item, str | Text):
+            raise InputError(f"The {what} at index {index} is {item!r}, which is not text or a list of messages.")
+    return listed
+
+
+def one_prompt(given: Given) -> Given:
+    first, *others = as_prompts(given, "prompt")
+    if others:
+        raise InputError(f"Give one prompt here, as a text or a list of messages, not {1 + len(others)}.")
+    return first
+
+
+def as_answers(given: str | Sequence[str]) -> list[str]:
+    listed = [given] if isinstance(given, str) else list(given)
+    if not listed:
+        raise InputError("No answers were given.")
+    for index, answer in enumerate(listed):
+        if not isinstance(answer, str):
+            raise InputError(f"The answer at index {index} is {answer!r}, which is not text.")
+        if not answer.strip(" "):
+            raise InputError(f"The answer at index {index} is empty, so there is nothing to score.")
+    return listed
+
+
+def join(prompt: str, answer: str) -> str:
+    """A prompt and its answer with one space between, whichever of them brought it, where one belongs."""
+    head, tail = prompt.rstrip(" "), answer.lstrip(" ")
+    opens_quote = head[-1:] in ('"', "'") and head[-2:-1] in ("", " ", "\n")
+    unspaced = not head or head[-1] in _NO_SPACE_AFTER or opens_quote or "\u3000" <= head[-1] <= "\u9fff"
+    closes = tail[:1] in _NO_SPACE_BEFORE and not tail[1:2].isalnum()
+    had_space = head != prompt or tail != answer
+    return head + (" " if had_space or not (unspaced or closes) else "") + tail
+
+
+def with_answer(prompt: Text, answer: str) -> Text:
+    """The prompt followed by an answer. One that opens a chat reply gets no space before it."""
+    head = prompt.text if prompt.opens_reply else prompt.text.rstrip(" ")
+    whole = head + answer.lstrip(" ") if prompt.opens_reply else join(prompt.text, answer)
+    longer = replace(prompt, text=head).then(whole[len(head) :])
+    return replace(longer, asking=len(head), answer=(len(head), len(whole)))
+
+
+class Encoder:
+    """A tokenizer, with one rule for the leading token and one for where an answer begins."""
+
+    def __init__(self, tokenizer: Any, bos: bool | None, context: int | None) -> None:
+        if not getattr(tokenizer, "is_fast", False):
+            raise ModelError("The tokenizer must be a fast one, since spans come from its character offsets.")
+        self.tokenizer = tokenizer
+        self._context = context
+        token = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.eos_token_id
+        if token is None and bos:
+            raise ModelError("bos=True needs a BOS or end-of-text token, and this tokenizer has neither.")
+        bare, wrapped = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+        own, forced = tuple(wrapped[: wrapped.index(bare[0])]), () if token is None else (token,)
+        self.text_lead: tuple[int, ...] = own if bos is None else forced if bos else ()
+        self.fact_lead: tuple[int, ...] = () if bos is False else forced
+
+    def fingerprint(self) -> str:
+        """A hash of the vocabulary and splitting rules. Tokens added since loading show in the count."""
+        return digest([self._rules, len(self.tokenizer)])[:16]
+
+    @cached_property
+    def _rules(self) -> str:
+        rules = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        return digest(json.dumps([rules.get(key) for key in ("normalizer", "pre_tokenizer", "model")], sort_keys=True))
+
+    @property
+    def has_template(self) -> bool:
+        return bool(getattr(self.tokenizer, "chat_template", None))
+
+    @property
+    def control_tokens(self) -> set[int]:
+        added = self.tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        return {number for number, token in added.items() if token.special}
+
+    def text(self, given: Given) -> Text:
+        """A raw text stays as it is, control tokens included. Messages go through the chat template."""
+        if isinstance(given, Text):
+            return given
+        if not isinstance(given, str):
+            return chat_text(self.tokenizer, given)
+        starts_led = bool(self._lead_text) and given.startswith(self._lead_text)
+        return Text(given, Format(leading_token=bool(self.text_lead) or starts_led), self.text_lead)
+
+    @cached_property
+    def _lead_text(self) -> str:
+        return str(self.tokenizer.bos_token or self.tokenizer.eos_token or "")
+
+    def encode(self, prompts: Sequence[Given]) -> list[Row]:
+        """A row for each text. Where it has an answer, a token that straddles prompt and answer is the answer's."""
+        texts, rows = [self.text(given) for given in prompts], []
+        control = self.control_tokens if any(text.literal for text in texts) else set()
+        for index, (text, tokens) in enumerate(zip(texts, self._tokenise([t.text for t in texts]), strict=True)):
+            ids, offsets = tokens if control.isdisjoint(tokens[0]) else self._keep_literal(text, *tokens, control)
+            lead = () if not text.literal and tuple(ids[: len(text.lead)]) == text.lead else text.lead
+            if not ids and not lead:
+                raise InputError(f"The text at index {index} is empty, and there is no leading token.")
+            spans = ((0, 0),) * len(lead) + tuple(offsets)
+            row = Row((*lead, *ids), text.text, spans, len(spans), source=index, format=text.format)
+            self.require_room(row)
+            if text.subject or text.answer:
+                subject = text.subject and row.tokens_in(text.subject)
+                row = replace(row, subject=subject, prompt_length=_answer_start(row, text))
+            rows.append(row)
+        return rows
+
+    def _tokenise(self, texts: list[str], *, literal: bool = False) -> list[tuple[list[int], list[Span]]]:
+        if not texts:
+            return []
+        encoded = self.tokenizer(
+            texts,
+            add_special_tokens=False,
+            return_offsets_mapping=True,
+            return_attention_mask=False,
+            split_special_tokens=literal,
+            verbose=False,
+        )
+        return list(zip(encoded["input_ids"], encoded["offset_mapping"], strict=True))
+
+    def _keep_literal(
+        self, text: Text, ids: list[int], offsets: list[Span], control: set[int]
+    ) -> tuple[list[int], list[Span]]:
+        """The tokens again, if the user's words spell a control token. Only the template's own are kept."""
+
+        def is_typed(span: Span) -> bool:
+            return any(text.text[max(span[0], start) : min(span[1], end)].strip() for start, end in text.literal)
+
+        found = [(token, span) for token, span in zip(ids, offsets, strict=True) if token in control]
+        kept = [(token, span) for token, span in found if not is_typed(span)]
+        if len(kept) == len(found):
+            return ids, offsets
+        edges = [(0, 0), *(span for _, span in kept), (len(text.text), 0)]
+        gaps = [(before[1], after[0]) for before, after in pairwise(edges)]
+        tokens: list[tuple[int, Span]] = []
+        for index, own in enumerate(self._tokenise([text.text[a:b] for a, b in gaps], literal=True)):
+            start = gaps[index][0]
+            tokens += [(token, (start + a, start + b)) for token, (a, b) in zip(*own, strict=True)]
+            tokens += kept[index : index + 1]
+        return [token for token, _ in tokens], [span for _, span in tokens]
+
+    def pairs(self, prompts: Sequence[Given], answers: Sequence[str]) -> list[Row]:
+        """Each prompt and its answer, encoded as one text."""
+        pairs = zip(prompts, as_answers(answers), strict=True)
+        return self.encode([with_answer(self.text(prompt), answer) for prompt, answer in pairs])
+
+    def model_input(self, text: Text) -> str:
+        """The exact text that is tokenised, with its leading token spelled out."""
+        return self.decode(text.lead) + text.text
+
+    def longest(self, texts: Sequence[str]) -> int:
+        """The most tokens that one of these texts takes."""
+        return max(len(ids) for ids, _ in self._tokenise(list(texts), literal=True))
+
+    def require_room(self, row: Row, more: int = 0) -> None:
+        if more > self.room(row):
+            extra = f", plus {more} to generate," if more else ""
+            error = TooLongError(
+                f"{row.text[:60]!r} is {len(row.ids)} tokens long{extra} and the model's context is "
+                f"{self._context}. Shorten it: nothing is cut silently."
+            )
+            error.source = row.source
+            raise error
+
+    def room(self, row: Row) -> int:
+        return (self._context or 2**31) - len(row.ids)
+
+    def decode(self, ids: Sequence[int], *, after: Sequence[int] = ()) -> str:
+        """The text of `ids`. Decoding them after their context keeps a space that SentencePiece would drop."""
+        before = self.tokenizer.decode(list(after[-4:]), clean_up_tokenization_spaces=False)
+        whole = self.tokenizer.decode([*after[-4:], *ids], clean_up_tokenization_spaces=False)
+        if not whole.startswith(before):
+            return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+        return str(whole[len(before) :])
+
+    def piece(self, row: Row, position: int) -> str:
+        return self.decode(row.ids[position : position + 1], after=row.ids[max(0, position - 1) : position])
+
+    def pieces(self, row: Row) -> list[str]:
+        return [self.piece(row, position) for position in range(len(row.ids))]
+
+
+def _answer_start(row: Row, text: Text) -> int:
+    """The answer's first token; or the row's length, where there is no answer or it comes before its subject."""
+    if text.answer is None or (text.statement and not text.asking):
+        return len(row.ids)
+    opening = len(text.text[: text.asking].rstrip(" "))
+    start = row.tokens_in((opening, len(row.text)))[0]
+    # Some tokenizers give a bare space an empty span at the start of the next word.
+    while start and row.offsets[start - 1][0] >= max(opening, 1):
+        start -= 1
+    if start == 0 and not text.statement:
+        raise InputError(
+            f"The answer at index {row.source} starts at the first token of {row.text[:60]!r}, which "
+            "nothing predicts. Give a prompt, or load the model with bos=True."
+        )
+    return max(start, 1)

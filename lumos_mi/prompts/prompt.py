@@ -1,0 +1,201 @@
+"""`Prompt`: how a model is asked about facts. Capture, scoring, generation and patching all get their rows here."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, Self
+
+from lumos_mi.core.errors import InputError, ModelError
+from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.templates import Span, fill, split_question
+from lumos_mi.facts.trials import Trials
+from lumos_mi.prompts.chat import chat_text, checked_messages
+from lumos_mi.prompts.encoder import Encoder, Given
+from lumos_mi.prompts.rows import Format, Row, Text
+
+# What the user says before a statement. It leaves the subject out, so that a patch finds it in one place, and all
+# facts share these tokens. Asked to "complete the sentence", OLMo 2 goes on for a paragraph.
+REQUEST = "State a fact in one short sentence."
+
+# What the user says, and what the model replies.
+Turn = tuple[str, str]
+
+
+class Asked(NamedTuple):
+    """A fact in one wording. `examples` are further worked examples, each with its answer."""
+
+    template: str
+    subject: str
+    relation: str = ""
+    examples: tuple[tuple["Asked", str], ...] = ()
+
+
+def asked_in(trials: Trials, rows: Iterable[int]) -> list[Asked]:
+    facts, templates = (trials.rows[name].to_numpy() for name in ("fact", "template"))
+    return [Asked(templates[row], trials.facts[facts[row]].subject, trials.facts[facts[row]].relation) for row in rows]
+
+
+def plain_dialogue(turns: Sequence[Turn]) -> str:
+    return "\n\n".join(f"{asked}\n{reply}" for asked, reply in turns)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Plain text or chat turns, with any system text and worked examples.
+
+    Attributes:
+        examples: The facts that are shown with their answers. A fact gets the first `shots` of its own relation, or
+            the first of any where its relation has none.
+    """
+
+    encoder: Encoder
+    chat: bool = False
+    system: str = ""
+    shots: int = 0
+    examples: tuple[Fact, ...] = ()
+
+    @classmethod
+    def of(
+        cls, model: Any, chat: bool | None, system: str | None = None, shots: int = 0, examples: Sequence[Fact] = ()
+    ) -> Self:
+        """`chat=None` means chat where the tokenizer has a template."""
+        if chat and not model.encoder.has_template:
+            raise ModelError(f"{model.name} has no chat template. Leave chat unset, for plain prompts.")
+        return cls(model.encoder, model.encoder.has_template and chat is not False, system or "", shots, (*examples,))
+
+    @classmethod
+    def recorded(cls, model: Any, request: dict[str, Any]) -> Self:
+        """The prompt of a store or a run, from its saved request. Its examples have no options."""
+        record = request.get("format") or {}
+        examples = [Fact(**own | {"templates": tuple(own["templates"])}) for own in record.get("examples", ())]
+        return cls.of(model, record.get("chat", False), record.get("system"), record.get("shots", 0), examples)
+
+    def describe(self) -> dict[str, Any]:
+        """The record of it. `pattern` shows the template at work, so a changed template is another prompt."""
+        fields = ("subject", "relation", "object", "templates")
+        pattern = replace(self, shots=0).text(Asked("{subject} is {object}", "<subject>"), "<object>")
+        return self.format._asdict() | {
+            "examples": [{name: getattr(fact, name) for name in fields} for fact in self.examples],
+            "pattern": self.encoder.model_input(pattern),
+        }
+
+    def request(self) -> dict[str, Any]:
+        """What it adds to a saved request. A bare statement adds nothing: the model's record has its leading token."""
+        return {} if self.is_bare else {"format": self.describe()}
+
+    @cached_property
+    def format(self) -> Format:
+        return Format(self.chat, not self.chat and bool(self.encoder.fact_lead), self.system, self.shots)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether a fact is given as its statement and nothing else."""
+        return not (self.chat or self.system or self.shots)
+
+    def examples_for(self, relation: str) -> list[Fact]:
+        return ([fact for fact in self.examples if fact.relation == relation] or list(self.examples))[: self.shots]
+
+    def text(self, asked: Asked, answer: str) -> Text:
+        """The fact with an answer. In a chat, a question is the user's turn, and a statement opens the reply."""
+        own = fill(asked.template, asked.subject, answer)
+        shown = [
+            (Asked(asked.template if asked.template in f.templates else f.templates[0], f.subject), f.object)
+            for f in self.examples_for(asked.relation)
+        ] + list(asked.examples)
+        question, start = None, 0
+        if self.chat:
+            question, start = split_question(asked.template, asked.subject)
+            request = own.text[slice(*question)] if question else REQUEST
+            head = _chat_head(self.encoder, self._template, self.system, tuple(_turn(*e) for e in shown), request)
+        else:
+            head = self._plain("".join(f"{_sentence(*example)}\n" for example in shown), len(shown))
+
+        def moved(span: Span) -> Span:
+            in_question = question is not None and span[0] < start
+            shift = head.literal[-1][0] - question[0] if question and in_question else len(head.text) - start
+            return span[0] + shift, span[1] + shift
+
+        return replace(
+            head.then(own.text[start:]),
+            subject=moved(own.subject),
+            asking=len(head.text) + len(own.text[start : own.object[0]].rstrip(" ")) if own.prompt else 0,
+            answer=moved(own.object),
+            statement=moved((start, own.end)),
+        )
+
+    @property
+    def _template(self) -> str:
+        return str(self.encoder.tokenizer.chat_template)
+
+    def _plain(self, text: str, shots: int) -> Text:
+        whole = f"{self.system}\n\n{text}" if self.system else text
+        return Text(whole, self.format._replace(shots=shots), self.encoder.fact_lead, ((0, len(whole)),))
+
+    def prompts(self, asked: Sequence[Asked]) -> list[Row]:
+        """The rows that the model continues."""
+        return self.encoder.encode([self.text(own, "x").prompt for own in asked])
+
+    def answers(self, asked: Asked, answers: Sequence[str], *, whole: bool = False) -> list[Row]:
+        """The prompt followed by each answer; with `whole`, by the rest of the wording too."""
+        texts = [self.text(asked, answer) for answer in answers]
+        return self.encoder.encode(texts if whole else [text.until_answer_ends() for text in texts])
+
+    def model_inputs(self, trials: Trials, rows: Sequence[int]) -> list[str]:
+        """The exact text of each row's prompt; or of its true statement, where the wording has no prompt."""
+        pairs = zip(asked_in(trials, rows), trials.candidates[rows, 0], strict=True)
+        texts = (self.text(asked, trials.names[answer]) for asked, answer in pairs)
+        return [self.encoder.model_input(text.prompt if text.asking else text) for text in texts]
+
+    def dialogue(self, turns: Sequence[Turn], instruction: str) -> Text:
+        """Turns whose last reply is left open. A chat model also gets the instruction after each request."""
+        if not self.chat:
+            return self._plain(plain_dialogue(turns), len(turns) - 1)
+        told = [(f"{asked}\n{instruction}", reply) for asked, reply in turns]
+        return chat_text(self.encoder.tokenizer, _messages(self.system, told))
+
+    def given(self, given: Given) -> Text:
+        """A user's own prompt. In a chat, a text that ends in a question mark is a turn, and any other a prefill."""
+        if not isinstance(given, str | Text):
+            if self.system:
+                raise InputError('Messages bring their own system text: add {"role": "system", ...} to them.')
+            return self.encoder.text(given)
+        if isinstance(given, Text) or self.is_bare:
+            return self.encoder.text(given)
+        if not self.chat:
+            return self._plain(given, 0)
+        turn = (given, "") if given.rstrip().endswith(("?", "\uff1f")) else (REQUEST, given)
+        return chat_text(self.encoder.tokenizer, _messages(self.system, [turn]))
+
+
+def for_own_prompts(model: Any, prompts: Sequence[Given], chat: bool | None, system: str | None) -> list[Text]:
+    """A user's own texts stay raw unless they ask for a chat or give system text."""
+    if chat is False and not all(isinstance(given, str | Text) for given in prompts):
+        raise InputError("Messages always go through the chat template. Give plain text, or leave chat unset.")
+    prompt = Prompt.of(model, False if chat is None and not system else chat, system)
+    return [prompt.given(given) for given in prompts]
+
+
+def _sentence(asked: Asked, answer: str) -> str:
+    statement = fill(asked.template, asked.subject, answer)
+    return statement.text + ("." if statement.end == len(statement.text) else "")
+
+
+def _turn(asked: Asked, answer: str) -> Turn:
+    question, start = split_question(asked.template, asked.subject)
+    sentence = _sentence(asked, answer)
+    return sentence[slice(*question)] if question else REQUEST, sentence[start:]
+
+
+def _messages(system: str, turns: Sequence[Turn]) -> list[dict[str, str]]:
+    messages = [{"role": "system", "content": system}] if system else []
+    for asked, reply in turns:
+        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": reply}]
+    checked_messages(messages, f"The prompt for {turns[-1][0][:60]!r}")
+    return messages
+
+
+@lru_cache(maxsize=64)
+def _chat_head(encoder: Encoder, template: str, system: str, shown: tuple[Turn, ...], request: str) -> Text:
+    """All that comes before the reply. `template` is here only so that a changed one is rendered anew."""
+    opened = chat_text(encoder.tokenizer, _messages(system, [*shown, (request, "x" if request == REQUEST else "")]))
+    return replace(opened, text=opened.text[:-1], literal=opened.literal[:-1]) if request == REQUEST else opened

@@ -1,0 +1,152 @@
+"""A prompt at its two stages: a `Text` with spans of characters, and a `Row` with spans of tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from lumos_mi.core.errors import InputError, counted
+from lumos_mi.facts.templates import Span
+
+
+class Format(NamedTuple):
+    """What surrounds a fact in the model's input. States differ between formats, and so does what is fitted on them.
+
+    `leading_token` is always False in a chat, where the template decides how the input begins.
+    """
+
+    chat: bool = False
+    leading_token: bool = False
+    system: str = ""
+    shots: int = 0
+
+    @classmethod
+    def recorded(cls, request: dict[str, Any]) -> "Format":
+        """The format of a store or a run, from its saved request."""
+        if record := request.get("format"):
+            return cls(*(record[name] for name in cls._fields))
+        if request.get("chat"):
+            return cls(chat=True)
+        return cls(leading_token=bool(request["model"]["leading_tokens"]["facts" if "facts" in request else "texts"]))
+
+    def __str__(self) -> str:
+        parts = [] if self.chat else ["a leading token" if self.leading_token else "no leading token"]
+        if self.system:
+            parts.append(f"the system text {self.system[:60]!r}")
+        if self.shots:
+            parts.append(counted(self.shots, "worked example"))
+        kind = "chat turns" if self.chat else "plain text"
+        return f"{kind} with {' and '.join(parts)}" if parts else kind
+
+    def advice(self, used: "Format") -> str:
+        """How to get from the format that was `used` to this one."""
+        if self._replace(leading_token=used.leading_token) == used:
+            return f"Load the model with bos={self.leading_token}."
+        settings = f"chat={self.chat}, shots={self.shots}, system={self.system or None!r}"
+        return f"Ask as it was asked then: give facts with {settings}, or build the same prompt yourself."
+
+
+def format_change(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """How two saved requests differ in their format, for a message; or "" if that is not where they differ."""
+    if not all("model" in own and "facts" in own for own in (old, new)) or not (old.get("format") or new.get("format")):
+        return ""
+    before, after = Format.recorded(old), Format.recorded(new)
+    return f"the format was {before}, is now {after}" if before != after else ""
+
+
+@dataclass(frozen=True)
+class Text:
+    """What is tokenised. Spans are half-open, and count characters.
+
+    Attributes:
+        lead: The tokens that go before the text.
+        literal: The user's own words. A control token that is spelled there stays text.
+        asking: How many characters are the prompt. It is None where the whole text is, and 0 where nothing is.
+        answer: The answer, where the text has one.
+        statement: A fact's own sentence, without worked examples or closing punctuation.
+        opens_reply: Whether the text ends where a chat reply begins, so that no space belongs before an answer.
+    """
+
+    text: str
+    format: Format
+    lead: tuple[int, ...] = ()
+    literal: tuple[Span, ...] = ()
+    subject: Span | None = None
+    asking: int | None = None
+    answer: Span | None = None
+    statement: Span | None = None
+    opens_reply: bool = False
+
+    @property
+    def prompt(self) -> "Text":
+        return replace(self, text=self.text[: self.asking], asking=None, answer=None, statement=None)
+
+    @property
+    def own_words(self) -> str:
+        """The text with the chat template's characters blanked out."""
+        if not self.format.chat:
+            return self.text
+        return "".join(c if any(a <= i < b for a, b in self.literal) else " " for i, c in enumerate(self.text))
+
+    def until_answer_ends(self) -> "Text":
+        return self if self.answer is None else replace(self, text=self.text[: self.answer[1]])
+
+    def then(self, more: str) -> "Text":
+        """The text with more words after it. They are literal if any part of the text is."""
+        literal = (*self.literal, (len(self.text), len(self.text) + len(more))) if self.literal else ()
+        return replace(self, text=self.text + more, literal=literal, opens_reply=self.opens_reply and not more)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One sequence to run.
+
+    Attributes:
+        offsets: Each token's characters in `text`; the leading token has none.
+        prompt_length: Tokens from here on are an answer or a continuation.
+        subject: The subject's tokens, half-open, where it is known.
+        source: Which of the caller's texts this row comes from.
+        scored_from: The first token that is scored, where that is not the answer's first.
+    """
+
+    ids: tuple[int, ...]
+    text: str
+    offsets: tuple[Span, ...]
+    prompt_length: int
+    subject: Span | None = None
+    source: int = 0
+    scored_from: int | None = None
+    format: Format | None = None
+
+    def tokens_in(self, characters: Span) -> Span:
+        """The tokens that overlap a span. One character may be several tokens, or none."""
+        start, end = characters
+        inside = [index for index, (a, b) in enumerate(self.offsets) if a < end and b > start]
+        if not inside:
+            raise InputError(f"{self.text[start:end]!r} has no tokens in {self.text[:200]!r}.")
+        return inside[0], inside[-1] + 1
+
+    def position(self, role: str) -> int:
+        """The token that plays one of the prompt's roles."""
+        if role == "prompt_last":
+            return self.prompt_length - 1
+        if self.subject is None:
+            raise InputError(f"The position {role} needs a subject, and none is known for {self.text[:60]!r}.")
+        return self.subject[0] if role == "subject_first" else self.subject[1] - 1
+
+    @property
+    def prompt(self) -> "Row":
+        return replace(self, ids=self.ids[: self.prompt_length])
+
+    @property
+    def scored(self) -> range:
+        return range(self.prompt_length if self.scored_from is None else self.scored_from, len(self.ids))
+
+    def extended(self, tokens: Sequence[int]) -> "Row":
+        return replace(self, ids=(*self.ids, *tokens))
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return min(len(first), len(second))
