@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo demo-olmo test lint
 
 setup: .venv/.installed
 
@@ -11,7 +11,10 @@ setup: .venv/.installed
 	touch $@
 
 demo: setup
-	$(BIN)/lumos-mi study --model pythia-160m --facts cities --out runs/demo --overwrite
+	$(BIN)/lumos-mi study --model pythia-160m --facts us_cities --out runs/demo --overwrite
+
+demo-olmo: setup
+	$(BIN)/lumos-mi study --model olmo2-1b-instruct --facts us_cities --out runs/demo-olmo --overwrite
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile

@@ -18,7 +18,7 @@ def test_notebook_runs(path):
     settings, *cells = ("".join(c["source"]) for c in json.loads(path.read_text())["cells"] if c["cell_type"] == "code")
     names = {}
     exec(settings, names)
-    names |= SMALL | {"MODEL": "local" if names.get("MODEL") == "local" else "pythia-14m"}
+    names |= SMALL | {"MODEL": "local" if "olmo2" in path.stem else "pythia-14m"}
     for cell in cells:
         exec(cell, names)
     assert (names["run"].path / "report.html").is_file()

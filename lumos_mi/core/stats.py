@@ -1,6 +1,7 @@
 """Accuracy with ties, and 95% intervals that resample clusters of rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxtyping import Float, Int
 RESAMPLES = 2000
 _Z = 1.959964
 _FEW = 10
+_MOST_KEPT = 256
 
 Weights = Float[np.ndarray, "resample row"]
 
@@ -55,8 +57,17 @@ def resample_means(
     return np.concatenate([weights @ sums / (weights @ sizes)[:, None] for weights in _resamples(count, seed)])
 
 
-def _resamples(count: int, seed: int) -> Iterator[Float[np.ndarray, "resample cluster"]]:
-    """How often each cluster is drawn, a hundred resamples at a time."""
+def _resamples(count: int, seed: int) -> Iterable[Float[np.ndarray, "resample cluster"]]:
+    """How often each cluster is drawn, a hundred resamples at a time. A study asks for the same few again and again."""
+    return _kept(count, seed) if count <= _MOST_KEPT else _drawn(count, seed)
+
+
+@lru_cache(maxsize=8)
+def _kept(count: int, seed: int) -> list[Float[np.ndarray, "resample cluster"]]:
+    return list(_drawn(count, seed))
+
+
+def _drawn(count: int, seed: int) -> Iterator[Float[np.ndarray, "resample cluster"]]:
     rng = np.random.default_rng(seed)
     for _ in range(RESAMPLES // 100):
         drawn = rng.integers(count, size=(100, count)) + count * np.arange(100)[:, None]

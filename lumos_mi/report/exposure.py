@@ -71,14 +71,14 @@ def exposure_findings(tables: Tables, facts: dict[str, Any]) -> Iterator[str]:
         )
     found = counts[counts > 0]
     spread = f" (median {found.median():,.0f}, at most {found.max():,.0f})" if len(found) else ""
-    yield (
-        f"Of {len(table):,} facts, {len(found):,} have a count above zero{spread}, {len(counts) - len(found):,} have "
-        f"zero, and {len(table) - len(counts):,} could not be counted."
-    )
     sizes = table["stratum"].value_counts()
     tied = ", where unknown means no count, or the same count as all its peers" if UNKNOWN in sizes else ""
     listed = some([f"{sizes[name]:,} {name}" for name in ordered_strata(sizes.index)], 12)
-    yield f"Sorted into strata by their counts, they are {listed}{tied}."
+    yield (
+        f"Of {counted(len(table), 'fact')}, {len(found):,} have a count above zero{spread}, "
+        f"{len(counts) - len(found):,} have zero, and {len(table) - len(counts):,} could not be counted; by their "
+        f"counts they are {listed}{tied}."
+    )
     yield exposure_sentence(facts, tables["strata"])
 
 
