@@ -37,7 +37,7 @@ def test_facts_prints_json_lines_that_read_back(run):
 def test_capture_then_probe(run):
     path = run("capture --model tiny --facts toy.csv --site mlp_out --layer 0 --layer -1").strip()
     assert mi.open_store(path).layers == [0, 2]
-    assert "held-out rows" in run(f"probe {path} --out probed --save-probes")
+    assert "facts that it was not trained on, the probe gets" in run(f"probe {path} --out probed --save-probes")
     assert set(mi.load_run("probed").to_frame()["layer"]) == {0, 2}
     assert mi.load_probe("probed/probes/answer-prompt_last-colour.npz").meta["site"] == "mlp_out"
 
@@ -50,31 +50,44 @@ def test_study(run):
 def test_an_error_is_one_message(run):
     run(
         "study --facts citys",
-        "Error: There is no file or folder citys, and the built-in set is 'cities'. Did you mean 'cities'?",
+        "Error: There is no file or folder citys, and the built-in sets are cities and us_cities. Did you mean 'cities'?",
     )
 
 
 @pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
 @pytest.mark.parametrize(
-    ("flags", "axis"),
+    ("flags", "axis", "finding"),
     [
-        ("--clean Paris --corrupt The --answer Italy --foil Peru", "position"),
-        ("--clean Paris,is --subject Paris --noise 3 --draws 2 --answer Italy --site z --position -1", "head"),
-        ("--facts toy.csv --pairs 3 --stratum rare --method attribution --site mlp_out --window 2", "role"),
-        ("--facts toy.csv --pairs 3 --method knockout", "role"),
+        ("--clean Paris --corrupt The --answer Italy --foil Peru", "position", "a patch moves the score most in layer"),
+        (
+            "--clean Paris,is --subject Paris --noise 3 --draws 2 --answer Italy --site z --position -1",
+            "head",
+            "a patch moves the score most in layer",
+        ),
+        (
+            "--clean Paris --corrupt The --answer Italy --foil Peru --method attribution",
+            "position",
+            "These are first-order estimates",
+        ),
+        (
+            "--facts toy.csv --pairs 3 --stratum rare --method attribution --site mlp_out --window 2",
+            "role",
+            "the patches locate nothing",
+        ),
+        ("--facts toy.csv --pairs 3 --method knockout", "role", "No single patch has an effect that stands out"),
     ],
 )
-def test_patch(run, flags, axis):
+def test_patch(run, flags, axis, finding):
     printed = run(f"patch --model tiny --out patched {flags}")
     saved = mi.load_run("patched")
-    assert "the largest effect is in layer" in printed and ("Pearson" in printed) == ("attribution" in flags)
+    assert finding in printed and saved.to_frame("agreement").empty != ("attribution" in flags)
     assert saved.to_frame()[axis].nunique() * 3 == len(saved.to_frame())
     assert saved.plot().axes
 
 
 @pytest.mark.renders
 def test_explain(run):
-    assert "The repair that did best" in run("explain --model tiny --facts toy.csv --controls 1")
+    assert "No repair is shown to help" in run("explain --model tiny --facts toy.csv --controls 1")
     assert mi.load_run("runs/tiny-toy-explain").repair()
 
 
@@ -103,7 +116,7 @@ def test_exposure_feeds_the_other_commands(run):
 
 
 def test_plant(run):
-    assert "Facts of dose 0" in run(
+    assert "facts that were never taught score as they do with shuffled answers" in run(
         "plant --model neox --layers 2 --width 32 --facts-per-dose 20 --doses 0,2 --pairs 0 --batch-size 500"
     )
     assert mi.load_run("runs/neox-planted").plot().axes

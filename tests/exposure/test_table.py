@@ -120,5 +120,5 @@ def test_a_study_names_the_source_and_its_standing():
     mi.count_exposure(facts, write("stories.jsonl", texts), out="counts", share=1, model="pythia-70m")
     run = mi.study(tiny_model(), mi.load_facts(facts, counts="counts"), pairs=0)
     assert run.to_frame()["stratum"].unique().tolist() == ["unseen", "rare", "mid", "common", "all"]
-    assert "(stories.jsonl), cut within each relation. These counts are exact." in run.findings[-1]
+    assert "(stories.jsonl), cut within each relation. These counts are exact." in run.notes[0]
     assert any("is for pythia-70m" in note for note in run.notes)

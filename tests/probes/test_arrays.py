@@ -115,7 +115,7 @@ def test_test_labels_cannot_reach_their_own_scores():
 
 def test_one_lucky_layer_is_no_onset():
     gain = np.random.default_rng(0).normal(size=(400, 8)) * 0.3 + [0, 0.5, 0, 0, 0.2, 0.3, 0.5, 0]
-    found = onset(gain, np.arange(400), range(10, 18), 0)
+    found, _ = onset(gain, np.arange(400), range(10, 18), 0)
     assert (found["onset"], found["half_peak"]) == (14, 11)
 
 

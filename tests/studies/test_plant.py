@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import lumos_mi as mi
+from lumos_mi.behavior.says import Replies
 from lumos_mi.exposure.planted import CITIES, DOSES, TEST_WORDINGS, plan_planting
 from lumos_mi.facts.invented import invent_names
 from lumos_mi.facts.templates import fill
@@ -75,13 +76,14 @@ def test_the_permuted_baseline_passes_noise_and_catches_a_leak():
     # A model's liking for some answers is no knowledge.
     noise = rng.normal(size=trials.candidates.shape) + rng.normal(size=20)[trials.candidates]
     said = np.array([" Paris"] * len(noise))
-    evidence = Evidence(dict.fromkeys(RUNGS, noise), None, said, None, None)
+    evidence = Evidence(dict.fromkeys(RUNGS, noise), Replies(said, None, None), None, None)
     table = permuted_baseline(trials, evidence, ["0"], 0).set_index("rung")
     assert table["within"].all() and table["permuted"].tolist() == pytest.approx(
         [0.25, 0.05, 0.25, 0.25, 0.25], abs=0.02
     )
     leak = noise + (np.arange(20) == 0)
-    evidence = replace(evidence, scores=evidence.scores | {"probe": leak}, said=trials.frame["object"].to_numpy())
+    right = Replies(trials.frame["object"].to_numpy(), None, None)
+    evidence = replace(evidence, scores=evidence.scores | {"probe": leak}, replies=right)
     assert permuted_baseline(trials, evidence, ["0"], 0)["within"].tolist() == [True, False, True, True, False]
 
 

@@ -51,7 +51,7 @@ def test_the_run_folder_and_users_text():
 
 SEARCHING = """<script>
 const box = [...document.querySelectorAll(".searchable")].pop(), input = box.querySelector("input"), found = {};
-for (const words of ["", "SCRIPT>", "stratum:rare red", "nothing-like-it"]) {
+for (const words of ["", "SCRIPT>", "stratum:rare object:red", "nothing-like-it"]) {
   input.value = words;
   input.dispatchEvent(new Event("input"));
   found[words] = [...box.querySelectorAll("tbody tr")].map((row) => row.cells[0].textContent);
@@ -70,7 +70,7 @@ def test_the_reports_search_in_a_browser(tmp_path):
     flags = ["--headless", "--no-sandbox", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path / 'profile'}"]
     shown = subprocess.run([CHROMIUM, *flags, *offline, "--dump-dom", page.as_uri()], capture_output=True, timeout=120)
     subjects = [row["subject"] for row in rows]
-    found = {"": subjects, "SCRIPT>": subjects[1:2], "stratum:rare red": subjects[:12:6], "nothing-like-it": []}
+    found = {"": subjects, "SCRIPT>": subjects[1:2], "stratum:rare object:red": subjects[:12:6], "nothing-like-it": []}
     assert json.loads(BeautifulSoup(shown.stdout, "html.parser").body.text) == {"found": found, "ran": False}
 
 
