@@ -29,7 +29,7 @@ from lumos_mi.report.tables import (
 _MEANINGS = {
     "crowded_out": 'the right answer is the likeliest one, but the model writes a filler such as "the" instead',
     "outvoted": "the right answer wins once the model's general liking for each answer is taken away",
-    "overwritten": "the right answer leads at a middle layer, and later layers replace it",
+    "overwritten": "the right answer leads at an earlier layer, and later layers replace it",
     "not_moved": "a probe finds the answer at the subject's name, but not at the token that must produce it",
     "not_detected": "no test finds the right answer",
     "unclear": "the evidence is too weak, or fits none of these",
@@ -57,18 +57,22 @@ def unsaid_finding(tables: Tables, stratum: str) -> Iterator[str]:
         if (row := one(tables["detected"], stratum=ALL)) is None:
             return
         stratum = ALL
+
+    def count(number: int) -> str:
+        return "every one" if 1 < number == row["n"] else str(number)
+
     does = {"wrong_answer": "gives a wrong answer for", "abstained": "declines", "no_answer": "gives no answer for"}
-    instead = both([f"{words} {row[name]}" for name, words in does.items() if row[name]])
+    instead = both([f"{words} {count(row[name])}" for name, words in does.items() if row[name]])
     opening = f"Of the {facts_in(stratum, row['n'])} that it does not say, it {instead}"
     if not row["claimed"]:
         yield f"{opening}, and our tests do not show that it holds the right answer to them inside."
         return
     shares = where(tables["diagnoses"], stratum=stratum)
     top = shares[shares["diagnosis"].isin(DIAGNOSES[:4])].nlargest(1, "count").iloc[0]
-    cause = f"; most often {_MEANINGS[top['diagnosis']]}" if top["count"] else ""
+    cause = f"; in {counted(top['count'], 'case')} {_MEANINGS[top['diagnosis']]}" if top["count"] else ""
     yield (
-        f"{opening}, yet a test finds the right answer inside the model for {row['true']:.0%} of them, where luck "
-        f"gives {row['wrong']:.0%}{cause}."
+        f"{opening}, yet tests that choose among the set's answers find the right one inside the model for "
+        f"{row['true']:.0%} of them, where luck gives {row['wrong']:.0%}{cause}."
     )
 
 

@@ -18,7 +18,7 @@ _CONTROLS = {
     "untrained": "the same probe on untrained weights",
 }
 _GAPS = {
-    "surfacing": "ranks the right answer first among all the answers more often than it says it",
+    "surfacing": "ranks the right answer first among the set's answers more often than it says it",
     "retrieval": "picks the right option less often than a probe reads it from its hidden states",
     "expression": "gives the right letter less often than a probe reads the answer from its hidden states",
 }
@@ -107,6 +107,14 @@ def _gap_finding(gaps: pd.DataFrame, strata: Sequence[str]) -> str:
         own = claimed(where(gaps, gap=name) if name == "surfacing" else where(gaps, gap=name, option_set="sampled"))
         if (row := next((row for s in (*strata, ALL) if (row := one(own, stratum=s)) is not None), None)) is not None:
             found.append(f"on {facts_in(row['stratum'])} the model {meaning} ({name} gap: {points(row, bare=True)})")
+    apart = where(gaps, gap="surfacing", is_other_answers=True) if "is_other_answers" in gaps else gaps[:0]
+    if (row := one(apart, stratum=strata[0])) is not None:
+        found = [text for text in found if "(surfacing gap" not in text]
+        found.append(
+            f"on {facts_in(strata[0])} the model {_GAPS['surfacing']}, by {points(row)}, but "
+            f"{round(100 * row['other_answers'])} of those points are other answers from outside the set, so this does "
+            "not show that it holds back an answer that it prefers"
+        )
     if not found:
         return "No gap is shown between what the model says, what it picks from options, and what a probe can read."
     text = "; ".join(found)

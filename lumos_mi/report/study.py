@@ -32,7 +32,8 @@ _GAPS = (
     "surfacing gap is picks among all possible answers less says. The expression gap is the probe less the letter. "
     "Hidden knowledge is the probe less the best that can be done from the model's output probabilities and spelling. "
     "A gap is claimed only if it is about three standard errors above zero, and its upper rung is as far above "
-    "chance, spelling and always naming the commonest answer."
+    "chance, spelling and always naming the commonest answer. A surfacing gap must be that large even without the "
+    "facts for which the model wrote another answer, from outside the set."
 )
 
 

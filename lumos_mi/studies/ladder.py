@@ -47,6 +47,7 @@ class Evidence:
         """Each row's credit on every rung, given these options. NaN where a method cannot score them all."""
         count = offered.sum(1)
         columns = {"chance": 1 / np.maximum(count, 1), "says": self.replies.says, LETTER: np.full(len(count), np.nan)}
+        columns["answered_otherwise"] = self.replies.own_answer != ""
         if self.letter is not None:
             columns[LETTER] = self.letter
         for name, scores in self.scores.items():
@@ -170,6 +171,8 @@ def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.Dat
             for name, (estimate, against) in gaps.items():
                 claimed = is_above(estimate) and ("picks" if name == "surfacing" else "probe") in above
                 verdict = {"against": against, "claimed": claimed and not ladder.subset.startswith("spelling")}
+                if name == "surfacing":
+                    verdict |= _surfacing_verdict(credits, groups[rows], seed, is_reliable=bool(verdict["claimed"]))
                 tables["gaps"].append(key | {"gap": name} | about | estimate._asdict() | verdict)
     for relation, rows in relation_rows(trials).items():
         credits = found[0].credits.loc[rows]
@@ -177,6 +180,18 @@ def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.Dat
         for name, estimate in _estimates(credits, (*RUNGS, LETTER), groups[rows], seed).items():
             tables["relations"].append({"relation": relation, "rung": name, "probe": kind} | estimate._asdict())
     return {name: pd.DataFrame(rows) for name, rows in tables.items()}
+
+
+def _surfacing_verdict(credits: pd.DataFrame, groups: np.ndarray, seed: int, *, is_reliable: bool) -> dict[str, Any]:
+    """A model that writes "Kansas" prefers it to "Ohio", even if Ohio is first in an answer set that lacks Kansas.
+
+    `other_answers` is the part of the gap that comes of that, and the gap is claimed only if the rest is reliable.
+    """
+    gap = (credits["picks"] - credits["says"]).to_numpy()
+    other = np.where(np.isnan(gap), np.nan, credits["picks"] * credits["answered_otherwise"])
+    part, rest = means(np.c_[other, gap - other], groups, seed, bounds=(-1, 1))
+    claimed = is_reliable and is_above(rest)
+    return {"other_answers": part.value, "claimed": claimed, "is_other_answers": is_reliable and not claimed}
 
 
 def _above_guessing(

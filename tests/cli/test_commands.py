@@ -50,7 +50,8 @@ def test_study(run):
 def test_an_error_is_one_message(run):
     run(
         "study --facts citys",
-        "Error: There is no file or folder citys, and the built-in sets are cities and us_cities. Did you mean 'cities'?",
+        "Error: There is no file or folder citys, and the built-in sets are cities and us_cities. "
+        "Did you mean 'cities'?",
     )
 
 

@@ -16,12 +16,12 @@ from tests.support import meaningless_facts, name_vectors, rewrite_store, tiny_m
 ROWS = 360
 
 
-def planted_study(*, in_states, in_outputs, bias=0.0):
+def planted_study(*, in_states, in_outputs, bias=0.0, instead=None):
     model, facts, rng = tiny_model(), meaningless_facts(ROWS), np.random.default_rng(0)
     with mi.capture(model, facts, "a.h5", behavior=True) as store:
         candidates, objects = store.trials.candidates, store.rows["object"]
     logprobs = rng.normal(size=candidates.shape) + in_outputs * (np.arange(6) == 0) + bias * (candidates == 0)
-    said = [f" the {name}." if row % 4 == 0 else f" {name}dish" for row, name in enumerate(objects)]
+    said = [f" the {name}." if row % 4 == 0 else instead or f" {name}dish" for row, name in enumerate(objects)]
 
     def states(position, layer, names):
         return rng.normal(size=(*names.shape, 32)) + in_states * name_vectors(names)
@@ -53,6 +53,15 @@ def test_a_biased_output_is_a_retrieval_gap_but_hides_nothing():
     assert cell(run, "gaps", gap="retrieval")["low"] > 0.3
     assert cell(run, "ladder", rung="picks_corrected")["value"] > 0.99
     assert any("no evidence of hidden knowledge" in finding for finding in run.findings)
+
+
+@pytest.mark.parametrize(("instead", "is_claimed"), [(" the same", True), (" Mauve.", False)])
+def test_a_wrong_answer_from_outside_the_set_is_no_surfacing_gap(instead, is_claimed):
+    run, _ = planted_study(in_states=0, in_outputs=30, instead=instead)
+    gap = cell(run, "gaps", gap="surfacing", options=6)
+    assert (gap["value"], gap["other_answers"], gap["claimed"]) == (0.75, 0 if is_claimed else 0.75, is_claimed)
+    assert ("(surfacing gap: " in run.findings[3]) == is_claimed
+    assert ("other answers from outside the set" in run.findings[3]) != is_claimed
 
 
 def test_with_nothing_planted_every_rung_is_at_chance():
