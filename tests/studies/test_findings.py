@@ -28,7 +28,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
 CLAIMS = re.compile(
-    r"become separable|a difference of|yet a test| gap: |There is evidence|bears out \"|A repair that|a gain of"
+    r"become separable|a difference of|yet tests| gap: |There is evidence|bears out \"|A repair that|a gain of"
 )
 
 
