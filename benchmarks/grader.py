@@ -1,6 +1,6 @@
 """The grader's agreement with 200 model-labelled replies of OLMo-2-0425-1B-Instruct.
 
-lumos-mi study --model olmo2-1b-instruct --facts popqa_sample.tsv --pairs 0 --out runs/popqa
+lumos-mi study --model olmo2-1b-instruct --facts popqa_sample.tsv --max-answers 0 --pairs 0 --out runs/popqa
 lumos-mi study --model olmo2-1b-instruct --facts lre --limit 60 --max-answers 0 --pairs 0 --out runs/lre
 python benchmarks/grader.py runs/popqa runs/lre
 
