@@ -7,8 +7,8 @@ import argparse
 from pathlib import Path
 
 import lumos_mi as mi
-from lumos_mi.plots.figure import new_figure
-from lumos_mi.plots.heatmap import draw_heatmap, patching_grid
+from lumos_mi.views.figure import new_figure
+from lumos_mi.views.heatmap import draw_heatmap, patching_grid
 
 SITES = ("resid_post", "mlp_out", "attn_out")
 

@@ -13,7 +13,6 @@ from harness import default_kernels, race, report
 import lumos_mi as mi
 from lumos_mi.behavior.prompts import Prompter, posed
 from lumos_mi.models.generation import Sampler, generate
-from lumos_mi.prompts.prompt import Prompt
 
 SAMPLES, TOKENS = 10, 6
 Drawn = tuple[list[list[int]], list[list[float]]]
@@ -31,7 +30,7 @@ def main() -> None:
 
     model = mi.load_model(args.model, device="cpu")
     facts = mi.make_questions(mi.load_facts("cities").sample(args.limit))
-    prompter = Prompter(Prompt.of(model, None))
+    prompter = Prompter(model.prompt(None))
     # As `reflect` asks them: the options move on with each sample, so a question has four prompts.
     prompts = [prompter.ask(own, draw, args.mode) for own in posed(facts, 0) for draw in range(1, SAMPLES + 1)]
     rows = model.encoder.encode(prompts)

@@ -33,7 +33,7 @@ def timed(work: Callable[[], Any]) -> Any:
 def invented(count: int) -> tuple[Any, Any]:
     """Facts in 10 relations of 20 objects each, and a tokenizer that spells their subjects in syllables."""
     import lumos_mi as mi
-    from lumos_mi.exposure.planted import CITIES
+    from lumos_mi.experiments.plant.planting import CITIES
     from lumos_mi.facts.invented import invent_names
     from lumos_mi.training.start import new_tokenizer
 
@@ -63,7 +63,7 @@ def olmo2() -> None:
     from transformers import Olmo2Config
 
     import lumos_mi as mi
-    from lumos_mi.training.start import random_weights
+    from lumos_mi.models.untrained import random_weights
 
     facts, tokenizer = invented(2000)
     facts = facts.filter(relation="r0").sample(100)

@@ -19,7 +19,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 def _blank_figure_files(request, monkeypatch):
     """Figures are still built and laid out. Only tests marked `renders` pay for their PDF, PNG and SVG."""
     if "renders" not in request.keywords:
-        monkeypatch.setattr("lumos_mi.plots.figure.Figure.render", lambda *_: b"")
+        monkeypatch.setattr("lumos_mi.views.figure.Figure.render", lambda *_: b"")
 
 
 @pytest.fixture(scope="session")

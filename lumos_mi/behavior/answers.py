@@ -15,10 +15,10 @@ from lumos_mi.core.errors import InputError
 from lumos_mi.core.files import digest
 from lumos_mi.core.names import reasons
 from lumos_mi.core.progress import track
-from lumos_mi.core.stats import credit
+from lumos_mi.core.stats import top_hits
 from lumos_mi.facts.quizzes import LETTERS
-from lumos_mi.models.generation import Sampler, generate
-from lumos_mi.models.model import Model, end_tokens
+from lumos_mi.models.generation import Sampler
+from lumos_mi.models.model import Model
 from lumos_mi.prompts.rows import Text
 
 # The model turns to its answer, or a base model runs on into another question.
@@ -53,12 +53,12 @@ class _Written(NamedTuple):
 def _write(
     model: Model, prompts: Sequence[Text], limits: Sequence[int], stop: re.Pattern[str], sampler: Sampler
 ) -> list[_Written]:
-    rows, closing = model.encoder.encode(prompts), end_tokens(model) | model.encoder.control_tokens
+    rows, closing = model.encode(prompts), model.end_tokens | model.control_tokens
     for row, limit in zip(rows, limits, strict=True):
-        model.encoder.require_room(row, limit)
+        model.room(row, limit)
 
     def text(row: int, tokens: Sequence[int]) -> str:
-        return model.encoder.decode([token for token in tokens if token not in closing], after=rows[row].ids)
+        return model.decode([token for token in tokens if token not in closing], after=rows[row].ids)
 
     def ended(row: int, tokens: Sequence[int]) -> bool:
         return tokens[-1] in closing or stop.search(text(row, tokens)) is not None
@@ -74,23 +74,23 @@ def _write(
     def finished(row: int, tokens: Sequence[int]) -> bool:
         return len(tokens) >= limits[row] or ended(row, tokens)
 
-    made = generate(model.engine, rows, max(limits), finished, choose=sampler, expected=min(limits) * 2 // 3)
+    made = model.continue_rows(rows, max(limits), finished, choose=sampler, expected=min(limits) * 2 // 3)
     return [written(row, tokens) for row, tokens in enumerate(made)]
 
 
-def _answer_limit(model: Model, question: Question) -> int:
-    return _SPARE_TOKENS + model.encoder.longest([f" {option}" for option in question.options])
+def _answer_limit(prompter: Prompter, question: Question) -> int:
+    return _SPARE_TOKENS + prompter.prompt.most_tokens([f" {option}" for option in question.options])
 
 
 def require_room(model: Model, prompter: Prompter, questions: Sequence[Question], mode: str, drawing: Drawing) -> None:
     """Meet a prompt that is too long now, not an hour into the run."""
     for question in questions:
-        (row,) = model.encoder.encode([prompter.ask(question, 0, mode)])
-        more = drawing.reasoning_tokens * reasons(mode) + _answer_limit(model, question) + _SLOT_TOKENS
-        if more > model.encoder.room(row):
+        (row,) = model.encode([prompter.ask(question, 0, mode)])
+        more = drawing.reasoning_tokens * reasons(mode) + _answer_limit(prompter, question) + _SLOT_TOKENS
+        if more > model.room(row):
             raise InputError(
                 f"In the mode {mode}, {question.text[:60]!r} takes {len(row.ids)} tokens and needs room for {more} "
-                f"more, but the model's context leaves {model.encoder.room(row)}. Nothing is cut silently."
+                f"more, but the model's context leaves {model.room(row)}. Nothing is cut silently."
             )
 
 
@@ -111,7 +111,7 @@ def answer(
         reasonings = [_REASONING_ENDS.split(own.text)[0].rstrip() for own in thoughts]
         cut = [own.is_cut for own in thoughts]
         prompts = [prompt.then(f"{reasoning}\n{ANSWER}") for prompt, reasoning in zip(prompts, reasonings, strict=True)]
-    limits = np.repeat([_answer_limit(model, question) for question in questions], drawing.samples + 1).tolist()
+    limits = np.repeat([_answer_limit(prompter, question) for question in questions], drawing.samples + 1).tolist()
     replies = _write(model, prompts, limits, _LINE_ENDS, Sampler(streams, drawing.temperature))
     return [
         {"draw": draw, "reasoning": reasoning.strip(), "cut_off": is_cut} | _read(question, draw, reply)
@@ -128,7 +128,7 @@ def _read(question: Question, draw: int, reply: _Written) -> dict[str, Any]:
     return {"reply": reply.text, **read, "confidence": float(np.exp(np.mean(own)))}
 
 
-def letter_credit(model: Model, prompter: Prompter, questions: Sequence[Question]) -> Float[np.ndarray, "question"]:
+def letter_hits(model: Model, prompter: Prompter, questions: Sequence[Question]) -> Float[np.ndarray, "question"]:
     """How often the right option's letter is the likeliest, over every rotation of the options."""
     earned = []
     for start in track(range(0, len(questions), _SCORED_AT_ONCE), "Letters", unit="batch"):
@@ -143,6 +143,6 @@ def letter_credit(model: Model, prompter: Prompter, questions: Sequence[Question
         for question, own in zip(some, scores, strict=True):
             count = len(question.options)
             earned.append(
-                credit(own.reshape(count, count).numpy(), (question.first_place + np.arange(count)) % count).mean()
+                top_hits(own.reshape(count, count).numpy(), (question.first_place + np.arange(count)) % count).mean()
             )
     return np.array(earned)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lumos_mi.core.text import fold
+from lumos_mi.core.text import comparable
 from lumos_mi.facts.quizzes import LETTERS
 from lumos_mi.facts.templates import Span
 
@@ -20,7 +20,7 @@ class Choice(NamedTuple):
 
 
 def _bare(text: str) -> str:
-    return fold(text).strip("*. ")
+    return comparable(text).strip("*. ")
 
 
 def _names_only(text: str, place: int, options: Sequence[str]) -> bool:

@@ -109,15 +109,15 @@ class Prompter:
     """Multiple-choice questions in one prompt format."""
 
     def __init__(self, prompt: Prompt) -> None:
-        self._prompt = prompt
+        self.prompt = prompt
 
     def ask(self, question: Question, draw: int, mode: str) -> Text:
         # The examples' right answers take the letters in turn.
         shown = [
             Question(fact.subject, fact.answers, fact.answers.index(fact.object), place % len(fact.answers))
-            for place, fact in enumerate(self._prompt.examples_for(question.topic))
+            for place, fact in enumerate(self.prompt.examples_for(question.topic))
         ]
-        return self._prompt.dialogue(asking(question, draw, mode, shown), _REASONED if reasons(mode) else _DIRECT)
+        return self.prompt.dialogue(asking(question, draw, mode, shown), _REASONED if reasons(mode) else _DIRECT)
 
     def judge(self, question: Question, draw: int, reasoning: str, chosen: int, yes_place: int) -> Text:
-        return self._prompt.dialogue(judging(question, draw, reasoning, chosen, yes_place), _JUDGED)
+        return self.prompt.dialogue(judging(question, draw, reasoning, chosen, yes_place), _JUDGED)

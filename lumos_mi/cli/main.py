@@ -11,12 +11,14 @@ from typing import Annotated, Any
 
 import typer
 
-from lumos_mi.cli import diary, expose, intervene, measure, reflect, scale
-from lumos_mi.cli.options import with_groups
+from lumos_mi.cli import commands
+from lumos_mi.cli.options import with_flags
+from lumos_mi.cli.sweep import sweep
 from lumos_mi.core.errors import LumosError, LumosWarning
 from lumos_mi.core.version import VERSION
 
-_INTERRUPTED = 130
+# SIGTERM, as a scheduler sends it, tidies up as Ctrl-C does. A shell reports either as 128 and its number.
+_STOPPING = (signal.SIGINT, signal.SIGTERM)
 _STOPPED = "\nStopped. The same command resumes from what was finished."
 
 app = typer.Typer(
@@ -25,21 +27,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    measure.study,
-    measure.facts,
-    measure.capture,
-    measure.probe,
-    intervene.patch,
-    intervene.explain,
-    expose.exposure,
-    expose.plant,
-    reflect.reflect,
-    diary.diary,
-    scale.sweep,
-    scale.compare,
-):
-    app.command()(with_groups(command))
+for name in "study facts capture probe patch explain exposure plant reflect diary compare".split():  # noqa: SIM905
+    app.command()(with_flags(getattr(commands, name)))
+app.command()(sweep)
 
 
 def _print_version(asked: bool) -> None:
@@ -75,23 +65,24 @@ def main() -> None:
         # An exception inside the start-up of torch's C++ modules aborts the process.
         if _is_importing_torch(frame):
             os.write(2, f"{_STOPPED}\n".encode())
-            os._exit(_INTERRUPTED)
+            os._exit(128 + number)
         interrupts.append(number)
         # A second Ctrl-C does not wait for the first to be tidied up.
-        signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED))
+        signal.signal(number, lambda *_: os._exit(128 + number))
         raise KeyboardInterrupt
 
-    warnings.formatwarning, before = formatted, signal.signal(signal.SIGINT, interrupt)
+    warnings.formatwarning, before = formatted, {number: signal.signal(number, interrupt) for number in _STOPPING}
     try:
         app(prog_name="lumos-mi")
     except BaseException as error:
         # Libraries turn an interrupt into errors of their own, most of all while they are being imported.
         if interrupts:
             print(_STOPPED, file=sys.stderr)
-            sys.exit(_INTERRUPTED)
+            sys.exit(128 + interrupts[0])
         if isinstance(error, LumosError):
             sys.exit(f"Error: {error}")
         raise
     finally:
         warnings.formatwarning = usual
-        signal.signal(signal.SIGINT, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)

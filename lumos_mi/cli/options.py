@@ -1,58 +1,38 @@
-"""Flags that several commands share, and what they turn into. Nothing here imports torch before it must."""
+"""Flags that several commands share, and the flags of a settings class. Nothing here imports torch before it must."""
 
 import inspect
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import Field, dataclass, fields, is_dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 from typer import Option
 
 from lumos_mi.core.errors import InputError
+from lumos_mi.core.settings import Settings, choices_of, option
 
 if TYPE_CHECKING:
     from lumos_mi.facts.factset import FactSet
-    from lumos_mi.studies.run import Run
+    from lumos_mi.runs.run import Run
 
-_model = partial(Option, rich_help_panel="Model")
-_asking = partial(Option, rich_help_panel="Asking")
-_facts = partial(Option, rich_help_panel="Facts")
-
-Model = Annotated[str, _model(help="An alias (pythia-160m, olmo2-7b), a hub id or a folder.")]
+Model = Annotated[str, Option(help="An alias (pythia-160m, olmo2-7b), a hub id or a folder.", rich_help_panel="Model")]
 Facts = Annotated[
-    str | None, _facts(help="cities (the default), us_cities, or a file or folder of facts or questions.")
+    str | None,
+    Option(help="cities (the default), us_cities, or a file or folder of facts or questions.", rich_help_panel="Facts"),
 ]
-Relation = Annotated[list[str] | None, _facts(help="Keep only this relation. Repeatable.")]
-StrataWithin = Annotated[str | None, _facts(help="Cut strata within each relation, each object, or global.")]
-Bins = Annotated[str | None, _facts(help="thirds (the default), mass, a number of quantiles, or edges: 1,10,100.")]
-Limit = Annotated[int | None, _facts(min=1, help="Use a seeded, balanced sample of this many facts.")]
-
-Wordings = Annotated[int, Option(min=1, help="How many of each fact's templates to use.")]
-Options = Annotated[int, Option(min=2, help="Options for each fact, the true one included.")]
-MaxAnswers = Annotated[int, Option(min=0, help="The largest answer set that is scored whole.")]
-WholeStatements = Annotated[bool, Option("--whole-statements", help="Score whole statements, not only answers.")]
-Method = Annotated[str, Option(help="The probe: ridge, logistic, mean_difference or mlp.")]
-Train = Annotated[str | None, Option(help="Train probes on this stratum alone, such as common.")]
-Chat = Annotated[
-    bool | None, _asking("--chat/--no-chat", help="Ask through the chat template. By default, if the model has one.")
-]
-MaxNewTokens = Annotated[int, _asking(min=1, help="The most tokens of a reply, in a chat or to a question.")]
-Seed = Annotated[int, Option(min=0, help="Fixes samples, folds, options and resamples.")]
 Out = Annotated[Path | None, Option(help="The run folder. By default, one in runs/.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace different results at the same path.")]
+_model, _facts = partial(option, None, panel="Model"), partial(option, None, panel="Facts")
 
 
-@dataclass(frozen=True)
-class ModelFlags:
-    revision: Annotated[str | None, _model(help="A hub branch or commit, such as step1000.")] = None
-    device: Annotated[str | None, _model(help="cpu, cuda, mps or auto. By default, the best one present.")] = None
-    dtype: Annotated[str | None, _model(help="float32 (the default), bfloat16 or float16.")] = None
-    backend: Annotated[str | None, _model(help="native (the default), transformer_lens or nnsight.")] = None
-    bos: Annotated[
-        bool | None, _model("--bos/--no-bos", help="Start rows with a leading token. Facts do by default.")
-    ] = None
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags(Settings):
+    revision: str | None = _model("A hub branch or commit, such as step1000.")
+    device: str | None = _model("cpu, cuda, mps or auto. By default, the best one present.")
+    dtype: str | None = _model("float32 (the default), bfloat16 or float16.")
+    backend: str | None = _model("native (the default), transformer_lens or nnsight.")
+    bos: bool | None = _model("Start rows with a leading token. Facts do by default.")
 
     def later(self, name: str) -> Any:
         """The model, to be loaded once everything else has been checked."""
@@ -62,30 +42,25 @@ class ModelFlags:
         return partial(load_model, name, **vars(self))
 
 
-@dataclass(frozen=True)
-class PromptFlags:
-    chat: Chat = None
-    shots: Annotated[int, _asking(min=0, help="Worked examples, set aside from the facts and never scored.")] = 0
-    system: Annotated[str | None, _asking(help="Text before everything else: in a chat, the system message.")] = None
+@dataclass(frozen=True, kw_only=True)
+class SubsetFlags(Settings):
+    relation: Sequence[str] | None = _facts("Keep only this relation.")
+    limit: int | None = _facts("Use a seeded, balanced sample of this many facts.", least=1)
 
 
-@dataclass(frozen=True)
-class FactFlags:
-    counts: Annotated[Path | None, _facts(help="A table of counts, or an exposure run's folder, to join.")] = None
-    count_column: Annotated[str | None, _facts(help="The column that holds the counts.")] = None
-    template: Annotated[
-        list[str] | None, _facts(help="A wording for all facts, with {subject} and {object}. Repeatable.")
-    ] = None
-    templates: Annotated[Path | None, _facts(help="A table of wordings, with relation and template columns.")] = None
-    relation: Relation = None
-    strata_within: StrataWithin = None
-    bins: Bins = None
-    seen: Annotated[Path | None, _facts(help="Facts or questions that you declare to be in the training data.")] = None
-    unseen: Annotated[Path | None, _facts(help="Those that you declare not to be.")] = None
-    cutoff: Annotated[str | None, _facts(help="Declare what is dated later unseen, such as 2023-12.")] = None
-    date_column: Annotated[str | None, _facts(help="The column to set against the cut-off.")] = None
-    limit: Limit = None
-    as_questions: Annotated[bool, _facts("--as-questions", help="Turn the facts into four-option questions.")] = False
+@dataclass(frozen=True, kw_only=True)
+class FactFlags(SubsetFlags):
+    counts: Path | None = _facts("A table of counts, or an exposure run's folder, to join.")
+    count_column: str | None = _facts("The column that holds the counts.")
+    template: Sequence[str] | None = _facts("A wording for all facts, with {subject} and {object}.")
+    templates: Path | None = _facts("A table of wordings, with relation and template columns.")
+    strata_within: str | None = _facts("Cut strata within each relation, each object, or global.")
+    bins: str | None = _facts("thirds (the default), mass, a number of quantiles, or edges: 1,10,100.")
+    seen: Path | None = _facts("Facts or questions that you declare to be in the training data.")
+    unseen: Path | None = _facts("Those that you declare not to be.")
+    cutoff: str | None = _facts("Declare what is dated later unseen, such as 2023-12.")
+    date_column: str | None = _facts("The column to set against the cut-off.")
+    as_questions: bool = option(False, "Turn the facts into four-option questions.", panel="Facts")
 
     def read(self, source: str | None, seed: int) -> "FactSet":
         from lumos_mi.facts.load import load_facts, read_templates
@@ -93,18 +68,9 @@ class FactFlags:
 
         if self.template and self.templates:
             raise InputError("Give --template for all facts, or --templates by relation, but not both.")
-        facts = load_facts(
-            source,
-            counts=self.counts,
-            count_column=self.count_column,
-            templates=read_templates(self.templates) if self.templates else self.template,
-            strata_within=self.strata_within,
-            bins=self.bins,
-            seen=self.seen,
-            unseen=self.unseen,
-            cutoff=self.cutoff,
-            date_column=self.date_column,
-        )
+        same = ("counts", "count_column", "strata_within", "bins", "seen", "unseen", "cutoff", "date_column")
+        templates = read_templates(self.templates) if self.templates else self.template
+        facts = load_facts(source, templates=templates, **{name: getattr(self, name) for name in same})
         facts = facts.filter(relation=self.relation) if self.relation else facts
         if self.limit and self.counts:
             # Or a study would draw other facts than an exposure run with the same limit has counted.
@@ -113,20 +79,61 @@ class FactFlags:
         return make_questions(facts, seed=seed) if self.as_questions else facts
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as typer should see it: each dataclass among its parameters spread into that class's flags."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
-    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+def _flag_type(kind: Any) -> Any:
+    """What typer should parse for a field of this type. One that takes several values is a flag that repeats."""
+    if get_origin(kind) in (Sequence, Iterable):
+        return list[_flag_type(get_args(kind)[0])]  # type: ignore[misc]
+    if get_origin(kind) is Literal:
+        return str
+    several = [part for part in get_args(kind) if get_origin(part) in (Sequence, Iterable)]
+    return _flag_type((*several, *get_args(kind))[0]) if get_args(kind) else kind
 
-    def run(**flags: Any) -> None:
-        built = {name: group(**{key: flags.pop(key) for key in members[name]}) for name, group in groups.items()}
-        command(**flags, **built)
 
-    spread = [p.replace(kind=p.KEYWORD_ONLY) for name in own for p in members.get(name, {name: own[name]}).values()]
+def _flag(declared: Field[Any], name: str) -> inspect.Parameter:
+    about = declared.metadata["option"]
+    kind, default = about.flag_type or _flag_type(declared.type), declared.default
+    flag = about.flag if isinstance(about.flag, str) else f"--{declared.name.replace('_', '-')}"
+    if kind is bool and default is None and about.flag is True:
+        flag += f"/--no-{flag[2:]}"
+    words = [about.help]
+    if choices := dict.fromkeys(choices_of(declared.type)):
+        words.append(f"One of {', '.join(choices)}.")
+    if get_origin(kind) is list:
+        words.append(f"Repeatable; by default {default}." if default else "Repeatable.")
+    shown = Option(flag, help=" ".join(words).replace("[", r"\["), min=about.least, rich_help_panel=about.panel)
+    default = None if get_origin(kind) is list or about.parse else default
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind | None, shown]
+    )
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as typer should see it: each settings class among its parameters is spread into its flags.
+
+    Where two of them have a field in common, they share its flag.
+    """
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation for name, each in parameters.items() if is_dataclass(each.annotation)
+    }
+    flags = {name: each.replace(kind=each.KEYWORD_ONLY) for name, each in parameters.items() if name not in groups}
+    members: dict[str, dict[str, Field[Any]]] = {group: {} for group in groups}
+    for group, kind in groups.items():
+        for declared in fields(kind):
+            if flag := declared.metadata["option"].flag:
+                name = declared.name if flag is True else flag[2:].replace("-", "_")
+                members[group][name], flags[name] = declared, _flag(declared, name)
+
+    def built(group: str, given: dict[str, Any]) -> Any:
+        values = {declared: given[name] for name, declared in members[group].items() if given[name] not in (None, [])}
+        return groups[group](**{d.name: (d.metadata["option"].parse or (lambda v: v))(v) for d, v in values.items()})
+
+    def run(**given: Any) -> None:
+        command(**{name: built(name, given) if name in groups else given[name] for name in parameters})
+
     run.__name__, run.__doc__ = command.__name__, command.__doc__
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in spread}
-    run.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
+    run.__annotations__ = {name: flag.annotation for name, flag in flags.items()}
+    run.__signature__ = inspect.Signature(list(flags.values()))  # type: ignore[attr-defined]
     return run
 
 

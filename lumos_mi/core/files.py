@@ -1,5 +1,7 @@
 """Writing files whole or not at all, and tables that spreadsheets read as text."""
 
+import errno
+import hashlib
 import json
 import math
 import os
@@ -12,10 +14,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xxhash
+from filelock import FileLock, Timeout
 
-from lumos_mi.core.errors import StoreError
-
-PathLike = str | os.PathLike[str]
+from lumos_mi.core.errors import StoreError, warn
+from lumos_mi.core.settings import PathLike as PathLike
 
 _FORMULA = re.compile(r"^(?='*[=+\-@\t\r])")
 _ESCAPED = re.compile(r"^'(?='*[=+\-@\t\r])")
@@ -39,6 +41,30 @@ def atomic(path: Path, *, scratch: Path | None = None) -> Iterator[Path]:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         raise StoreError(f"Could not write {path}: {cause}. What was there before is intact.") from error
+
+
+@contextmanager
+def sole_writer(lock_file: Path, what: str, path: Path, wait: float = 0) -> Iterator[None]:
+    """Keep any other `what`, such as a capture or a run, from writing `path` meanwhile."""
+    lock = FileLock(lock_file, timeout=wait)
+    try:
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise StoreError(f"Another {what} is writing {path}. Wait for it, or choose another path.") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise StoreError(f"Cannot write {path}: {error.strerror}.") from error
+        warn(f"The file system of {path} has no locks, as NFS may not. Let one {what} write to it at a time.")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def write_text(path: Path, text: str) -> None:

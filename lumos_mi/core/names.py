@@ -1,13 +1,10 @@
-"""The names of sites, token roles, strata, prompt modes and knowledge states."""
+"""The names of token roles, strata, prompt modes and knowledge states."""
 
 import re
 from collections.abc import Iterable
 from numbers import Integral
 
 from lumos_mi.core.errors import InputError
-
-# In the order a block computes them.
-SITES = ("resid_pre", "z", "attn_out", "resid_mid", "mlp_out", "resid_post")
 
 PROMPT_ROLES = ("subject_first", "subject_last", "prompt_last")
 ROLES = (*PROMPT_ROLES, "answer_last")
@@ -28,6 +25,11 @@ CUT_OFF = "cut_off"
 OUTCOMES = ("right", "wrong", "abstained", CUT_OFF)
 # The most tokens of a reply, unless the user gives another limit.
 REPLY_TOKENS = 48
+
+# The working memory of a batch, beyond the weights.
+DEFAULT_MEMORY_MB = 1024
+
+INFINIGRAM_URL = "https://api.infini-gram.io/"
 
 MODES = ("zero_shot", "few_shot", "zero_shot_cot", "few_shot_cot")
 # Exposed and right, exposed and wrong, unexposed and right, unexposed and wrong.

@@ -25,7 +25,7 @@ class Estimate(NamedTuple):
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
-def credit(
+def top_hits(
     scores: Float[np.ndarray, "*batch row option"], right: Int[np.ndarray, "row"] | int = 0
 ) -> Float[np.ndarray, "*batch row"]:
     """1 where the right option scores highest, shared equally in a tie, so that order never counts.

@@ -13,6 +13,6 @@ def unaccented(text: str) -> str:
     return _ACCENTS.sub("", unicodedata.normalize("NFKD", text)).translate(_PLAIN)
 
 
-def fold(text: str) -> str:
+def comparable(text: str) -> str:
     """The text without case, accents or spare white space."""
     return " ".join(unaccented(text.casefold()).split())

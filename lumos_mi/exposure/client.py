@@ -16,7 +16,6 @@ from lumos_mi.core.files import PathLike, digest
 from lumos_mi.core.progress import notify
 from lumos_mi.exposure.shards import public
 
-URL = "https://api.infini-gram.io/"
 WAITS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 60.0)
 _LONGEST_WAIT = 300
 _FAILURES_IN_A_ROW = 3

@@ -24,7 +24,6 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-TEXT_UNITS = ("line", "paragraph", "file")
 _BUFFER = 1 << 18
 # A zstd file may open with a skippable frame, as those of pzstd do.
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")

@@ -13,13 +13,13 @@ from lumos_mi.core.errors import InputError, some, warn
 from lumos_mi.core.files import PathLike, plain, unescaped
 from lumos_mi.core.names import UNKNOWN, UNSEEN
 from lumos_mi.facts.columns import cell, column, read_counts
-from lumos_mi.facts.fact import ExposureSource, Fact, Standing
+from lumos_mi.facts.fact import CountKind, ExposureSource, Fact
 from lumos_mi.facts.factset import FactSet, columns_of
 from lumos_mi.facts.records import Record, read_records, record_of
 
 _IDS = ("sub_id", "subj_id", "subject_id")
 # A set of counts stands no higher than its weakest known one.
-_WEAKEST_FIRST: tuple[Standing, ...] = ("proxy", "declared", "estimated", "exact")
+_WEAKEST_FIRST: tuple[CountKind, ...] = ("proxy", "declared", "estimated", "exact")
 
 
 class HasTables(Protocol):
@@ -29,15 +29,15 @@ class HasTables(Protocol):
 CountSource: TypeAlias = PathLike | pd.DataFrame | HasTables
 
 
-def weakest(standings: Sequence[str]) -> Standing:
-    return next((standing for standing in _WEAKEST_FIRST if standing in standings), "unknown")
+def weakest(count_kinds: Sequence[str]) -> CountKind:
+    return next((standing for standing in _WEAKEST_FIRST if standing in count_kinds), "unknown")
 
 
-def exposure_table(facts: FactSet, standings: Sequence[str], columns: dict[str, Any]) -> pd.DataFrame:
+def exposure_table(facts: FactSet, count_kinds: Sequence[str], columns: dict[str, Any]) -> pd.DataFrame:
     """The table that every source of exposure writes, and `join_counts` reads. `columns` are the source's own."""
     frame = columns_of(facts, "subject", "relation", "object", "exposure", "stratum")
     table = frame[["subject", "relation", "object"]].assign(
-        count=frame["exposure"], standing=list(standings), stratum=frame["stratum"], **columns
+        count=frame["exposure"], standing=list(count_kinds), stratum=frame["stratum"], **columns
     )
     about = {name: getattr(facts.source, name) for name in ("corpus", "unit", "model", "caveat")}
     return table.assign(aliases=list(map(_aliases, facts)), **about, bins=facts.bins, strata_within=facts.strata_within)
@@ -68,7 +68,7 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
             for r in records
         ]
     rows = _match(facts, records, keys, count, name)
-    joined, standings = _with_counts(facts, rows, keys, count, name)
+    joined, count_kinds = _with_counts(facts, rows, keys, count, name)
     is_own = "standing" in keys and count == column(keys, "count")
 
     def stated(key: str) -> list[str]:
@@ -79,37 +79,40 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
     source = ExposureSource(
         corpus=", ".join(stated("corpus")) or Path(name).name,
         unit=", ".join(stated("unit") * is_own) or count,
-        standing=weakest(standings),
+        standing=weakest(count_kinds),
         model=", ".join(stated("model")),
         caveat=" ".join(stated("caveat")) + f" But {count} is as found, and is not scaled." * is_unscaled,
     )
     if len(stated("corpus")) > 1 or len(stated("unit")) > 1:
         raise InputError(f"{name} mixes counts that cannot be compared: {source.unit}, of {source.corpus}.")
     bins, within = (next(iter(stated(key) * is_own), "") for key in ("bins", "strata_within"))
-    return replace(facts, facts=tuple(joined), source=source, bins=bins, strata_within=within)
+    folder = getattr(counts, "path", None) if not isinstance(counts, pd.DataFrame) else None
+    read = [Path(name)] if isinstance(counts, str | os.PathLike) else [folder / "exposure.csv"] if folder else []
+    files = (*facts.files, *(file.absolute() for file in read))
+    return replace(facts, facts=tuple(joined), source=source, bins=bins, strata_within=within, files=files)
 
 
 def _with_counts(
     facts: FactSet, rows: list[tuple[float | None, Record | None]], keys: list[str], count: str, name: str
 ) -> tuple[list[Fact], list[str]]:
     """Each fact with its row's count and stratum, and the standing of each count."""
-    states_standing, is_own = "standing" in keys, count == column(keys, "count")
-    joined, standings, renamed = [], [], []
+    states_kind, is_own = "standing" in keys, count == column(keys, "count")
+    joined, count_kinds, renamed = [], [], []
     for fact, (value, record) in zip(facts, rows, strict=True):
-        standing = _standing(record) if states_standing and record else "proxy"
+        standing = _count_kind(record) if states_kind and record else "proxy"
         # What makes a pair uncountable leaves each of its names countable.
         value = None if standing == "unknown" and not count.startswith(("subject_", "object_")) else value
-        stratum = cell(record, "stratum") if states_standing and record and value is not None else ""
+        stratum = cell(record, "stratum") if states_kind and record and value is not None else ""
         stratum = stratum if is_own or (stratum == UNSEEN and count.startswith("joint_")) else ""
         if record and stratum == UNSEEN and (standing not in ("exact", "declared") or value):
             raise InputError(
                 f"{record.place}: only an exact or declared zero is unseen, and this is {standing} {value}."
             )
-        if record and states_standing and "aliases" in keys and cell(record, "aliases") != _aliases(fact).strip():
+        if record and states_kind and "aliases" in keys and cell(record, "aliases") != _aliases(fact).strip():
             renamed.append(fact.describe())
             standing, stratum = "proxy", stratum * (stratum != UNSEEN)
         joined.append(replace(fact, exposure=value, stratum=stratum or UNKNOWN))
-        standings += [standing] * (value is not None)
+        count_kinds += [standing] * (value is not None)
     if renamed:
         warn(f"{name} was counted under other aliases for {some(renamed, 3)}. Until you count again, it is a proxy.")
     missing = [fact.describe() for fact in joined if fact.exposure is None]
@@ -117,7 +120,7 @@ def _with_counts(
         raise InputError(f"{name} has rows for these facts, but none with a count in the column {count}.")
     if missing:
         warn(f"{len(missing)} of {len(joined)} facts have no count in {name}, so no stratum: {some(missing, 3)}.")
-    return joined, standings
+    return joined, count_kinds
 
 
 def _records(counts: CountSource) -> tuple[list[Record], str]:
@@ -138,9 +141,9 @@ def _records(counts: CountSource) -> tuple[list[Record], str]:
     return read_records(path, is_header, "a subject column and a count column"), str(path)
 
 
-def _standing(record: Record) -> str:
+def _count_kind(record: Record) -> str:
     standing = cell(record, "standing").casefold() or "unknown"
-    if standing not in get_args(Standing):
+    if standing not in get_args(CountKind):
         raise InputError(f"{record.place}: the standing {standing!r} is not one of {some(get_args(Standing))}.")
     return standing
 

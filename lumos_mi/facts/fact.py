@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Standing = Literal["exact", "estimated", "proxy", "declared", "unknown"]
+CountKind = Literal["exact", "estimated", "proxy", "declared", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,6 @@ class ExposureSource:
 
     corpus: str = ""
     unit: str = ""
-    standing: Standing = "unknown"
+    standing: CountKind = "unknown"
     model: str = ""
     caveat: str = ""

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
@@ -14,7 +15,7 @@ import pandas as pd
 from lumos_mi.core.errors import InputError, require_at_least, require_choice, some, warn
 from lumos_mi.core.names import UNKNOWN
 from lumos_mi.core.notebook import as_typed
-from lumos_mi.core.text import fold
+from lumos_mi.core.text import comparable
 from lumos_mi.facts.fact import ExposureSource, Fact
 from lumos_mi.facts.templates import parse_template
 
@@ -34,6 +35,7 @@ class FactSet:
         credit: Whose data this is, for the report.
         bins: How the strata were cut, as `parse_bins` writes it; "dose" for planted facts; "" if not cut.
         questions: Whether these are questions: each subject a question, and its answers its options, if it has any.
+        files: What the facts and their counts were read from. It is not stored.
     """
 
     facts: tuple[Fact, ...]
@@ -43,6 +45,7 @@ class FactSet:
     credit: str = ""
     bins: str = ""
     questions: bool = False
+    files: tuple[Path, ...] = field(default=(), compare=False)
 
     @property
     def is_open(self) -> bool:
@@ -127,7 +130,8 @@ def to_plain(facts: FactSet) -> dict[str, Any]:
             numbers[id(fact.answers)] = sets.setdefault(fact.answers, len(sets))
         row = vars(fact) | {"answers": numbers[id(fact.answers)]}
         rows.append({key: value for key, value in row.items() if key != "place"})
-    return vars(facts) | {"facts": rows, "source": asdict(facts.source), "answer_sets": list(sets)}
+    stored = {key: value for key, value in vars(facts).items() if key != "files"}
+    return stored | {"facts": rows, "source": asdict(facts.source), "answer_sets": list(sets)}
 
 
 def from_plain(data: dict[str, Any]) -> FactSet:
@@ -213,7 +217,7 @@ def _complete(fact: Fact, number: int) -> Fact:
 
 
 def _look(name: str) -> str:
-    return fold(_INVISIBLE.sub("", name)).strip(".")
+    return comparable(_INVISIBLE.sub("", name)).strip(".")
 
 
 def _warn_of_lookalikes(facts: Sequence[Fact]) -> None:

@@ -5,7 +5,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from lumos_mi.core.folds import codes
-from lumos_mi.core.stats import credit
+from lumos_mi.core.stats import top_hits
 from lumos_mi.facts.trials import Trials
 
 
@@ -33,4 +33,4 @@ def guesses(
 ) -> Float[np.ndarray, "row guess"]:
     """Each row's credit among the offered answers: by chance, by the commonest answer and, if given, by spelling."""
     scores = [np.zeros(offered.shape), commonest_scores(trials), *([] if spelling is None else [spelling])]
-    return np.stack([credit(np.where(offered, own, np.nan)) for own in scores], axis=1)
+    return np.stack([top_hits(np.where(offered, own, np.nan)) for own in scores], axis=1)

@@ -171,9 +171,10 @@ def _read(source: FactSource, count: str | None, unnamed: str = "") -> FactSet:
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         name = path.resolve().name if path.is_dir() else path.stem
-        parts = [_read_file(file, count, unnamed * (file == path) or file.stem) for file in _files(path)]
+        files = _files(path)
+        parts = [_read_file(file, count, unnamed if unnamed and file == path else file.stem) for file in files]
     else:
-        name = "facts"
+        name, files = "facts", []
         items: list[Any] = plain(source) if isinstance(source, pd.DataFrame) else list(source)
         if all(isinstance(item, Fact) for item in items):
             parts = [_Part(items, "exposure", all(item.templates == (quizzes.TEMPLATE,) for item in items))]
@@ -184,7 +185,8 @@ def _read(source: FactSource, count: str | None, unnamed: str = "") -> FactSet:
         raise InputError(f"{name} mixes files of facts with files of questions. Keep them apart.")
     facts, unit = tuple(fact for part in parts for fact in part.facts), max(part.unit for part in parts)
     origin = ExposureSource("Wikipedia", "page views", "proxy") if unit == "s_pop" else None
-    return FactSet(facts, name, origin or ExposureSource(name, unit, "proxy"), questions=any(kinds))
+    origin = origin or ExposureSource(name, unit, "proxy")
+    return FactSet(facts, name, origin, questions=any(kinds), files=tuple(file.absolute() for file in files))
 
 
 def _files(path: Path) -> list[Path]:

@@ -5,7 +5,7 @@ import unicodedata
 from bisect import bisect_left
 from functools import lru_cache
 
-from lumos_mi.core.text import fold
+from lumos_mi.core.text import comparable
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.mentions import stands_alone, without_thousands
 
@@ -14,7 +14,7 @@ _ARTICLE = re.compile(r"^(?:the|an|a) (?=\S)")
 
 def name_key(name: str) -> str:
     """A name without case, accents or a leading article."""
-    return _ARTICLE.sub("", fold(name))
+    return _ARTICLE.sub("", comparable(name))
 
 
 def true_names(fact: Fact) -> set[str]:
@@ -30,7 +30,7 @@ def _begins_with(text: str, name: str) -> bool:
     text, name = without_thousands(text), without_thousands(name)
     if not name or not text.startswith(name):
         return False
-    # `fold` takes Korean syllables apart, and their boundaries need them whole.
+    # `comparable` takes Korean syllables apart, and their boundaries need them whole.
     return stands_alone(unicodedata.normalize("NFC", text), 0, len(unicodedata.normalize("NFC", name)))
 
 
@@ -50,14 +50,14 @@ class AnswerMatcher:
 
     def says(self, continuation: str) -> bool:
         """Whether it begins with the answer or an alias, up to a word boundary."""
-        texts = {fold(continuation), name_key(continuation)}
+        texts = {comparable(continuation), name_key(continuation)}
         begun = [name for name in self._names | self._rivals if any(_begins_with(t, name) for t in texts)]
         return bool(begun) and max(begun, key=len) in self._names
 
     def settled(self, continuation: str) -> bool:
         """Whether no further token can change the verdict."""
         # A character may take several tokens, and decodes as U+FFFD until it is whole.
-        text = fold(continuation.rstrip("\ufffd"))
+        text = comparable(continuation.rstrip("\ufffd"))
         if any(article.startswith(text) for article in ("the", "an")):
             return False
         openings = {text, name_key(text)}

@@ -14,7 +14,7 @@ from scipy.sparse.csgraph import connected_components
 from lumos_mi.core.errors import InputError, require_at_least, some
 from lumos_mi.core.folds import assign_folds, codes
 from lumos_mi.core.names import unpooled
-from lumos_mi.core.text import fold
+from lumos_mi.core.text import comparable
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.options import WrongAnswers, draw_options
@@ -73,14 +73,14 @@ def subject_groups(facts: FactSet) -> Int[np.ndarray, "fact"]:
     """Join facts that share a subject or one of its names, or that link the same pair of entities."""
     links: list[tuple[int, Hashable]] = []
     for index, fact in enumerate(facts):
-        links.append((index, fold(fact.subject)))
-        links.append((index, frozenset((fold(fact.subject), fold(fact.object)))))
+        links.append((index, comparable(fact.subject)))
+        links.append((index, frozenset((comparable(fact.subject), comparable(fact.object)))))
     subjects = {key for _, key in links}
     for index, fact in enumerate(facts):
-        links += [(index, name) for name in map(fold, fact.subject_aliases) if name in subjects]
+        links += [(index, name) for name in map(comparable, fact.subject_aliases) if name in subjects]
         # A question's first alias is the entity that it asks about.
-        for entity in map(fold, fact.subject_aliases[: facts.questions]):
-            links += [(index, entity), (index, frozenset((entity, fold(fact.object))))]
+        for entity in map(comparable, fact.subject_aliases[: facts.questions]):
+            links += [(index, entity), (index, frozenset((entity, comparable(fact.object))))]
     keys = codes([key for _, key in links]) + len(facts)
     size = keys.max() + 1
     graph = coo_array((np.ones(len(links)), ([index for index, _ in links], keys)), shape=(size, size))

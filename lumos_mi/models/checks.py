@@ -8,6 +8,7 @@ from torch import Tensor
 from lumos_mi.core.errors import ModelError, warn
 from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.engine import Engine
+from lumos_mi.models.families import ADDITIVE_SITES
 from lumos_mi.models.passes import Read, points
 from lumos_mi.prompts.rows import Row
 
@@ -63,5 +64,5 @@ def check_model(engine: Engine, ids: list[int]) -> None:
     post, *parts = states
     if parts and ((sum(parts) - post).norm(dim=-1) > tolerance * post.norm(dim=-1) + 1e-6).any():
         reason = "resid_pre + attn_out + mlp_out does not add up to resid_post on it"
-        backend.missing |= dict.fromkeys(("attn_out", "resid_mid", "mlp_out"), reason)
+        backend.missing |= dict.fromkeys(ADDITIVE_SITES, reason)
         warn(f"Only resid_pre, resid_post and z can be used on this model: {reason}.")

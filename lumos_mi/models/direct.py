@@ -16,10 +16,10 @@ from lumos_mi.models.backends.base import readout, through
 from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.passes import Read, points
-from lumos_mi.plots.figure import Figure, display
-from lumos_mi.plots.heatmap import plot_heatmap
 from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.prompts.rows import Row, shared_length
+from lumos_mi.views.figure import Figure, display
+from lumos_mi.views.heatmap import plot_heatmap
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,7 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError, require_choice, warn
-from lumos_mi.core.names import PROMPT_ROLES, SITES, resolve_layers
+from lumos_mi.core.names import PROMPT_ROLES, resolve_layers
+from lumos_mi.core.sites import HEADS, Site
 from lumos_mi.models.fingerprint import tensor_hash
 from lumos_mi.models.passes import Write, points
 from lumos_mi.prompts.rows import Format, Row
@@ -66,10 +67,9 @@ class Edit:
     ) -> Self:
         if isinstance(layer, str):
             raise InputError("An edit needs layer=: a number, a list of them, or None for all.")
-        site = site or ("resid_post" if head is None else "z")
-        require_choice("site", site, SITES)
-        if head is not None and site != "z":
-            raise InputError(f'Heads are separate only at site "z", not at {site}.')
+        site = site or ("resid_post" if head is None else HEADS)
+        if Site.named(site).parts != "head" and head is not None:
+            raise InputError(f'Heads are separate only at site "{HEADS}", not at {site}.')
         if isinstance(position, str):
             require_choice("position", position, POSITIONS)
         elif not (listed := _listed(position)) or not all(isinstance(index, Integral) for index in listed):

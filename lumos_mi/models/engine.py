@@ -10,9 +10,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lumos_mi.core.errors import InputError, ModelError, require_at_least, require_choice, warn
-from lumos_mi.core.names import SITES
+from lumos_mi.core.errors import InputError, ModelError, require_at_least, warn
+from lumos_mi.core.names import DEFAULT_MEMORY_MB
 from lumos_mi.core.progress import track
+from lumos_mi.core.sites import SITES, Site
 from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.edits import Edit
 from lumos_mi.models.memory import give_back, ran_out
@@ -26,7 +27,6 @@ _CPU_NODES = 384
 _BANDED_NODES = 1024
 _ACCELERATOR_NODES = 2048
 _UNEMBED_ROWS = 256
-DEFAULT_MEMORY_MB = 1024
 
 T = TypeVar("T")
 
@@ -114,10 +114,10 @@ class Engine:
 
     def width(self, site: str) -> int:
         """The size of one state. Raises if the model has no such site."""
-        require_choice("site", site, SITES)
+        width = Site.named(site).width(self.d_model, self.n_heads, self.d_head)
         if site in self.backend.missing:
             raise ModelError(f"This model has no {site}: {self.backend.missing[site]}.")
-        return self.n_heads * self.d_head if site == "z" else self.d_model
+        return width
 
     def run(
         self,
@@ -216,7 +216,7 @@ class Engine:
 
 
 def taps_for(batch: Batch, writes: Sequence[Write]) -> Taps:
-    taps = Taps()
+    taps = Taps(list(SITES))
     for write in writes:
         chosen, slots = batch.locate(write.at)
         if len(chosen):

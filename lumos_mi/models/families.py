@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lumos_mi.core.errors import ModelError
-from lumos_mi.core.names import SITES
+from lumos_mi.core.sites import Site
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,14 @@ class Family:
     z: str
     cache_argument: str = "past_key_values"
 
-    def path(self, site: str, layer: int) -> str:
-        """The module whose input (`resid_pre`, `z`) or output (the rest) is the site."""
+    def path(self, site: Site, layer: int) -> str:
+        """The module whose input or output is the site."""
         block = f"{self.blocks}.{layer}"
-        return block if site.startswith("resid") else f"{block}.{getattr(self, site)}"
+        return block if site.module is None else f"{block}.{getattr(self, site.module)}"
 
 
-INPUT_SITES = ("resid_pre", "z")
+# These sites exist only where the stream is the sum of what attention and the MLP add to it.
+ADDITIVE_SITES = ("attn_out", "resid_mid", "mlp_out")
 
 _LLAMA = Family("model.layers", ("model.norm",), "self_attn", "mlp", "self_attn.o_proj")
 
@@ -68,7 +69,7 @@ def missing_sites(config: Any, *, parallel: bool = False) -> dict[str, str]:
     """The sites that this model lacks, each with the reason."""
     if not getattr(config, "do_layer_norm_before", True):
         reason = "it normalises the stream after each addition, so the stream is not a sum of its parts"
-        return dict.fromkeys(set(SITES) - {"resid_pre", "resid_post", "z"}, reason)
+        return dict.fromkeys(ADDITIVE_SITES, reason)
     if parallel or getattr(config, "use_parallel_residual", False):
         return {
             "resid_mid": "its attention and MLP both read resid_pre and run in parallel, so no state lies "

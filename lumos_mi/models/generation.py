@@ -82,11 +82,11 @@ def generate(
         for tokens in made:
             tokens.clear()
         if cache and isinstance(backend, NativeBackend) and backend.can_pack(max(len(r.ids) for r in rows) + most):
-            standing = [*engine.edit_writes([row.extended([0] * most) for row in rows]), *writes]
+            written = [*engine.edit_writes([row.extended([0] * most) for row in rows]), *writes]
             # Steps add one node a row, so larger trees than usual keep their matrix products efficient.
             cap = engine.node_cap * min(2 + expected // 20, 6)
-            for tree in trees([row.ids for row in rows], standing, cap, expected):
-                _grow(engine, backend, tree, rows, made, standing, advance)
+            for tree in trees([row.ids for row in rows], written, cap, expected):
+                _grow(engine, backend, tree, rows, made, written, advance)
             return made
         active = list(range(len(rows)))
         while active:

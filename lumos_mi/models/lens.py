@@ -9,10 +9,10 @@ import torch
 
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.passes import Read, points
-from lumos_mi.plots.figure import Figure, display
-from lumos_mi.plots.lens import plot_lens
 from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.prompts.rows import Row
+from lumos_mi.views.figure import Figure, display
+from lumos_mi.views.lens import plot_lens
 
 _ROWS_AT_ONCE = 256
 

@@ -4,21 +4,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError, require_at_least
 from lumos_mi.core.files import digest
 from lumos_mi.core.names import resolve_layers
+from lumos_mi.core.sites import SiteName
 from lumos_mi.models.direct import DirectEffects, attribute_pair
 from lumos_mi.models.edits import Edit
 from lumos_mi.models.engine import Engine, answer_targets, row_sums, taps_for
-from lumos_mi.models.generation import generate
-from lumos_mi.models.lens import Lens, logit_lens
+from lumos_mi.models.lens import Lens
 from lumos_mi.models.packing import stacks
 from lumos_mi.models.passes import Read, points
-from lumos_mi.prompts.encoder import Encoder, Given, as_answers, as_prompts, one_prompt
+from lumos_mi.models.rowwise import RowModel
+from lumos_mi.prompts.encoder import Encoder
+from lumos_mi.prompts.given import Given, as_answers, as_prompts, one_prompt
 from lumos_mi.prompts.origins import remember
 from lumos_mi.prompts.rows import Row
 
@@ -26,21 +27,16 @@ from lumos_mi.prompts.rows import Row
 _IDLE_SETTINGS = ("transformers_version", "use_cache", "dtype", "architectures", "output_attentions")
 
 
-class Model:
-    """A language model and its tokenizer. `engine` and `encoder` are internal.
+class Model(RowModel):
+    """A language model and its tokenizer.
 
     Wherever a prompt goes, it is a raw text or a list of messages, such as [{"role": "user", "content": "Hello"}].
     Messages go through the chat template, and a last assistant message is a prefill that the model continues.
     """
 
     def __init__(self, engine: Engine, encoder: Encoder, name: str, revision: str | None) -> None:
-        self.engine = engine
-        self.encoder = encoder
-        self.name = name
+        super().__init__(engine, encoder, name)
         self.revision = revision
-        self.n_layers = engine.n_layers
-        self.d_model = engine.d_model
-        self.n_heads = engine.n_heads
 
     def __repr__(self) -> str:
         backend = self.engine.backend
@@ -68,7 +64,7 @@ class Model:
     def activations(
         self,
         texts: Given | Sequence[Given],
-        site: str = "resid_post",
+        site: SiteName = "resid_post",
         *,
         layers: int | Iterable[int] | None = None,
         position: int = -1,
@@ -111,10 +107,10 @@ class Model:
         self.engine.require_texts(len(rows))
         for row in rows:
             self.encoder.require_room(row, max_new_tokens)
-        ends = end_tokens(self)
+        ends = self.end_tokens
         expected = max_new_tokens // 2
-        made = generate(
-            self.engine, rows, max_new_tokens, lambda _, tokens: tokens[-1] in ends, cache=cache, expected=expected
+        made = self.continue_rows(
+            rows, max_new_tokens, lambda _, tokens: tokens[-1] in ends, cache=cache, expected=expected
         )
         return [
             self.encoder.decode([token for token in tokens if token not in ends], after=row.ids)
@@ -142,10 +138,10 @@ class Model:
     def lens(self, prompts: Given | Sequence[Given], answers: str | Sequence[str] | None = None) -> Lens:
         """The logit lens: what each layer's state would say, and the rank and probability of each answer."""
         if answers is not None:
-            return logit_lens(self.engine, self.encoder, self._pairs(prompts, answers))
+            return self.lens_of_rows(self._pairs(prompts, answers))
         rows = self.encoder.encode(as_prompts(prompts, "prompt"))
         self.engine.require_texts(len(rows))
-        return logit_lens(self.engine, self.encoder, rows)
+        return self.lens_of_rows(rows)
 
     def attention(self, text: Given) -> Float[Tensor, "layer head query key"]:
         """Attention patterns, over `tokens(text)`."""
@@ -184,22 +180,7 @@ class Model:
                 {key: str(value) for key, value in settings.items() if key[0] != "_" and key not in _IDLE_SETTINGS}
             )[:16],
             "tokenizer_fingerprint": self.encoder.fingerprint(),
-            "leading_tokens": {"texts": list(self.encoder.text_lead), "facts": list(self.encoder.fact_lead)},
+            "leading_tokens": {"texts": list(self.encoder.text_leading), "facts": list(self.encoder.fact_leading)},
             "edits": [edit.describe() for edit in self.engine.edits],
             "user_hooks": backend.has_user_hooks(),
         }
-
-
-def end_tokens(model: Model) -> set[int]:
-    configured = getattr(getattr(model.hf, "generation_config", None), "eos_token_id", None)
-    listed = configured if isinstance(configured, list) else [configured]
-    return {token for token in (*listed, model.tokenizer.eos_token_id) if token is not None}
-
-
-def mean_embeddings(model: Model, spans: Sequence[Sequence[int]]) -> Float[Tensor, "span width"]:
-    """The mean input embedding of each run of tokens: what a probe could know before any layer has run."""
-    backend = model.engine.backend
-    ids = torch.tensor([token for span in spans for token in span])
-    with backend.running():
-        vectors = backend.embed(ids).float().cpu()
-    return torch.stack([part.mean(0) for part in vectors.split([len(span) for span in spans])])

@@ -1,7 +1,7 @@
 """What one pass through the model reads and writes, at points given as (row, position)."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -60,3 +60,27 @@ class Write:
         chosen = chosen[first]
         values = self.values if self.values is None or self.which is None else self.values[self.which[chosen]]
         return Change(slots, self.keep, values, self.basis)
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """In one layer, no head at any of the `queries` may attend to any of the `keys`."""
+
+    layer: int
+    queries: Points
+    keys: Points
+
+
+@dataclass(frozen=True, eq=False)
+class Intervention:
+    """Changes that are made together, in one run of some rows."""
+
+    writes: Sequence[Write] = ()
+    cuts: Sequence[Cut] = ()
+
+
+def on_copies(writes: Sequence[Sequence[Write]], count: int) -> list[Write]:
+    """Each list of writes, moved to a copy of its own of the `count` rows."""
+    return [
+        replace(write, at=write.at + np.array([copy * count, 0])) for copy, some in enumerate(writes) for write in some
+    ]

@@ -1,10 +1,9 @@
 """Replay: after one ordinary pass, each patch recomputes only the layers and positions that lie after it."""
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,91 +12,13 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from lumos_mi.core.errors import ModelError
-from lumos_mi.models.backends.native import NativeBackend
+from lumos_mi.core.sites import HEADS, SITES
+from lumos_mi.models.backends.native import Hook, NativeBackend
 from lumos_mi.models.engine import Engine, taps_for
 from lumos_mi.models.packing import trees
-from lumos_mi.models.passes import Points, Read, Write
+from lumos_mi.models.passes import Intervention, Points, Read, Write
 from lumos_mi.models.taps import Taps
 from lumos_mi.prompts.rows import Row
-
-_RERUN_CELLS = 128
-
-
-@dataclass(frozen=True, eq=False)
-class Cut:
-    """In one layer, no head at any of the `queries` may attend to any of the `keys`."""
-
-    layer: int
-    queries: Points
-    keys: Points
-
-
-@dataclass(frozen=True, eq=False)
-class Cell:
-    """One intervention on the base run."""
-
-    writes: Sequence[Write] = ()
-    cuts: Sequence[Cut] = ()
-
-
-class BaseRun(ABC):
-    """Some rows, run once, ready to be run again under many interventions.
-
-    Attributes:
-        states: The result of each read.
-    """
-
-    states: list[Float[Tensor, "point layer width"]]
-
-    @abstractmethod
-    def finals(self, cells: Sequence[Cell], at: Points) -> Float[Tensor, "cell point d_model"]:
-        """The last layer's output at the points, under each cell."""
-
-
-def base_run(engine: Engine, rows: Sequence[Row], reads: Sequence[Read], writes: Sequence[Write]) -> BaseRun:
-    """Call this, and the result's methods, while the backend is running."""
-    engine.require_texts(None)
-    for read in reads:
-        engine.width(read.site)
-    backend = engine.backend
-    if isinstance(backend, NativeBackend) and backend.can_pack(max(len(row.ids) for row in rows)):
-        return engine.shrinking(lambda: Replay(engine, backend, rows, reads, [*engine.edit_writes(rows), *writes]))
-    return Rerun(engine, rows, reads, writes)
-
-
-def require_replay(engine: Engine, rows: Sequence[Row], what: str) -> None:
-    backend = engine.backend
-    if not isinstance(backend, NativeBackend):
-        raise backend.cannot(what)
-    if not backend.can_pack(max(len(row.ids) for row in rows)):
-        raise ModelError(
-            f"To {what}, the model must run packed. It cannot while it has hooks of your own, uses flash "
-            "attention, or has an attention window shorter than the prompt."
-        )
-
-
-class Rerun(BaseRun):
-    """For backends that cannot replay: each cell is a copy of the rows, run from the first layer."""
-
-    def __init__(self, engine: Engine, rows: Sequence[Row], reads: Sequence[Read], writes: Sequence[Write]) -> None:
-        self._engine, self._rows, self._writes = engine, list(rows), list(writes)
-        self.states = engine.run(rows, reads, writes=writes).states if reads else []
-
-    def finals(self, cells: Sequence[Cell], at: Points) -> Float[Tensor, "cell point d_model"]:
-        found = []
-        for start in range(0, len(cells), _RERUN_CELLS):
-            chunk = cells[start : start + _RERUN_CELLS]
-            shifts = [np.array([copy * len(self._rows), 0]) for copy in range(len(chunk))]
-            writes = [
-                replace(write, at=write.at + shift)
-                for cell, shift in zip(chunk, shifts, strict=True)
-                for write in (*self._writes, *cell.writes)
-            ]
-            read = Read("resid_post", [self._engine.n_layers - 1], np.concatenate([at + shift for shift in shifts]))
-            (states,) = self._engine.run(self._rows * len(chunk), [read], writes=writes).states
-            found.append(states.reshape(len(chunk), len(at), -1))
-        return torch.cat(found)
 
 
 class _FrozenCache:
@@ -111,7 +32,9 @@ class _FrozenCache:
         return torch.cat([frozen.keys, keys], -2), torch.cat([frozen.values, values], -2)
 
 
-class Replay(BaseRun):
+class Replay:
+    """Some rows, run once. Make and use it while the backend is running. `states` has the result of each read."""
+
     def __init__(
         self,
         engine: Engine,
@@ -132,7 +55,7 @@ class Replay(BaseRun):
             self._rotary.append(kwargs.get("position_embeddings"))
 
         taps, cache = taps_for(self._tree, writes), DynamicCache()
-        self._standing = dict(taps.changes)
+        self._base_changes = dict(taps.changes)
         for read in reads:
             for layer in read.layers:
                 taps.wanted[layer, read.site].append(self._tree.locate(read.at)[1])
@@ -140,16 +63,17 @@ class Replay(BaseRun):
         with ExitStack() as hooks:
             # These run before the taps, so they record each block's input as it was before any write.
             for block in backend.blocks:
-                hooks.enter_context(block.register_forward_pre_hook(record, with_kwargs=True))
+                hooks.enter_context(block.register_forward_pre_hook(Hook(record), with_kwargs=True))
             backend.forward(self._tree, taps, cache)
         self._cache = _FrozenCache(cache)
         self._final = taps.found[engine.last_place].pop()
         self.states = [torch.stack([taps.found[i, read.site].pop(0) for i in read.layers], 1) for read in reads]
 
-    def finals(self, cells: Sequence[Cell], at: Points) -> Float[Tensor, "cell point d_model"]:
+    def finals(self, cells: Sequence[Intervention], at: Points) -> Float[Tensor, "cell point d_model"]:
+        """The last layer's output at the points, under each intervention, which is a cell of a sweep."""
         return self._engine.shrinking(lambda: self._finals(cells, at))
 
-    def _finals(self, cells: Sequence[Cell], at: Points) -> Float[Tensor, "cell point d_model"]:
+    def _finals(self, cells: Sequence[Intervention], at: Points) -> Float[Tensor, "cell point d_model"]:
         count, wanted = self._engine.n_layers, self._tree.locate(at)[1]
         located = [[(write, *self._tree.locate(write.at)) for write in cell.writes] for cell in cells]
         # The layer from which each cell must recompute each node; `count` means never.
@@ -160,7 +84,7 @@ class Replay(BaseRun):
         ]
         for own, writes, own_cuts in zip(joins, located, cuts, strict=True):
             changed = [(write.layer, write.site, slots) for write, _, slots in writes]
-            for layer, site, slots in changed + [(layer, "z", queries) for layer, queries, _ in own_cuts]:
+            for layer, site, slots in changed + [(layer, HEADS, queries) for layer, queries, _ in own_cuts]:
                 # Later positions see a change only through the keys and values of the next block to read it.
                 later = self._sees[:, slots].any(1)
                 own[later] = np.minimum(own[later], layer + (site != "resid_pre"))
@@ -225,17 +149,17 @@ class Replay(BaseRun):
                 arguments["attention_mask"] = backend.mask(visible)
                 if (rotary := self._rotary[layer]) is not None:
                     arguments["position_embeddings"] = tuple(part[:, node[:size]] for part in rotary)
-            taps = self._standing_taps(layer, node[:size])
+            taps = self._base_taps(layer, node[:size])
             for site, change in by_layer[layer]:
                 taps.changes[layer, site].append(change)
             with backend.hooked(taps):
                 hidden = backend.blocks[layer](hidden[None], **arguments)[0]
         return hidden, index
 
-    def _standing_taps(self, layer: int, nodes: Int[np.ndarray, "copy"]) -> Taps:
+    def _base_taps(self, layer: int, nodes: Int[np.ndarray, "copy"]) -> Taps:
         """The base run's own writes, such as noise, fall on the copies of their nodes too."""
-        taps = Taps()
-        for place, changes in self._standing.items():
+        taps = Taps(list(SITES))
+        for place, changes in self._base_changes.items():
             for change in changes if place[0] == layer else ():
                 copy, point = np.nonzero(nodes[:, None] == change.slots)
                 values = change.values if change.values is None or len(change.values) == 1 else change.values[point]

@@ -13,8 +13,7 @@ from lumos_mi.core.names import REPLY_TOKENS
 from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.trials import Trials
 from lumos_mi.models.engine import answer_targets, row_sums
-from lumos_mi.models.generation import generate
-from lumos_mi.models.model import Model, end_tokens
+from lumos_mi.models.model import Model
 from lumos_mi.models.passes import Points, Read, Write, points
 from lumos_mi.prompts.prompt import Prompt, asked_in
 from lumos_mi.prompts.rows import Row, Text
@@ -123,7 +122,7 @@ def continue_prompts(
     """
     if not prompts:
         return []
-    encoder, ends = model.encoder, end_tokens(model)
+    encoder, ends = model.encoder, model.end_tokens
 
     @cache
     def decoded(before: tuple[int, ...], tokens: tuple[int, ...]) -> str:
@@ -154,7 +153,7 @@ def continue_prompts(
         return len(tokens) >= limits[index] or ended(index, tokens)
 
     said = []
-    for index, tokens in enumerate(generate(model.engine, prompts, max(limits), finished, writes, expected=expected)):
+    for index, tokens in enumerate(model.continue_rows(prompts, max(limits), finished, writes, expected=expected)):
         own = text(index, tokens)
         if graders[index].is_reply and not graders[index].chat and "\n" in own.lstrip():
             own = own[: own.index("\n", len(own) - len(own.lstrip()))]

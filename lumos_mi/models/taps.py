@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 Place = tuple[int, str]
 
-_ORDER = ("resid_pre", "z", "attn_out", "resid_mid", "mlp_out", "resid_post")
-
 
 @dataclass(frozen=True, eq=False)
 class Change:
@@ -41,7 +39,9 @@ class Change:
 class Taps:
     """Call `visit` at each of `stops()`, and carry on with what it returns. Reads follow writes."""
 
-    def __init__(self) -> None:
+    def __init__(self, sites: list[str]) -> None:
+        """`sites` are all their names, in the order that a block computes them."""
+        self._order = sites
         self.changes: dict[Place, list[Change]] = defaultdict(list)
         self.wanted: dict[Place, list[Int[np.ndarray, "n"]]] = defaultdict(list)
         self.found: dict[Place, list[Float[Tensor, "n width"]]] = {}
@@ -52,7 +52,7 @@ class Taps:
         places = {*self.changes, *self.wanted}
         mids = {place for place in places if place[1] == "resid_mid"}
         places |= {(layer, site) for layer, _ in mids for site in ("resid_pre", "attn_out")}
-        return sorted(places - mids, key=lambda place: (place[0], _ORDER.index(place[1])))
+        return sorted(places - mids, key=lambda place: (place[0], self._order.index(place[1])))
 
     def visit(self, layer: int, site: str, tensor: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
         """`tensor` is [row, position, width], or [slot, width], or [row, position, head, d_head]."""

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from lumos_mi.core.errors import InputError, require_at_least, warn
+from lumos_mi.core.errors import InputError, warn
 from lumos_mi.core.names import unpooled
+from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.trials import chosen_templates
@@ -14,7 +15,8 @@ from lumos_mi.models.model import Model
 from lumos_mi.models.statements import continue_prompts
 from lumos_mi.patching.pairs import Pair, align, text_side
 from lumos_mi.patching.partners import FactPair, fact_pairs
-from lumos_mi.prompts.encoder import Given
+from lumos_mi.patching.settings import KnockoutSettings
+from lumos_mi.prompts.given import Given
 from lumos_mi.prompts.prompt import Prompt, for_own_prompts
 
 _CHECKED_AT_ONCE = 64
@@ -27,16 +29,13 @@ class Example:
 
 
 def prompt_example(
-    model: Model,
-    given: tuple[Given, Given],
-    answer: str | None,
-    foil: str | None,
-    subjects: tuple[str | None, str | None],
-    *,
-    chat: bool | None = None,
-    system: str | None = None,
+    model: Model, given: tuple[Given, Given], subjects: tuple[str | None, str | None], settings: KnockoutSettings
 ) -> Example:
-    prompts = for_own_prompts(model, given, chat, system)
+    prompts, answer, foil = (
+        for_own_prompts(model, given, settings.chat, settings.system),
+        settings.answer,
+        settings.foil,
+    )
     answers = [text for text in (answer, foil) if text is not None]
     sides = [text_side(model, prompt, answers, subject) for prompt, subject in zip(prompts, subjects, strict=True)]
     about = {"clean_prompt": prompts[0].text, "corrupt_prompt": prompts[1].text}
@@ -48,8 +47,6 @@ def fact_examples(
     model: Model, prompt: Prompt, facts: FactSet, count: int | None, seed: int, *, swap: bool, answered: bool
 ) -> list[Example]:
     """Up to `count` pairs. With `answered`, only facts for which the model says the answer."""
-    if count is not None:
-        require_at_least("The number of pairs", count, 1)
     found = fact_pairs(model, prompt, facts, seed, swap=swap)
     examples = []
     for own in islice(_answered(model, found, prompt.chat) if answered else found, count):
@@ -61,10 +58,12 @@ def fact_examples(
 
 
 def required_examples(
-    model: Model, prompt: Prompt, facts: FactSet, count: int | None, seed: int, *, swap: bool, answered: bool
+    model: Model, facts: FactSet, shown: tuple[Fact, ...], settings: KnockoutSettings, *, swap: bool
 ) -> list[Example]:
     """`fact_examples`, with an error if there are none and a warning if there are too few."""
-    examples = fact_examples(model, prompt, facts, count, seed, swap=swap, answered=answered)
+    prompt = model.prompt(settings.chat, settings.system, settings.shots, shown)
+    count, answered = settings.pairs, settings.answered
+    examples = fact_examples(model, prompt, facts, count, settings.seed, swap=swap, answered=answered)
     needs = "A fact needs a wording that puts the subject first and, for a swap, another object in its relation" + (
         "; and the model must say its answer." if answered else "."
     )

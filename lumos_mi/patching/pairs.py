@@ -68,9 +68,7 @@ def find_subject(prompt: str, subject: str) -> Span:
 def text_side(model: Model, prompt: Text, answers: list[str], subject: str | None) -> Side:
     if subject is not None:
         prompt = replace(prompt, subject=find_subject(prompt.own_words, subject))
-    return make_side(
-        model.encoder.pairs([prompt] * len(answers), answers) if answers else model.encoder.encode([prompt])
-    )
+    return make_side(model.encode([prompt] * max(len(answers), 1), answers))
 
 
 def make_side(rows: Sequence[Row]) -> Side:
@@ -104,6 +102,6 @@ def align(model: Model, clean: Side, corrupt: Side) -> Pair:
         else "Give subjects=(clean subject, corrupt subject) to align them by role, or choose prompts of one length."
     )
     raise InputError(
-        f"The prompts cannot be aligned.\n  clean, {len(a.ids)} tokens: {model.encoder.pieces(a)}\n"
-        f"  corrupt, {len(b.ids)} tokens: {model.encoder.pieces(b)}\n{advice}"
+        f"The prompts cannot be aligned.\n  clean, {len(a.ids)} tokens: {model.pieces(a)}\n"
+        f"  corrupt, {len(b.ids)} tokens: {model.pieces(b)}\n{advice}"
     )

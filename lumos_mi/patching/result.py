@@ -11,9 +11,9 @@ from jaxtyping import Float
 from lumos_mi.core.errors import require_choice
 from lumos_mi.core.folds import codes
 from lumos_mi.core.stats import means
-from lumos_mi.plots.figure import Figure, display
-from lumos_mi.plots.heatmap import plot_patching
 from lumos_mi.prompts.rows import Row
+from lumos_mi.views.figure import Figure, display
+from lumos_mi.views.heatmap import plot_patching
 
 
 def _mean(values: Float[np.ndarray, "example layer column"]) -> Float[np.ndarray, "layer column"]:

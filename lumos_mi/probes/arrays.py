@@ -1,6 +1,6 @@
 """`probe_layers`: the layer sweep on any array."""
 
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
@@ -12,8 +12,8 @@ from lumos_mi.core.names import ALL
 from lumos_mi.facts.trials import FOLDS
 from lumos_mi.probes.crossval import Splits
 from lumos_mi.probes.fitted import as_array
-from lumos_mi.probes.readout import Part, sweep_layers
-from lumos_mi.probes.solvers import METHODS
+from lumos_mi.probes.readout import Part, probe_each_layer
+from lumos_mi.probes.settings import ProbeMethod
 from lumos_mi.probes.sweep import ProbeSweep
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification
 
@@ -23,7 +23,7 @@ def probe_layers(
     labels: Any,
     groups: Any = None,
     *,
-    method: str = "ridge",
+    method: ProbeMethod = "ridge",
     train: Any = None,
     test: Any = None,
     seed: int = 0,
@@ -38,7 +38,7 @@ def probe_layers(
         train: A mask or indices of the rows to train on. Alone, it leaves every row scored.
         test: A mask or indices of the rows to score, in one split instead of five.
     """
-    require_choice("method", method, METHODS)
+    require_choice("method", method, get_args(ProbeMethod))
     x = as_array(x)
     if x.ndim != 3 or 0 in x.shape:
         raise InputError(f"x must be [row, layer, d_model], and its shape is {x.shape}. For one layer, use x[:, None].")
@@ -49,7 +49,7 @@ def probe_layers(
     masks = [row_mask(chosen, len(x), name) for chosen, name in ((train, "train"), (test, "test"))]
     task = label_task(per_row(labels, len(x), "labels"), clusters, *masks, seed=seed)
     parts = [Part(ALL, np.arange(len(x)), task)]
-    readout = sweep_layers("label", "", parts, lambda i: x[:, i], range(x.shape[1]), len(x), method, seed)
+    readout = probe_each_layer("label", "", parts, lambda i: x[:, i], range(x.shape[1]), len(x), method, seed)
     return ProbeSweep.of([readout], pd.DataFrame({"group": clusters}), {"method": method, "seed": seed})
 
 

@@ -5,7 +5,7 @@ from jaxtyping import Bool, Float, Int
 
 from lumos_mi.core.names import ALL
 from lumos_mi.probes.arrays import label_task
-from lumos_mi.probes.readout import Part, ReadLayer, sweep_layers
+from lumos_mi.probes.readout import Part, ReadLayer, probe_each_layer
 
 FEWEST_OF_EACH = 10
 
@@ -24,7 +24,9 @@ def correctness_scores(
         return np.full(len(right), np.nan)
     task = label_task(right, groups, train, None, seed=seed)
     parts = [Part(ALL, np.arange(len(right)), task)]
-    scores = sweep_layers("correctness", "", parts, read, range(n_layers), len(right), "ridge", seed).nested_scores(0)
+    scores = probe_each_layer("correctness", "", parts, read, range(n_layers), len(right), "ridge", seed).nested_scores(
+        0
+    )
     leads = (scores[:, 1] - scores[:, 0]).astype(float)
     # Folds choose different penalties, and so have different scales.
     for fold in np.unique(task.splits.folds):

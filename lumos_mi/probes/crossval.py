@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.core.stats import credit
+from lumos_mi.core.stats import top_hits
 
 # Given the folds to hold out and the items to score: the scores under each labelling and penalty.
 Predict = Callable[[Sequence[int], Int[np.ndarray, "item"]], Float[np.ndarray, "labelling candidate item choice"]]
@@ -61,9 +61,9 @@ class HeldOut:
     inner: dict[int, float]
 
 
-def best(credits: Float[np.ndarray, "candidate"]) -> int:
+def best(hits: Float[np.ndarray, "candidate"]) -> int:
     """The middle one of the penalties that tie for first."""
-    tied = np.flatnonzero(credits >= credits.max() - 1e-9)
+    tied = np.flatnonzero(hits >= hits.max() - 1e-9)
     return int(tied[len(tied) // 2])
 
 
@@ -73,7 +73,7 @@ def cross_validate(predict: Predict, splits: Splits, right: Int[np.ndarray, "lab
     inner: dict[int, np.ndarray] = {}
     for pair in sorted({tuple(sorted((f, g))) for f in outer for g in splits.training_folds if f != g}):
         items = np.flatnonzero(splits.trainable & np.isin(splits.folds, pair))
-        earned = np.stack([credit(s, r[items]) for s, r in zip(predict(pair, items), right, strict=True)])
+        earned = np.stack([top_hits(s, r[items]) for s, r in zip(predict(pair, items), right, strict=True)])
         for fold in pair:
             inner[fold] = inner.get(fold, 0) + np.nansum(earned[..., splits.folds[items] != fold], axis=-1)
     scores = None
@@ -82,16 +82,16 @@ def cross_validate(predict: Predict, splits: Splits, right: Int[np.ndarray, "lab
         found = predict((fold,), items)
         if scores is None:
             scores = np.full((*right.shape, found.shape[-1]), np.nan, dtype=np.float32)
-        for labelling, credits in enumerate(inner[fold]):
-            scores[labelling, items] = found[labelling, best(credits)]
+        for labelling, hits in enumerate(inner[fold]):
+            scores[labelling, items] = found[labelling, best(hits)]
     assert scores is not None
     return HeldOut(scores, {fold: float(inner[fold][0].max()) for fold in outer})
 
 
 def choose_penalty(predict: Predict, splits: Splits, right: Int[np.ndarray, "item"]) -> int:
     """The penalty for a probe fitted on every trainable item."""
-    credits = []
+    hits = []
     for fold in splits.training_folds:
         items = np.flatnonzero(splits.trainable & (splits.folds == fold))
-        credits.append(credit(predict((fold,), items)[0], right[items]).sum(-1))
-    return best(np.sum(credits, axis=0))
+        hits.append(top_hits(predict((fold,), items)[0], right[items]).sum(-1))
+    return best(np.sum(hits, axis=0))

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from lumos_mi.core.progress import track
-from lumos_mi.core.stats import credit
+from lumos_mi.core.stats import top_hits
 from lumos_mi.probes.tasks import Task
 
 ReadLayer = Callable[[int], np.ndarray]
@@ -39,27 +39,27 @@ class Readout:
     parts: Sequence[Part]
     read: ReadLayer
     scores: Sequence[Float[np.ndarray, "item layer choice"]]
-    credit: Float[np.ndarray, "row layer"]
+    hits: Float[np.ndarray, "row layer"]
     chosen: Int[np.ndarray, "row"]
     controls: dict[str, Float[np.ndarray, "row #layer"]] = field(default_factory=dict)
 
     @property
     def nested(self) -> Float[np.ndarray, "row"]:
         """Each row's credit at the layer that was chosen without it."""
-        return self.credit[np.arange(len(self.chosen)), self.chosen]
+        return self.hits[np.arange(len(self.chosen)), self.chosen]
 
     def nested_scores(self, index: int) -> Float[np.ndarray, "item choice"]:
         rows = self.parts[index].rows
         return self.scores[index][np.arange(len(rows)), self.chosen[rows]]
 
     def add_control(self, name: str, score: Callable[[Part], Float[np.ndarray, "item choice"]]) -> None:
-        earned = np.full((len(self.credit), 1), np.nan)
+        earned = np.full((len(self.hits), 1), np.nan)
         for part in self.parts:
-            earned[part.rows, 0] = credit(score(part), part.task.right[0])
+            earned[part.rows, 0] = top_hits(score(part), part.task.right[0])
         self.controls[name] = earned
 
 
-def sweep_layers(
+def probe_each_layer(
     probe: str,
     position: str,
     parts: Sequence[Part],
@@ -79,7 +79,7 @@ def sweep_layers(
             held = part.task.held_out(x if len(part.rows) == len(x) else x[part.rows], method, seed=seed)
             kept.append(held.scores[0])
             for labelling, right in enumerate(part.task.right):
-                earned[labelling, part.rows, index] = credit(held.scores[labelling], right)
+                earned[labelling, part.rows, index] = top_hits(held.scores[labelling], right)
             for fold, value in held.inner.items():
                 inner[fold][index] += value
     chosen, chance = np.full(count, -1), np.full((count, 1), np.nan)

@@ -16,8 +16,6 @@ from sklearn.preprocessing import StandardScaler
 from lumos_mi.core.errors import LumosError
 from lumos_mi.probes.shifted import blas, solve_shifted
 
-METHODS = ("ridge", "logistic", "mean_difference", "mlp")
-
 # Ridge penalties, in units of the mean eigenvalue of the training split's Gram matrix.
 PENALTIES = np.logspace(2, -3, 11)
 _LOGISTIC_C = (1e-3, 1e-2, 1e-1, 1.0)

@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from sklearn.feature_extraction.text import HashingVectorizer
 
 from lumos_mi.core.progress import track
-from lumos_mi.core.text import fold
+from lumos_mi.core.text import comparable
 from lumos_mi.facts.trials import Trials
 from lumos_mi.probes.crossval import Splits, cross_validate
 from lumos_mi.probes.facts import answer_part, class_columns, relation_rows
@@ -38,7 +38,7 @@ def _likeness(
     """The cosine between each subject's 3- to 5-grams and each answer's, as in "Kuwait City" and "Kuwait"."""
     used, index = np.unique(offered, return_inverse=True)
     vectors = _ngrams((3, 5))
-    left, right = vectors.transform(map(fold, subjects)), vectors.transform(fold(names[i]) for i in used)
+    left, right = vectors.transform(map(comparable, subjects)), vectors.transform(comparable(names[i]) for i in used)
     cosines = [left.multiply(right[column]).sum(1) for column in index.reshape(offered.shape).T]
     return np.where(offered >= 0, np.asarray(np.hstack(cosines)), np.nan)
 

@@ -9,17 +9,18 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from lumos_mi.core.errors import InputError, require_at_least, require_choice, warn
+from lumos_mi.core.errors import InputError, require_choice, warn
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import ALL, unpooled
 from lumos_mi.core.progress import track
+from lumos_mi.core.settings import takes
 from lumos_mi.core.stats import margins
 from lumos_mi.facts.trials import Trials
 from lumos_mi.probes.arrays import label_task, per_row, row_mask
 from lumos_mi.probes.crossval import Splits
 from lumos_mi.probes.facts import answer_parts, class_columns, on_candidates, relation_rows, trial_splits, truth_part
-from lumos_mi.probes.readout import Part, Readout, sweep_layers
-from lumos_mi.probes.solvers import METHODS
+from lumos_mi.probes.readout import Part, Readout, probe_each_layer
+from lumos_mi.probes.settings import ProbeSettings
 from lumos_mi.probes.spelling import candidate_spelling, spelling_features, spelling_scores
 from lumos_mi.probes.sweep import ProbeSweep
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS
@@ -78,11 +79,11 @@ class Prober:
     def _sweep(self, probe: str, position: str, parts: Sequence[Part]) -> Readout:
         def run(store: Store) -> Readout:
             read = partial(store.read_layer if probe == "truth" else store.read, self.site, position=position)
-            return sweep_layers(probe, position, parts, read, self.store.layers, len(store), self.method, self.seed)
+            return probe_each_layer(probe, position, parts, read, self.store.layers, len(store), self.method, self.seed)
 
         readout = run(self.store)
         if self.untrained is not None:
-            readout.controls["untrained"] = run(self.untrained).credit
+            readout.controls["untrained"] = run(self.untrained).hits
         return readout
 
     def _result(self, readouts: Sequence[Readout], notes: Sequence[str] = ()) -> ProbeSweep:
@@ -166,7 +167,7 @@ def answer_scores(store: Store, seed: int) -> Float[np.ndarray, "row candidate"]
     scores = np.full(trials.candidates.shape, np.nan)
     if parts := answer_parts(trials, trial_splits(trials), None):
         read = partial(store.read, "resid_post", position="prompt_last")
-        readout = sweep_layers("answer", "prompt_last", parts, read, store.layers, len(store), "ridge", seed)
+        readout = probe_each_layer("answer", "prompt_last", parts, read, store.layers, len(store), "ridge", seed)
         for index, part in enumerate(parts):
             scores[part.rows] = on_candidates(trials, part, readout.nested_scores(index))
     return scores
@@ -177,37 +178,18 @@ def _class_spelling(trials: Trials, part: Part, splits: Splits) -> Float[np.ndar
     return spelling_scores(trials, part.rows, splits, np.tile(names, (len(part.rows), 1)), part.task.right[0])
 
 
-def probe(
-    store: Store | PathLike,
-    *,
-    site: str | None = None,
-    positions: str | Sequence[str] | None = None,
-    label: Any = None,
-    method: str = "ridge",
-    train: Any = None,
-    test: Any = None,
-    untrained: Store | PathLike | None = None,
-    chat: bool | None = None,
-    shots: int | None = None,
-    system: str | None = None,
-    seed: int = 0,
-) -> ProbeSweep:
-    """Probe every layer of a store: for the answer at the prompt's positions, and for truth at answer_last.
+@takes(ProbeSettings)
+def probe(store: Store | PathLike, *, settings: ProbeSettings) -> ProbeSweep:
+    """Probe every layer of a store, with nested cross-validation and controls.
+
+    Facts get an answer probe at each of the prompt's positions, and the truth probe at answer_last. They keep the
+    folds of their capture. `train` and `test` each take a stratum's name, a mask or indices.
 
     Args:
-        site: By default resid_post, or the store's only site.
-        positions: By default all that the store holds.
-        label: Classify this instead: a column of `store.rows`, or one value for each row.
-        method: "ridge" is fast. "logistic", "mean_difference" and "mlp" are there to compare with.
-        train: The rows to train on: a stratum's name, a mask or indices. Alone, it leaves every row scored.
-        test: The rows to score, in one split instead of five.
-        untrained: The same capture from a model with random weights, as a further control.
-        chat, shots, system: The format that you expect. The capture fixed it, so one that differs gives a warning.
-        seed: Fixes the shuffled control and the resampling. Facts keep the folds of their capture.
+        store: An activation file, or its path.
     """
     store = store if isinstance(store, Store) else open_store(store)
-    require_choice("method", method, METHODS)
-    require_at_least("The seed", seed, 0)
+    site, positions, label, untrained = settings.site, settings.positions, settings.label, settings.untrained
     site = site or ("resid_post" if "resid_post" in store.sites else store.sites[0])
     require_choice("site for this store", site, store.sites)
     chosen = [positions] if isinstance(positions, str) else list(positions or store.positions)
@@ -221,7 +203,7 @@ def probe(
             raise InputError(f"{untrained.path} does not hold the same rows and options as {store.path}.")
         if untrained.format != store.format:
             warn(f"{untrained.path} holds {untrained.format}, and {store.path} {store.format}, so they do not compare.")
-    stated = {"chat": chat, "shots": shots, "system": system}
+    stated = {name: getattr(settings, name) for name in ("chat", "shots", "system")}
     if other := [name for name, value in stated.items() if value not in (None, getattr(store.format, name))]:
         warn(
             f"{store.path} was captured as {store.format}, and is probed as that. For {other[0]}="
@@ -229,8 +211,8 @@ def probe(
         )
 
     rows = store.rows
-    masks = [stratum_mask(rows, given, name) for given, name in ((train, "train"), (test, "test"))]
-    prober = Prober(store, site, chosen, method, seed, untrained)
+    masks = [stratum_mask(rows, getattr(settings, name), name) for name in ("train", "test")]
+    prober = Prober(store, site, chosen, settings.method, settings.seed, untrained)
     if label is None:
         return prober.facts(*masks).sweep
     if isinstance(label, str):

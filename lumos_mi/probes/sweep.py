@@ -9,13 +9,13 @@ import pandas as pd
 
 from lumos_mi.core.errors import InputError, require_choice, some
 from lumos_mi.core.names import ALL
-from lumos_mi.core.stats import credit
-from lumos_mi.plots.curves import plot_curves
-from lumos_mi.plots.figure import Figure, display
+from lumos_mi.core.stats import top_hits
 from lumos_mi.probes.fitted import Probe
 from lumos_mi.probes.readout import Readout
 from lumos_mi.probes.tables import tabulate
 from lumos_mi.probes.tasks import Ranking
+from lumos_mi.views.curves import plot_curves
+from lumos_mi.views.figure import Figure, display
 
 _LAYER_COLUMNS = ("onset", "low", "high", "half_peak")
 
@@ -71,7 +71,7 @@ class ProbeSweep:
             frame = {
                 "row": rows[:, None],
                 "layer": np.array(readout.layers),
-                "correct": credit(scores.swapaxes(0, 1), right).T,
+                "correct": top_hits(scores.swapaxes(0, 1), right).T,
                 "score": own,
                 "margin": own - np.nanmax(np.where(is_right, -np.inf, scores), -1),
                 "nested": readout.chosen[rows, None] == np.arange(len(readout.layers)),

@@ -46,7 +46,7 @@ def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Ta
 
     for stratum, relation, own in slices:
         key = {"probe": readout.probe, "position": readout.position, "stratum": stratum, "relation": relation}
-        blocks = [readout.nested[:, None], readout.credit, *controls.values()]
+        blocks = [readout.nested[:, None], readout.hits, *controls.values()]
         found = iter(rates(np.hstack([block[own] for block in blocks]), groups[own], seed))
         (nested,), by_layer, *by_control = ([next(found) for _ in block.T] for block in blocks)
         chance = exact(readout.controls["chance"][own, 0]).value
@@ -66,7 +66,7 @@ def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Ta
             kept = np.random.default_rng(seed).permutation(distinct)[: equal_size or None]
             own = own[np.isin(groups[own], kept)]
         for against, control in (("chance", "chance"), ("strongest", strongest)):
-            gain = readout.credit[own] - readout.controls[control][own]
+            gain = readout.hits[own] - readout.controls[control][own]
             first, drawn = onset(gain, groups[own], layers, seed)
             claimed = is_sound and against == "strongest" and first["onset"] is not None
             onsets.append(key | {"against": against, "control": control} | first | {"claimed": claimed})

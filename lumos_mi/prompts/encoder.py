@@ -1,81 +1,18 @@
 """The one route from text to tokens and back."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 from lumos_mi.core.errors import InputError, ModelError
 from lumos_mi.core.files import digest
 from lumos_mi.facts.templates import Span
-from lumos_mi.prompts.chat import Messages, chat_text, checked_messages
+from lumos_mi.prompts.chat import chat_text
+from lumos_mi.prompts.given import Given, TooLongError, as_answers, leading_token, with_answer
 from lumos_mi.prompts.rows import Format, Row, Text
-
-# One prompt, as a user or the library gives it.
-Given: TypeAlias = str | Messages | Text
-
-_NO_SPACE_AFTER = "\n\t([{\u201c\u2018"
-_NO_SPACE_BEFORE = "\n\t.,;:!?)]}"
-
-
-class TooLongError(InputError):
-    """`source` is the number of the text that does not fit."""
-
-    source: int
-
-
-def as_prompts(given: Given | Sequence[Given], what: str) -> list[Given]:
-    """A list of prompts, from several or from one. Each is a text or a list of messages."""
-    listed: list[Any] = [given] if isinstance(given, str | Text | Mapping) else list(given)
-    if not listed:
-        raise InputError(f"No {what}s were given.")
-    if all(isinstance(item, Mapping) for item in listed):
-        listed = [listed]
-    for index, item in enumerate(listed):
-        if isinstance(item, list | tuple):
-            checked_messages(item, f"The {what} at index {index}")
-        elif not isinstance(item, str | Text):
-            raise InputError(f"The {what} at index {index} is {item!r}, which is not text or a list of messages.")
-    return listed
-
-
-def one_prompt(given: Given) -> Given:
-    first, *others = as_prompts(given, "prompt")
-    if others:
-        raise InputError(f"Give one prompt here, as a text or a list of messages, not {1 + len(others)}.")
-    return first
-
-
-def as_answers(given: str | Sequence[str]) -> list[str]:
-    listed = [given] if isinstance(given, str) else list(given)
-    if not listed:
-        raise InputError("No answers were given.")
-    for index, answer in enumerate(listed):
-        if not isinstance(answer, str):
-            raise InputError(f"The answer at index {index} is {answer!r}, which is not text.")
-        if not answer.strip(" "):
-            raise InputError(f"The answer at index {index} is empty, so there is nothing to score.")
-    return listed
-
-
-def join(prompt: str, answer: str) -> str:
-    """A prompt and its answer with one space between, whichever of them brought it, where one belongs."""
-    head, tail = prompt.rstrip(" "), answer.lstrip(" ")
-    opens_quote = head[-1:] in ('"', "'") and head[-2:-1] in ("", " ", "\n")
-    unspaced = not head or head[-1] in _NO_SPACE_AFTER or opens_quote or "\u3000" <= head[-1] <= "\u9fff"
-    closes = tail[:1] in _NO_SPACE_BEFORE and not tail[1:2].isalnum()
-    had_space = head != prompt or tail != answer
-    return head + (" " if had_space or not (unspaced or closes) else "") + tail
-
-
-def with_answer(prompt: Text, answer: str) -> Text:
-    """The prompt followed by an answer. One that opens a chat reply gets no space before it."""
-    head = prompt.text if prompt.opens_reply else prompt.text.rstrip(" ")
-    whole = head + answer.lstrip(" ") if prompt.opens_reply else join(prompt.text, answer)
-    longer = replace(prompt, text=head).then(whole[len(head) :])
-    return replace(longer, asking=len(head), answer=(len(head), len(whole)))
 
 
 class Encoder:
@@ -86,13 +23,12 @@ class Encoder:
             raise ModelError("The tokenizer must be a fast one, since spans come from its character offsets.")
         self.tokenizer = tokenizer
         self._context = context
-        token = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.eos_token_id
-        if token is None and bos:
+        if not (forced := leading_token(tokenizer)) and bos:
             raise ModelError("bos=True needs a BOS or end-of-text token, and this tokenizer has neither.")
         bare, wrapped = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-        own, forced = tuple(wrapped[: wrapped.index(bare[0])]), () if token is None else (token,)
-        self.text_lead: tuple[int, ...] = own if bos is None else forced if bos else ()
-        self.fact_lead: tuple[int, ...] = () if bos is False else forced
+        usual = tuple(wrapped[: wrapped.index(bare[0])])
+        self.text_leading: tuple[int, ...] = usual if bos is None else forced if bos else ()
+        self.fact_leading: tuple[int, ...] = () if bos is False else forced
 
     def fingerprint(self) -> str:
         """A hash of the vocabulary and splitting rules. Tokens added since loading show in the count."""
@@ -119,7 +55,7 @@ class Encoder:
         if not isinstance(given, str):
             return chat_text(self.tokenizer, given)
         starts_led = bool(self._lead_text) and given.startswith(self._lead_text)
-        return Text(given, Format(leading_token=bool(self.text_lead) or starts_led), self.text_lead)
+        return Text(given, Format(leading_token=bool(self.text_leading) or starts_led), self.text_leading)
 
     @cached_property
     def _lead_text(self) -> str:
@@ -131,11 +67,11 @@ class Encoder:
         control = self.control_tokens if any(text.literal for text in texts) else set()
         for index, (text, tokens) in enumerate(zip(texts, self._tokenise([t.text for t in texts]), strict=True)):
             ids, offsets = tokens if control.isdisjoint(tokens[0]) else self._keep_literal(text, *tokens, control)
-            lead = () if not text.literal and tuple(ids[: len(text.lead)]) == text.lead else text.lead
-            if not ids and not lead:
+            leading = () if not text.literal and tuple(ids[: len(text.leading)]) == text.leading else text.leading
+            if not ids and not leading:
                 raise InputError(f"The text at index {index} is empty, and there is no leading token.")
-            spans = ((0, 0),) * len(lead) + tuple(offsets)
-            row = Row((*lead, *ids), text.text, spans, len(spans), source=index, format=text.format)
+            spans = ((0, 0),) * len(leading) + tuple(offsets)
+            row = Row((*leading, *ids), text.text, spans, len(spans), source=index, format=text.format)
             self.require_room(row)
             if text.subject or text.answer:
                 subject = text.subject and row.tokens_in(text.subject)
@@ -184,7 +120,7 @@ class Encoder:
 
     def model_input(self, text: Text) -> str:
         """The exact text that is tokenised, with its leading token spelled out."""
-        return self.decode(text.lead) + text.text
+        return self.decode(text.leading) + text.text
 
     def longest(self, texts: Sequence[str]) -> int:
         """The most tokens that one of these texts takes."""

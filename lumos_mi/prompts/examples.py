@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from numbers import Integral
 
 import numpy as np
 
@@ -10,15 +9,6 @@ from lumos_mi.core.errors import InputError, counted, require_at_least
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet, columns_of
 from lumos_mi.facts.trials import require_templates, subject_groups
-
-
-def check_asking(chat: object, shots: object, system: object) -> None:
-    if chat is not None and not isinstance(chat, bool):
-        raise InputError(f"chat must be True, False or None, not {chat!r}.")
-    if not isinstance(shots, Integral) or int(shots) < 0:
-        raise InputError(f"shots is a number of worked examples, from 0 up, not {shots!r}.")
-    if not isinstance(system, str | None):
-        raise InputError(f"system must be one text, not {str(system)[:60]!r}.")
 
 
 def set_aside(facts: FactSet, shots: int, seed: int) -> tuple[FactSet, tuple[Fact, ...]]:

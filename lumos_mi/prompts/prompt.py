@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from lumos_mi.core.errors import InputError, ModelError
+from lumos_mi.core.errors import InputError
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.templates import Span, fill, split_question
 from lumos_mi.facts.trials import Trials
 from lumos_mi.prompts.chat import chat_text, checked_messages
-from lumos_mi.prompts.encoder import Encoder, Given
+from lumos_mi.prompts.encoder import Encoder
+from lumos_mi.prompts.given import Given
 from lumos_mi.prompts.rows import Format, Row, Text
 
 # What the user says before a statement. It leaves the subject out, so that a patch finds it in one place, and all
@@ -54,21 +55,12 @@ class Prompt:
     shots: int = 0
     examples: tuple[Fact, ...] = ()
 
-    @classmethod
-    def of(
-        cls, model: Any, chat: bool | None, system: str | None = None, shots: int = 0, examples: Sequence[Fact] = ()
-    ) -> Self:
-        """`chat=None` means chat where the tokenizer has a template."""
-        if chat and not model.encoder.has_template:
-            raise ModelError(f"{model.name} has no chat template. Leave chat unset, for plain prompts.")
-        return cls(model.encoder, model.encoder.has_template and chat is not False, system or "", shots, (*examples,))
-
-    @classmethod
-    def recorded(cls, model: Any, request: dict[str, Any]) -> Self:
+    @staticmethod
+    def recorded(model: Any, request: dict[str, Any]) -> "Prompt":
         """The prompt of a store or a run, from its saved request. Its examples have no options."""
         record = request.get("format") or {}
         examples = [Fact(**own | {"templates": tuple(own["templates"])}) for own in record.get("examples", ())]
-        return cls.of(model, record.get("chat", False), record.get("system"), record.get("shots", 0), examples)
+        return model.prompt(record.get("chat", False), record.get("system"), record.get("shots", 0), examples)
 
     def describe(self) -> dict[str, Any]:
         """The record of it. `pattern` shows the template at work, so a changed template is another prompt."""
@@ -79,13 +71,13 @@ class Prompt:
             "pattern": self.encoder.model_input(pattern),
         }
 
-    def request(self) -> dict[str, Any]:
-        """What it adds to a saved request. A bare statement adds nothing: the model's record has its leading token."""
-        return {} if self.is_bare else {"format": self.describe()}
+    def record(self) -> dict[str, Any] | None:
+        """A saved request's "format". A bare statement needs none: the model's record has its leading token."""
+        return None if self.is_bare else self.describe()
 
     @cached_property
     def format(self) -> Format:
-        return Format(self.chat, not self.chat and bool(self.encoder.fact_lead), self.system, self.shots)
+        return Format(self.chat, not self.chat and bool(self.encoder.fact_leading), self.system, self.shots)
 
     @property
     def is_bare(self) -> bool:
@@ -129,7 +121,7 @@ class Prompt:
 
     def _plain(self, text: str, shots: int) -> Text:
         whole = f"{self.system}\n\n{text}" if self.system else text
-        return Text(whole, self.format._replace(shots=shots), self.encoder.fact_lead, ((0, len(whole)),))
+        return Text(whole, self.format._replace(shots=shots), self.encoder.fact_leading, ((0, len(whole)),))
 
     def prompts(self, asked: Sequence[Asked]) -> list[Row]:
         """The rows that the model continues."""
@@ -145,6 +137,13 @@ class Prompt:
         pairs = zip(asked_in(trials, rows), trials.candidates[rows, 0], strict=True)
         texts = (self.text(asked, trials.names[answer]) for asked, answer in pairs)
         return [self.encoder.model_input(text.prompt if text.asking else text) for text in texts]
+
+    def model_input(self, text: Text) -> str:
+        """The exact text that is tokenised, with its leading token spelled out."""
+        return self.encoder.model_input(text)
+
+    def most_tokens(self, texts: Sequence[str]) -> int:
+        return self.encoder.longest(texts)
 
     def dialogue(self, turns: Sequence[Turn], instruction: str) -> Text:
         """Turns whose last reply is left open. A chat model also gets the instruction after each request."""
@@ -171,7 +170,7 @@ def for_own_prompts(model: Any, prompts: Sequence[Given], chat: bool | None, sys
     """A user's own texts stay raw unless they ask for a chat or give system text."""
     if chat is False and not all(isinstance(given, str | Text) for given in prompts):
         raise InputError("Messages always go through the chat template. Give plain text, or leave chat unset.")
-    prompt = Prompt.of(model, False if chat is None and not system else chat, system)
+    prompt = model.prompt(False if chat is None and not system else chat, system)
     return [prompt.given(given) for given in prompts]
 
 

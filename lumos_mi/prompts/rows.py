@@ -58,7 +58,7 @@ class Text:
     """What is tokenised. Spans are half-open, and count characters.
 
     Attributes:
-        lead: The tokens that go before the text.
+        leading: The tokens that go before the text.
         literal: The user's own words. A control token that is spelled there stays text.
         asking: How many characters are the prompt. It is None where the whole text is, and 0 where nothing is.
         answer: The answer, where the text has one.
@@ -68,7 +68,7 @@ class Text:
 
     text: str
     format: Format
-    lead: tuple[int, ...] = ()
+    leading: tuple[int, ...] = ()
     literal: tuple[Span, ...] = ()
     subject: Span | None = None
     asking: int | None = None

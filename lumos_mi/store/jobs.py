@@ -12,10 +12,10 @@ from torch import Tensor
 from lumos_mi.core.errors import InputError, StoreError
 from lumos_mi.facts.replies import trial_graders
 from lumos_mi.facts.trials import Trials
-from lumos_mi.models.model import Model, mean_embeddings
+from lumos_mi.models.model import Model
 from lumos_mi.models.passes import Read, points
 from lumos_mi.models.statements import continue_prompts, encode_trials, run_trials
-from lumos_mi.prompts.encoder import TooLongError
+from lumos_mi.prompts.given import TooLongError
 from lumos_mi.prompts.prompt import Prompt, asked_in
 from lumos_mi.prompts.rows import Text
 from lumos_mi.store import layout
@@ -56,11 +56,11 @@ class FactJob:
         self.has_replies = any(grader.is_reply for grader in self._graders)
         count, options = len(trials.rows), trials.n_options
         self.starts = np.arange(count + 1)
-        embedding = mean_embeddings(model, [[0]]).shape[1]
+        embedding = model.embed([[0]]).shape[1]
         self.arrays = [
             Array(
                 activations_name(site, position),
-                (len(selection.layers), count, *[options] * (position == "answer_last"), model.engine.width(site)),
+                (len(selection.layers), count, *[options] * (position == "answer_last"), model.width(site)),
                 selection.dtype,
             )
             for site in selection.sites
@@ -115,8 +115,8 @@ class FactJob:
             view = target if position == "answer_last" else target[:, :, None]
             view[:, trial, option] = selection.stored(found, site, describe)
         out["outputs/logprobs"][tuple(encoded.candidate_cells.T)] = logprobs.numpy()
-        out["embeddings/subject"][:] = mean_embeddings(model, encoded.subject_tokens).numpy()
-        answers = mean_embeddings(model, encoded.option_tokens).numpy()
+        out["embeddings/subject"][:] = model.embed(encoded.subject_tokens).numpy()
+        answers = model.embed(encoded.option_tokens).numpy()
         out["embeddings/answer"][tuple(encoded.cells("answer_last").T)] = answers
         if self._limit:
             asked = encoded.cells("prompt_last")[:, 0]
@@ -138,7 +138,7 @@ class TextJob:
         self.starts = np.cumsum([0, *map(len, self._kept)])
         shape = (len(selection.layers), int(self.starts[-1]))
         self.arrays = [
-            Array(activations_name(site, self._position), (*shape, model.engine.width(site)), selection.dtype)
+            Array(activations_name(site, self._position), (*shape, model.width(site)), selection.dtype)
             for site in selection.sites
         ]
 

@@ -19,6 +19,7 @@ from jaxtyping import Float
 from lumos_mi.core.errors import InputError, LumosError, StoreError, require_choice, some
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.notebook import as_typed
+from lumos_mi.core.sites import SITES
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.trials import Trials
 from lumos_mi.prompts.origins import remember
@@ -227,8 +228,8 @@ class Store:
                 self.read(site, layer, own, option=option * (own == "answer_last"))[chosen] for own in self.positions
             ]
             states = torch.from_numpy(np.stack(read, axis=1)).reshape(len(lengths), -1, read[0].shape[-1])
-            name = f"blocks.{layer}.{'attn.' * (site == 'z')}hook_{site}"
-            tensors[name] = states.unflatten(-1, (self.meta["model"]["heads"], -1)) if site == "z" else states
+            by_head = states.unflatten(-1, (self.meta["model"]["heads"], -1)) if SITES[site].parts else states
+            tensors[SITES[site].hook_name(layer)] = by_head
         return ActivationCache(tensors, model or _NoModel(cfg=_NoModel(n_layers=self.meta["model"]["layers"])))
 
     def has(self, name: str) -> bool:

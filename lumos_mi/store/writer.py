@@ -4,7 +4,6 @@ HDF5 does not survive a kill in mid-write. So each part is committed by rename, 
 only when the file is whole.
 """
 
-import errno
 import json
 import shutil
 import zipfile
@@ -16,10 +15,9 @@ from typing import Any, Protocol
 
 import h5py
 import numpy as np
-from filelock import FileLock, Timeout
 
-from lumos_mi.core.errors import StoreError, differences, warn
-from lumos_mi.core.files import atomic, digest, write_json
+from lumos_mi.core.errors import StoreError, differences
+from lumos_mi.core.files import atomic, digest, sole_writer, write_json
 from lumos_mi.core.progress import notify, size_text, track
 from lumos_mi.core.version import versions
 from lumos_mi.prompts.rows import format_change
@@ -70,9 +68,23 @@ def require_writable(path: Path) -> None:
     """Fail now, before a model loads, if a capture to this path could never be written."""
     if path.is_dir():
         raise StoreError(f"{path} is a folder. Give the name of a file, such as {path / 'capture.h5'}.")
+    if path.exists() and _is_someone_elses(path):
+        raise StoreError(
+            f"{path} is not an activation file, and a capture never replaces a file of yours. Choose another path."
+        )
     if not path.exists():
         with _sole_writer(parts_folder(path), path):
             pass
+
+
+def _is_someone_elses(path: Path) -> bool:
+    """An empty file has nothing to lose, and a damaged HDF5 file may be ours."""
+    with suppress(OSError):
+        if not path.stat().st_size or not h5py.is_hdf5(path):
+            return bool(path.stat().st_size)
+        with path.open("rb") as handle, h5py.File(handle, "r") as file:
+            return bool(file.attrs.get("format") != FORMAT)
+    return False
 
 
 def _reusable(path: Path, request: dict[str, Any], overwrite: bool) -> Store | None:
@@ -96,22 +108,12 @@ def _reusable(path: Path, request: dict[str, Any], overwrite: bool) -> Store | N
 
 @contextmanager
 def _sole_writer(folder: Path, path: Path) -> Iterator[None]:
-    lock = FileLock(folder / "lock", timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise StoreError(f"Another capture is writing {path}. Wait for it, or choose another path.") from None
-    except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
-            raise StoreError(f"Cannot write {path}: {error.strerror}.") from error
-        warn(f"The file system of {path} has no locks, as NFS may not. Run one capture to it at a time.")
-    try:
-        yield
-    finally:
-        lock.release()
-        if not any(folder.glob("*.npz")):
-            shutil.rmtree(folder, ignore_errors=True)
+    with sole_writer(folder / "lock", "capture", path):
+        try:
+            yield
+        finally:
+            if not any(folder.glob("*.npz")):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _cuts(job: Job) -> list[range]:

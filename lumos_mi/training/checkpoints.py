@@ -1,8 +1,9 @@
 """What training leaves on disk: a checkpoint while it runs, and an ordinary Hugging Face folder at the end."""
 
 import json
-import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,13 +34,32 @@ def checkpoint_path(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.checkpoint.safetensors")
 
 
-def save_checkpoint(folder: Path, key: str, hf: Any, optimizer: Any, progress: Progress) -> None:
+def discard_checkpoint(folder: Path) -> None:
+    """Earlier releases left a temporary file beside it each time that they were killed while saving."""
+    path = checkpoint_path(folder)
+    for file in (path, *path.parent.glob(f".{path.name}.*.tmp")):
+        file.unlink(missing_ok=True)
+
+
+@contextmanager
+def _scratch(target: Path) -> Iterator[Path]:
+    """An empty folder for files that are not yet whole. Its name is fixed, so a killed training's is cleared too."""
+    folder = target.with_name(f".{target.name}.tmp")
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        folder.mkdir(parents=True)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def save_checkpoint(folder: Path, target: Path, key: str, hf: Any, optimizer: Any, progress: Progress) -> None:
     tensors = {f"best/{name}": weight for name, weight in progress.best.items()}
     for name, weight in hf.named_parameters():
         own = {"weight": weight, **optimizer.state.get(weight, {})}
         tensors |= {f"{kind}/{name}": tensor.detach().cpu().contiguous() for kind, tensor in own.items()}
     record = {"format_version": FORMAT_VERSION, "key": key, "step": progress.step, "history": progress.history}
-    with atomic(checkpoint_path(folder)) as temporary:
+    with _scratch(target) as scratch, atomic(checkpoint_path(folder), scratch=scratch) as temporary:
         try:
             save_file(tensors, temporary, {"record": json.dumps(record)})
         except SafetensorError as error:
@@ -87,18 +107,13 @@ def finished(folder: Path, key: str) -> History | None:
 
 def save_model(folder: Path, key: str, hf: Any, tokenizer: Any, recipe: dict[str, Any], history: History) -> None:
     """The folder takes its name only once it is whole."""
-    temporary = folder.with_name(f".{folder.name}.{os.getpid()}.tmp")
+    record = {"format_version": FORMAT_VERSION, "key": key, "recipe": recipe, "history": history}
     try:
-        hf.save_pretrained(temporary)
-        tokenizer.save_pretrained(temporary)
-        write_json(
-            temporary / _RECORD, {"format_version": FORMAT_VERSION, "key": key, "recipe": recipe, "history": history}
-        )
-        if folder.exists():
-            shutil.rmtree(folder)
-        temporary.replace(folder)
+        with _scratch(folder) as temporary:
+            hf.save_pretrained(temporary)
+            tokenizer.save_pretrained(temporary)
+            write_json(temporary / _RECORD, record)
+            shutil.rmtree(folder, ignore_errors=True)
+            temporary.replace(folder)
     except (OSError, SafetensorError) as error:
         raise StoreError(f"Could not write {folder}: {error}. Run the same command again to go on.") from error
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
-    checkpoint_path(folder).unlink(missing_ok=True)

@@ -15,6 +15,7 @@ from lumos_mi.core.errors import InputError, ModelError, require_at_least
 from lumos_mi.models.aliases import resolve_alias
 from lumos_mi.models.failures import explained
 from lumos_mi.models.loading import load_model
+from lumos_mi.models.untrained import random_weights
 
 END, PAD = "<|endoftext|>", "<|pad|>"
 _HEAD_WIDTH = 32
@@ -77,19 +78,12 @@ def new_model(architecture: str, tokenizer: Any, *, layers: int, width: int, see
     return random_weights(config, seed)
 
 
-def random_weights(config: Any, seed: int, dtype: torch.dtype = torch.float32) -> Any:
-    kind = tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        return kind.from_config(config, dtype=dtype)
-
-
 def existing_model(model: Any, *, revision: str | None = None, scratch: bool = False, seed: int = 0) -> tuple[Any, Any]:
     """A model and its tokenizer: what `load_model` takes, or an encoder-decoder's name. A loaded model is copied."""
     is_name = isinstance(model, str | os.PathLike)
     if not (found := is_name and _encoder_decoder(resolve_alias(os.fspath(model)), revision)):
         loaded = load_model(model, revision=revision, device="cpu" if is_name else None)
-        if loaded.engine.backend.name != "native":
+        if loaded.backend != "native":
             raise ModelError("Only a name, a folder or a transformers model can be trained.")
         found = loaded.hf, loaded.tokenizer
     hf, tokenizer = found if is_name else copy.deepcopy(found)

@@ -63,16 +63,20 @@ def train(
     recipe: Recipe,
     folder: Path,
     validate: Callable[[], float] | None = None,
+    *,
+    staged: Path | None = None,
 ) -> checkpoints.History:
     """Train `hf`, save it to `folder`, and return the mean loss of a token along the way.
 
     `validate` scores `hf` ten times, and the weights that score highest are saved: the last of any that tie.
     A folder that holds this very training is left as it is, and so is `hf`: load the result from the folder.
+    With `staged`, a newly trained model is saved there instead, and `folder` stays as it is.
     Under `accelerate launch`, processes share each batch, so their number does not change the result.
     """
     key = digest([parameter_hashes(hf), hf.config.model_type, examples, asdict(recipe), validate is None])
-    if (history := checkpoints.finished(folder, key)) is not None:
-        notify(f"Reusing the model in {folder}.")
+    target = staged or folder
+    if (history := checkpoints.finished(target if target.exists() else folder, key)) is not None:
+        notify(f"Reusing the model that was trained for {folder}.")
         return history
     accelerator = Accelerator()
     hf.to(accelerator.device).train().requires_grad_()
@@ -117,11 +121,12 @@ def train(
             ):
                 _validate(hf, validate, progress)
             if accelerator.is_main_process and time.monotonic() - saved >= CHECKPOINT_SECONDS:
-                checkpoints.save_checkpoint(folder, key, hf, adam, progress)
+                checkpoints.save_checkpoint(folder, target, key, hf, adam, progress)
                 saved = time.monotonic()
     hf.eval().load_state_dict(progress.best, strict=False)
     if accelerator.is_main_process:
-        checkpoints.save_model(folder, key, hf, tokenizer, asdict(recipe), history)
+        checkpoints.save_model(target, key, hf, tokenizer, asdict(recipe), history)
+        checkpoints.discard_checkpoint(folder)
     accelerator.wait_for_everyone()
     accelerator.free_memory()
     return history

@@ -10,15 +10,15 @@ import torch
 from scipy.stats import chisquare
 
 import lumos_mi as mi
-from lumos_mi.behavior.answers import Drawing, answer, letter_credit
-from lumos_mi.behavior.lessons import lessons
+from lumos_mi.behavior.answers import Drawing, answer, letter_hits
 from lumos_mi.behavior.prompts import Prompter, Question, asking, judging, posed
-from lumos_mi.behavior.verdicts import judge
-from lumos_mi.exposure.planted import plan_planting
+from lumos_mi.experiments.plant.lessons import lessons
+from lumos_mi.experiments.plant.planting import plan_planting
+from lumos_mi.experiments.reflect import steps as study
+from lumos_mi.experiments.reflect.verdicts import judge
 from lumos_mi.models.generation import Sampler, generate
-from lumos_mi.prompts.prompt import Prompt, plain_dialogue
-from lumos_mi.report.tables import one
-from lumos_mi.studies import reflect as study
+from lumos_mi.prompts.prompt import plain_dialogue
+from lumos_mi.runs.tables import one
 from lumos_mi.training.start import new_model, new_tokenizer
 from tests.support import plain_score, tiny_hf, tiny_model, tiny_tokenizer, toy_facts
 
@@ -81,7 +81,7 @@ def test_sampled_continuations_have_plain_transformers_probabilities_in_any_batc
 @pytest.mark.parametrize("mode", ["zero_shot", "few_shot_cot"])
 def test_greedy_answers_and_confidence_equal_plain_transformers(mode):
     model, questions = shared(), posed(QUESTIONS, 0)[:6]
-    prompter, tokenizer = Prompter(Prompt.of(model, None)), model.tokenizer
+    prompter, tokenizer = Prompter(model.prompt(None)), model.tokenizer
 
     def greedy(text, count):
         ids = tokenizer(text, return_tensors="pt").input_ids
@@ -111,7 +111,7 @@ def spelling_letters():
 @pytest.mark.parametrize("make", [shared, spelling_letters])
 def test_verdicts_and_the_letter_rung_equal_plain_transformers(make):
     model, questions = make(), posed(QUESTIONS, 0)[:6]
-    prompter, encode = Prompter(Prompt.of(model, None)), model.tokenizer.encode
+    prompter, encode = Prompter(model.prompt(None)), model.tokenizer.encode
 
     def chances(prompt):
         """The letters' probabilities, and the likeliest token in their place."""
@@ -136,7 +136,7 @@ def test_verdicts_and_the_letter_rung_equal_plain_transformers(make):
         return f"\n{max(own, key=own.get)}. {question.options[question.right]}\n" in prompt
 
     expected = [np.mean([is_right(q, prompter.ask(q, draw, "zero_shot")) for draw in range(4)]) for q in questions]
-    assert letter_credit(model, prompter, questions).tolist() == expected
+    assert letter_hits(model, prompter, questions).tolist() == expected
     assert make is shared or np.ptp(verdicts.p_correct) > 0.01
 
 
@@ -148,9 +148,7 @@ def test_the_letter_rung_follows_the_option_and_not_its_place():
 
     questions = posed(QUESTIONS, 0)
     expected = [float(own.options[own.right] == "red") if "red" in own.options else 0.25 for own in questions]
-    assert (
-        letter_credit(SimpleNamespace(score=score), Prompter(Prompt.of(shared(), None)), questions).tolist() == expected
-    )
+    assert letter_hits(SimpleNamespace(score=score), Prompter(shared().prompt()), questions).tolist() == expected
     assert set(expected) == {0, 0.25, 1}
 
 
@@ -238,9 +236,9 @@ def test_a_model_that_never_answers_is_reported_as_unparsed(tmp_path):
 def test_chat_templates_are_used_where_there_is_one():
     model, question = lettered(), Question("Is {0} {{ x }}?", ("a", "b"), 0, 1)
     with pytest.raises(mi.LumosError, match="no chat template"):
-        Prompt.of(model, True)
+        model.prompt(True)
     model.tokenizer.chat_template = TEMPLATE
-    chat, plain = (Prompter(Prompt.of(model, choice)) for choice in (None, False))
+    chat, plain = (Prompter(model.prompt(choice)) for choice in (None, False))
     block = "Question: Is {0} {{ x }}?\nA. b\nB. a\n"
     assert model.encoder.model_input(plain.ask(question, 0, "zero_shot")) == f"<|endoftext|>{block}Answer:"
     assert (
@@ -260,7 +258,7 @@ def test_what_cannot_be_asked_is_refused_before_any_answer():
 
 def test_a_control_token_in_a_question_stays_text():
     model, question = shared(), Question("What is <|endoftext|>?", ("x", "<|endoftext|>"), 0)
-    (row,) = model.encoder.encode([Prompter(Prompt.of(model, None)).ask(question, 0, "zero_shot")])
+    (row,) = model.encoder.encode([Prompter(model.prompt(None)).ask(question, 0, "zero_shot")])
     assert row.ids.count(model.tokenizer.eos_token_id) == 1, "only the leading token"
 
 

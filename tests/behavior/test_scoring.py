@@ -8,11 +8,11 @@ from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
 
 from lumos_mi.behavior.parsing import parse_choice
-from lumos_mi.behavior.tables import per_question, tabulate
 from lumos_mi.core import metrics
 from lumos_mi.core.stats import bootstrap
+from lumos_mi.experiments.reflect.tables import per_question, tabulate
 from lumos_mi.probes.correctness import correctness_scores
-from lumos_mi.report.tables import one
+from lumos_mi.runs.tables import one
 
 OPTIONS = ["Canada", "Guinea", "Guinea-Bissau", "B. F. Skinner"]
 

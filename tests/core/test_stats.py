@@ -8,12 +8,12 @@ from scipy import stats
 from lumos_mi.core.errors import StoreError
 from lumos_mi.core.files import atomic, read_csv, write_csv
 from lumos_mi.core.folds import assign_folds
-from lumos_mi.core.stats import credit, rates
+from lumos_mi.core.stats import rates, top_hits
 
 
 def test_ties_share_credit_and_missing_options_do_not_count():
     scores = np.array([[1, 1, 1, 1], [2, 1, np.nan, 0], [0, 1, 0, 0], [np.nan, 1, 0, 0], [3, 3, 0, np.nan]])
-    np.testing.assert_array_equal(credit(scores), [0.25, 1, 0, np.nan, 0.5])
+    np.testing.assert_array_equal(top_hits(scores), [0.25, 1, 0, np.nan, 0.5])
 
 
 def test_intervals_match_scipy_and_ignore_repeats_within_a_cluster():

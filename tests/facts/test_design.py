@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lumos_mi as mi
-from lumos_mi.core.text import fold
+from lumos_mi.core.text import comparable
 from lumos_mi.facts.matching import AnswerMatcher
 from lumos_mi.facts.trials import make_trials
 
@@ -18,9 +18,9 @@ T = ("{subject} is {object}",)
 def test_cities_are_balanced_and_give_nothing_away():
     facts = mi.load_facts("cities")
     frame = facts.to_frame()
-    assert len(frame) == frame["subject"].map(fold).nunique() == 1440
+    assert len(frame) == frame["subject"].map(comparable).nunique() == 1440
     assert set(frame.groupby(["object", "stratum"]).size()) == {20}
-    assert not any(fold(answer) in fold(fact.subject) for fact in facts for answer in fact.answers)
+    assert not any(comparable(answer) in comparable(fact.subject) for fact in facts for answer in fact.answers)
     sizes = frame.pivot_table(index="object", columns="stratum", values="exposure", aggfunc=["min", "max"])
     assert (sizes["max", "rare"] < sizes["min", "common"]).all()
     assert facts.source.standing == "proxy"

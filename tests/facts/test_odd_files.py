@@ -13,10 +13,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import lumos_mi as mi
+from lumos_mi.experiments.sweep.file import read_sweep
 from lumos_mi.facts import records
 from lumos_mi.facts.declared import period
 from lumos_mi.facts.templates import fill, parse_template
-from lumos_mi.studies.sweep_file import read_sweep
 
 FACTS = (
     'subject,object,aliases,template,count\nBogotá,NA,a|b,{subject} in {object},"1,234"\nBond,007,"[""x""]",[X] is,2\n'

@@ -7,36 +7,28 @@ import typer
 
 import lumos_mi as mi
 from lumos_mi.cli.main import app
-from lumos_mi.facts.factset import FactSet
-from lumos_mi.models.direct import DirectEffects
-from lumos_mi.models.lens import Lens
-from lumos_mi.models.model import Model
-from lumos_mi.patching.result import Patching
-from lumos_mi.probes.fitted import Probe
-from lumos_mi.probes.sweep import ProbeSweep
-from lumos_mi.store.reader import Store
-from lumos_mi.studies.run import Run
 
 RECORD = Path(__file__).with_name("interface.txt")
 
 # The methods and properties that the docs show.
 MEMBERS = {
-    DirectEffects: "plot to_frame",
+    mi.DirectEffects: "plot to_frame",
     mi.Edit: "add mean project_out replace zero",
-    FactSet: "filter sample to_frame",
-    Lens: "plot to_frame",
-    Model: "activations attention attribute describe edit generate lens score tokens",
-    Patching: "plot to_frame",
-    Probe: "bias directions format predict save scores",
-    ProbeSweep: "fit fit_all held_out plot to_frame",
-    Run: "figures plot repair story to_frame",
-    Store: "close facts format read rows scores to_activation_cache to_arrays",
+    mi.FactSet: "filter sample to_frame",
+    mi.Lens: "plot to_frame",
+    mi.Model: "activations attention attribute describe edit generate lens logits score tokens width",
+    mi.Patching: "plot to_frame",
+    mi.Probe: "bias directions format predict save scores",
+    mi.ProbeSweep: "fit fit_all held_out plot to_frame",
+    mi.Run: "figures plot repair story to_frame",
+    mi.Store: "close facts format read rows scores to_activation_cache to_arrays",
 }
 
 
 def described(name, member):
     """`1:path?` is the second positional argument and is optional; `seed?` is by keyword only."""
-    if not callable(member) or member in (mi.Edit, mi.LumosError, mi.LumosWarning):
+    # Of the exported classes, users construct only Fact.
+    if not callable(member) or (isinstance(member, type) and member is not mi.Fact):
         return name, set()
     own = [p for p in inspect.signature(member).parameters.values() if p.name != "self"]
     return name, {

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import lumos_mi as mi
 from lumos_mi.prompts.examples import set_aside
-from lumos_mi.prompts.prompt import REQUEST, Asked, Prompt
+from lumos_mi.prompts.prompt import REQUEST, Asked
 from tests.patching.oracle import touching
 from tests.support import (
     CHAT_TEMPLATE,
@@ -95,7 +95,7 @@ def test_a_patch_between_two_conversations_equals_a_hook():
 )
 def test_a_question_is_a_turn_and_a_statement_a_prefill(template, expected):
     model = chat_model()
-    (row,) = Prompt.of(model, None).prompts([Asked(template, "Lima")])
+    (row,) = model.prompt(None).prompts([Asked(template, "Lima")])
     assert list(row.ids) == ids_of(model.tokenizer, turns(*expected))
 
 
@@ -119,7 +119,7 @@ def test_spans_are_right_and_users_text_is_never_a_control_token(subject, answer
 
     def rows(subject, answer, system):
         examples = [mi.Fact(subject + "x", "r", answer, templates=(template,))] * shots
-        prompt = Prompt.of(model, None, system, shots, examples)
+        prompt = model.prompt(None, system, shots, examples)
         return prompt.prompts([Asked(template, subject, "r")])[0], prompt.answers(
             Asked(template, subject, "r"), [answer]
         )[0]

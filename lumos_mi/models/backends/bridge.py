@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lumos_mi.core.errors import ModelError
+from lumos_mi.core.sites import SITES
 from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.families import missing_sites
 from lumos_mi.models.fingerprint import fingerprint, identify, parameter_hashes
@@ -43,7 +44,7 @@ class BridgeBackend(Backend):
 
         stops = taps.stops()
         visited: set[Place] = set()
-        hooks = [(_hook_name(*place), partial(visit, place)) for place in stops]
+        hooks = [(SITES[site].hook_name(layer), partial(visit, (layer, site))) for layer, site in stops]
         with self.bridge.hooks(fwd_hooks=hooks):
             self.bridge(torch.from_numpy(batch.ids).to(self.device), stop_at_layer=stops[-1][0] + 1)
         if missed := set(stops) - visited:
@@ -97,7 +98,3 @@ class BridgeBackend(Backend):
             "bridge_fingerprint": fingerprint(hashes),
             "processed": bool(getattr(self.bridge, "_weights_processed", False)),
         }
-
-
-def _hook_name(layer: int, site: str) -> str:
-    return f"blocks.{layer}.{'attn.hook_z' if site == 'z' else f'hook_{site}'}"

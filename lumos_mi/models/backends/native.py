@@ -10,9 +10,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from lumos_mi.core.sites import SITES
 from lumos_mi.models.backends.base import Backend, readout, through
 from lumos_mi.models.bands import banded
-from lumos_mi.models.families import INPUT_SITES, family_of
+from lumos_mi.models.families import family_of
 from lumos_mi.models.kernels import fast_linear
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.taps import Place, Taps
@@ -20,6 +21,10 @@ from lumos_mi.models.taps import Place, Taps
 
 class _Finished(Exception):
     """Raised from the last hook, to skip the layers that nothing needs."""
+
+
+class Hook(partial[Any]):
+    """Marks a hook as ours, so that one which an interrupt has left on the model can be found."""
 
 
 class NativeBackend(Backend):
@@ -51,8 +56,20 @@ class NativeBackend(Backend):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with super().running(), fast_linear(self.device):
-            yield
+        try:
+            with super().running(), fast_linear(self.device):
+                yield
+        except BaseException:
+            # Ctrl-C can come between attaching a hook and noting it down, or in the midst of removing them.
+            self._remove_our_hooks()
+            raise
+
+    def _remove_our_hooks(self) -> None:
+        for module in self.hf.modules():
+            for table in (module._forward_hooks, module._forward_pre_hooks):
+                for key in [key for key, hook in table.items() if isinstance(hook, Hook)]:
+                    del table[key]
+                    module._forward_pre_hooks_with_kwargs.pop(key, None)
 
     def mask(self, sees: Bool[np.ndarray, "node key"]) -> Float[Tensor, "1 1 node key"]:
         """An additive mask. Eager attention misreads a boolean one, and Pythia outgrows a finite constant."""
@@ -86,7 +103,8 @@ class NativeBackend(Backend):
             self.hf.set_attn_implementation("eager")
             for block in self.blocks:
                 module = block.get_submodule(self.family.z.rpartition(".")[0])
-                undo.enter_context(module.register_forward_hook(lambda _, __, out: patterns.append(out[1][0].cpu())))
+                keep = Hook(lambda _, __, output: patterns.append(output[1][0].cpu()))
+                undo.enter_context(module.register_forward_hook(keep))
             self.forward(batch, taps)
         return torch.stack(patterns)
 
@@ -108,9 +126,9 @@ class NativeBackend(Backend):
 
         with ExitStack() as hooks:
             for layer, site in taps.stops():
-                module = self.hf.get_submodule(self.family.path(site, layer))
-                if site in INPUT_SITES:
-                    hooks.enter_context(module.register_forward_pre_hook(partial(before, (layer, site))))
+                module = self.hf.get_submodule(self.family.path(SITES[site], layer))
+                if SITES[site].is_input:
+                    hooks.enter_context(module.register_forward_pre_hook(Hook(before, (layer, site))))
                 else:
-                    hooks.enter_context(module.register_forward_hook(partial(after, (layer, site))))
+                    hooks.enter_context(module.register_forward_hook(Hook(after, (layer, site))))
             yield

@@ -7,8 +7,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from lumos_mi.core.sites import SITES
 from lumos_mi.models.backends.base import Backend, readout, through
-from lumos_mi.models.families import INPUT_SITES, family_of
+from lumos_mi.models.families import family_of
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.taps import Taps
 
@@ -31,7 +32,7 @@ class TracedBackend(Backend):
 
     def forward(self, batch: Batch, taps: Taps) -> None:
         ids = torch.from_numpy(batch.ids).to(self.device)
-        steps = [(layer, site, self._module(layer, site), site in INPUT_SITES) for layer, site in taps.stops()]
+        steps = [(layer, site, self._module(layer, site), SITES[site].is_input) for layer, site in taps.stops()]
         with self.envoy.trace(**self.inputs(ids)) as tracer:
             for layer, site, module, is_input in steps:
                 if is_input:
@@ -50,7 +51,8 @@ class TracedBackend(Backend):
 
     def _module(self, layer: int, site: str) -> Any:
         block = attrgetter(self.family.blocks)(self.envoy)[layer]
-        return block if site.startswith("resid") else attrgetter(getattr(self.family, site))(block)
+        module = SITES[site].module
+        return block if module is None else attrgetter(getattr(self.family, module))(block)
 
     def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
         return through(readout(self.hf, self.family), states.to(self.device, self.dtype))

@@ -1,0 +1,226 @@
+"""The commands. Each gets its flags from its settings classes, and makes one call of the library."""
+
+import json
+import sys
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import lumos_mi as mi
+from lumos_mi.cli.options import (
+    FactFlags,
+    Facts,
+    Model,
+    ModelFlags,
+    Out,
+    SubsetFlags,
+    quiet_transformers,
+    run_folder,
+    show,
+)
+from lumos_mi.core.errors import InputError, LumosError, require_choice
+from lumos_mi.core.settings import Overwriting, Seeded
+from lumos_mi.experiments.compare.settings import CompareSettings
+from lumos_mi.experiments.diary.settings import DiarySettings
+from lumos_mi.experiments.explain.settings import ExplainSettings
+from lumos_mi.experiments.exposure.settings import Counting, InfinigramSettings, ScanSettings
+from lumos_mi.experiments.plant.settings import PlantSettings
+from lumos_mi.experiments.reflect.settings import ReflectSettings
+from lumos_mi.experiments.study.settings import StudySettings
+from lumos_mi.patching.settings import PatchSettings
+from lumos_mi.probes.settings import ProbeSettings
+from lumos_mi.store.settings import CaptureSettings
+
+_USUAL_MODEL, _USUAL_PAIRS = "pythia-160m", 64
+
+
+def study(
+    *,
+    model: Model = _USUAL_MODEL,
+    facts: Facts = None,
+    out: Out = None,
+    settings: StudySettings,
+    reading: FactFlags,
+    loading: ModelFlags,
+) -> None:
+    """From facts to a report: capture, behaviour, probes, the gap ladder and patching."""
+    chosen = reading.read(facts, settings.seed)
+    show(mi.study(loading.later(model), chosen, run_folder(out, model, chosen.name), **vars(settings)))
+
+
+def facts(
+    *,
+    source: Annotated[str | None, Argument(metavar="[FILE]", help="cities, us_cities, or a file or folder.")] = None,
+    facts: Annotated[str | None, Option(help="The same as FILE.")] = None,
+    settings: Seeded,
+    reading: FactFlags,
+) -> None:
+    """Print what was read, as JSON lines."""
+    from lumos_mi.core.files import plain
+
+    for row in reading.read(source or facts, settings.seed).to_frame().to_dict("records"):
+        print(json.dumps(plain(row), ensure_ascii=not (sys.stdout.encoding or "").lower().startswith("utf")))
+
+
+def capture(
+    *,
+    model: Model = _USUAL_MODEL,
+    facts: Facts = None,
+    out: Annotated[Path | None, Option(help="The activation file. By default, one in activations/.")] = None,
+    settings: CaptureSettings,
+    reading: FactFlags,
+    loading: ModelFlags,
+) -> None:
+    """Store layerwise activations in an HDF5 file, and print its path."""
+    chosen = reading.read(facts, settings.seed)
+    print(mi.capture(loading.later(model), chosen, out, **vars(settings)).path)
+
+
+def probe(
+    *,
+    store: Annotated[Path, Argument(help="An activation file.")],
+    out: Out = None,
+    save_probes: Annotated[bool, Option("--save-probes", help="Also save the fitted probes.")] = False,
+    settings: ProbeSettings,
+    replacing: Overwriting,
+) -> None:
+    """Probe every layer of an activation file. No model is loaded."""
+    from lumos_mi.experiments.probe.steps import probe_run
+
+    show(probe_run(store, run_folder(out, store.stem, "probes"), settings, replacing, save_probes=save_probes))
+
+
+def patch(
+    *,
+    model: Model = _USUAL_MODEL,
+    clean: Annotated[str | None, Option(help="The prompt that has the answer. Or give --facts.")] = None,
+    corrupt: Annotated[str | None, Option(help="The prompt that lacks it. Or give --noise.")] = None,
+    method: Annotated[str, Option(help="exact, attribution, or knockout to cut attention instead.")] = "exact",
+    facts: Annotated[str | None, Option(help="A built-in set, a file or a folder.", rich_help_panel="Facts")] = None,
+    stratum: Annotated[str | None, Option(help="Keep only this stratum.", rich_help_panel="Facts")] = None,
+    out: Out = None,
+    settings: PatchSettings,
+    replacing: Overwriting,
+    reading: FactFlags,
+    loading: ModelFlags,
+) -> None:
+    """Sweep patches over layers by token, role or head: for one pair of prompts, or for facts."""
+    if (clean is not None) == bool(facts or reading.seen or reading.unseen):
+        raise InputError("Give either --clean, with --corrupt and --answer, or --facts.")
+    require_choice("method", method, ("exact", "attribution", "knockout"))
+    source: Any = reading.read(facts, settings.seed) if clean is None else clean
+    source = source.filter(stratum=stratum) if stratum and clean is None else source
+    from lumos_mi.core.files import digest
+    from lumos_mi.experiments.patch.steps import keywords_of, patch_run
+
+    keywords = keywords_of(replace(settings, pairs=settings.pairs or _USUAL_PAIRS), method, corrupt)
+    what = source.name if clean is None else "prompt"
+    folder = run_folder(out, model, what, "patch", digest([clean, stratum, keywords])[:6])
+    show(
+        patch_run(
+            mi.knockout if method == "knockout" else mi.patch, loading.later(model), source, folder, keywords, replacing
+        )
+    )
+
+
+def explain(
+    *,
+    model: Model = _USUAL_MODEL,
+    facts: Facts = None,
+    out: Out = None,
+    settings: ExplainSettings,
+    reading: FactFlags,
+    loading: ModelFlags,
+) -> None:
+    """Diagnose each fact that the model does not say, test the diagnoses, and offer a repair."""
+    chosen = reading.read(facts, settings.seed)
+    show(mi.explain(loading.later(model), chosen, run_folder(out, model, chosen.name, "explain"), **vars(settings)))
+
+
+def exposure(
+    *,
+    more: Annotated[
+        list[str] | None, Argument(metavar="[FILES]...", help="More of the corpus, as a glob gives.")
+    ] = None,
+    facts: Facts = None,
+    corpus: Annotated[list[str] | None, Option(help="A file, folder, glob or fsspec URL to scan. Repeatable.")] = None,
+    ignore_case: Annotated[bool, Option("--ignore-case", help='In a scan, let "reading" match "Reading".')] = False,
+    index: Annotated[str | None, Option(help="An infini-gram index, or auto for the one that fits --model.")] = None,
+    out: Out = None,
+    scanning: ScanSettings,
+    asking: InfinigramSettings,
+    subset: SubsetFlags,
+) -> None:
+    """Count how often each fact appears, in a corpus or through infini-gram. Give the result to --counts."""
+    paths = [*(corpus or ()), *(more or ())]
+    if bool(paths) == (index is not None):
+        raise InputError("Give either --corpus, with files to scan, or --index, with an infini-gram index or auto.")
+    unused, shared = asking if paths else scanning, {"seed", *vars(Counting())}
+    stray = [
+        each.name for each in fields(unused) if each.name not in shared and getattr(unused, each.name) != each.default
+    ]
+    if stray or (ignore_case and not paths):
+        flag = [*stray, "ignore_case"][0].replace("url", "api_url").replace("_", "-")
+        raise InputError(f"--{flag} does not go with {'--corpus' if paths else '--index'}.")
+    chosen = FactFlags(**vars(subset)).read(facts, scanning.seed)
+    folder = run_folder(out, chosen.name, "exposure")
+    if index is None:
+        run = mi.count_exposure(chosen, paths, ignore_case, out=folder, **vars(scanning))
+    else:
+        run = mi.query_infinigram(chosen, index, out=folder, **vars(asking))
+    show(run)
+    print(f"Counts: {folder / 'exposure.csv'}")
+    if not run.to_frame()["complete"].all():
+        raise LumosError("The counts were written, but are incomplete. Mend what the notes name, and run this again.")
+
+
+def plant(
+    *,
+    model: Annotated[
+        str, Option(help="olmo2, neox or opt for a new model of 4 layers of 128; or one to train further.")
+    ] = "olmo2",
+    out: Out = None,
+    settings: PlantSettings,
+) -> None:
+    """Invent facts, train them into a model at known doses, and study them by dose."""
+    quiet_transformers()
+    show(mi.plant(model, out, **vars(settings)))
+
+
+def reflect(
+    *,
+    model: Model = "smollm2-135m-instruct",
+    facts: Facts = None,
+    out: Out = None,
+    settings: ReflectSettings,
+    reading: FactFlags,
+    loading: ModelFlags,
+) -> None:
+    """Answer multiple-choice questions, place each in a knowledge state, and have the model judge its answers."""
+    chosen = reading.read(facts, settings.seed)
+    show(mi.reflect(loading.later(model), chosen, run_folder(out, model, chosen.name, "reflect"), **vars(settings)))
+
+
+def diary(
+    *,
+    model: Annotated[
+        str | None, Option(help="neox (the default), olmo2, opt or t5 for a small new model; or one to train further.")
+    ] = None,
+    out: Out = None,
+    settings: DiarySettings,
+) -> None:
+    """Train on invented diaries, ask for all of one person's entries, and find out what makes the model stop."""
+    quiet_transformers()
+    show(mi.diary(model, out, **vars(settings)))
+
+
+def compare(
+    *,
+    runs: Annotated[list[Path], Argument(help="Run folders, or a sweep's folder.")],
+    out: Out = None,
+    settings: CompareSettings,
+) -> None:
+    """Plot gaps and onset depth against model size or training step. No model is loaded."""
+    show(mi.compare(runs, run_folder(out, runs[0].resolve().name, "compared"), **vars(settings)))

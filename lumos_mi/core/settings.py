@@ -1,0 +1,102 @@
+"""Settings: each option is declared once, and becomes a keyword, a flag, a sweep file's key and a saved value.
+
+Settings modules import nothing heavy, since `lumos-mi --help` reads them all.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from functools import wraps
+from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+
+from lumos_mi.core.errors import require_at_least, require_choice
+
+PathLike = str | os.PathLike[str]
+Result = TypeVar("Result")
+
+
+class Option(NamedTuple):
+    """What `option` takes, beside the default.
+
+    Attributes:
+        least: The smallest number that is allowed.
+        saved: False if the option changes no result, or if the saved request holds it in another form.
+        flag: The flag, where it is not named after the field; or False if there is none.
+        flag_type: What the flag takes, where that does not follow from the field's type.
+        parse: From what the flag took to the field's value.
+        panel: The heading that it stands under in --help.
+    """
+
+    help: str
+    least: float | None = None
+    saved: bool = True
+    flag: str | bool = True
+    flag_type: Any = None
+    parse: Callable[[Any], Any] | None = None
+    panel: str | None = None
+
+
+def option(default: Any, help: str, **more: Any) -> Any:
+    return field(default=default, metadata={"option": Option(help, **more)})
+
+
+def choices_of(kind: Any) -> Iterator[Any]:
+    """The values of every `Literal` within a type."""
+    for part in get_args(kind):
+        yield from [part] if get_origin(kind) is Literal else choices_of(part)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            value, least = getattr(self, declared.name), declared.metadata["option"].least
+            if value is not None and least is not None:
+                require_at_least(declared.name, value, least)
+            if value is not None and not callable(value) and (choices := list(choices_of(declared.type))):
+                is_several = hasattr(value, "__iter__") and not isinstance(value, str)
+                for chosen in value if is_several else [value]:
+                    require_choice(declared.name.removesuffix("s"), chosen, choices)
+
+    def saved(self) -> dict[str, Any]:
+        """What a run's saved request holds under "settings"."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.metadata["option"].saved}
+
+    @classmethod
+    def saved_defaults(cls) -> dict[str, Any]:
+        """A run that was saved before an option existed was made with that option's default."""
+        return {each.name: each.default for each in fields(cls) if each.metadata["option"].saved}
+
+    def shared_with(self, other: type["Settings"]) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(other) if hasattr(self, each.name)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seeded(Settings):
+    seed: int = option(0, "Fixes samples, folds, options and resamples.", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overwriting(Settings):
+    overwrite: bool = option(False, "Replace different results at the same path. Your own files stay.", saved=False)
+
+
+def takes(kind: type[Settings]) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """Give a function a documented keyword for each field of `kind`, in place of its last parameter, `settings`."""
+
+    def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
+        names, signature = [each.name for each in fields(kind)], inspect.signature(function)
+
+        @wraps(function)
+        def with_keywords(*arguments: Any, **keywords: Any) -> Result:
+            given = {name: keywords.pop(name) for name in names if name in keywords}
+            return function(*arguments, **keywords, settings=kind(**given))
+
+        parameters = [*list(signature.parameters.values())[:-1], *inspect.signature(kind).parameters.values()]
+        with_keywords.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        described = "".join(f"\n    {each.name}: {each.metadata['option'].help}" for each in fields(kind))
+        with_keywords.__doc__ = inspect.cleandoc(function.__doc__ or "") + described
+        return with_keywords
+
+    return decorate

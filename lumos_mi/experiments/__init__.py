@@ -1,0 +1,1 @@
+"""One folder for each experiment. Read its settings.py, then steps.py, then report.py."""

@@ -1,0 +1,1 @@
+"""How do results change with a model's size or its training?"""

@@ -1,0 +1,149 @@
+"""At each entry boundary: what the model decides, layer by layer, and what a probe can read there."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+
+from lumos_mi.core.stats import means, rates
+from lumos_mi.experiments.diary.contexts import POSITIONS, Context
+from lumos_mi.experiments.diary.recall import Language
+from lumos_mi.experiments.diary.world import TEST, TRAINED
+from lumos_mi.facts.trials import FOLDS
+from lumos_mi.models.model import Model
+from lumos_mi.probes.arrays import label_task
+from lumos_mi.probes.readout import Part, Readout, probe_each_layer
+from lumos_mi.probes.tasks import FEWEST_PER_CLASS
+from lumos_mi.store.capture import capture
+
+States = Float[np.ndarray, "row layer d_model"]
+Table = list[dict[str, Any]]
+
+
+def stop_margins(model: Model, language: Language, states: Any) -> Float[np.ndarray, "*batch"]:
+    """The logit of stopping less that of going on, from states [..., d_model] through the final norm."""
+    logits = model.logits(torch.as_tensor(states), [language.stop, language.go_on])
+    return (logits[..., 0] - logits[..., 1]).double().numpy()
+
+
+@dataclass(frozen=True, eq=False)
+class Boundaries:
+    """`rows` has `diarist` (an index into `contexts`), `name`, `split`, `entry`, `count`, `is_last` and `margin`.
+
+    `embedded` is each name's mean input embedding: what a probe could know before any layer has run.
+    """
+
+    contexts: Sequence[Context]
+    rows: pd.DataFrame
+    states: dict[str, States]
+    lens: Float[np.ndarray, "row layer"]
+    embedded: Float[np.ndarray, "row width"]
+
+
+def gather(model: Model, language: Language, contexts: Sequence[Context]) -> Boundaries | None:
+    """None if no context has a whole entry. The store holds each text that ends at a position, once."""
+    table = [
+        (index, own.diarist.name, own.diarist.split, number, len(own.diarist.entries))
+        for index, own in enumerate(contexts)
+        for number in range(1, len(own.entries) + 1)
+    ]
+    if not table:
+        return None
+    rows = pd.DataFrame(table, columns=["diarist", "name", "split", "entry", "count"])
+    prefixes = [
+        contexts[index].text_to(contexts[index].position(place, number))
+        for place in POSITIONS
+        for index, _, _, number, _ in table
+    ]
+    which, texts = pd.factorize(pd.Series(prefixes))
+    with capture(model, texts.tolist()) as store:
+        states = np.stack([store.read("resid_post", layer) for layer in store.layers], axis=1)
+    by_place = dict(zip(POSITIONS, np.split(states[which], len(POSITIONS)), strict=True))
+    lens = stop_margins(model, language, by_place["boundary"])
+    embedded = model.embed([own.row.ids[slice(*own.name)] for own in contexts]).numpy()[rows["diarist"]]
+    rows = rows.assign(is_last=rows["entry"] == rows["count"], margin=lens[:, -1])
+    return Boundaries(contexts, rows, by_place, lens, embedded)
+
+
+def margin_rows(found: Boundaries, seed: int) -> Iterator[dict[str, Any]]:
+    """The test diarists' mean margin by layer, for each entry number, apart for those who should stop there."""
+    for (entry, is_last), own in found.rows[found.rows["split"] == TEST].groupby(["entry", "is_last"]):
+        for layer, estimate in enumerate(means(found.lens[own.index], own["diarist"].to_numpy(), seed)):
+            yield {"entry": entry, "is_last": is_last, "layer": layer} | estimate._asdict()
+
+
+def _parts(rows: pd.DataFrame, target: str, trainable: Bool[np.ndarray, "row"], highest: int, seed: int) -> list[Part]:
+    """A probe for each entry number, so that position tells it nothing. The highest always stops, and is left out."""
+    parts = []
+    for entry, own in rows[rows["entry"] < highest].groupby("entry"):
+        sizes = own.loc[trainable[own.index], target].value_counts().reindex(own[target].unique(), fill_value=0)
+        if len(sizes) > 1 and sizes.min() >= FEWEST_PER_CLASS and sizes.sum() >= 2 * FOLDS:
+            items = own.index.to_numpy()
+            task = label_task(own[target].to_numpy(), own["diarist"].to_numpy(), trainable[items], None, seed=seed)
+            parts.append(Part(str(entry), items, task))
+    return parts
+
+
+def _sweep(parts: Sequence[Part], states: States, seed: int) -> Readout:
+    return probe_each_layer(
+        "stop", "", parts, lambda i: states[:, i], range(states.shape[1]), len(states), "ridge", seed
+    )
+
+
+def probe_tables(found: Boundaries, highest: int, seed: int) -> dict[str, Table]:
+    """`stop_curves`, `stop_probes` and `stop_gaps`. Only test diarists are scored, by probes that never saw them."""
+    tables: dict[str, Table] = {"stop_curves": [], "stop_probes": [], "stop_gaps": []}
+    rows = found.rows
+    is_trained = (rows["split"] == TRAINED).to_numpy()
+    for fitted_on, trainable in (("held_out", ~is_trained), ("trained", is_trained)):
+        for target in ("is_last", "count"):
+            parts = _parts(rows, target, trainable, highest, seed)
+            scored = np.array([row for part in parts for row in part.rows if rows["split"][row] == TEST], dtype=int)
+            groups = rows["diarist"].to_numpy()[scored]
+            if not len(scored):
+                continue
+            embedding = _sweep(parts, found.embedded[:, None], seed).nested[scored].mean()
+            for place in POSITIONS:
+                key = {"fitted_on": fitted_on, "target": target, "position": place}
+                readout = _sweep(parts, found.states[place], seed)
+                nested, *by_layer = rates(np.c_[readout.nested, readout.hits][scored], groups, seed)
+                chance = {"chance": readout.controls["chance"][scored].mean(), "embedding": embedding}
+                shuffled = readout.controls["shuffled"][scored].mean(0)
+                tables["stop_probes"].append(key | nested._asdict() | chance)
+                for layer, estimate in enumerate(by_layer):
+                    own = {"layer": layer, **estimate._asdict(), **chance, "shuffled": shuffled[layer]}
+                    tables["stop_curves"].append(key | own)
+                if (target, place) == ("is_last", "boundary"):
+                    tables["stop_gaps"] += _gaps(found, parts, readout, scored, fitted_on, seed)
+    return tables
+
+
+def _gaps(
+    found: Boundaries, parts: list[Part], readout: Readout, scored: np.ndarray, fitted_on: str, seed: int
+) -> Table:
+    """The probe beside the model's decision at the same boundaries, and beside a probe fed that decision's margin."""
+    rows = found.rows.iloc[scored]
+    judged = pd.DataFrame(
+        {
+            "encoded": readout.nested[scored],
+            "acted": ((rows["margin"] > 0) == rows["is_last"]).to_numpy(dtype=float),
+            "recalibrated": _sweep(parts, found.lens[:, -1:, None], seed).nested[scored],
+        },
+        index=rows["diarist"],
+    )
+    table = []
+    # A count is right only if the decision is right at every boundary.
+    for unit, own in (("boundary", judged), ("diarist", judged.groupby(level=0).prod())):
+        values, groups = own.to_numpy(), own.index.to_numpy()
+        row: dict[str, Any] = {"fitted_on": fitted_on, "unit": unit, "n": len(own)}
+        gaps = means(values[:, :1] - values[:, 1:], groups, seed, bounds=(-1, 1))
+        for name, estimate in zip(
+            [*own, "gap", "gap_beyond_margin"], [*rates(values, groups, seed), *gaps], strict=True
+        ):
+            row |= estimate.columns(name)
+        table.append(row)
+    return table

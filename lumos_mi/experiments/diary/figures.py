@@ -1,0 +1,166 @@
+"""Figures of the diary benchmark. Each has a row of panels for each set-up."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from lumos_mi.views.figure import Figure, new_figure, tidy
+from lumos_mi.views.heatmap import draw_heatmap
+
+_OUTCOMES = {
+    "exact": "#0072B2",
+    "wrong_content": "#56B4E9",
+    "too_few": "#D55E00",
+    "too_many": "#E69F00",
+    "malformed": "#CC79A7",
+    "cut_off": "#555555",
+}
+_BY = {
+    "length": "sentences in the entry",
+    "position": "place in the longest diaries",
+    "entries": "entries in the diary",
+}
+
+
+def _rows(figure: Figure, table: pd.DataFrame, columns: int) -> Iterator[tuple[str, pd.DataFrame, list[Axes]]]:
+    groups = table.groupby("setup", sort=False)
+    figure.set_size_inches(max(5.2, 3.3 * columns), 0.3 + 2.5 * len(groups))
+    for (setup, own), panels in zip(groups, figure.subplots(len(groups), columns, squeeze=False), strict=True):
+        yield setup, own, list(panels)
+
+
+def _label(axes: Axes, title: str, across: str, up: str = "", *, legend: bool = False) -> None:
+    axes.set_title(title.replace("_", " "), fontsize=9)
+    axes.set_xlabel(across, fontsize=9)
+    axes.set_ylabel(up, fontsize=9)
+    if legend and axes.get_legend_handles_labels()[0]:
+        axes.legend(fontsize=7, frameon=False)
+    tidy(axes)
+
+
+def _band(axes: Axes, rows: pd.DataFrame, across: str, names: tuple[str, str, str], label: str, **style: str) -> None:
+    value, low, high = (rows[name].to_numpy(dtype=float) for name in names)
+    (line,) = axes.plot(rows[across], value, marker="o", markersize=3, label=label.replace("_", " "), **style)  # type: ignore[arg-type]
+    axes.fill_between(rows[across], low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def plot_design(diarists: pd.DataFrame) -> Figure:
+    figure = new_figure(5.2, 2.8)
+    axes = figure.subplots()
+    diarists.pivot(index="entries", columns="split", values="n").plot.bar(stacked=True, ax=axes, rot=0)
+    _label(axes, "", "entries", "diarists", legend=True)
+    return figure
+
+
+def plot_training(training: pd.DataFrame) -> Figure:
+    figure = new_figure(7, 2.8)
+    left, right = figure.subplots(1, 2)
+    for setup, own in training.groupby("setup", sort=False):
+        left.plot(own["step"], own["loss"], label=setup)
+        checked = own.dropna(subset="validation")
+        right.plot(checked["step"], checked["validation"], "o-", markersize=3)
+    _label(left, "training loss", "step", "nats a token", legend=True)
+    _label(right, "validation", "step", "mean of count and exact match")
+    return figure
+
+
+def plot_recall(diarists: pd.DataFrame, documents: pd.DataFrame) -> Figure:
+    """Every split's outcomes; and the test diarists' numbers of entries, and their entries' accuracy."""
+    figure = new_figure(1, 1)
+    for setup, own, (outcomes, numbers, accuracy) in _rows(figure, diarists, 3):
+        splits = own["split"].unique()
+        shares = pd.crosstab(own["split"], own["outcome"], normalize="index").reindex(splits, columns=list(_OUTCOMES))
+        shares.rename(lambda name: name.replace("_", " "), axis=1).rename(
+            lambda name: name.replace("_", "\n")
+        ).plot.bar(stacked=True, ax=outcomes, color=list(_OUTCOMES.values()), rot=0, legend=False)
+        _label(outcomes, setup, "", "share of diarists")
+        tested = own[own["split"] == "test"]
+        sizes = tested.groupby(["entries", "recalled_entries"]).size().reset_index(name="n")
+        numbers.axline((1, 1), slope=1, color="0.7", linewidth=0.8)
+        numbers.scatter(sizes["entries"], sizes["recalled_entries"], 900 * sizes["n"] / len(tested), "#0072B2")
+        for axis in (numbers.xaxis, numbers.yaxis):
+            axis.set_major_locator(MaxNLocator(integer=True))
+        numbers.margins(0.12)
+        _label(
+            numbers,
+            f"{sizes['n'].sum()} of {len(tested)} test recalls have a count",
+            "true entries",
+            "recalled entries",
+        )
+        for by, rows in documents[(documents["setup"] == setup) & (documents["split"] == "test")].groupby("by"):
+            _band(
+                accuracy,
+                rows,
+                "at",
+                ("document_accuracy", "document_accuracy_low", "document_accuracy_high"),
+                _BY[by],
+            )
+        accuracy.set_ylim(0, 1.02)
+        _label(accuracy, "test entries", "number", "document accuracy", legend=True)
+    figure.legend(*outcomes.get_legend_handles_labels(), loc="outside lower center", ncols=6, fontsize=8, frameon=False)
+    return figure
+
+
+def plot_margins(margins: pd.DataFrame) -> Figure:
+    figure, contexts = new_figure(1, 1), margins["context"].unique()
+    for setup, own, panels in _rows(figure, margins, len(contexts)):
+        for axes, context in zip(panels, contexts, strict=True):
+            for (entry, is_last), rows in own[own["context"] == context].groupby(["entry", "is_last"]):
+                style = {"color": f"C{entry - 1}", "linestyle": "-" if is_last else ":"}
+                _band(axes, rows, "layer", ("value", "low", "high"), f"entry {entry}" * is_last, **style)
+            axes.axhline(0, color="0.1", linewidth=0.8)
+            _label(
+                axes, f"{setup}, {context}", "layer (solid: the last entry; dotted: not)", "stop margin", legend=True
+            )
+    return figure
+
+
+def plot_probes(curves: pd.DataFrame) -> Figure:
+    figure = new_figure(1, 1)
+    curves = curves[curves["fitted_on"] == curves["fitted_on"].iloc[0]]
+    figure.suptitle(f"Probes fitted on {curves['fitted_on'].iloc[0].replace('_', '-')} diarists", fontsize=9)
+    kinds = list(curves.groupby(["context", "target"], sort=False).groups)
+    for setup, own, panels in _rows(figure, curves, len(kinds)):
+        for axes, (context, target) in zip(panels, kinds, strict=True):
+            chosen = own[(own["context"] == context) & (own["target"] == target)]
+            for position, rows in chosen.groupby("position", sort=False):
+                _band(axes, rows, "layer", ("value", "low", "high"), position)
+            if len(chosen):
+                axes.axhline(chosen["chance"].iloc[0], color="0.1", linestyle=":", label="entry number alone")
+                axes.axhline(chosen["embedding"].iloc[0], color="0.5", linestyle="--", label="the name's embedding")
+            axes.set_ylim(0, 1.02)
+            _label(axes, f"{setup}, {context}: {target}", "layer", "accuracy", legend=True)
+    return figure
+
+
+def plot_patching(patching: pd.DataFrame) -> Figure:
+    figure, aims = new_figure(1, 1), patching["aim"].unique()
+    for setup, own, panels in _rows(figure, patching, len(aims)):
+        for axes, aim in zip(panels, aims, strict=True):
+            if len(rows := own[own["aim"] == aim]):
+                grid = rows.pivot(index="layer", columns="role", values="effect")[rows["role"].unique()]
+                draw_heatmap(axes, np.array(grid), list(grid.index), list(grid), "share of the margin moved")
+            axes.set_title(f"{setup}: {aim.replace('_', ' ')} (the last layer only copies)", fontsize=9)
+    figure.set_figwidth(4.4 * len(aims))
+    return figure
+
+
+def plot_steering(steering: pd.DataFrame) -> Figure:
+    figure = new_figure(1, 1)
+    for setup, own, (axes,) in _rows(figure, steering, 1):
+        _band(
+            axes,
+            own,
+            "strength",
+            ("control_mean", "control_low", "control_high"),
+            "random, and their range",
+            color="0.5",
+        )
+        _band(axes, own, "strength", ("value", "low", "high"), "the stop direction", color="#D55E00")
+        axes.set_ylim(-0.02, 1.02)
+        _label(axes, f"{setup}, layer {own['layer'].iloc[0]}", "strength", "share that stop", legend=True)
+    return figure

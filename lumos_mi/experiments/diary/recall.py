@@ -1,0 +1,113 @@
+"""Asking a model for diaries, by transformers' own batched greedy generation."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from transformers import GenerationConfig
+
+from lumos_mi.core.errors import InputError
+from lumos_mi.experiments.diary import text
+from lumos_mi.experiments.diary.score import Verdict, judge
+from lumos_mi.experiments.diary.world import Design, Diarist
+from lumos_mi.prompts.given import leading_token
+from lumos_mi.training.batches import Example
+
+_BATCH = 128
+
+
+class Recall(NamedTuple):
+    """`ids` and `text` are the output, without its end-of-text token."""
+
+    diarist: Diarist
+    ids: tuple[int, ...]
+    text: str
+    verdict: Verdict
+
+
+class Language:
+    """One set of diaries in one tokenizer's ids.
+
+    Attributes:
+        stop, entry: The end-of-text token, and ENTRY's.
+        go_on: The token that follows an entry when another is to come.
+        longest_entry: In tokens.
+        limit: The most tokens of a recall: room for two entries more than any diarist has.
+    """
+
+    def __init__(self, tokenizer: Any, config: Any, design: Design, diarists: Sequence[Diarist]) -> None:
+        self.tokenizer, self.design = tokenizer, design
+        self.has_encoder: bool = config.is_encoder_decoder
+        self.leading = (config.decoder_start_token_id,) if self.has_encoder else leading_token(tokenizer)
+        self.stop: int = tokenizer.eos_token_id
+        self.entry: int = tokenizer.convert_tokens_to_ids(text.ENTRY)
+        self.go_on = self.ids([text.OPENER])[0][0] if design.entry_end else self.entry
+        entries = [text.title(d.name, n) + text.body(own) for d in diarists for n, own in enumerate(d.entries, 1)]
+        encoded = self.ids(entries)
+        if tokenizer.unk_token_id != self.stop and (
+            lost := next(
+                (entry for entry, ids in zip(entries, encoded, strict=True) if tokenizer.unk_token_id in ids), None
+            )
+        ):
+            raise InputError(f"This model's tokenizer cannot spell {lost.strip()!r}. Choose other attributes.")
+        self.longest_entry = max(map(len, encoded)) + 1
+        self.limit = (design.max_entries + 2) * self.longest_entry + 1
+        needed = self.limit + max(map(len, self.questions(diarists)))
+        if needed > (context := getattr(config, "max_position_embeddings", needed)):
+            raise InputError(f"A recall may need {needed} tokens, and the model's context is {context}.")
+
+    def ids(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def questions(self, diarists: Sequence[Diarist]) -> list[list[int]]:
+        encoded = self.ids([text.question(diarist.name) for diarist in diarists])
+        return [[*ids, self.stop] if self.has_encoder else [*self.leading, *ids] for ids in encoded]
+
+    def examples(self, diarists: Sequence[Diarist], setup: str) -> list[Example]:
+        documents = list(text.documents(diarists, setup, entry_end=self.design.entry_end, titled=self.has_encoder))
+        heads, bodies = self.ids([own.head for own in documents]), self.ids([own.body for own in documents])
+        examples = []
+        for document, head, body in zip(documents, heads, bodies, strict=True):
+            ending = [*body, *[self.stop] * document.stops]
+            if self.has_encoder:
+                examples.append(Example([*self.leading, *ending], source=[*head, self.stop]))
+            else:
+                examples.append(Example([*self.leading, *head, *ending], 1 + len(head) * document.is_question))
+        return examples
+
+    def judged(self, diarist: Diarist, made: Sequence[int]) -> Recall:
+        stopped = self.stop in made
+        ids = tuple(made[: made.index(self.stop)] if stopped else made)
+        output = self.decode(ids)
+        return Recall(diarist, ids, output, judge(diarist, output, stopped=stopped, entry_end=self.design.entry_end))
+
+
+@torch.no_grad()
+def recall(hf: Any, language: Language, diarists: Sequence[Diarist]) -> list[Recall]:
+    """Questions of one length share a batch, so nothing is padded."""
+    questions, by_length = language.questions(diarists), defaultdict(list)
+    for index, ids in enumerate(questions):
+        by_length[len(ids)].append(index)
+    # A checkpoint's own settings may ask for sampling or a repetition penalty.
+    settings = GenerationConfig(
+        do_sample=False,
+        num_beams=1,
+        repetition_penalty=1.0,
+        no_repeat_ngram_size=0,
+        max_new_tokens=language.limit,
+        eos_token_id=language.stop,
+        pad_token_id=language.stop,
+        decoder_start_token_id=language.leading[0] if language.has_encoder else None,
+    )
+    made: dict[int, list[int]] = {}
+    for group in by_length.values():
+        for start in range(0, len(group), _BATCH):
+            rows = group[start : start + _BATCH]
+            inputs = torch.tensor([questions[row] for row in rows], device=hf.device)
+            output = hf.generate(inputs, attention_mask=torch.ones_like(inputs), generation_config=settings)
+            made.update(zip(rows, output[:, 1 if language.has_encoder else inputs.shape[1] :].tolist(), strict=True))
+    return [language.judged(diarist, made[index]) for index, diarist in enumerate(diarists)]

@@ -1,0 +1,91 @@
+"""Carrying the count that a probe reads from the model's own state into its decisions to stop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lumos_mi.core.stats import means, rates
+from lumos_mi.experiments.diary import text
+from lumos_mi.experiments.diary.recall import Language, Recall
+from lumos_mi.experiments.diary.score import count_and_exact
+from lumos_mi.experiments.diary.world import TEST, TRAINED, VALIDATION, Diarist
+from lumos_mi.facts.trials import FOLDS
+from lumos_mi.models.model import Model
+from lumos_mi.probes.arrays import probe_layers
+from lumos_mi.probes.tasks import FEWEST_PER_CLASS
+
+
+def _prompts(name: str) -> dict[str, str]:
+    """Where the count might be read. Each needs only the name. The last is another prompt than the recall's."""
+    question = text.question(name)
+    return {
+        "name": question[: question.index(name) + len(name)],
+        "first_title": question + text.title_opening(name),
+        "title_alone": text.title_opening(name),
+    }
+
+
+def recall_counted(
+    model: Model, language: Language, diarists: Sequence[Diarist], counts: Sequence[int]
+) -> list[Recall]:
+    """Greedy generation, except that at each boundary the count decides whether to stop."""
+    asked = model.encode([text.question(diarist.name) for diarist in diarists])
+    made: list[list[int]] = [[] for _ in diarists]
+    active, ends = list(range(len(diarists))), (language.stop, language.entry)
+    for number in range(1, max(counts) + 1):
+        rows = [asked[index].extended(made[index]) for index in active]
+        going = []
+        for index, tokens in zip(
+            active, model.continue_rows(rows, language.longest_entry, lambda _, own: own[-1] in ends), strict=True
+        ):
+            if tokens[-1] not in (ends[1:] if language.design.entry_end else ends):
+                made[index] += tokens
+                continue
+            made[index] += tokens if language.design.entry_end else tokens[:-1]
+            made[index].append(language.stop if number == counts[index] else language.go_on)
+            going += [index] * (number < counts[index])
+        if not (active := going):
+            break
+    return [language.judged(diarist, tokens) for diarist, tokens in zip(diarists, made, strict=True)]
+
+
+def _scores(recalls: Sequence[Recall]) -> np.ndarray:
+    return count_and_exact(own.verdict.outcome for own in recalls)
+
+
+def repair_rows(model: Model, language: Language, recalls: Sequence[Recall], seed: int) -> list[dict[str, Any]]:
+    """Probes are fitted on trained diarists, the source is chosen on validation ones, and test diarists are scored."""
+    splits = np.array([own.diarist.split for own in recalls])
+    counts = np.array([len(own.diarist.entries) for own in recalls])
+    fitting, tested = splits == TRAINED, [own for own in recalls if own.diarist.split == TEST]
+    if fitting.sum() < 2 * FOLDS or np.bincount(counts[fitting])[1:].min() < FEWEST_PER_CLASS:
+        return []
+    before, order = _scores(tested), np.arange(len(tested))
+    prompts, table = [_prompts(own.diarist.name) for own in recalls], []
+    for source in prompts[0]:
+        states = model.activations([own[source] for own in prompts]).numpy()
+        sweep = probe_layers(states[fitting], counts[fitting], seed=seed)
+        read = [sweep.fit(layer).predict(states[:, layer]) for layer in range(model.n_layers)]
+        validated = [(own == counts)[splits == VALIDATION].mean() for own in read]
+        layer = int(np.argmax(validated))
+        carried = read[layer][splits == TEST]
+        after = _scores(recall_counted(model, language, [own.diarist for own in tested], carried.tolist()))
+        harm = np.where(before[:, 0], 1 - after[:, 0], np.nan)
+        columns = (
+            "read",
+            "count_before",
+            "exact_before",
+            "count_after",
+            "exact_after",
+            "harm",
+            "count_gain",
+            "exact_gain",
+        )
+        estimates = rates(np.c_[carried == counts[splits == TEST], before, after, harm], order, seed)
+        row = {"source": source, "layer": layer, "validation": validated[layer], "n": len(tested)}
+        for name, estimate in zip(columns, estimates + means(after - before, order, seed, bounds=(-1, 1)), strict=True):
+            row |= estimate.columns(name)
+        table.append(row)
+    best = max(table, key=lambda row: row["validation"])
+    return [row | {"chosen": row is best} for row in table]

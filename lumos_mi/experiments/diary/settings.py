@@ -1,0 +1,67 @@
+"""The options of `diary`. One that is None comes from the preset, or for a later stage from the run folder."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from lumos_mi.core.errors import InputError
+from lumos_mi.core.settings import option
+from lumos_mi.training.settings import Starting, training
+
+Stage = Literal["generate", "train", "evaluate", "analyse"]
+Setup = Literal["standard", "simplified"]
+PRESETS: dict[str, dict[str, Any]] = {
+    "laptop": {"diarists": 1000, "max_entries": 4, "max_attributes": 2, "validation": 0.1, "test": 0.2}
+    | {"size": (2, 96), "epochs": 50, "learning_rate": 5e-3, "batch_size": 32, "weight_decay": 0.4, "cooldown": 0.3},
+    "paper": {"diarists": 8000, "max_entries": 8, "max_attributes": 8, "validation": 0.05, "test": 0.05}
+    | {"size": (6, 256), "epochs": 100, "learning_rate": 1e-3, "batch_size": 128, "weight_decay": 0.1},
+}
+_diaries = partial(option, None, panel="Diaries")
+
+
+def _read_attributes(path: Path) -> Any:
+    from lumos_mi.facts.records import read_text
+
+    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+            raise InputError(f"{path} gives the attribute {repeated[0]!r} more than once.")
+        return dict(pairs)
+
+    try:
+        return json.loads(read_text(path), parse_int=str, parse_float=str, object_pairs_hook=once_each) or []
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiarySettings(Starting):
+    preset: Literal["laptop", "paper"] | None = option(None, "It gives the other settings; by default laptop.")
+    stage: Stage | None = option(None, "Run one stage only, with the settings that the run folder already has.")
+    setups: Setup | Sequence[Setup] | None = option(
+        None,
+        "Whether a document is one entry (standard) or a whole diary (simplified); by default both.",
+        flag="--setup",
+    )
+    pairs: int = option(24, "How many pairs of diarists to patch, each way.", least=0)
+    controls: int = option(20, "How many random directions to steer along.", least=1)
+    seed: int | None = option(None, "Fixes the diaries and the training; by default 0.", least=0)
+    diarists: int | None = _diaries("How many diarists are trained on.")
+    max_entries: int | None = _diaries("A diarist has from 1 to this many entries.")
+    max_attributes: int | None = _diaries("An entry has from 1 to this many sentences.")
+    attributes: Mapping[str, Sequence[str]] | None = _diaries(
+        'The values of each attribute, such as {"Weather": ["Sunny", "Rainy"]}. The flag takes a JSON file.',
+        flag_type=Path,
+        parse=_read_attributes,
+    )
+    name_sharing: int | None = _diaries("How many diarists share each given name, and each family name; by default 1.")
+    entry_end: bool | None = _diaries("End each entry with a token of its own (the default), or as a recall ends.")
+    validation: float | None = _diaries("The share of diarists whose recalls choose the checkpoint.")
+    test: float | None = _diaries("The share of diarists whose recalls are scored.")
+    epochs: int | None = training(None, "Passes over the documents.")
+    learning_rate: float | None = training(None, "AdamW's highest rate.")
+    batch_size: int | None = training(None, "Documents in a step, over all processes.")
+    weight_decay: float | None = training(None, "AdamW's weight decay.")

@@ -1,0 +1,82 @@
+"""Recalls as tidy tables. Intervals resample diarists."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lumos_mi.core.stats import means, rates
+from lumos_mi.experiments.diary.recall import Recall
+from lumos_mi.experiments.diary.score import OUTCOMES, count_and_exact, pieces_of
+from lumos_mi.experiments.diary.text import answer, title_opening
+
+_KEYS = ["setup", "split"]
+
+
+def recall_frames(recalls: Sequence[Recall], setup: str, *, entry_end: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A row for each diarist, and one for each of their true entries."""
+    diarists, entries = [], []
+    for diarist, _, output, verdict in recalls:
+        key = {"setup": setup, "split": diarist.split, "name": diarist.name}
+        diarists.append(
+            key
+            | {"outcome": verdict.outcome, "entries": len(diarist.entries), "recalled_entries": verdict.entries}
+            | {"sentences": sum(map(len, diarist.entries)), "recalled_sentences": verdict.sentences}
+            | {"right_name": pieces_of(output)[0].startswith(title_opening(diarist.name).strip())}
+            | {"recalled": output, "truth": answer(diarist, entry_end=entry_end)}
+        )
+        for position, (own, right) in enumerate(zip(diarist.entries, verdict.right, strict=True), 1):
+            entries.append(
+                key
+                | {
+                    "entries": len(diarist.entries),
+                    "position": position,
+                    "length": len(own),
+                    "right": bool(right),
+                    "reached": right is not None,
+                }
+            )
+    counts = dict.fromkeys(["recalled_entries", "recalled_sentences"], float)
+    return pd.DataFrame(diarists).astype(counts), pd.DataFrame(entries)
+
+
+def _scores(diarists: pd.DataFrame) -> pd.DataFrame:
+    outcome = diarists["outcome"]
+    count, exact = count_and_exact(outcome).T
+    scores = {"exact_match": exact, "count_accuracy": count, "right_name": diarists["right_name"]}
+    scores["count_if_formed"] = np.where(diarists["recalled_entries"].notna(), count, np.nan)
+    return pd.DataFrame(scores | {name: outcome == name for name in OUTCOMES[2:]}).astype(float)
+
+
+def _entry_scores(entries: pd.DataFrame, seed: int) -> dict[str, float]:
+    """Of all true entries; and of those that the output reached, which leaves stopping early out of it."""
+    right = entries["right"].astype(float)
+    every, reached = rates(np.c_[right, right.where(entries["reached"])], pd.factorize(entries["name"])[0], seed)
+    return every.columns("document_accuracy") | reached.columns("content_accuracy")
+
+
+def tabulate(diarists: pd.DataFrame, entries: pd.DataFrame, seed: int) -> dict[str, pd.DataFrame]:
+    """The tables `recall`, `documents`, `numbers` and `setup_gap`."""
+    tables: dict[str, list[dict[str, Any]]] = {"recall": [], "documents": [], "numbers": [], "setup_gap": []}
+    by_split = entries.groupby(_KEYS)
+    for pair, own in diarists.groupby(_KEYS, sort=False):
+        key, scores, their = dict(zip(_KEYS, pair, strict=True)), _scores(own), by_split.get_group(pair)
+        row = key | {"n": len(own), "chance": own["entries"].value_counts(normalize=True).max()}
+        for name, estimate in zip(scores, rates(scores.to_numpy(), np.arange(len(own)), seed), strict=True):
+            row |= estimate.columns(name)
+        tables["recall"].append(row | _entry_scores(their, seed))
+        # Only long diaries have late entries, and their names are met most often, so positions are compared in those.
+        longest = their[their["entries"] == their["entries"].max()]
+        for by, among in (("length", their), ("position", longest), ("entries", their)):
+            for value, some in among.groupby(by):
+                tables["documents"].append(key | {"by": by, "at": value, "n": len(some)} | _entry_scores(some, seed))
+        for unit in ("entries", "sentences"):
+            for (true, recalled), count in own.groupby([unit, f"recalled_{unit}"]).size().items():
+                tables["numbers"].append(key | {"unit": unit, "true": true, "recalled": int(recalled), "n": count})
+    for split, own in diarists.groupby("split", sort=False) if diarists["setup"].nunique() == 2 else ():
+        easy, hard = (_scores(own[own["setup"] == setup].set_index("name")) for setup in ("simplified", "standard"))
+        gaps = (easy - hard)[["exact_match", "count_accuracy", "count_if_formed"]]
+        for name, gap in zip(gaps, means(gaps.to_numpy(), np.arange(len(gaps)), seed, bounds=(-1, 1)), strict=True):
+            tables["setup_gap"].append({"split": split, "measure": name} | gap._asdict())
+    return {name: pd.DataFrame(rows) for name, rows in tables.items()}

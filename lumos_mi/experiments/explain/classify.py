@@ -1,0 +1,158 @@
+"""From evidence to a diagnosis, with thresholds that a wrong option seldom passes."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from lumos_mi.behavior.says import Replies
+from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above
+from lumos_mi.core.names import ALL, CUT_OFF, DIAGNOSES, EXPRESSED, UNKNOWN, ordered_strata
+from lumos_mi.core.stats import means, rates
+from lumos_mi.experiments.explain.evidence import Margins
+from lumos_mi.experiments.explain.thresholds import beyond_other_subjects, joint_thresholds
+from lumos_mi.facts.matching import name_key
+from lumos_mi.facts.trials import Trials
+
+Evidence = dict[str, Float[np.ndarray, "row option"]]
+
+
+def middle_layers(count: int) -> slice:
+    """The lens is unreadable in the first quarter, and the last layer is the output itself."""
+    return slice(count // 4, max(count - 1, count // 4 + 1))
+
+
+def _evidence(trials: Trials, leads: Margins, own_answers: np.ndarray) -> Evidence:
+    """Each option's lead on each test, where the model's own wrong answer is a rival.
+
+    That answer is then no longer an option. The true answer of an unsaid fact is never the one that was said, so the
+    wrong options that stand in for it must not be either.
+    """
+    count, named = trials.n_options, (own_answers != "")[:, None]
+    keys = np.array([*map(name_key, trials.names), None], dtype=object)[trials.candidates]
+    was_said = keys == np.array([name_key(own) for own in own_answers], dtype=object)[:, None]
+    was_said[:, 0] = False
+    lens = beyond_other_subjects(trials, leads.lens[:, middle_layers(leads.lens.shape[1])])
+    evidence = {
+        "output": np.where(named, np.fmin(np.minimum(leads.output, 0), leads.lens[:, -1, :count]), leads.output),
+        # An answer from outside the set has no prior, so nothing can be shown to lead it once priors are removed.
+        "corrected": np.where(named & ~was_said.any(1, keepdims=True), np.minimum(leads.corrected, 0), leads.corrected),
+        "lens": np.fmax.reduce(lens, axis=1),
+        "subject_probe": leads.subject.nested,
+        "last_probe": leads.last.nested,
+    }
+    offered = (trials.is_option & ~was_said)[:, :count]
+    return {name: np.where(offered, own, np.nan) for name, own in evidence.items()}
+
+
+def diagnose(
+    trials: Trials, leads: Margins, replies: Replies, knowing: Collection[str], seed: int
+) -> dict[str, pd.DataFrame]:
+    """The tables `per_diagnosis` (a row for each fact that has a prompt), `trajectories`, `diagnoses`, `evidence` and
+    `detected`. `knowing` names the strata in which the model does better than guessing, where alone there are claims.
+    """
+    layers, evidence = leads.lens.shape[1], _evidence(trials, leads, replies.own_answer)
+    rows, failed = np.flatnonzero((replies.outcome != "") & trials.testable), (replies.says == 0) & trials.testable
+    # A probe that does no better than spelling shows nothing about the model.
+    unused = [name for name, own in (("subject_probe", leads.subject), ("last_probe", leads.last)) if not own.is_sound]
+    used = {name: own for name, own in evidence.items() if name not in unused}
+    bars = joint_thresholds(used, trials.rows["fold"].to_numpy(), failed)
+    bars = {name: bars.get(name, np.full(len(failed), np.nan)) for name in evidence}
+    passes = {name: own > bars[name][:, None] for name, own in evidence.items()}
+    found = {name: own[:, 0] for name, own in passes.items()}
+    is_behind, is_overtaken = leads.output[:, 0] <= 0, found["lens"] & (evidence["output"][:, 0] <= 0)
+    fits = [
+        found["output"],
+        found["corrected"] & is_behind,
+        is_overtaken,
+        found["subject_probe"] & ~found["last_probe"] & ~(leads.last.nested[:, 0] > 0),
+        ~np.any(list(found.values()), axis=0) & is_behind,
+    ]
+    diagnosis = np.select(
+        [replies.says == 1, replies.outcome == CUT_OFF, *fits], [EXPRESSED, CUT_OFF, *DIAGNOSES[:-1]], DIAGNOSES[-1]
+    )
+
+    # Where the lens has the answer ahead, it is lost after the last layer that still does.
+    last_ahead = np.where(leads.lens[:, :, 0] > 0, np.arange(layers), -1).max(1)
+    lost = np.where(failed & is_overtaken, np.minimum(last_ahead + 1, layers - 1), np.nan)
+    table = trials.frame[["subject", "relation", "object", "stratum", "fold", "template", "prompt"]].assign(
+        said=replies.said,
+        outcome=replies.outcome,
+        own_answer=replies.own_answer,
+        diagnosis=diagnosis,
+        lost_at=np.select(
+            [diagnosis == "crowded_out", ~np.isnan(lost), diagnosis == "not_moved", diagnosis == "outvoted"],
+            ["the output", [f"layer {layer:.0f}" for layer in lost], "the move from the subject", "the prior"],
+            "",
+        ),
+        lost_layer=lost,
+        **{f"{name}_lead": own[:, 0] for name, own in evidence.items()},
+        **{f"{name}_threshold": own for name, own in bars.items()},
+    )
+    paths = {"lens": leads.lens, "subject_probe": leads.subject.by_layer, "last_probe": leads.last.by_layer}
+    trajectories = pd.DataFrame(
+        {"row": rows.repeat(layers), "layer": np.tile(np.arange(layers), len(rows))}
+        | {name: own[rows, :, 0].ravel().astype(float).round(5) for name, own in paths.items()}
+    )
+    groups = trials.rows["group"].to_numpy()
+    results = {name: np.where(np.isnan(evidence[name]), np.nan, own) for name, own in passes.items()}
+    results["any"] = np.fmax.reduce(list(results.values()), axis=0)
+    return {
+        "per_diagnosis": table.iloc[rows].rename_axis("row").reset_index(),
+        "trajectories": trajectories,
+        "diagnoses": _shares(table[failed], groups, seed),
+        "evidence": _pass_rates(results, failed, groups, seed),
+        "detected": _detected(table[failed], results["any"], groups, knowing, seed),
+    }
+
+
+def _by_stratum(failed: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    strata = [] if set(failed["stratum"]) == {UNKNOWN} else ordered_strata(failed["stratum"])
+    for stratum in [*strata, ALL] if len(failed) else ():
+        yield stratum, failed if stratum == ALL else failed[failed["stratum"] == stratum]
+
+
+def _shares(failed: pd.DataFrame, groups: Int[np.ndarray, "row"], seed: int) -> pd.DataFrame:
+    """Each diagnosis's share of the unexpressed facts."""
+    table = []
+    for stratum, own in _by_stratum(failed):
+        has = own["diagnosis"].to_numpy()[:, None] == np.array(DIAGNOSES)
+        for name, count, share in zip(DIAGNOSES, has.sum(0), rates(has * 1.0, groups[own.index], seed), strict=True):
+            table.append({"stratum": stratum, "diagnosis": name, "count": count} | share._asdict())
+    return pd.DataFrame(table)
+
+
+def _true_and_wrong(passed: Float[np.ndarray, "row option"]) -> Float[np.ndarray, "row 2"]:
+    return np.c_[passed[:, 0], pd.DataFrame(passed[:, 1:]).mean(axis=1)]
+
+
+def _pass_rates(
+    results: Evidence, failed: Bool[np.ndarray, "row"], groups: Int[np.ndarray, "row"], seed: int
+) -> pd.DataFrame:
+    """How often the true answer, and a wrong option, pass each test on unexpressed facts that it was not set on."""
+    table = []
+    for name, own in results.items() if failed.any() else ():
+        true, false = rates(_true_and_wrong(own[failed]), groups[failed], seed)
+        table.append({"evidence": name, "n": true.n} | true.columns("true") | false.columns("wrong"))
+    return pd.DataFrame(table)
+
+
+def _detected(
+    failed: pd.DataFrame,
+    passed: Float[np.ndarray, "row option"],
+    groups: Int[np.ndarray, "row"],
+    knowing: Collection[str],
+    seed: int,
+) -> pd.DataFrame:
+    """By stratum: what the model wrote instead, and whether the tests find the true answer more than a wrong option."""
+    table = []
+    for stratum, own in _by_stratum(failed):
+        both, clusters = _true_and_wrong(passed[own.index]), groups[own.index]
+        (true, wrong), (excess,) = rates(both, clusters, seed), means(both[:, :1] - both[:, 1:], clusters, seed)
+        named, declined = (own["own_answer"] != "").sum(), (own["outcome"] == "abstained").sum()
+        counts = {"n": len(own), "wrong_answer": named, "abstained": declined, "no_answer": len(own) - named - declined}
+        claimed = stratum in knowing and excess.n >= FEWEST_SUBJECTS and is_above(excess)
+        found = true.columns("true") | wrong.columns("wrong") | excess.columns("excess")
+        table.append({"stratum": stratum} | counts | found | {"claimed": claimed})
+    return pd.DataFrame(table)

@@ -1,0 +1,13 @@
+"""The options of `explain`."""
+
+from dataclasses import dataclass
+
+from lumos_mi.core.settings import option
+from lumos_mi.store.settings import Answering
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainSettings(Answering):
+    stratum: str | None = option(None, "Whose diagnoses to test: by default the least exposed stratum's; or all.")
+    max_facts: int = option(400, "The most held-out facts of each stratum to intervene on.", least=1)
+    controls: int = option(20, "Random controls for each intervention. They take most of the time.", least=1)

@@ -1,0 +1,68 @@
+"""Why doesn't the model say what it knows? A diagnosis for each failed fact, tested by intervention."""
+
+from typing import Any
+
+from lumos_mi.behavior.says import Replies
+from lumos_mi.core.errors import InputError
+from lumos_mi.core.files import PathLike
+from lumos_mi.core.settings import takes
+from lumos_mi.experiments.explain.diagnosing import diagnosis_tables, knowing_strata
+from lumos_mi.experiments.explain.settings import ExplainSettings
+from lumos_mi.experiments.explain.testing import Split, in_test_wording, put_to_test
+from lumos_mi.facts.load import FactSource, as_facts
+from lumos_mi.models.loading import as_model
+from lumos_mi.probes.facts import answer_parts, trial_splits
+from lumos_mi.probes.stores import Prober
+from lumos_mi.prompts.examples import example_notes
+from lumos_mi.runs.notes import reply_notes
+from lumos_mi.runs.run import Run, describe_facts
+from lumos_mi.runs.work import Analysis, start
+from lumos_mi.store.capture import Planned, capture, capture_trials
+from lumos_mi.store.reader import Store
+from lumos_mi.store.settings import Answering, CaptureSettings
+
+
+@takes(ExplainSettings)
+def explain(model: Any, facts: FactSource = "cities", out: PathLike | None = None, *, settings: ExplainSettings) -> Run:
+    """Diagnose every fact that the model does not say, test the diagnoses, and offer a repair.
+
+    Facts are diagnosed in their first wording and intervened on in their second. Both are captured to
+    activations/, where a study's capture of the first is reused. The repair is for the prompt format that was used.
+
+    Args:
+        model: A model, or anything that `load_model` takes.
+        facts: Anything that `load_facts` takes, but for questions without options.
+        out: The run folder. Without one, the results are only returned.
+    """
+    if (facts := as_facts(facts)).is_open:
+        raise InputError(f"The questions in {facts.name} have no options, and a diagnosis needs wrong answers to test.")
+    capturing, seed = CaptureSettings(**settings.shared_with(Answering), behavior=True), settings.seed
+    planned = Planned.of(facts, capturing)
+    trial_splits(planned.trials)
+    split = Split.of(planned.trials, settings.stratum, settings.max_facts, seed)
+
+    def analyse() -> Analysis:
+        with capture_trials(model, planned, None, capturing) as first:
+            # The truth probe is needed only where no answer probe can stand at the last token.
+            positions = first.positions if _needs_truth_probe(first) else ["subject_last", "prompt_last"]
+            probes, replies = Prober(first, "resid_post", positions, seed=seed).facts(), Replies.of(first)
+            tables, notes = diagnosis_tables(model, first, replies, probes, seed)
+            notes += [*example_notes(facts, planned.trials.facts), *reply_notes(replies, settings.max_new_tokens)]
+            knowing = knowing_strata(first, probes, seed)
+        with capture(model, in_test_wording(facts), **vars(capturing) | {"positions": "prompt_last"}) as second:
+            tested, more = put_to_test(model, second, tables["per_diagnosis"], split, settings.controls, seed, knowing)
+        return Analysis(tables | tested, [*notes, *more], {"stores": [str(first.path), str(second.path)]})
+
+    saved = settings.saved() | {"stratum": split.stratum}
+    with start(
+        out, {"command": "explain", "facts": describe_facts(facts), "settings": saved}, settings, facts.files
+    ) as work:
+        model = as_model(model)
+        model.require_shared_edits()
+        work.record(model=model.describe(), format=planned.prompt(model, settings).record())
+        return work.finish(analyse)
+
+
+def _needs_truth_probe(store: Store) -> bool:
+    trials = store.trials
+    return sum(len(part.rows) for part in answer_parts(trials, trial_splits(trials), None)) < trials.testable.sum()

@@ -1,0 +1,1 @@
+"""How often does a corpus hold each fact?"""

@@ -1,0 +1,237 @@
+"""Measuring exposure in a corpus or with infini-gram. Both write the table that `load_facts(counts=)` reads."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.stats import chi2
+
+from lumos_mi.core.errors import InputError, counted, require_at_least, some, warn
+from lumos_mi.core.files import PathLike
+from lumos_mi.core.names import UNKNOWN, UNSEEN
+from lumos_mi.core.progress import notify, size_text, track
+from lumos_mi.core.settings import takes
+from lumos_mi.experiments.exposure.report import REPORT, flag_notes
+from lumos_mi.experiments.exposure.settings import Counting, InfinigramSettings, ScanSettings
+from lumos_mi.exposure import client, infinigram
+from lumos_mi.exposure.indexes import choose_index
+from lumos_mi.exposure.names import SHARED, UNSPACED, Targets, doubts, names_of
+from lumos_mi.exposure.scan import Rules, Scan, scan
+from lumos_mi.exposure.shards import find_shards, patterns_of, public
+from lumos_mi.exposure.tally import COLUMNS
+from lumos_mi.facts.counts import exposure_table, weakest
+from lumos_mi.facts.fact import ExposureSource, changed
+from lumos_mi.facts.factset import FactSet, columns_of
+from lumos_mi.facts.load import FactSource, as_facts
+from lumos_mi.facts.strata import cut_strata, parse_bins, scope_for, strata_table
+from lumos_mi.runs.folder import PARTS, PRIVATE
+from lumos_mi.runs.run import Run, describe_facts
+from lumos_mi.runs.work import Analysis, start
+
+_INFINIGRAM_WINDOW = 100
+
+
+class _Measured(NamedTuple):
+    """Facts with their counts. `columns` join the exposure table, and `tables` stand beside it."""
+
+    facts: FactSet
+    count_kinds: Sequence[str]
+    columns: dict[str, Any]
+    tables: dict[str, pd.DataFrame]
+    notes: list[str]
+
+
+@takes(ScanSettings)
+def count_exposure(
+    facts: FactSource,
+    corpus_paths: PathLike | Iterable[PathLike],
+    ignore_case: bool = False,
+    *,
+    out: PathLike | None = None,
+    settings: ScanSettings,
+) -> Run:
+    """Count, for every fact, the documents with its subject, its object, both, and both within a window.
+
+    A damaged shard gives a warning, and False in the column `complete`.
+
+    Args:
+        corpus_paths: Files, folders, globs or fsspec URLs of JSON Lines, Parquet or plain text.
+        ignore_case: Whether "reading" matches "Reading".
+        out: The run folder. With one, finished shards are kept and a scan resumes.
+    """
+    facts, patterns = _countable(facts), patterns_of(corpus_paths)
+    chosen: dict[str, Any] = _chosen(facts, settings, Rules.window) | {
+        "corpus": list(map(public, patterns)),
+        "ignore_case": ignore_case,
+    }
+    require_at_least("window", chosen["window"], 0)
+    rules = Rules(**{name: chosen[name] for name in asdict(Rules())})
+    ours = [] if out is None else [Path(out).expanduser() / name for name in (*REPORT.names, "figures", PARTS, PRIVATE)]
+    shards, skipped = find_shards(patterns, ours)
+
+    def analyse() -> Analysis:
+        size = size_text(sum(shard.size for shard in shards))
+        notify(f"Scanning {counted(len(shards), 'file')} ({size}) for {len(facts)} facts.")
+        targets = Targets.of(facts, ignore_case=ignore_case)
+        found = scan(targets, shards, rules, parts=work.parts, workers=settings.workers, scheduler=settings.scheduler)
+        return _tabulated(_from_scan(facts, targets, found, skipped, chosen))
+
+    request = {"command": "exposure", "facts": describe_facts(facts), "settings": chosen}
+    with start(out, request, settings, (*facts.files, *patterns)) as work:
+        return work.finish(analyse, depends_on=[shard.version or time.time() for shard in shards])
+
+
+def _from_scan(
+    facts: FactSet, targets: Targets, found: Scan, skipped: dict[str, bool], chosen: dict[str, Any]
+) -> _Measured:
+    """What the counts can claim, given how much of the corpus they cover."""
+    share, sample, model = chosen["share"], chosen["sample"], chosen["model"]
+    damaged = [f"{row.file}: {row.problem}" for row in found.shards.itertuples() if row.problem]
+    if not found.shards["documents"].sum():
+        raise InputError(f"No document was read. {some(damaged, 3) or 'The sample is too small'}.")
+    if damaged:
+        warn(f"The counts are incomplete, and may be too low. {some(damaged, 3)}.")
+
+    columns: dict[str, Any] = dict(zip(COLUMNS, found.counts.T, strict=True))
+    pairs = zip(targets.subjects, targets.objects, strict=True)
+    flags, uncountable = map(
+        list, zip(*(doubts(targets.entities[a], targets.entities[b]) for a, b in pairs), strict=True)
+    )
+    doubted = [Path(name).name for name, may_be_text in skipped.items() if may_be_text]
+    scale = 1 / (sample * (share or 1))
+    standing = "estimated" if scale > 1 or (share and (damaged or doubted)) else "exact" if share else "proxy"
+    joint = np.where(uncountable, np.nan, columns["joint_docs"])
+    if scale > 1:
+        # Poisson limits, which treat the documents that were read as a random draw.
+        columns["count_low"] = scale * np.nan_to_num(chi2.ppf(0.025, 2 * joint) / 2) + 0 * joint
+        columns["count_high"] = scale * chi2.ppf(0.975, 2 * joint + 2) / 2
+    may_miss = np.array([SHARED in own or UNSPACED in own for own in flags])
+    source = ExposureSource(
+        some([Path(name).name or name for name in chosen["corpus"]], 3),
+        "documents with both subject and object",
+        model=model or "",
+        caveat=_scan_caveat(share, sample, len(damaged), len(found.shards), doubted),
+    )
+    measured = _counted(facts, joint * scale, (joint == 0) & ~may_miss & (standing == "exact"), source, chosen)
+    count_kinds = np.where(uncountable, "unknown", standing).tolist()
+    evidence = columns_of([facts[index] for index in found.passages["fact"]], "subject", "relation", "object")
+    tables = {"passages": evidence.join(found.passages.drop(columns="fact")), "shards": found.shards}
+    notes = [f"Damaged: {problem}." for problem in damaged[:20]]
+    if skipped:
+        notes.append(f"Left out, as not named like corpus text: {some(skipped, 4)}. Name a file itself to scan it.")
+    columns |= {"flags": list(map("; ".join, flags)), "complete": not damaged}
+    return _Measured(measured, count_kinds, columns, tables, notes)
+
+
+@takes(InfinigramSettings)
+def query_infinigram(
+    facts: FactSource, index: str = "auto", *, out: PathLike | None = None, settings: InfinigramSettings
+) -> Run:
+    """Ask infini-gram how often each fact's subject and object are mentioned close together.
+
+    A query that it refuses gives a warning, and False in the column `complete`. Counts are a proxy unless the index is
+    the training data of `model`.
+
+    Args:
+        index: An index's name, or "auto" for the one that fits `model`.
+        out: The run folder. Without one, the results are only returned.
+    """
+    facts, (index, shortfall) = _countable(facts), choose_index(index, settings.model)
+    chosen: dict[str, Any] = _chosen(facts, settings, _INFINIGRAM_WINDOW) | {
+        "index": index,
+        "url": public(settings.url),
+    }
+    if not 1 <= chosen["window"] <= 1000:
+        raise InputError(f"infini-gram's window must be 1 to 1,000 tokens, not {chosen['window']}.")
+    request = {"command": "exposure", "facts": describe_facts(facts), "settings": chosen}
+    with start(out, request, settings, facts.files) as work:
+        return work.finish(lambda: _tabulated(_from_infinigram(facts, chosen, settings, shortfall)))
+
+
+def _from_infinigram(facts: FactSet, chosen: dict[str, Any], settings: InfinigramSettings, shortfall: str) -> _Measured:
+    url, index, window, model = settings.url, chosen["index"], chosen["window"], settings.model
+    notify(f"Asking {public(url)} about {len(facts)} facts in {index}. {shortfall}".strip())
+    with client.connect(url, index, settings.cache) as service:
+        asked = track(facts, "Asking", unit="fact", total=len(facts))
+        answers = pd.DataFrame([infinigram.ask_fact(service, fact, int(window)) for fact in asked])
+    failed = answers.pop("failed")
+    causes = some([f"{cause} ({count})" for cause, count in Counter(answers["note"][failed]).most_common()], 3)
+    if failed.all():
+        raise InputError(f"No query was answered: {causes}.")
+    if failed.any():
+        warn(f"{failed.sum()} of {len(facts)} facts have no count, since {causes}.")
+
+    mentions = ["subject_mentions", "object_mentions", "joint_mentions"]
+    joint = answers["joint_mentions"].to_numpy(dtype=float)
+    count_kinds = np.select(
+        [np.isnan(joint), np.full(len(joint), bool(shortfall)), answers["approximate"]],
+        ["unknown", "proxy", "estimated"],
+        "exact",
+    )
+    caveat = f"{shortfall} infini-gram misses names straight after a quote or a line break, so no zero is unseen."
+    unit = f"mentions of subject and object within {window} tokens"
+    source = ExposureSource(f"infini-gram's {index}", unit, model=model or "", caveat=caveat.strip())
+    measured = _counted(facts, joint, np.zeros(len(facts), dtype=bool), source, chosen)
+    columns = dict(answers.astype(dict.fromkeys(mentions, "Int64")).items())
+    columns |= {"flags": ["; ".join(doubts(*names_of(fact))[0]) for fact in facts], "complete": ~failed}
+    notes = [f"{count} facts: {note}." for note, count in Counter(filter(None, answers["note"])).most_common(10)]
+    return _Measured(measured, count_kinds.tolist(), columns, {}, notes)
+
+
+def _chosen(facts: FactSet, settings: Counting, usual_window: int) -> dict[str, Any]:
+    """The saved settings, with every default settled."""
+    bins, window = parse_bins(settings.bins), usual_window if settings.window is None else settings.window
+    return settings.saved() | {
+        "window": window,
+        "bins": bins,
+        "strata_within": scope_for(bins, settings.strata_within, facts),
+    }
+
+
+def _scan_caveat(share: float | None, sample: float, damaged: int, shards: int, doubted: list[str]) -> str:
+    sentences = {
+        f"The scan is incomplete: {damaged} of {shards} shards are damaged, so counts may be too low.": damaged,
+        f"Files of unknown kind were not read, so counts may be too low: {some(doubted, 3)}.": doubted,
+        f"They are scaled up from {100 * sample * (share or 1):.3g}% of the documents, so no zero is unseen.": (
+            sample * (share or 1) < 1
+        ),
+        "The corpus was not declared to be the model's training data.": share is None and sample < 1,
+        "That the corpus is all of the model's training data was declared, not checked.": share == 1,
+        "Names count only as they were spelled.": share == 1,
+    }
+    return " ".join(sentence for sentence, applies in sentences.items() if applies)
+
+
+def _counted(
+    facts: FactSet, counts: np.ndarray, unseen: np.ndarray, source: ExposureSource, chosen: dict[str, Any]
+) -> FactSet:
+    bins, strata_within = chosen["bins"], chosen["strata_within"]
+    given = [
+        changed(fact, exposure=None if math.isnan(count) else count, stratum=UNSEEN if is_unseen else UNKNOWN)
+        for fact, count, is_unseen in zip(facts, counts.tolist(), unseen, strict=True)
+    ]
+    cut = tuple(cut_strata(given, strata_within, bins))
+    return replace(facts, facts=cut, source=source, bins=bins, strata_within=strata_within)
+
+
+def _tabulated(measured: _Measured) -> Analysis:
+    facts, count_kinds, columns, more, notes = measured
+    facts = replace(facts, source=replace(facts.source, standing=weakest(count_kinds)))
+    tables = {"exposure": exposure_table(facts, count_kinds, columns), "strata": strata_table(facts), **more}
+    about = {"exposure": asdict(facts.source), "strata_within": facts.strata_within, "bins": facts.bins}
+    return Analysis(tables, (*notes, *flag_notes(tables["exposure"])), {"counted": about})
+
+
+def _countable(source: FactSource) -> FactSet:
+    if (facts := as_facts(source)).questions:
+        raise InputError(
+            f"{facts.name} holds questions, and no corpus has a question's own words, so each would look unseen. "
+            "Count facts before they become questions, or declare exposure with --seen, --unseen or --cutoff."
+        )
+    return facts

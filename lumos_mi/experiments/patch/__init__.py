@@ -1,0 +1,1 @@
+"""Which hidden states carry an answer?"""

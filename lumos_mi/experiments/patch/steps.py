@@ -1,0 +1,83 @@
+"""One sweep of patches or knockouts, saved as a run folder."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from lumos_mi.core.errors import InputError
+from lumos_mi.core.settings import Overwriting
+from lumos_mi.facts.factset import FactSet
+from lumos_mi.models.loading import as_model
+from lumos_mi.models.model import Model
+from lumos_mi.patching.result import Patching
+from lumos_mi.patching.settings import KnockoutSettings, PatchSettings
+from lumos_mi.prompts.settings import Asking
+from lumos_mi.runs.run import Run, describe_facts
+from lumos_mi.runs.work import Analysis, start
+
+_SHOWN_TOKENS = 16
+
+
+class _Checked(Exception):
+    """Raised in place of loading the model, once the arguments have passed."""
+
+
+def keywords_of(settings: PatchSettings, method: str, corrupt: str | None) -> dict[str, Any]:
+    """The keywords for `patch` or `knockout`. They name the default folder, so a default format stays out of them."""
+    if method != "knockout":
+        keywords = vars(settings) | {"corrupt": corrupt, "method": method}
+    elif corrupt or settings.noise or settings.positions or len(settings.subjects or ()) > 1:
+        raise InputError("Knockout has one prompt and at most one --subject: no --corrupt, --noise or --position.")
+    else:
+        keywords = settings.shared_with(KnockoutSettings) | {"subject": next(iter(settings.subjects or ()), None)}
+    usual = {name: value for name, value in vars(Asking()).items() if name != "seed"}
+    return {name: value for name, value in keywords.items() if name not in usual or value != usual[name]}
+
+
+def patch_run(
+    method: Callable[..., Patching],
+    model: Any,
+    clean: str | FactSet,
+    out: Path,
+    keywords: dict[str, Any],
+    replacing: Overwriting,
+) -> Run:
+    """`method` is `patch` or `knockout`."""
+
+    def stop() -> Model:
+        raise _Checked
+
+    def analyse() -> Analysis:
+        result = method(loaded, clean, **keywords)
+        tables = {"patching": result.to_frame(), "agreement": result.agreement, "pairs": result.pairs}
+        tables |= {"per_pair": result.to_frame(per_example=True), "confirmed": result.confirmed}
+        return Analysis(tables | {"example": _example(loaded, result)})
+
+    asking: dict[str, Any] = {
+        name: keywords.get(name, usual) for name, usual in (("chat", None), ("system", None), ("shots", 0))
+    }
+    given = asking | {"shots": asking["shots"] or None}
+    request: dict[str, Any] = {"command": "patch", "sweep": method.__name__, "settings": keywords | given}
+    request |= {"facts": describe_facts(clean)} if isinstance(clean, FactSet) else {"prompt": clean}
+    with suppress(_Checked):
+        method(partial(stop), clean, **keywords)
+    with start(out, request, replacing, clean.files if isinstance(clean, FactSet) else ()) as work:
+        loaded = as_model(model)
+        work.record(model=loaded.describe(), format=loaded.prompt(**asking).record() if "facts" in request else None)
+        return work.finish(analyse)
+
+
+def _example(model: Model, result: Patching) -> pd.DataFrame:
+    """The first clean prompt, with the model's reply to it."""
+    row, pair, ends = result.first_prompt, result.pairs.iloc[0], model.end_tokens
+    assert row is not None
+    (tokens,) = model.continue_rows([row], min(_SHOWN_TOKENS, model.room(row) + 1), lambda _, made: made[-1] in ends)
+    said = model.decode([token for token in tokens if token not in ends], after=row.ids)
+    options = " | ".join(filter(None, [pair["object"], pair.get("foil")]))
+    return pd.DataFrame(
+        [{"model_input": model.decode(row.ids), "said": said, "object": pair["object"], "options": options}]
+    )

@@ -1,0 +1,1 @@
+"""What does each presentation of a fact in training buy?"""

@@ -1,0 +1,34 @@
+"""The options of `plant`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lumos_mi.core.errors import InputError
+from lumos_mi.core.settings import Seeded, option
+from lumos_mi.training.settings import Starting, training
+
+DOSES = (0, 1, 2, 4, 8, 16, 32, 64)
+
+
+def _whole_numbers(doses: str) -> list[int]:
+    if not all(dose.strip().isdecimal() for dose in doses.split(",")):
+        raise InputError(f"--doses takes whole numbers with commas between them, such as 0,4,16, not {doses!r}.")
+    return [int(dose) for dose in doses.split(",")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlantSettings(Starting, Seeded):
+    """Those that are not saved as settings are in the request under "planting"."""
+
+    facts_per_dose: int = option(200, "How many facts get each dose. They share up to 20 answers.", saved=False)
+    doses: Sequence[int] = option(
+        DOSES,
+        "How many training sentences state a fact, for each stratum. By default 0,1,2,4,8,16,32,64.",
+        saved=False,
+        flag_type=str,
+        parse=_whole_numbers,
+    )
+    verify: bool = option(False, "Also teach it to answer and to judge, on other facts, for reflect.", saved=False)
+    learning_rate: float = training(1e-3, "AdamW's highest rate.")
+    batch_size: int = training(32, "Sentences in a step, over all processes.")
+    pairs: int = option(32, "How many subject swaps to patch; 0 for none.", least=0)

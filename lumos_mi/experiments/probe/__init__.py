@@ -1,0 +1,1 @@
+"""What can be read from each layer of an activation file?"""

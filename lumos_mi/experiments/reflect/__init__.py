@@ -1,0 +1,1 @@
+"""Does the model know when its answer is wrong?"""

@@ -1,0 +1,194 @@
+"""The findings, figures and page of `reflect`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from lumos_mi.core.claims import is_above, is_below
+from lumos_mi.core.errors import counted
+from lumos_mi.core.names import ALL, STATES
+from lumos_mi.experiments.reflect.figures import plot_reflection, plot_reliability, plot_states
+from lumos_mi.runs.example import example_section
+from lumos_mi.runs.page import Page, Section, Table
+from lumos_mi.runs.report import Report
+from lumos_mi.runs.strata import exposure_sentence
+from lumos_mi.runs.tables import Tables, both, estimate, facts_in, grid, interval, one, points, where
+from lumos_mi.views.figure import Figure
+
+FIGURES = ("states", "reflection", "reliability", "answer_reliability")
+_KEYS = ["mode", "stratum", "n"]
+_JUDGE = "answer_accuracy says_correct unparsed firm accuracy balanced_accuracy precision recall f1"
+_PROBABILITY = "confidence overconfidence auroc brier ece probe_auroc probe_gain"
+_ANSWERS = "accuracy unparsed parsed_accuracy sampled_accuracy sampled_unparsed consistency"
+_QUESTIONS = "mode text options truth answer reply right state stratum confidence consistency p_correct reasoning"
+
+
+_MODES = {
+    "zero_shot": "Asked directly",
+    "few_shot": "After worked examples",
+    "zero_shot_cot": "Asked to reason first",
+    "few_shot_cot": "After examples with reasoning",
+}
+_CHANGES = {"confidence": "its confidence", "accuracy": "its accuracy", "ece": "its calibration error"}
+
+
+def _answering(row: Any) -> str:
+    opening = f"{_MODES[row['mode']]}, the model answers {row['accuracy']:.0%} of {counted(row['n'], 'question')} right"
+    if pd.isna(row["parsed_accuracy"]):
+        return f"{opening}, since none could be parsed as one of the options."
+    verdict = "reliably better than guessing" if row["beats_guessing"] else "not shown to be better than guessing"
+    unparsed = f"; {row['unparsed']:.0%} of its replies name no option" if row["unparsed"] else ""
+    return (
+        f"{opening}, which is {verdict} ({row['chance']:.0%}), and it gives one letter "
+        f"{row['commonest_letter']:.0%} of the time{unparsed}."
+    )
+
+
+def _judging(row: Any, knows: bool) -> str:
+    """A model that only guesses has nothing to judge, so a score above 0.5 would be a liking for some option."""
+    opening = f"Asked whether its own answers about {facts_in(row['stratum'])} are correct, it"
+    if pd.isna(row["auroc"]):
+        return f"{opening} has only {'right' if row['answer_accuracy'] else 'wrong'} ones to judge, so it has no score."
+    does = "tells" if knows and is_above(estimate(row, "auroc"), 0.5) else "is not shown to tell"
+    text = f"{opening} {does} right ones from wrong ones (AUROC {row['auroc']:.2f}, where 0.5 is chance)"
+    if knows and is_above(estimate(row, "probe_auroc"), 0.5):
+        text += f", and a probe on its hidden states does (AUROC {row['probe_auroc']:.2f})"
+    if row["firm"] < 0.5:
+        text += f"; only {row['firm']:.0%} get the same verdict when Yes and No change places"
+    return f"{text}."
+
+
+def _reasoning(changes: pd.DataFrame, knows: bool) -> str:
+    rows = {words: one(changes, measure=name) for name, words in _CHANGES.items()}
+    moved = [
+        f"{'raises' if row['value'] > 0 else 'lowers'} {words} by {points(row, unsigned=True)}"
+        for words, row in rows.items()
+        if knows and (is_above(row) or is_below(row))
+    ]
+    effect = both(moved) or "is not shown to change its confidence, its accuracy or its calibration"
+    return f"On {counted(changes['n'].iloc[0], 'question')} answered both ways, reasoning first {effect}."
+
+
+def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
+    """The first mode in full; then the others' accuracy, and what reasoning changes."""
+    first, *others = (row for _, row in where(tables["behaviour"], stratum=ALL).iterrows())
+    yield _answering(first)
+    judged = where(tables["reflection"], mode=first["mode"])
+    sides = judged[judged["stratum"].isin(["seen", "unseen", "common", "rare"])] if len(judged) else judged
+    for _, row in (sides if len(sides) else where(judged, stratum=ALL))[:2].iterrows():
+        yield _judging(row, first["beats_guessing"])
+    if others:
+        scores = [
+            f"{row['accuracy']:.0%} {_MODES[row['mode']].lower().replace('asked', 'when asked')}" for row in others
+        ]
+        yield f"It answers {both(scores)}."
+    if len(changes := where(tables["chain_of_thought"], stratum=ALL)):
+        knows = any(row["beats_guessing"] for row in (first, *others))
+        yield _reasoning(where(changes, mode=changes["mode"].iloc[0]), knows)
+
+
+def figures(tables: Tables) -> dict[str, Figure]:
+    found = {"states": plot_states(tables["states"])} if tables["states"]["state"].isin(STATES).any() else {}
+    if len(tables["reflection"]):
+        found["reflection"] = plot_reflection(tables["reflection"])
+        found["reliability"] = plot_reliability(tables["reliability"], "p_correct", "P(correct)")
+        found["answer_reliability"] = plot_reliability(tables["reliability"], "confidence", "confidence in the answer")
+    return found
+
+
+def _shown(title: str, rows: pd.DataFrame, keys: Sequence[str], names: str) -> list[Table]:
+    if rows.empty:
+        return []
+    cells = {
+        name: [interval(estimate(row, name)) for _, row in rows.iterrows()] for name in names.split() if name in rows
+    }
+    return [Table(title, rows[list(keys)].assign(**cells).rename(columns=lambda name: name.replace("_", " ")), True)]
+
+
+def _by_mode(title: str, rows: pd.DataFrame, down: str, across: str, *, signed: bool = True) -> list[Table]:
+    modes = rows.groupby("mode", sort=False) if len(rows) else ()
+    return [Table(f"{title}: {mode}", grid(own, down, across, signed=signed), folded=True) for mode, own in modes]
+
+
+def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
+    def some(*names: str) -> list[Figure]:
+        return [drawn[name] for name in names if name in drawn]
+
+    request, pairs = settings["request"], tables["correlations"]
+    pairs = pairs.assign(pair=pairs["x"] + " with " + pairs["y"])
+    is_proxy = tables["states"]["exposure"].isin(["common", "rare"]).any()
+    first = tables["per_question"].iloc[0]
+    example = {"model_input": first["model_input"], "said": first["reply"], "object": first["truth"]}
+    if first["reasoning"]:
+        example["said"] = f"{first['reasoning']}\nAnswer:{first['reply']}"
+    sections = [
+        example_section(example | {"outcome": "right" if first["right"] else "wrong"}, request),
+        Section(
+            "What does it know?",
+            [
+                "A question's knowledge state says whether the model has met the fact, and whether it answers "
+                "rightly. Each share is of its row. A lucky guess counts as right, so "
+                "compare the share with chance. "
+                + "The rows are common and rare, not seen and unseen, since the counts only order the facts."
+                * bool(is_proxy),
+            ],
+            some("states"),
+            _shown(
+                "The 2x2, and who is outside it",
+                tables["states"],
+                ["mode", "exposure", "state", "n"],
+                "share confidence consistency",
+            )
+            + _by_mode(
+                "AUROC for telling the two rows apart", tables["exposure_auroc"], "mode", "signal", signed=False
+            ),
+        ),
+        Section(
+            "Is it as confident as it is right?",
+            [
+                "Points on the diagonal are well calibrated: the model is right as often as its confidence says.",
+                "A reply that names no option is unparsed, and is not right. Confidence is the length-normalised "
+                "probability of the answer as it was written. Consistency is the commonest option's share of the "
+                "parsed samples; options move on by one letter with each sample, so a liking for a letter earns none.",
+            ],
+            some("answer_reliability"),
+            _shown("Accuracy and consistency", tables["behaviour"], [*_KEYS, "chance"], _ANSWERS)
+            + _shown("Confidence", tables["behaviour"], _KEYS, "confidence overconfidence brier ece cut_off")
+            + _by_mode("Pearson's r across questions", pairs, "stratum", "pair", signed=False),
+        ),
+        Section(
+            "Can it judge its own answers?",
+            [
+                "AUROC is the chance that a right answer gets a higher score than a wrong one, and balanced accuracy "
+                "is the mean of the judge's accuracy on right answers and on wrong ones. For both, 0.5 is chance.",
+                "The model is asked whether its own answer is correct, with Yes as A and again as B. A judge that "
+                "always says Yes has the answers' own accuracy, and a balanced accuracy of 0.5. Here confidence is the "
+                "mean P(correct). The probe reads the state that speaks the verdict, on held-out questions. Where "
+                "answers are guesses, nothing can have an AUROC above 0.5: read overconfidence there, if the "
+                "verdicts are firm: the same in both orders.",
+            ],
+            some("reflection", "reliability"),
+            _shown("Verdicts on greedy answers", tables["reflection"], _KEYS, _JUDGE)
+            + _shown("P(correct) and the probe, on greedy answers", tables["reflection"], _KEYS, _PROBABILITY)
+            + _shown("On sampled answers", tables["sampled_reflection"], _KEYS, f"{_JUDGE} {_PROBABILITY}"),
+        ),
+    ]
+    if changes := _by_mode("The change", tables["chain_of_thought"], "stratum", "measure"):
+        text = "With reasoning less without, on the questions whose greedy answers were parsed in both modes."
+        sections.append(Section("Chain of thought", [text], tables=changes))
+    sections.append(
+        Section(
+            "The questions",
+            [f"Greedy answers. Try a word, or state:retrieval_failure. {request['facts']['credit']}"],
+            searchable=tables["per_question"][_QUESTIONS.split()],
+        )
+    )
+    return Page(
+        f"{request['model']['name']} reflects on {request['facts']['name']}",
+        sections,
+        exposure_sentence(request["facts"], tables["strata"]),
+    )
+
+
+REPORT = Report("reflection", ("per_question", "per_answer"), FIGURES, findings, figures, page)

@@ -1,0 +1,180 @@
+"""Answers and verdicts as tidy tables. Intervals resample questions, and those about one entity together."""
+
+from collections.abc import Callable, Iterator
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lumos_mi.core import metrics
+from lumos_mi.core.claims import beats
+from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata, reasons
+from lumos_mi.core.stats import Weights, bootstrap, means, rates, wide
+from lumos_mi.experiments.reflect.states import OUTSIDE, SIDES, state_of, state_rows
+
+Rows = list[dict[str, Any]]
+_SHARE, _SIGNED = (0.0, 1.0), (-1.0, 1.0)
+
+
+def per_question(answers: pd.DataFrame) -> pd.DataFrame:
+    """Each greedy answer, with what its samples add, and its state."""
+    keys, samples = ["mode", "question"], answers[answers["draw"] > 0]
+    votes = samples[samples["chosen"] >= 0].groupby([*keys, "chosen"]).size().groupby(keys).agg(["max", "sum"])
+    added = samples.assign(unparsed=samples["chosen"] < 0).groupby(keys)[["right", "unparsed"]].mean()
+    added = added.set_axis(["sampled_accuracy", "sampled_unparsed"], axis=1)
+    # One sample cannot disagree with itself.
+    added["consistency"] = (votes["max"] / votes["sum"]).where(votes["sum"] > 1)
+    table = answers[answers["draw"] == 0].drop(columns="draw").join(added.astype(float), on=keys)
+    states = map(state_of, table["exposure"], table["chosen"] >= 0, table["right"])
+    return table.assign(state=list(states)).reset_index(drop=True)
+
+
+def _cells(rows: pd.DataFrame) -> Iterator[tuple[dict[str, str], pd.DataFrame]]:
+    """For each mode: every stratum; the two sides of exposure, where they join several strata; and all."""
+    for mode, own in rows.groupby("mode", sort=False):
+        strata = ordered_strata(own["stratum"]) if set(own["stratum"]) != {UNKNOWN} else []
+        parts = {name: own[own["stratum"] == name] for name in strata}
+        for side in ordered_strata(set(own["exposure"]) - set(OUTSIDE) - set(strata)):
+            if (some := own[own["exposure"] == side])["stratum"].nunique() > 1:
+                parts[side] = some
+        yield from (({"stratum": name, "mode": str(mode)}, some) for name, some in (parts | {ALL: own}).items())
+
+
+def _estimates(
+    statistics: Callable[..., dict[str, metrics.Scores]], rows: pd.DataFrame, seed: int, bounds: tuple[float, float]
+) -> dict[str, Any]:
+    columns = {name: rows[name].to_numpy() for name in rows}
+    return bootstrap(lambda weights: statistics(weights, columns), rows["group"].to_numpy(), seed, bounds=bounds)
+
+
+def _rates(values: dict[str, Any], rows: pd.DataFrame, seed: int) -> dict[str, float]:
+    block = np.column_stack(list(values.values())).astype(float)
+    return wide(dict(zip(values, rates(block, rows["group"].to_numpy(), seed), strict=True)))
+
+
+def _behaviour(own: pd.DataFrame, seed: int) -> dict[str, Any]:
+    parsed = own["chosen"] >= 0
+    shares = {
+        "accuracy": own["right"],
+        "unparsed": ~parsed,
+        "parsed_accuracy": own["right"].astype(float).where(parsed),
+    }
+    shares |= {
+        name: own[name] for name in ("sampled_accuracy", "sampled_unparsed", "consistency", "confidence", "cut_off")
+    }
+    (excess,) = means(
+        (own[["confidence"]] - own[["right"]].to_numpy()).to_numpy(), own["group"].to_numpy(), seed, bounds=_SIGNED
+    )
+    calibration = _estimates(lambda w, c: metrics.calibration_scores(w, c["right"], c["confidence"]), own, seed, _SHARE)
+    letters = own.loc[parsed, "letter"].value_counts(normalize=True)
+    about = {"n": len(own), "chance": own["chance"].mean(), "commonest_letter": letters.max()}
+    right, guesses = shares["parsed_accuracy"].to_numpy(dtype=float), own[["chance", "commonest_answer"]].to_numpy()
+    about["beats_guessing"] = beats(right, guesses, own["group"].to_numpy(), seed)
+    return about | _rates(shares, own, seed) | wide(calibration | {"overconfidence": excess})
+
+
+def _correlations(own: pd.DataFrame, seed: int) -> Rows:
+    names = {"right": "accuracy"} | {name: name for name in ("sampled_accuracy", "consistency", "confidence")}
+    pairs = {f"{names[a]} {names[b]}": (a, b) for a, b in list(combinations(names, 2))[1:]}
+
+    def statistics(weights: Weights, columns: dict[str, np.ndarray]) -> dict[str, metrics.Scores]:
+        return {
+            name: metrics.correlation(weights, *(columns[c].astype(float) for c in pair))
+            for name, pair in pairs.items()
+        }
+
+    return [
+        dict(zip("xy", name.split(), strict=True)) | estimate._asdict() | {"n": len(own[list(pairs[name])].dropna())}
+        for name, estimate in _estimates(statistics, own, seed, _SIGNED).items()
+    ]
+
+
+def _reflection(own: pd.DataFrame, seed: int) -> dict[str, Any]:
+    """`own` has only answers that were parsed, since no other can be judged."""
+
+    def scores(weights: Weights, c: dict[str, np.ndarray]) -> dict[str, metrics.Scores]:
+        return (
+            metrics.verdict_scores(weights, c["right"], c["yes"], c["no"])
+            | metrics.calibration_scores(weights, c["right"], c["p_correct"])
+            | {"auroc": metrics.auroc(weights, c["right"], c["p_correct"])}
+            | {"probe_auroc": metrics.auroc(weights, c["right"], c["probe"])}
+        )
+
+    def gaps(weights: Weights, c: dict[str, np.ndarray]) -> dict[str, metrics.Scores]:
+        probe, spoken = (metrics.auroc(weights, c["right"], c[name]) for name in ("probe", "p_correct"))
+        return {"overconfidence": metrics.mean(weights, c["p_correct"] - c["right"]), "probe_gain": probe - spoken}
+
+    shares = {"confidence": own["p_correct"], "answer_accuracy": own["right"], "says_correct": own["yes"]}
+    shares["firm"] = own[["yes", "no"]].max(axis=1) == 1
+    found = _estimates(scores, own, seed, _SHARE) | _estimates(gaps, own, seed, _SIGNED)
+    return (
+        {"n": own["question"].nunique()}
+        | wide(found)
+        | _rates(shares | {"unparsed": 1 - own["yes"] - own["no"]}, own, seed)
+    )
+
+
+def _reliability(own: pd.DataFrame, seed: int) -> Rows:
+    table = []
+    for source in ("p_correct", "confidence"):
+        for number, some in own.groupby(metrics.bin_of(own[source].to_numpy())):
+            (right,) = rates(some[["right"]].to_numpy(dtype=float), some["group"].to_numpy(), seed)
+            table.append({"source": source, "bin": number, "probability": some[source].mean()} | right._asdict())
+    return table
+
+
+def _chain_of_thought(judged: pd.DataFrame, seed: int) -> Rows:
+    """With reasoning less without, on the questions whose greedy answers were parsed in both modes."""
+
+    def changes(weights: Weights, c: dict[str, np.ndarray]) -> dict[str, metrics.Scores]:
+        def scores(end: str) -> dict[str, metrics.Scores]:
+            right = c[f"right{end}"]
+            found = {"accuracy": metrics.mean(weights, right.astype(float))}
+            for name, prefix in (("confidence", ""), ("p_correct", "p_correct_")):
+                found[name] = metrics.mean(weights, c[name + end])
+                found |= {prefix + k: v for k, v in metrics.calibration_scores(weights, right, c[name + end]).items()}
+            return found
+
+        before = scores("_before")
+        return {name: after - before[name] for name, after in scores("").items()}
+
+    table = []
+    for key, own in _cells(judged[judged["mode"].map(reasons)]):
+        direct = judged[judged["mode"] == key["mode"].removesuffix("_cot")]
+        paired = own.merge(direct, on="question", suffixes=("", "_before"))
+        for name, change in _estimates(changes, paired, seed, _SIGNED).items() if len(paired) else ():
+            table.append(key | {"measure": name} | change._asdict() | {"n": len(paired)})
+    return table
+
+
+def _exposure_auroc(own: pd.DataFrame, seed: int) -> Rows:
+    """How well each signal tells the exposed side from the other."""
+
+    def scores(weights: Weights, c: dict[str, np.ndarray]) -> dict[str, metrics.Scores]:
+        exposed = np.isin(c["exposure"], [side for side, _ in SIDES])
+        return {name: metrics.auroc(weights, exposed, c[name]) for name in ("confidence", "consistency", "p_correct")}
+
+    sided = own[~own["exposure"].isin(OUTSIDE)]
+    found = _estimates(scores, sided, seed, _SHARE) if sided["exposure"].nunique() == 2 else {}
+    return [
+        {"signal": name} | own._asdict() | {"n": sided[name].notna().sum()}
+        for name, own in found.items()
+        if np.isfinite(own.value)
+    ]
+
+
+def tabulate(answers: pd.DataFrame, questions: pd.DataFrame, seed: int) -> dict[str, pd.DataFrame]:
+    judged, samples = questions[questions["chosen"] >= 0], answers[(answers["chosen"] >= 0) & (answers["draw"] > 0)]
+    modes = [({"mode": mode}, own) for mode, own in questions.groupby("mode", sort=False)]
+    tables = {
+        "reflection": [key | _reflection(own, seed) for key, own in _cells(judged)],
+        "sampled_reflection": [key | _reflection(own, seed) for key, own in _cells(samples)],
+        "reliability": [key | row for key, own in _cells(judged) for row in _reliability(own, seed)],
+        "behaviour": [key | _behaviour(own, seed) for key, own in _cells(questions)],
+        "correlations": [key | row for key, own in _cells(questions) for row in _correlations(own, seed)],
+        "states": [key | row for key, own in modes for row in state_rows(own, seed)],
+        "exposure_auroc": [key | row for key, own in modes for row in _exposure_auroc(own, seed)],
+        "chain_of_thought": _chain_of_thought(judged, seed) if len(judged) else [],
+    }
+    return {name: pd.DataFrame(rows) for name, rows in tables.items()}

@@ -1,0 +1,1 @@
+"""Where do facts become separable, and how much of them does the model say?"""

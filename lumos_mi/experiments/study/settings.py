@@ -1,0 +1,14 @@
+"""The options of `study`. A field here is also a keyword, a flag, a key of sweep files and a saved setting."""
+
+from dataclasses import dataclass
+
+from lumos_mi.core.settings import PathLike, option
+from lumos_mi.probes.settings import Probing
+from lumos_mi.store.settings import Scoring
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudySettings(Probing, Scoring):
+    store: PathLike | None = option(None, "The activation file. By default, one in activations/.", saved=False)
+    untrained: bool = option(False, "Add a control with random weights. It doubles the capture and the probing.")
+    pairs: int = option(32, "How many subject swaps to patch; 0 for none.", least=0)

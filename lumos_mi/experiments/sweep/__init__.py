@@ -1,0 +1,1 @@
+"""One experiment, run over many models, revisions and seeds."""

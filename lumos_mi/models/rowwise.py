@@ -1,0 +1,131 @@
+"""The half of a model's interface that works on rows of tokens. Every method and experiment is built on it."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from lumos_mi.core.errors import ModelError
+from lumos_mi.facts.fact import Fact
+from lumos_mi.models.baseline import Baseline
+from lumos_mi.models.direct import direct_effects
+from lumos_mi.models.engine import Engine
+from lumos_mi.models.generation import Finished, generate
+from lumos_mi.models.lens import Lens, logit_lens
+from lumos_mi.models.metrics import Metric
+from lumos_mi.models.passes import Intervention, Read, Write
+from lumos_mi.prompts.encoder import Encoder
+from lumos_mi.prompts.given import Given
+from lumos_mi.prompts.prompt import Prompt
+from lumos_mi.prompts.rows import Row
+
+
+class RowModel:
+    """`engine` and `encoder` are for the folders `models` and `store` alone."""
+
+    def __init__(self, engine: Engine, encoder: Encoder, name: str) -> None:
+        self.engine, self.encoder, self.name = engine, encoder, name
+        self.n_layers, self.d_model = engine.n_layers, engine.d_model
+        self.n_heads, self.d_head = engine.n_heads, engine.d_head
+        self.backend = engine.backend.name
+
+    def width(self, site: str) -> int:
+        """The size of one state at a site. It raises an error if the model has no such site."""
+        return self.engine.width(site)
+
+    def prompt(
+        self, chat: bool | None = None, system: str | None = None, shots: int = 0, examples: Sequence[Fact] = ()
+    ) -> Prompt:
+        """A way of asking about facts. `chat=None` means chat where the tokenizer has a template."""
+        if chat and not self.encoder.has_template:
+            raise ModelError(f"{self.name} has no chat template. Leave chat unset, for plain prompts.")
+        return Prompt(self.encoder, self.encoder.has_template and chat is not False, system or "", shots, (*examples,))
+
+    def encode(self, prompts: Sequence[Given], answers: Sequence[str] = ()) -> list[Row]:
+        """A row of tokens for each prompt, followed by its answer if there are answers."""
+        return self.encoder.pairs(prompts, answers) if answers else self.encoder.encode(prompts)
+
+    def decode(self, ids: Sequence[int], *, after: Sequence[int] = ()) -> str:
+        """The text of some tokens, as it reads after others."""
+        return self.encoder.decode(ids, after=after)
+
+    def pieces(self, row: Row) -> list[str]:
+        """The text of each of a row's tokens."""
+        return self.encoder.pieces(row)
+
+    def room(self, row: Row, needed: int = 0) -> int:
+        """How many more tokens the context holds after the row. It raises an error if that is less than `needed`."""
+        self.encoder.require_room(row, needed)
+        return self.encoder.room(row)
+
+    @property
+    def end_tokens(self) -> set[int]:
+        """The tokens with which the model ends its text or its turn."""
+        configured = getattr(getattr(self.engine.backend.hf, "generation_config", None), "eos_token_id", None)
+        listed = configured if isinstance(configured, list) else [configured]
+        return {token for token in (*listed, self.encoder.tokenizer.eos_token_id) if token is not None}
+
+    @property
+    def control_tokens(self) -> set[int]:
+        return self.encoder.control_tokens
+
+    @property
+    def is_edited(self) -> bool:
+        return bool(self.engine.edits)
+
+    def require_shared_edits(self) -> None:
+        """Refuse an active edit that has a value for each text, in a call that makes its own rows."""
+        self.engine.require_texts(None)
+
+    def memory_budget(self, megabytes: float) -> AbstractContextManager[None]:
+        """Inside the block, batches are sized so that their working memory stays near this."""
+        return self.engine.budget(megabytes)
+
+    def embed(self, spans: Sequence[Sequence[int]]) -> Float[Tensor, "span width"]:
+        """The mean input embedding of each run of tokens: what a probe could know before any layer has run."""
+        with self.engine.backend.running():
+            vectors = self.engine.backend.embed(torch.tensor([token for span in spans for token in span])).float().cpu()
+        return torch.stack([part.mean(0) for part in vectors.split([len(span) for span in spans])])
+
+    def read(self, rows: Sequence[Row], read: Read) -> Float[Tensor, "point layer width"]:
+        return self.engine.run(rows, [read]).states[0]
+
+    def logits(
+        self, states: Float[Tensor, "*batch d_model"], tokens: Sequence[int] | None = None
+    ) -> Float[Tensor, "*batch token"]:
+        """Residual states through the final norm and the unembedding: for some token ids, or the whole vocabulary."""
+        backend, flat = self.engine.backend, states.reshape(-1, states.shape[-1])
+        with backend.running(), torch.set_grad_enabled(states.requires_grad):
+            found = backend.unembed(flat) if tokens is None else backend.some_logits(flat, list(tokens))
+            return found.to("cpu", self.engine.result_dtype).reshape(*states.shape[:-1], -1)
+
+    def continue_rows(
+        self, rows: Sequence[Row], most: int, finished: Finished, writes: Sequence[Write] = (), **how: Any
+    ) -> list[list[int]]:
+        """Each row's next tokens: `most` of them, or until `finished(row, tokens so far)`. `how` is `generate`'s."""
+        return generate(self.engine, rows, most, finished, writes, **how)
+
+    def intervene(
+        self, rows: Sequence[Row], interventions: Sequence[Intervention], metric: Metric
+    ) -> Float[Tensor, "intervention ..."]:
+        """Run the rows under each intervention, and measure."""
+        return self.baseline(rows).measure(interventions, metric)
+
+    def baseline(
+        self, rows: Sequence[Row], reads: Sequence[Read] = (), writes: Sequence[Write] = (), *, gradients: bool = False
+    ) -> Baseline:
+        """The first half of `intervene`, for interventions that are made from the rows' own states."""
+        return Baseline(self.engine, rows, reads, writes, gradients)
+
+    def lens_of_rows(self, rows: Sequence[Row]) -> Lens:
+        return logit_lens(self.engine, self.encoder, rows)
+
+    def direct_effects(
+        self, rows: Sequence[Row], tokens: Int[np.ndarray, "row 2"]
+    ) -> Float[np.ndarray, "row layer head+1"]:
+        """What each head, and then the MLP, adds to one token's logit less another's, at each row's end."""
+        return direct_effects(self.engine, rows, tokens)[0]

@@ -1,0 +1,184 @@
+"""Every patch of one pair."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from lumos_mi.core.errors import InputError
+from lumos_mi.core.sites import SITES
+from lumos_mi.models.baseline import Baseline
+from lumos_mi.models.metrics import Metric
+from lumos_mi.models.model import Model
+from lumos_mi.models.passes import Intervention, Points, Read, Write, points
+from lumos_mi.patching.metric import as_metric
+from lumos_mi.patching.pairs import Pair
+from lumos_mi.patching.settings import Score
+from lumos_mi.prompts.rows import shared_length
+
+
+@dataclass(frozen=True)
+class PatchGrid:
+    """What to patch: layers by heads at a site that has them, and otherwise layers by positions.
+
+    Attributes:
+        positions: Roles or indices of the patched prompt; None for all.
+        noise: The standard deviation of noise on the subject's embeddings, which then is the corruption.
+    """
+
+    site: str
+    layers: Sequence[int]
+    direction: str = "restore"
+    window: int = 1
+    positions: Sequence[int | str] | None = None
+    metric: Score = "logprob"
+    noise: float | None = None
+    draws: int = 1
+
+    @property
+    def by_head(self) -> bool:
+        return SITES[self.site].parts == "head"
+
+
+def window_of(layer: int, size: int, count: int) -> range:
+    """`size` layers round one, as ROME takes them, cut at the model's ends."""
+    return range(max(0, layer - size // 2), min(count, layer + (size + 1) // 2))
+
+
+def embedding_deviation(model: Model) -> float:
+    count = len(model.tokenizer)
+    return float(model.embed([[token] for token in range(0, count, 1 + count // 8192)]).std())
+
+
+@dataclass(frozen=True, eq=False)
+class _Draw:
+    """One source run and one target run, by the numbers of their first rows."""
+
+    source: int
+    target: int
+    metric: Metric
+
+
+class PairRun:
+    """A pair's two runs, ready to patch.
+
+    Attributes:
+        target: The side that is patched: the corrupt one when restoring.
+        covered: The columns that have a patch.
+    """
+
+    def __init__(self, model: Model, pair: Pair, grid: PatchGrid, rng: np.random.Generator) -> None:
+        self._model, self._grid, self._size = model, grid, len(pair.clean.rows)
+        restoring = grid.direction == "restore"
+        self.target = pair.corrupt if restoring else pair.clean
+        self._rows = [*pair.clean.rows, *pair.corrupt.rows * grid.draws]
+        self._noise = self._draw_noise(pair, rng)
+        firsts = [self._size * (1 + draw) for draw in range(grid.draws)]
+        clean = as_metric(grid.metric, pair.clean.rows)
+        corrupts = [as_metric(grid.metric, pair.corrupt.rows, first) for first in firsts]
+        self._draws = [
+            _Draw(0, first, corrupt) if restoring else _Draw(first, 0, clean)
+            for first, corrupt in zip(firsts, corrupts, strict=True)
+        ]
+
+        aligned = [(a, b) if restoring else (b, a) for a, b in pair.aligned]
+        aligned = [(source, target) for source, target in aligned if self.target.is_among(target, grid.positions)]
+        # Until the runs part they are the same, and a patch changes nothing. Edits may tell them apart sooner.
+        same = 0 if model.is_edited else shared_length(pair.clean.prompt.ids, pair.corrupt.prompt.ids)
+        same = min(same, pair.clean.prompt.position("subject_first")) if self._noise else same
+        self._moved = [(source, target) for source, target in aligned if max(source, target) >= same]
+        self.covered = np.zeros(model.n_heads if grid.by_head else self.target.prompt.prompt_length, dtype=bool)
+        self.covered[slice(None) if grid.by_head else [target for _, target in aligned]] = bool(aligned)
+
+        reads = [self._read(draw.source, [source for source, _ in self._moved]) for draw in self._draws]
+        self._run = model.baseline(self._rows, reads, self._noise)
+        self.clean = float(self._run.measure([Intervention()], clean))
+        self.corrupt = float(np.mean([float(self._run.measure([Intervention()], metric)) for metric in corrupts]))
+        self._unpatched = self.corrupt if restoring else self.clean
+
+    def _read(self, row: int, positions: Sequence[int]) -> Read:
+        return Read(self._grid.site, range(self._model.n_layers), points((row, p) for p in positions))
+
+    def _at(self, first: int, positions: Sequence[int]) -> tuple[Points, np.ndarray]:
+        """The positions in both the answer's row and the foil's, and each point's index among the positions."""
+        at = points((first + row, position) for row in range(self._size) for position in positions)
+        return at, np.tile(np.arange(len(positions)), self._size)
+
+    def _draw_noise(self, pair: Pair, rng: np.random.Generator) -> list[Write]:
+        if self._grid.noise is None:
+            return []
+        prompt, writes = pair.clean.prompt, []
+        subject = range(prompt.position("subject_first"), prompt.position("subject_last") + 1)
+        for draw in range(self._grid.draws):
+            at, which = self._at(self._size * (1 + draw), subject)
+            values = torch.from_numpy(self._grid.noise * rng.standard_normal((len(subject), self._model.d_model)))
+            writes.append(Write("resid_pre", 0, at, 1.0, values, which))
+        return writes
+
+    @property
+    def live(self) -> Bool[np.ndarray, "layer column"]:
+        """The cells where a patch can change anything."""
+        live = np.zeros((len(self._grid.layers), len(self.covered)), dtype=bool)
+        live[:, slice(None) if self._grid.by_head else [target for _, target in self._moved]] = bool(self._moved)
+        return live
+
+    def exact(self, chosen: Bool[np.ndarray, "layer column"] | None = None) -> Float[np.ndarray, "layer column"]:
+        """The score after each real patch, or only the chosen ones, averaged over the draws."""
+        cells = np.argwhere(self.live if chosen is None else self.live & chosen)
+        values = np.where(self.covered if chosen is None else chosen, self._unpatched, np.nan) * np.ones(
+            self.live.shape
+        )
+        if len(cells):
+            scores = [
+                self._run.measure([self._cell(draw, states, *cell) for cell in cells], draw.metric)
+                for draw, states in zip(self._draws, self._run.states, strict=True)
+            ]
+            values[tuple(cells.T)] = torch.stack(scores).mean(0).numpy()
+        return values
+
+    def _cell(self, draw: _Draw, states: Float[Tensor, "moved layer width"], index: int, column: int) -> Intervention:
+        grid, targets = self._grid, [target for _, target in self._moved]
+        keep: float | Tensor = 0.0
+        if grid.by_head:
+            keep = (torch.arange(states.shape[2], device=states.device) // self._model.d_head != column).float()
+        else:
+            states, targets = states[targets.index(column), None], [column]
+        at, which = self._at(draw.target, targets)
+        layers = window_of(grid.layers[index], grid.window, self._model.n_layers)
+        return Intervention(
+            [Write(grid.site, layer, at, keep, states[:, layer] * (1 - keep), which) for layer in layers]
+        )
+
+    def attribution(self) -> Float[np.ndarray, "layer column"]:
+        """Every patch to first order: the change of state, times the score's gradient in the target run."""
+        model, grid, targets = self._model, self._grid, [target for _, target in self._moved]
+        values = np.where(self.covered, self._unpatched, np.nan) * np.ones(self.live.shape)
+        for draw, source in zip(self._draws if targets else (), self._run.states, strict=False):
+            at, which = self._at(draw.target, targets)
+            with torch.enable_grad():
+                nudge = torch.zeros_like(source, requires_grad=True)
+                nudges = [Write(grid.site, layer, at, 1.0, nudge[:, layer], which) for layer in range(model.n_layers)]
+                run = self._own_run(draw, [self._read(draw.target, targets)], nudges)
+                score = run.measure([Intervention()], as_metric(grid.metric, self.target.rows)).sum()
+                if not score.requires_grad:
+                    raise InputError("Attribution needs a metric made of differentiable torch operations.")
+                (gradient,) = torch.autograd.grad(score, nudge)
+            change = ((source - run.states[0].detach()) * gradient).cpu().double()
+            by_layer = change.unflatten(2, (model.n_heads, -1)).sum((0, 3)) if grid.by_head else change.sum(2).T
+            sums = [by_layer[window_of(layer, grid.window, model.n_layers)].sum(0) for layer in grid.layers]
+            values[:, slice(None) if grid.by_head else targets] += torch.stack(sums).numpy() / len(self._draws)
+        return values
+
+    def _own_run(self, draw: _Draw, reads: Sequence[Read], writes: Sequence[Write]) -> Baseline:
+        """The draw's target rows alone, renumbered from 0, so that the backward pass covers no others."""
+        shift = np.array([draw.target, 0])
+        noise = [write for write in self._noise if write.at[0, 0] == draw.target]
+        return self._model.baseline(
+            self.target.rows,
+            [replace(read, at=read.at - shift) for read in reads],
+            [replace(write, at=write.at - shift) for write in (*noise, *writes)],
+            gradients=True,
+        )

@@ -1,1 +1,0 @@
-"""Figures from tidy tables."""

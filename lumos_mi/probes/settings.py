@@ -1,0 +1,27 @@
+"""The options of `probe`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lumos_mi.core.settings import Seeded, option
+
+ProbeMethod = Literal["ridge", "logistic", "mean_difference", "mlp"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probing(Seeded):
+    method: ProbeMethod = option("ridge", "The kind of probe. Ridge is fast, and the others are there to compare with.")
+    train: Any = option(None, "Train probes on this stratum alone, such as common, and score all.", flag_type=str)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeSettings(Probing):
+    site: str | None = option(None, "By default resid_post, or the file's only site.")
+    positions: str | Sequence[str] | None = option(None, "By default all that the file holds.", flag="--position")
+    label: Any = option(None, "Classify this column of the facts instead, or these values.", flag_type=str)
+    test: Any = option(None, "The rows to score, in one split instead of five.", flag=False, saved=False)
+    untrained: Any = option(None, "The same capture with random weights, as a control.", flag=False, saved=False)
+    chat: bool | None = option(None, "Warn unless the file was captured so.", saved=False)
+    shots: int | None = option(None, "Warn unless the file has this many worked examples.", least=0, saved=False)
+    system: str | None = option(None, "Warn unless the file has this system text.", saved=False)

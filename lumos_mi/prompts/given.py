@@ -1,0 +1,78 @@
+"""Prompts and answers as users give them: checked, and joined."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from lumos_mi.core.errors import InputError
+from lumos_mi.prompts.chat import Messages, checked_messages
+from lumos_mi.prompts.rows import Text
+
+# One prompt, as a user or the library gives it.
+Given: TypeAlias = str | Messages | Text
+
+_NO_SPACE_AFTER = "\n\t([{\u201c\u2018"
+_NO_SPACE_BEFORE = "\n\t.,;:!?)]}"
+
+
+class TooLongError(InputError):
+    """`source` is the number of the text that does not fit."""
+
+    source: int
+
+
+def as_prompts(given: Given | Sequence[Given], what: str) -> list[Given]:
+    """A list of prompts, from several or from one. Each is a text or a list of messages."""
+    listed: list[Any] = [given] if isinstance(given, str | Text | Mapping) else list(given)
+    if not listed:
+        raise InputError(f"No {what}s were given.")
+    if all(isinstance(item, Mapping) for item in listed):
+        listed = [listed]
+    for index, item in enumerate(listed):
+        if isinstance(item, list | tuple):
+            checked_messages(item, f"The {what} at index {index}")
+        elif not isinstance(item, str | Text):
+            raise InputError(f"The {what} at index {index} is {item!r}, which is not text or a list of messages.")
+    return listed
+
+
+def one_prompt(given: Given) -> Given:
+    first, *others = as_prompts(given, "prompt")
+    if others:
+        raise InputError(f"Give one prompt here, as a text or a list of messages, not {1 + len(others)}.")
+    return first
+
+
+def as_answers(given: str | Sequence[str]) -> list[str]:
+    listed = [given] if isinstance(given, str) else list(given)
+    if not listed:
+        raise InputError("No answers were given.")
+    for index, answer in enumerate(listed):
+        if not isinstance(answer, str):
+            raise InputError(f"The answer at index {index} is {answer!r}, which is not text.")
+        if not answer.strip(" "):
+            raise InputError(f"The answer at index {index} is empty, so there is nothing to score.")
+    return listed
+
+
+def join(prompt: str, answer: str) -> str:
+    """A prompt and its answer with one space between, whichever of them brought it, where one belongs."""
+    head, tail = prompt.rstrip(" "), answer.lstrip(" ")
+    opens_quote = head[-1:] in ('"', "'") and head[-2:-1] in ("", " ", "\n")
+    unspaced = not head or head[-1] in _NO_SPACE_AFTER or opens_quote or "\u3000" <= head[-1] <= "\u9fff"
+    closes = tail[:1] in _NO_SPACE_BEFORE and not tail[1:2].isalnum()
+    had_space = head != prompt or tail != answer
+    return head + (" " if had_space or not (unspaced or closes) else "") + tail
+
+
+def with_answer(prompt: Text, answer: str) -> Text:
+    """The prompt followed by an answer. One that opens a chat reply gets no space before it."""
+    head = prompt.text if prompt.opens_reply else prompt.text.rstrip(" ")
+    whole = head + answer.lstrip(" ") if prompt.opens_reply else join(prompt.text, answer)
+    longer = replace(prompt, text=head).then(whole[len(head) :])
+    return replace(longer, asking=len(head), answer=(len(head), len(whole)))
+
+
+def leading_token(tokenizer: Any) -> tuple[int, ...]:
+    """The token that goes before a text: BOS, or else end-of-text. It is empty if the tokenizer has neither."""
+    return tuple(token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None)[:1]

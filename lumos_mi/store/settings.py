@@ -1,0 +1,47 @@
+"""The options of `capture`, some of which the experiments share."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from lumos_mi.core.names import REPLY_TOKENS
+from lumos_mi.core.settings import Overwriting, option
+from lumos_mi.core.sites import SiteName
+from lumos_mi.prompts.settings import Asking
+
+Position = Literal["subject_first", "subject_last", "prompt_last", "answer_last", "last", "all"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answering(Asking, Overwriting):
+    max_answers: int = option(100, "The largest set of possible answers that is scored whole.", least=0)
+    max_new_tokens: int = option(
+        REPLY_TOKENS, "The most tokens of a reply, in a chat or to a question.", least=1, panel="Asking"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring(Answering):
+    wordings: int = option(1, "How many of each fact's templates to use.", least=1)
+    options: int = option(4, "How many options each fact gets, the true one included.", least=2)
+    whole_statements: bool = option(False, "Score each whole statement, and not only its answer.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaptureSettings(Scoring):
+    sites: SiteName | Sequence[SiteName] = option("resid_post", "Where in each block to read.", flag="--site")
+    layers: int | Iterable[int] | None = option(None, "The layers to keep; by default all.", flag="--layer")
+    positions: Position | Sequence[Position] | None = option(
+        None,
+        "The tokens to keep. Facts have subject_last, prompt_last and answer_last by default. Raw texts have last "
+        "by default, or all.",
+        flag="--position",
+    )
+    behavior: bool = option(False, "Also generate, and score every possible answer, as a study needs.")
+    dtype: Literal["float32", "float16"] = option(
+        "float32", "How states are stored. A value that float16 cannot hold is an error.", flag="--store-dtype"
+    )
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
+        super().__post_init__()

@@ -1,0 +1,16 @@
+"""The options that say which model training starts from. A saved request holds them as an `Origin`."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from lumos_mi.core.settings import Overwriting, option
+
+training = partial(option, saved=False, panel="Training")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Starting(Overwriting):
+    scratch: bool | None = training(None, "Keep a named model's shape, but not its weights.", flag="--scratch")
+    revision: str | None = training(None, "A hub branch or commit, such as step1000.")
+    layers: int | None = training(None, "The depth of a new model.")
+    width: int | None = training(None, "The width of a new model: a multiple of 32.")

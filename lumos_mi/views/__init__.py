@@ -1,0 +1,1 @@
+"""General figures, from tables and arrays."""

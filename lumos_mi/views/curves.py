@@ -1,0 +1,69 @@
+"""Probe accuracy by layer, with bands and controls."""
+
+import pandas as pd
+from matplotlib.ticker import MaxNLocator
+
+from lumos_mi.core.names import ALL, ordered_strata
+from lumos_mi.views.figure import Figure, colour, few_strata, literal, new_figure, tidy
+
+_CONTROLS = {
+    "spelling": ("spelling", "#CC79A7", "--"),
+    "embedding": ("subject embedding", "#E69F00", "-."),
+    "untrained": ("untrained weights", "#56B4E9", "--"),
+    "shuffled": ("shuffled labels", "0.55", "-"),
+    "chance": ("chance", "0.1", ":"),
+}
+
+
+def plot_separability(curves: pd.DataFrame, onsets: pd.DataFrame) -> Figure:
+    """One probe's curve for each stratum in one panel, with the strongest control and each onset against it."""
+    curves = curves[curves["relation"] == ALL]
+    onsets = onsets[(onsets["relation"] == ALL) & (onsets["against"] == "strongest")]
+    strata, control = few_strata(curves["stratum"]), onsets["control"].iloc[0]
+    figure = new_figure(6.2, 3.3)
+    axes = figure.subplots()
+    for index, stratum in enumerate(strata):
+        own, shade = curves[curves["stratum"] == stratum], colour(stratum, index, len(strata))
+        axes.fill_between(own["layer"], own["low"], own["high"], color=shade, alpha=0.15, linewidth=0)
+        axes.plot(own["layer"], own["accuracy"], "o-", color=shade, markersize=3, label=f" {literal(stratum)}")
+        axes.plot(own["layer"], own[control], "--", color=shade, linewidth=0.9)
+        for row in onsets[onsets["stratum"] == stratum].dropna(subset="onset").itertuples():
+            if getattr(row, "claimed", True):
+                height = own["accuracy"][own["layer"] == row.onset]
+                axes.plot([row.onset], height, "^", color=shade, markersize=10, markeredgecolor="white")
+    axes.plot([], [], "--", color="0.3", linewidth=0.9, label=f" control: {_CONTROLS[control][0]}")
+    axes.set_ylim(0, 1.02)
+    axes.set_xlabel("layer", fontsize=9)
+    axes.set_ylabel("share of facts that the probe gets right", fontsize=9)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    tidy(axes)
+    figure.legend(loc="outside lower center", ncols=5, fontsize=8, frameon=False)
+    return figure
+
+
+def plot_curves(curves: pd.DataFrame, relation: str = ALL) -> Figure:
+    """A row for each probe and position, and a column for each stratum, since each has its own controls."""
+    curves = curves[curves["relation"] == relation]
+    strata = [name for name in ordered_strata(curves["stratum"]) if name != ALL] or [ALL]
+    kinds = curves.groupby(["probe", "position"], sort=False)
+    figure = new_figure(max(5.2, 0.8 + 2.2 * len(strata)), 0.7 + 1.9 * len(kinds))
+    grid = figure.subplots(len(kinds), len(strata), sharex=True, sharey="row", squeeze=False)
+    legend = {}
+    for panels, ((probe, position), kind) in zip(grid, kinds, strict=True):
+        for index, (axes, stratum) in enumerate(zip(panels, strata, strict=True)):
+            own, shade = kind[kind["stratum"] == stratum], colour(stratum, index, len(strata))
+            for name, (label, tint, dashes) in _CONTROLS.items():
+                if name in own and own[name].notna().any():
+                    (legend[label],) = axes.plot(own["layer"], own[name], dashes, color=tint, linewidth=1.1)
+            axes.fill_between(own["layer"], own["low"], own["high"], color=shade, alpha=0.2, linewidth=0)
+            axes.plot(own["layer"], own["accuracy"], "o-", color=shade, markersize=2.5, linewidth=1.5)
+            name = stratum if relation == ALL else relation
+            axes.set_title(f"{literal(name)} (n = {own['n'].max() if len(own) else 0})", fontsize=9)
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
+            tidy(axes)
+        panels[0].set_ylim(0, min(1.02, 1.05 * panels[0].get_ylim()[1]))
+        panels[0].set_ylabel(f"{probe} probe" + f" at\n{position}" * bool(position) + ": accuracy", fontsize=9)
+    for axes in grid[-1]:
+        axes.set_xlabel("layer", fontsize=9)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=5, fontsize=8, frameon=False)
+    return figure

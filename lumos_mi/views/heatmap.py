@@ -1,0 +1,76 @@
+"""Patching effects by layer, as a heat map."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from lumos_mi.views.figure import Figure, literal, new_figure
+
+
+def draw_heatmap(
+    axes: Axes,
+    values: Float[np.ndarray, "layer column"],
+    layers: Sequence[int],
+    columns: Sequence[str],
+    legend: str,
+    *,
+    centre: float = 0,
+) -> None:
+    """Layers run across and columns down. White is `centre`, and grey has no value."""
+    finite = np.abs(values[np.isfinite(values)] - centre)
+    reach = finite.max() if finite.size and finite.max() > 0 else 1
+    axes.set_facecolor("0.85")
+    edges = np.arange(len(layers) + 1) - 0.5, np.arange(len(columns) + 1) - 0.5
+    mesh = axes.pcolormesh(*edges, values.T, cmap="RdBu", vmin=centre - reach, vmax=centre + reach)
+    axes.invert_yaxis()
+    axes.set_yticks(range(len(columns)), [literal(column) for column in columns])
+    ticks = [int(t) for t in MaxNLocator(12, integer=True).tick_values(0, len(layers)) if 0 <= t < len(layers)]
+    axes.set_xticks(ticks, [str(layers[tick]) for tick in ticks])
+    axes.set_xlabel("layer", fontsize=9)
+    axes.tick_params(labelsize=8)
+    bar = axes.figure.colorbar(mesh, ax=axes)
+    bar.set_label(legend, fontsize=8)
+    bar.ax.tick_params(labelsize=8)
+
+
+def plot_heatmap(
+    values: Float[np.ndarray, "layer column"],
+    layers: Sequence[int],
+    columns: Sequence[str],
+    title: str,
+    legend: str,
+    *,
+    centre: float = 0,
+) -> Figure:
+    figure = new_figure(6.4, max(2.6, 1.1 + 0.22 * len(columns)))
+    axes = figure.subplots()
+    draw_heatmap(axes, values, layers, columns, legend, centre=centre)
+    axes.set_title(literal(title), fontsize=9)
+    return figure
+
+
+def patching_grid(cells: pd.DataFrame, measure: str) -> tuple[Float[np.ndarray, "layer column"], list[int], list[str]]:
+    """A patching table's values, layers and column labels."""
+    layers = cells["layer"].unique().tolist()
+    first = cells[cells["layer"] == layers[0]]
+    if "role" in first:
+        counts = first["normalized_n" if measure == "normalized" else "n"]
+        labels = [f"{role.replace('_', ' ')} (n = {n})" for role, n in zip(first["role"], counts, strict=True)]
+    elif "token" in first:
+        labels = [f"{token} {position:2}" for position, token in zip(first["position"], first["token"], strict=True)]
+    else:
+        labels = [f"head {head}" for head in first["head"]]
+    return cells[measure].to_numpy(dtype=float).reshape(len(layers), -1), layers, labels
+
+
+def plot_patching(cells: pd.DataFrame, measure: str | None = None) -> Figure:
+    measure = measure or ("normalized" if cells["normalized"].notna().any() else "effect")
+    site, direction = cells["site"].iloc[0], cells["direction"].iloc[0]
+    title = {"restore": f"Restoring {site}", "corrupt": f"Corrupting {site}"}.get(direction, "Attention knockout")
+    verb = "restored" if direction == "restore" else "lost"
+    legend = {"normalized": f"share of the clean lead {verb}", "effect": f"score {verb}", "score": "score"}[measure]
+    return plot_heatmap(*patching_grid(cells, measure), title, legend)

@@ -1,0 +1,34 @@
+"""The logit lens by layer."""
+
+import pandas as pd
+from matplotlib.ticker import MaxNLocator
+
+from lumos_mi.views.figure import Figure, literal, new_figure, tidy
+
+_MOST_NAMED = 8
+
+
+def plot_lens(frame: pd.DataFrame) -> Figure:
+    """Each answer's probability and rank; without answers, the probability of the top token."""
+    measures = ["probability", "rank"] if "rank" in frame else ["top_probability"]
+    figure = new_figure(7.2, 3.0)
+    panels = figure.subplots(1, len(measures), squeeze=False)[0]
+    texts, legend = frame.groupby("text"), {}
+    for axes, measure in zip(panels, measures, strict=True):
+        for text, own in texts:
+            (line,) = axes.plot(own["layer"], own[measure], "o-", markersize=3, alpha=1 if len(texts) < 20 else 0.2)
+            label = f"{own['prompt'].iloc[0][-32:]} >{own['answer'].iloc[0] if 'answer' in own else ''}"
+            legend[f"{text}: {literal(label)}"] = line
+            for row in own.itertuples() if measure == "top_probability" and len(texts) == 1 else ():
+                axes.annotate(literal(row.top_token), (row.layer, row.top_probability), fontsize=7, rotation=45)
+        if measure != "top_probability":
+            axes.set_yscale("log")
+        if measure == "rank":
+            axes.invert_yaxis()
+        axes.set_xlabel("layer", fontsize=9)
+        axes.set_ylabel(measure.replace("_", " "), fontsize=9)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        tidy(axes)
+    if len(legend) <= _MOST_NAMED:
+        figure.legend(legend.values(), legend, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
+    return figure

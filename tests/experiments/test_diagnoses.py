@@ -1,0 +1,134 @@
+"""Diagnoses on planted evidence, and the lens against brute force."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import lumos_mi as mi
+from lumos_mi.behavior.says import Replies
+from lumos_mi.core.names import DIAGNOSES
+from lumos_mi.core.stats import margins
+from lumos_mi.experiments.explain.classify import diagnose
+from lumos_mi.experiments.explain.evidence import Margins, lens_margins
+from lumos_mi.facts.load import load_facts
+from lumos_mi.facts.trials import make_trials
+from lumos_mi.probes.stores import Trajectory
+from tests.support import meaningless_facts, plain_states, tiny_model, toy_rows
+
+LAYERS = 8
+
+
+def leads_of(draw):
+    """`draw(name)` gives leads [row, layer, option]; a read-out without layers takes the last."""
+    subject, last = (Trajectory(own, own[:, -1]) for own in (draw("subject"), draw("last")))
+    return Margins(draw("output")[:, -1], draw("corrected")[:, -1], draw("lens"), subject, last)
+
+
+def diagnosed(trials, leads, right=False, own=""):
+    count = len(trials.rows)
+    outcome = np.where(np.broadcast_to(right, count), "right", "wrong").astype(object)
+    replies = Replies(np.full(count, "", object), outcome, np.broadcast_to(own, count).astype(object))
+    return diagnose(trials, leads, replies, {"all"}, 0)
+
+
+def test_each_pattern_of_evidence_gets_its_diagnosis():
+    patterns = {
+        "crowded_out": ["output", "corrected", "lens", "subject", "last"],
+        "outvoted": ["corrected", "lens", "subject"],
+        "overwritten": ["lens", "subject"],
+        "not_moved": ["subject"],
+        "not_detected": [],
+        "unclear": ["subject", "last"],
+        "expressed": [],
+    }
+    expected = np.resize(list(patterns), 140)
+
+    def draw(name):
+        leads = np.full((140, LAYERS, 4), -1.0)
+        leads[[name in patterns[own] for own in expected], slice(3, 5) if name == "lens" else slice(None), 0] = 1
+        leads[:, 0, 0] = 1
+        return leads
+
+    tables = diagnosed(make_trials(meaningless_facts(140)), leads_of(draw), expected == "expressed")
+    facts = tables["per_diagnosis"]
+    assert facts["diagnosis"].tolist() == expected.tolist()
+    assert set(facts.query("diagnosis == 'overwritten'")["lost_at"]) == {"layer 5"}
+    assert tables["diagnoses"].query("stratum == 'all'").set_index("diagnosis")["count"].to_dict() == dict.fromkeys(
+        DIAGNOSES, 20
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_luck_passes_one_test_or_another_at_most_five_times_in_a_hundred(seed):
+    rng = np.random.default_rng(seed)
+    leads = leads_of(lambda _: margins(rng.normal(size=(1200, LAYERS, 4))))
+    tables = diagnosed(make_trials(meaningless_facts(1200)), leads)
+    assert (leads.lens.max(1) > 0).mean() > 0.8, "unthresholded, nearly every option leads at some layer"
+    joint = tables["evidence"].set_index("evidence").loc["any"]
+    assert 0.035 < joint["wrong"] <= 0.05 and joint["true"] == pytest.approx(0.045, abs=0.02)
+    assert not tables["detected"]["claimed"].any()
+
+
+def test_a_wrong_answer_of_the_models_own_is_an_error_and_not_crowding_out():
+    def draw(name):
+        leads = np.full((60, LAYERS, 4), -1.0)
+        leads[:, :, 0] = 1 if name in ("output", "corrected") else -1
+        return leads
+
+    own = np.resize(["", "the Czech Republic"], 60)
+    found = diagnosed(make_trials(meaningless_facts(60)), leads_of(draw), own=own)["per_diagnosis"]["diagnosis"]
+    assert found.tolist() == ["crowded_out", "unclear"] * 30
+
+
+def test_a_probe_that_does_not_beat_its_controls_is_no_evidence():
+    leads = leads_of(lambda name: np.full((60, LAYERS, 4), -1.0) + 2 * (name == "subject") * (np.arange(4) == 0))
+    trials, unsound = make_trials(meaningless_facts(60)), replace(leads, subject=replace(leads.subject, is_sound=False))
+    assert set(diagnosed(trials, leads)["per_diagnosis"]["diagnosis"]) == {"not_moved"}
+    assert set(diagnosed(trials, unsound)["per_diagnosis"]["diagnosis"]) == {"not_detected"}
+
+
+def test_an_answer_that_the_lens_favours_for_every_subject_is_not_called_overwritten():
+    trials, rng = make_trials(meaningless_facts(1200, objects=30), max_answers=100), np.random.default_rng(0)
+    favourite, known = trials.candidates[:, 0] == 0, trials.candidates[:, 0] == 1
+    lens = rng.normal(size=(1200, LAYERS, 30)) + 10 * (trials.candidates == 0)[:, None]
+    lens[known, 4, 0] = 20
+    leads = replace(leads_of(lambda _: np.full((1200, LAYERS, 4), -1.0)), lens=margins(lens))
+    overwritten = diagnosed(trials, leads)["per_diagnosis"]["diagnosis"] == "overwritten"
+    assert overwritten[known].all() and overwritten[favourite].mean() < 0.15
+
+
+def test_the_lens_lead_follows_answers_that_share_tokens():
+    model, names = tiny_model(), ["South Korea", "South Africa", "Italy", "Peru"]
+    rows = [row | {"object": names[row["count"] % 4]} for row in toy_rows(20)]
+    store, encode = mi.capture(model, load_facts(rows), behavior=True), model.tokenizer.encode
+    trials, found, rivalled = (
+        store.trials,
+        lens_margins(model, store, [""] * 20),
+        lens_margins(model, store, ["red"] * 20),
+    )
+    (south, korea), (_, africa), (italy,), (peru,) = (encode(f" {name}") for name in names)
+    for row, prompt in enumerate(trials.rows["prompt"]):
+        with torch.no_grad():
+            states = plain_states(model.hf, [0, *encode(prompt), south])["resid_post"]
+            first, second = model.hf.lm_head(model.hf.model.norm(states[-2:])).numpy().transpose(0, 2, 1)
+        southward = first[south] - np.maximum(first[italy], first[peru])
+        expected = {
+            "South Korea": np.minimum(southward, second[korea] - second[africa]),
+            "South Africa": np.minimum(southward, second[africa] - second[korea]),
+            "Italy": first[italy] - np.maximum(first[south], first[peru]),
+            "Peru": first[peru] - np.maximum(first[south], first[italy]),
+        }
+        np.testing.assert_allclose(found[row].T, [expected[name] for name in trials.answers(row)], atol=1e-4)
+        (red,), column = encode(" red"), trials.answers(row).index("Peru")
+        own = np.minimum(expected["Peru"], first[peru] - first[red])
+        np.testing.assert_allclose(rivalled[row, :, column], own, atol=1e-4)
+
+
+def test_a_frequent_token_is_no_evidence_where_no_other_subject_was_scored_on_it():
+    trials = make_trials(meaningless_facts(120, objects=120))
+    lens = np.full((120, LAYERS, 4), -1.0)
+    lens[:, 4, 0] = 5
+    leads = replace(leads_of(lambda _: np.full((120, LAYERS, 4), -1.0)), lens=lens)
+    assert "overwritten" not in set(diagnosed(trials, leads)["per_diagnosis"]["diagnosis"])

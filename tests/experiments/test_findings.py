@@ -1,0 +1,196 @@
+"""Findings claim nothing of a model that knows nothing, and every report can word null, empty and one-row tables."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+from typer.testing import CliRunner
+
+import lumos_mi as mi
+from lumos_mi.cli.main import app
+from lumos_mi.experiments.diary import report as diary
+from lumos_mi.runs.page import render
+from lumos_mi.runs.report import report_of
+from lumos_mi.runs.tables import one
+from tests.support import (
+    meaningless_facts,
+    name_vectors,
+    rewrite_store,
+    tiny_chat_model,
+    tiny_model,
+    toy_facts,
+    toy_rows,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
+CLAIMS = re.compile(
+    r"become separable|a difference of|yet tests| gap: |There is evidence|bears out \"|A repair that|a gain of"
+)
+
+
+def claims(run):
+    return [text for text in run.findings if CLAIMS.search(text)]
+
+
+def assert_readable(run):
+    """At most five findings of one sentence each, no missing number in any sentence, and no empty panel."""
+    assert 1 <= len(run.findings) <= 5
+    assert all(text.endswith(".") and not re.search(r"[a-z%)]\. [A-Z]", text) for text in run.findings)
+    figures = run.figures()
+    page = BeautifulSoup(
+        render(report_of(run.command).page(run.tables, figures, run.settings), run.findings, run.notes, run.settings),
+        "html.parser",
+    )
+    for sentence in page.select("p, li, dd"):
+        assert not re.search(r"(?i)\bnan\b|<NA>|\bNone\b", sentence.text.replace("none", "")), sentence.text
+    assert all(axes.has_data() for figure in figures.values() for axes in figure.axes)
+    return page
+
+
+def test_over_twenty_random_models_at_most_one_run_claims_anything():
+    """Spelling gives some of these answers away, and one answer is far commoner than the rest."""
+    facts = mi.load_facts("us_cities").filter(
+        object=["California", "Florida", "Ohio", "Texas"], stratum=["rare", "common"]
+    )
+    facts = facts.filter(lambda fact: fact.object == "Texas" or len(fact.subject) % 2)
+    runs = [mi.study(tiny_model(seed=seed), facts, seed=seed, pairs=0) for seed in range(20)]
+    assert sum(bool(claims(run)) for run in runs) <= 1
+    gaps = pd.concat(run.to_frame("gaps").query("subset == 'all'") for run in runs)
+    assert (gaps["low"] > 0).sum() > 20, "an interval alone would have claimed these"
+
+
+def test_planted_knowledge_is_claimed_and_its_strata_are_told_apart():
+    model, facts, rng = tiny_model(), meaningless_facts(360), np.random.default_rng(0)
+    with mi.capture(model, facts, "a.h5", behavior=True) as store:
+        rows = store.rows
+    is_common = (rows["stratum"] == "common").to_numpy()
+    logprobs = rng.normal(size=(360, 6)) + 6 * (np.arange(6) == 0)
+    right = rng.random(360) < np.where(is_common, 0.8, 0.3)
+
+    def states(position, layer, names):
+        return rng.normal(size=(*names.shape, 32)) + (is_common | (layer > 0))[:, None, None] * name_vectors(names)
+
+    rewrite_store("a.h5", states=states, logprobs=logprobs, said=np.where(right, " " + rows["object"], " the").tolist())
+    run = mi.study(model, facts, store="a.h5", pairs=0)
+    page = assert_readable(run)
+    assert re.match(
+        r"Common facts become separable at layer 0 .* rare facts at layer 1,.* is reliable", run.findings[0]
+    )
+    rare, common = right[rows["stratum"] == "rare"].mean(), right[is_common].mean()
+    assert f"{common:.0%} of 120 common facts and {rare:.0%} of 120 rare facts, a difference of" in run.findings[1]
+    assert "writes a filler" in run.findings[2] and "surfacing gap: " in run.findings[3]
+    says = one(run.to_frame("contrasts"), rung="says", between="common - rare")
+    reach = 1.96 * np.sqrt((rare * (1 - rare) + common * (1 - common)) / 120)
+    assert says[["low", "value", "high"]].tolist() == pytest.approx(common - rare + reach * np.arange(-1, 2), abs=0.015)
+    assert one(run.to_frame("contrasts"), rung="onset_layer", between="common - rare")["value"] == -1
+    assert page.select_one("#section-1 pre").text.strip() == run.to_frame("per_fact")["model_input"][0]
+
+
+def test_replies_are_counted_apart_and_cut_off_ones_feed_no_gap():
+    model, facts = tiny_chat_model(), toy_facts(48)
+    with mi.capture(model, facts, "a.h5", behavior=True, max_new_tokens=2) as store:
+        objects = store.rows["object"]
+    said = [
+        [f" surely {own}.", " mauve.", " I don't know.", " well, as it"][row % 4] for row, own in enumerate(objects)
+    ]
+    rewrite_store("a.h5", said=said).close()
+    with h5py.File("a.h5", "r+") as file:
+        file["outputs/hit_limit"][...] = np.arange(48) % 4 == 3
+    run = mi.study(model, facts, store="a.h5", pairs=0, max_new_tokens=2)
+    per_fact = run.to_frame("per_fact")
+    assert per_fact["outcome"].tolist() == ["right", "wrong", "abstained", "cut_off"] * 12
+    assert run.to_frame("replies").query("stratum == 'all'")["count"].tolist() == [12] * 4
+    assert one(run.to_frame(), stratum="all", rung="says")[["value", "n"]].tolist() == [pytest.approx(1 / 3), 36]
+    gap = one(run.to_frame("gaps"), stratum="all", gap="surfacing", subset="all")
+    assert (gap["n"], gap["value"]) == (36, pytest.approx((per_fact["picks_full"] - per_fact["says"]).mean()))
+    assert run.to_frame("diagnoses").query("stratum == 'all'")["count"].sum() == 24
+    assert any("cut off 12 of 48 replies" in note for note in run.notes)
+
+
+def test_a_stratum_or_relation_named_all_stays_apart_from_the_pool():
+    rows = [
+        row | {"stratum": ["all", "some"][n // 24], "relation": ["all", "r"][n % 2]}
+        for n, row in enumerate(toy_rows(48))
+    ]
+    run = mi.study(tiny_model(), rows, pairs=0)
+    expected = {"all (as given)": 24, "some": 24, "all": 48}
+    for table in (
+        run.to_frame().query("rung == 'picks' and subset == 'all' and options == 3"),
+        run.to_frame("probes").query("relation == 'all' and probe == 'truth'"),
+    ):
+        assert sorted(zip(table["stratum"], table["n"], strict=True)) == sorted(expected.items())
+    behaviour = mi.reflect(tiny_chat_model(), rows, samples=0).to_frame("behaviour")
+    assert dict(zip(behaviour["stratum"], behaviour["n"], strict=True)) == expected
+    assert len(mi.load_facts(rows).filter(stratum="all")) == 24
+
+
+OPEN = [{"question": "who wrote emma", "answer": ["Jane Austen", "Austen"]}]
+LONERS = [row | {"stratum": "rare" if row["count"] else "common"} for row in toy_rows(30)]
+NULL_RUNS = {
+    "one open question": lambda: mi.study(tiny_model(), OPEN, "out"),
+    "every reply cut off": lambda: mi.study(tiny_chat_model(), OPEN, "out", max_new_tokens=1),
+    "cut off, with options": lambda: mi.study(tiny_chat_model(), toy_facts(30), "out", max_new_tokens=1, pairs=1),
+    "a stratum of one": lambda: mi.study(tiny_model(), LONERS, "out", pairs=1),
+    "no prompts": lambda: mi.study(
+        tiny_model(), mi.load_facts(toy_rows(30), templates="{object} suits {subject}."), "out"
+    ),
+    "no answer probe": lambda: mi.study(tiny_model(), meaningless_facts(30, 30), "out", pairs=0),
+    "explain": lambda: mi.explain(tiny_model(), toy_facts(), "out", controls=1, max_facts=1),
+    "one question": lambda: mi.reflect(
+        tiny_chat_model(), [OPEN[0] | {"answer": "x", "options": "x|y"}], "out", samples=1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NULL_RUNS)
+def test_null_and_tiny_runs_are_worded(name):
+    run = NULL_RUNS[name]()
+    assert assert_readable(run).select_one("#section-1 pre") and not claims(run)
+    assert_readable(mi.load_run("out") if run.command != "reflect" else run)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "patch --facts toy.csv --pairs 12",
+        "patch --facts toy.csv --pairs 1 --shots 1 --method knockout",
+        "patch --facts toy.csv --pairs 1 --method attribution --confirm 1 --no-chat",
+        "probe a.h5 --chat",
+    ],
+)
+def test_patches_and_probes_of_a_random_model_claim_nothing(command):
+    model = tiny_chat_model()
+    for part in (model.hf, model.tokenizer):
+        part.save_pretrained("tiny")
+    pd.DataFrame(toy_rows(36)).to_csv("toy.csv", index=False)
+    mi.capture(model, "toy.csv", "a.h5").close()
+    loading = ["--model", "./tiny"] if command.startswith("patch") else []
+    assert CliRunner().invoke(app, [*command.split(), *loading, "--out", "out"], catch_exceptions=False).exit_code == 0
+    run = mi.load_run("out")
+    assert_readable(run) if run.command == "probe" else None
+    shown = BeautifulSoup(Path("out/report.html").read_text(), "html.parser").select_one("#section-1 pre").text
+    assert ("<|user|>" in shown) == ("--no-chat" not in command)
+    located = [text for text in run.findings if text.startswith("At ") and "this one prompt" not in text]
+    assert len(run.findings) <= 5 and not claims(run) and not located and "nan" not in " ".join(run.findings)
+
+
+def test_a_diary_that_learned_nothing_is_worded_whatever_its_tables_hold():
+    run = mi.diary(out="out", diarists=60, max_entries=3, layers=2, width=32, epochs=1, setups="standard", controls=1)
+    assert_readable(run)
+    assert "says nothing about how it decides" in run.findings[-1]
+    learned = run.tables["recall"].assign(count_accuracy=1.0, count_accuracy_low=0.99)
+    patches = pd.DataFrame(
+        {"setup": "standard", "aim": "stop_early", "role": "name", "layer": [0, 1], "n": np.int64(1), "flipped": 0.0}
+        | {"flipped_low": 0.0, "flipped_high": 0.8, "control": 0.0, "control_low": 0.0, "control_high": 0.8}
+    )
+    for rows in (0, 1, 2):
+        tables = run.tables | {"recall": learned, "stop_patching": patches[:rows]}
+        findings = tuple(diary.findings(tables, run.settings))
+        assert any("not shown to change when it stops" in text for text in findings) == bool(rows)
+        assert any("with 1 pair, no patch" in text for text in diary.details(tables)) == bool(rows)
+        assert_readable(replace(run, findings=findings))

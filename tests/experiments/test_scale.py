@@ -1,0 +1,168 @@
+import copy
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import distributed
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+import lumos_mi as mi
+from lumos_mi.cli.main import app
+from lumos_mi.runs.tables import one
+from tests.support import tiny_hf, tiny_tokenizer, toy_facts, toy_rows
+
+SHIPPED = sorted((Path(__file__).parents[2] / "sweeps").glob("*.toml"))
+
+
+def sweep(text, *flags):
+    Path("plan.toml").write_text(text)
+    return CliRunner().invoke(app, ["sweep", "plan.toml", *flags])
+
+
+def statuses():
+    return dict(pd.read_csv("runs/plan/sweep.csv")[["cell", "status"]].values)
+
+
+@pytest.mark.renders
+def test_a_sweep_survives_a_failed_cell_skips_finished_ones_and_runs_on_dask():
+    for name, seed in (("a", 0), ("b", 1)):
+        tiny_hf("pythia", seed=seed).save_pretrained(name)
+        tiny_tokenizer().save_pretrained(name)
+    pd.DataFrame(toy_rows(36)).to_csv("facts.csv", index=False)
+    plan = 'models = [{name = "bad", flags = {facts = "none.csv"}}, "a"]\n[flags]\nfacts = "facts.csv"\npairs = 0'
+    assert "1 cells failed" in str(sweep(plan).exception)
+    assert statuses() == {"bad-seed0": "failed", "a-seed0": "finished"}
+    assert "no file or folder none.csv" in pd.read_csv("runs/plan/sweep.csv")["problem"][0]
+
+    plan = plan.replace('"a"]', '"a", "b"]')
+    with distributed.LocalCluster(
+        n_workers=1, processes=False, protocol="tcp://", host="127.0.0.1", dashboard_address=None
+    ) as cluster:
+        sweep(plan, "--scheduler", cluster.scheduler_address)
+    assert statuses() == {"bad-seed0": "failed", "a-seed0": "skipped", "b-seed0": "finished"}
+
+    with pytest.warns(mi.LumosWarning, match="did not finish.*bad-seed0"):
+        assert CliRunner().invoke(app, ["compare", "runs/plan"]).exit_code == 0
+    table = mi.load_run("runs/plan-compared").to_frame()
+    gaps = json.loads(Path("runs/plan/b-seed0/results.json").read_text())["gaps"]
+    expected = one(pd.DataFrame(gaps), stratum="rare", gap="retrieval", option_set="sampled", subset="all")
+    found = one(table, run="b-seed0", stratum="rare", measure="retrieval_gap")
+    assert found[["value", "low", "high"]].tolist() == expected[["value", "low", "high"]].tolist()
+    assert found["parameters"] == tiny_hf("pythia").num_parameters()
+
+    Path("facts.csv").write_text("subject,object\n")
+    os.utime("facts.csv")
+    sweep('models = ["a"]\n[flags]\nfacts = "facts.csv"\npairs = 0')
+    assert statuses() == {"a-seed0": "failed"}
+    assert mi.load_run("runs/plan/a-seed0").findings
+
+
+def test_cells_are_the_product_of_models_revisions_grid_and_seeds():
+    plan = """
+    command = "diary"
+    models = [{name = "x/model", revisions = ["r"]}, "y/model"]
+    revisions = ["r", "step2"]
+    seeds = [3, 4]
+    flags = {entry_end = false, setup = ["standard", "simplified"], scratch = false}
+    grid = {epochs = [1, 2]}
+    """
+    lines = sweep(plan, "--dry-run").output.splitlines()
+    assert len({line.split("--out=")[1] for line in lines}) == len(lines) == 12
+    assert lines[-1] == (
+        "lumos-mi diary --no-entry-end --setup=standard --setup=simplified --model=y/model --revision=step2 "
+        "--epochs=2 --seed=4 --out=runs/plan/model-step2-epochs2-seed4"
+    )
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("models = [", "not valid TOML"),
+        ('model = ["a"]', "Did you mean 'models'"),
+        ('models = "a"', "must be a list"),
+        ('models = ["a"]\ncommand = "sweep"', "a sweep runs study"),
+        ('models = ["a"]\nseeds = [-1]', "--seed"),
+        ('models = ["a"]\n[flags]\nlimt = 3', "Did you mean 'limit'"),
+        ('models = ["a"]\n[flags]\nlimit = [3, 4]', "under [grid]"),
+        ('models = ["a"]\n[flags]\nuntrained = "no"', "true or false"),
+        ('models = ["a"]\n[flags]\nseeds = [1]', "at the top of the file"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_any_cell(text, message):
+    error = sweep(text).exception
+    assert isinstance(error, mi.LumosError)
+    assert message in str(error)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
+def test_the_shipped_sweeps_are_valid(path):
+    result = sweep(path.read_text(), "--dry-run")
+    assert result.exit_code == 0
+    assert len(result.output.splitlines()) > 1
+
+
+def described(hf):
+    return mi.load_model(hf, tokenizer=tiny_tokenizer()).describe()
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    model = mi.load_model(tiny_hf("pythia"), tokenizer=tiny_tokenizer())
+    return mi.study(model, toy_facts(36), store=tmp_path_factory.mktemp("scale") / "states.h5", pairs=0)
+
+
+def as_revision(run, revision, hf, **changes):
+    settings = copy.deepcopy(run.settings)
+    settings["request"]["model"] = described(hf) | {"revision": revision}
+    for part, values in changes.items():
+        settings["request"][part] |= values
+    return replace(run, settings=settings)
+
+
+def test_compare_goes_by_step_and_warns_of_shared_weights(run):
+    other, half = tiny_hf("pythia", seed=1), tiny_hf("pythia", seed=2)
+    half.gpt_neox.layers[2].load_state_dict(other.gpt_neox.layers[2].state_dict())
+    models = {
+        "step0": tiny_hf("pythia"),
+        "step1": tiny_hf("pythia"),
+        "step1000": other,
+        "stage1-step2000-tokens9B": half,
+    }
+    with pytest.warns(mi.LumosWarning):
+        compared = mi.compare([as_revision(run, *pair) for pair in models.items()])
+    same, partly = compared.notes
+    assert "(1) and" in same
+    assert "(2) have the same weights, so" in same
+    assert "(4) have the same weights in the layers 2," in partly
+    assert compared.to_frame()["x"].unique().tolist() == [0, 1, 1000, 2000]
+
+
+def test_onset_depth_is_the_share_of_layers_that_have_run(run):
+    onsets = run.tables["onsets"].assign(onset=1, low=0, high=float("nan"), claimed=True)
+    runs = [
+        as_revision(replace(run, tables=run.tables | {"onsets": onsets}), f"step{n}", tiny_hf("pythia", seed=n))
+        for n in (1, 2)
+    ]
+    assert any("(onset depth) is 0.67 [0.33, never]" in finding for finding in mi.compare(runs).findings)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"facts": {"fingerprint": "other"}}, "different facts"),
+        ({"facts": {"count": 5}}, "facts count was 36, is now 5"),
+        ({"settings": {"options": 2}}, "options was 4, is now 2"),
+        ({"facts": {"fingerprint": "other"}, "settings": {"seed": 1}}, "not all run on the same facts"),
+    ],
+)
+def test_unlike_runs_are_never_compared_silently(run, changes, message):
+    runs = [run, as_revision(run, "other", tiny_hf("pythia", seed=1), **changes)]
+    with pytest.raises(mi.LumosError, match=message):
+        mi.compare(runs)
+    with pytest.warns(mi.LumosWarning, match=message):
+        assert message in mi.compare(runs, allow_unlike=True).notes[0]
