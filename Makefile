@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := tests/core
 
-.PHONY: setup demo demo-olmo test lint
+.PHONY: setup demo demo-olmo test test-quick lint reference
 
 setup: .venv/.installed
 
@@ -18,6 +19,12 @@ demo-olmo: setup
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-quick: setup
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(QUICK) -m "not slow"
+
+reference: setup
+	$(BIN)/pdoc lumos_mi --docformat google --no-show-source --output-directory build/reference
 
 lint: setup
 	$(BIN)/ruff check .

@@ -28,3 +28,14 @@ def pythia():
     import lumos_mi as mi
 
     return mi.load_model("pythia-70m", device="cpu")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A skipped test has checked nothing, so each is named, by its reason."""
+    by_reason = {}
+    for report in terminalreporter.stats.get("skipped", []):
+        name = report.nodeid.rpartition("::")[2].partition("[")[0]
+        by_reason.setdefault(report.longrepr[2].removeprefix("Skipped: "), set()).add(name)
+    if by_reason:
+        listed = (f"{', '.join(sorted(names))} ({reason})" for reason, names in by_reason.items())
+        terminalreporter.write_line(f"Skipped: {'; '.join(listed)}")

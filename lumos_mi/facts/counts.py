@@ -144,7 +144,7 @@ def _records(counts: CountSource) -> tuple[list[Record], str]:
 def _count_kind(record: Record) -> str:
     standing = cell(record, "standing").casefold() or "unknown"
     if standing not in get_args(CountKind):
-        raise InputError(f"{record.place}: the standing {standing!r} is not one of {some(get_args(Standing))}.")
+        raise InputError(f"{record.place}: the standing {standing!r} is not one of {some(get_args(CountKind))}.")
     return standing
 
 

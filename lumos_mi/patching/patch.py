@@ -67,7 +67,7 @@ def patch(model: Any, clean: Given | FactSet, corrupt: Given | None = None, *, s
     elif result.clean < result.corrupt and not callable(settings.metric):
         warn(
             f"The corrupt run scores higher than the clean one ({result.corrupt:.3g} against {result.clean:.3g}), "
-            "so there is no lead to restore. Check that the answer is the clean prompt's, and that the model knows it."
+            "so there is no margin to restore. Check that the answer is the clean prompt's and the model knows it."
         )
     return result
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lumos_mi.runs.folder import RunFolder
 from lumos_mi.behavior.says import Replies
 from lumos_mi.core.names import CUT_OFF
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.models.aliases import resolve_alias
+from lumos_mi.runs.folder import RunFolder
 
 
 def reply_notes(replies: Replies, limit: int) -> Iterator[str]:
@@ -22,7 +22,9 @@ def reply_notes(replies: Replies, limit: int) -> Iterator[str]:
 def _counts_are_for(model: dict[str, Any], facts: FactSet) -> bool:
     """Planted counts lie beside their model's fingerprint, which still holds after the folder has been moved."""
     requests = (RunFolder(file.parent).request() for file in facts.files if file.name == "exposure.csv")
-    if any(r["command"] == "plant" and r.get("model", {}).get("fingerprint") == model["fingerprint"] for r in requests if r):
+    if any(
+        r["command"] == "plant" and r.get("model", {}).get("fingerprint") == model["fingerprint"] for r in requests if r
+    ):
         return True
     return len({Path(resolve_alias(name)).expanduser().resolve() for name in (facts.source.model, model["name"])}) == 1
 

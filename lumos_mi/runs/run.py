@@ -1,23 +1,19 @@
 """A run: its tables and settings, and the folder that holds them."""
 
 import json
-from importlib import import_module
-import time
 from dataclasses import asdict, dataclass
-from datetime import UTC, datetime
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from lumos_mi.core.errors import InputError, StoreError, differences, require_choice
-from lumos_mi.core.files import PathLike, digest, plain, read_csv, text_columns, write_csv, write_json, write_text
-from lumos_mi.core.version import versions
+from lumos_mi.core.errors import InputError, StoreError, require_choice
+from lumos_mi.core.files import PathLike, digest, read_csv, text_columns
 from lumos_mi.facts.factset import FactSet, to_plain
-from lumos_mi.views.figure import Figure, display, save, settled, without_empty_panels
-from lumos_mi.prompts.rows import Format, format_change
 from lumos_mi.runs.folder import RunFolder
 from lumos_mi.runs.report import COMMANDS, RESULTS, SETTINGS, report_of
+from lumos_mi.views.figure import Figure, display, without_empty_panels
 
 if TYPE_CHECKING:
     from lumos_mi.models.edits import Edit

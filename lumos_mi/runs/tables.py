@@ -117,5 +117,3 @@ def stratum_rows(table: pd.DataFrame, strata: Sequence[str]) -> dict[str, Any]:
     """The strata's rows, the most exposed first; or the pooled row, where they have none."""
     rows = {name: row for name in reversed(strata) if (row := one(table, stratum=name)) is not None}
     return rows or ({} if list(strata) == [ALL] else stratum_rows(table, [ALL]))
-
-

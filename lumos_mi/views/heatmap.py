@@ -72,5 +72,5 @@ def plot_patching(cells: pd.DataFrame, measure: str | None = None) -> Figure:
     site, direction = cells["site"].iloc[0], cells["direction"].iloc[0]
     title = {"restore": f"Restoring {site}", "corrupt": f"Corrupting {site}"}.get(direction, "Attention knockout")
     verb = "restored" if direction == "restore" else "lost"
-    legend = {"normalized": f"share of the clean lead {verb}", "effect": f"score {verb}", "score": "score"}[measure]
+    legend = {"normalized": f"share of the clean margin {verb}", "effect": f"score {verb}", "score": "score"}[measure]
     return plot_heatmap(*patching_grid(cells, measure), title, legend)

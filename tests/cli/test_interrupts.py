@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pandas as pd
+import psutil
 import pytest
 
 import lumos_mi as mi
@@ -101,3 +102,20 @@ def test_help_imports_nothing_heavy():
     assert not {"torch", "pandas", "numpy", "matplotlib"} & {
         line.split("|")[-1].strip() for line in shown.stderr.splitlines()
     }
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_stops_a_sweeps_cells(workers):
+    Path("plan.toml").write_text('command = "plant"\nmodels = ["neox"]\nseeds = [0, 1]\n')
+    process = psutil.Popen([sys.executable, "-m", "lumos_mi", "sweep", "plan.toml", f"--workers={workers}"])
+    cells = []
+    while len(cells) < workers and process.poll() is None:
+        time.sleep(0.05)
+        cells = [child for child in process.children(recursive=True) if "plant" in child.cmdline()]
+    process.terminate()
+    assert process.wait(60) == 143
+    _, left = psutil.wait_procs(cells, timeout=2)
+    running = [cell for cell in left if cell.status() != psutil.STATUS_ZOMBIE]
+    for cell in running:
+        cell.kill()
+    assert running == []

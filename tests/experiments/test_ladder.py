@@ -61,7 +61,7 @@ def test_a_wrong_answer_from_outside_the_set_is_no_surfacing_gap(instead, is_cla
     gap = cell(run, "gaps", gap="surfacing", options=6)
     assert (gap["value"], gap["other_answers"], gap["claimed"]) == (0.75, 0 if is_claimed else 0.75, is_claimed)
     assert ("(surfacing gap: " in run.findings[3]) == is_claimed
-    assert ("other answers from outside the set" in run.findings[3]) != is_claimed
+    assert ("replies with another answer" in run.findings[3]) != is_claimed
 
 
 def test_with_nothing_planted_every_rung_is_at_chance():

@@ -12,7 +12,8 @@ import torch
 import lumos_mi as mi
 from lumos_mi.behavior.says import Replies
 from lumos_mi.experiments.plant.null import permuted_baseline
-from lumos_mi.experiments.plant.planting import CITIES, DOSES, TEST_WORDINGS, plan_planting
+from lumos_mi.experiments.plant.planting import CITIES, TEST_WORDINGS, plan_planting
+from lumos_mi.experiments.plant.settings import DOSES
 from lumos_mi.experiments.study.ladder import RUNGS, Evidence
 from lumos_mi.facts.invented import invent_names
 from lumos_mi.facts.templates import fill

@@ -148,7 +148,7 @@ def test_a_pair_that_barely_differs_is_flagged_not_normalised():
 
 
 def test_a_swapped_answer_and_foil_are_pointed_out(pythia):
-    with pytest.warns(mi.LumosWarning, match="no lead to restore"):
+    with pytest.warns(mi.LumosWarning, match="no margin to restore"):
         mi.patch(pythia, "The capital of France is", "The capital of Italy is", answer="Rome", foil="Paris", layers=0)
 
 

@@ -166,3 +166,11 @@ def test_two_processes_under_accelerate_launch_give_what_one_does():
     assert all(torch.allclose(shared[name], whole[name], atol=2e-5) for name in whole)
     losses = [row["loss"] for row in json.loads(Path("two/training.json").read_text())["history"]]
     assert losses == pytest.approx([row["loss"] for row in history], rel=1e-5)
+
+
+def test_what_a_killed_training_left_half_written_is_cleared():
+    Path(".m.tmp").mkdir()
+    for name in (".m.tmp/.tmpAbC", ".m.checkpoint.safetensors.77.tmp"):
+        Path(name).write_text("half a checkpoint")
+    trained("m")
+    assert [path.name for path in Path().iterdir()] == ["m"]

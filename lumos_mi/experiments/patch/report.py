@@ -53,7 +53,7 @@ def swap_findings(cells: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[str]:
             if strong := own[(own["normalized"] >= 0.5) & (own["normalized_low"] > 0)]["layer"].tolist():
                 claims.append(f"at {_ROLES[role]} in {_layers(strong)}")
         places = " and ".join(claims) or "at neither the subject's last token nor the prompt's"
-        yield f"One state restores at least half of the lead {places}."
+        yield f"One state restores at least half of the margin {places}."
     yield f"The means are over the {used} of {counted(len(pairs), 'pair')} whose scores differ by a nat or more."
     if backwards := int((~pairs["flagged"] & (pairs["clean"] < pairs["corrupt"])).sum()):
         yield f"In {backwards} of those the swap helped the answer, so they trace no recall of it."

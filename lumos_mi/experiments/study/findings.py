@@ -78,7 +78,8 @@ def _gap_finding(gaps: pd.DataFrame, strata: Sequence[str]) -> str:
         found = [text for text in found if "(surfacing gap" not in text]
         found.append(
             f"on {facts_in(strata[0])} the model {_GAPS['surfacing']}, by {points(row)}, but "
-            f"{round(100 * row['other_answers'])} of those points are other answers from outside the set, so this does "
+            f"{round(100 * row['other_answers'])} of those points are replies with another answer, such as one from "
+            "outside the set, so this does "
             "not show that it holds back an answer that it prefers"
         )
     if not found:

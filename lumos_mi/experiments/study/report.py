@@ -35,7 +35,7 @@ _GAPS = (
     "Hidden knowledge is the probe less the best that can be done from the model's output probabilities and spelling. "
     "A gap is claimed only if it is about three standard errors above zero, and its upper rung is as far above "
     "chance, spelling and always naming the commonest answer. A surfacing gap must be that large even without the "
-    "facts for which the model wrote another answer, from outside the set."
+    "facts for which the model wrote another answer, such as one from outside the set."
 )
 
 
@@ -130,7 +130,7 @@ def study_sections(tables: Tables, drawn: dict[str, Figure], request: dict[str, 
     if "patching" in drawn:
         text = [
             "The subject is swapped for one with another answer, and then one hidden state from the original prompt "
-            "is patched back in. The colour shows how much of the original answer's lead that one state restores: 0 "
+            "is patched back in. The colour shows how much of the original answer's margin that one state restores: 0 "
             "is none of it, and 1 is all.",
             *patching.swap_findings(tables["patching"], tables["pairs"]),
         ]
