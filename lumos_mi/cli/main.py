@@ -46,8 +46,8 @@ def _root(
 
 
 def _is_importing_torch(frame: FrameType | None) -> bool:
-    loading = (own for own, _ in traceback.walk_stack(frame) if own.f_code.co_name == "<module>")
-    return any(own.f_globals.get("__name__", "").partition(".")[0] == "torch" for own in loading)
+    loading = (outer for outer, _ in traceback.walk_stack(frame) if outer.f_code.co_name == "<module>")
+    return any(module.f_globals.get("__name__", "").partition(".")[0] == "torch" for module in loading)
 
 
 def main() -> None:

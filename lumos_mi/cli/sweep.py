@@ -42,12 +42,12 @@ def sweep(
 
 
 def _arguments(command: Any, flags: dict[str, Any], file: Path) -> Iterator[str]:
-    known = {option.removeprefix("--"): own for own in command.params for option in own.opts if option.startswith("--")}
+    known = {option.removeprefix("--"): flag for flag in command.params for option in flag.opts if option[:2] == "--"}
     for key, value in flags.items():
         if key not in known:
             raise InputError(f"{file}: {command.name} has no flag {key!r}.{suggestion(key, known)}")
         values = value if isinstance(value, list) and known[key].multiple else [value]
-        if any(isinstance(own, list | dict) or isinstance(own, bool) != known[key].is_flag for own in values):
+        if any(isinstance(given, list | dict) or isinstance(given, bool) != known[key].is_flag for given in values):
             wanted = (
                 "true or false" if known[key].is_flag else "text or a number. To try several, list them under [grid]"
             )
@@ -55,4 +55,4 @@ def _arguments(command: Any, flags: dict[str, Any], file: Path) -> Iterator[str]
         if known[key].is_flag:
             yield from known[key].opts if value else known[key].secondary_opts
         else:
-            yield from (f"--{key}={own}" for own in values)
+            yield from (f"--{key}={given}" for given in values)

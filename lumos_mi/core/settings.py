@@ -20,6 +20,7 @@ class Option(NamedTuple):
     """What `option` takes, beside the default.
 
     Attributes:
+        noun: What an error calls one of its choices, where the field's name will not do.
         least: The smallest number that is allowed.
         saved: False if the option changes no result, or if the saved request holds it in another form.
         flag: The flag, where it is not named after the field; or False if there is none.
@@ -29,6 +30,7 @@ class Option(NamedTuple):
     """
 
     help: str
+    noun: str | None = None
     least: float | None = None
     saved: bool = True
     flag: str | bool = True
@@ -51,13 +53,13 @@ def choices_of(kind: Any) -> Iterator[Any]:
 class Settings:
     def __post_init__(self) -> None:
         for declared in fields(self):
-            value, least = getattr(self, declared.name), declared.metadata["option"].least
-            if value is not None and least is not None:
-                require_at_least(declared.name, value, least)
+            value, about = getattr(self, declared.name), declared.metadata["option"]
+            if value is not None and about.least is not None:
+                require_at_least(declared.name, value, about.least)
             if value is not None and not callable(value) and (choices := list(choices_of(declared.type))):
                 is_several = hasattr(value, "__iter__") and not isinstance(value, str)
                 for chosen in value if is_several else [value]:
-                    require_choice(declared.name.removesuffix("s"), chosen, choices)
+                    require_choice(about.noun or declared.name.removesuffix("s"), chosen, choices)
 
     def saved(self) -> dict[str, Any]:
         """What a run's saved request holds under "settings"."""

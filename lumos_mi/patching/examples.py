@@ -49,11 +49,11 @@ def fact_examples(
     """Up to `count` pairs. With `answered`, only facts for which the model says the answer."""
     found = fact_pairs(model, prompt, facts, seed, swap=swap)
     examples = []
-    for own in islice(_answered(model, found, prompt.chat) if answered else found, count):
-        about = {key: getattr(own.fact, key) for key in ("subject", "relation", "object")}
-        about["stratum"] = unpooled(own.fact.stratum)
-        about |= {"partner": own.partner.subject, "foil": own.partner.object} if own.partner else {}
-        examples.append(Example(own.pair, about))
+    for paired in islice(_answered(model, found, prompt.chat) if answered else found, count):
+        about = {key: getattr(paired.fact, key) for key in ("subject", "relation", "object")}
+        about["stratum"] = unpooled(paired.fact.stratum)
+        about |= {"partner": paired.partner.subject, "foil": paired.partner.object} if paired.partner else {}
+        examples.append(Example(paired.pair, about))
     return examples
 
 
@@ -76,6 +76,8 @@ def required_examples(
 
 def _answered(model: Model, found: Iterator[FactPair], chat: bool) -> Iterator[FactPair]:
     while batch := list(islice(found, _CHECKED_AT_ONCE)):
-        graders = [Grader(own.fact, chosen_templates(own.fact, 1)[0], chat) for own in batch]
-        said = continue_prompts(model, [own.pair.clean.prompt for own in batch], graders, grade_only=True)
-        yield from (own for own, grader, reply in zip(batch, graders, said, strict=True) if grader.says(reply.text))
+        graders = [Grader(paired.fact, chosen_templates(paired.fact, 1)[0], chat) for paired in batch]
+        said = continue_prompts(model, [paired.pair.clean.prompt for paired in batch], graders, grade_only=True)
+        yield from (
+            paired for paired, grader, reply in zip(batch, graders, said, strict=True) if grader.says(reply.text)
+        )

@@ -161,7 +161,7 @@ class PairRun:
             with torch.enable_grad():
                 nudge = torch.zeros_like(source, requires_grad=True)
                 nudges = [Write(grid.site, layer, at, 1.0, nudge[:, layer], which) for layer in range(model.n_layers)]
-                run = self._own_run(draw, [self._read(draw.target, targets)], nudges)
+                run = self._target_run(draw, [self._read(draw.target, targets)], nudges)
                 score = run.measure([Intervention()], as_metric(grid.metric, self.target.rows)).sum()
                 if not score.requires_grad:
                     raise InputError("Attribution needs a metric made of differentiable torch operations.")
@@ -172,7 +172,7 @@ class PairRun:
             values[:, slice(None) if grid.by_head else targets] += torch.stack(sums).numpy() / len(self._draws)
         return values
 
-    def _own_run(self, draw: _Draw, reads: Sequence[Read], writes: Sequence[Write]) -> Baseline:
+    def _target_run(self, draw: _Draw, reads: Sequence[Read], writes: Sequence[Write]) -> Baseline:
         """The draw's target rows alone, renumbered from 0, so that the backward pass covers no others."""
         shift = np.array([draw.target, 0])
         noise = [write for write in self._noise if write.at[0, 0] == draw.target]

@@ -57,8 +57,8 @@ def fact_pairs(model: Model, prompt: Prompt, facts: FactSet, seed: int, *, swap:
         drawn = [pool[i] for i in rng.choice(len(pool), min(len(pool), _PARTNERS_TRIED), replace=False)]
         others = [o for o in drawn if wrong.allows(fact, [o.object])[0] and wrong.allows(o, [fact.object])[0]]
         asked = {f.subject: Asked(template, f.subject, fact.relation) for f in (fact, *others)}
-        own, *theirs = prompt.prompts([asked[f.subject] for f in (fact, *others)])
-        for _, partner in sorted(zip(theirs, others, strict=True), key=lambda o: abs(len(o[0].ids) - len(own.ids))):
+        first, *theirs = prompt.prompts([asked[f.subject] for f in (fact, *others)])
+        for _, partner in sorted(zip(theirs, others, strict=True), key=lambda o: abs(len(o[0].ids) - len(first.ids))):
             answers = [fact.object, partner.object]
             try:
                 pair = align(model, *(fact_side(prompt, asked[f.subject], answers) for f in (fact, partner)))

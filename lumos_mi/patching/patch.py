@@ -153,8 +153,8 @@ def patch_examples(
 def _by_role(values: Float[np.ndarray, "layer position"], side: Side) -> Float[np.ndarray, "layer role"]:
     found = np.full((len(values), len(TOKEN_ROLES)), np.nan)
     for column, role in enumerate(TOKEN_ROLES):
-        if own := [p for p in np.flatnonzero(~np.isnan(values[0])).tolist() if role in side.roles(p)]:
-            found[:, column] = values[:, own].mean(1)
+        if positions := [p for p in np.flatnonzero(~np.isnan(values[0])).tolist() if role in side.roles(p)]:
+            found[:, column] = values[:, positions].mean(1)
     return found
 
 

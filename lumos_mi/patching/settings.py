@@ -60,7 +60,9 @@ class PatchSettings(KnockoutSettings):
         "Flag, and never normalise, pairs whose two scores differ by less. By default it is 1 for logprob, 0.01 for "
         "probability, and a hundredth of the larger score for a function.",
     )
-    memory_mb: float = option(DEFAULT_MEMORY_MB, "Roughly the most working memory for a batch of patches.", least=1)
+    memory_mb: float = option(
+        DEFAULT_MEMORY_MB, "Roughly the most working memory for a batch of patches.", least=1, flag_type=int
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

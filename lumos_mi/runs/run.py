@@ -49,7 +49,9 @@ class Run:
         return self.tables[name].copy()
 
     def figures(self) -> dict[str, Figure]:
-        return {name: without_empty_panels(own) for name, own in report_of(self.command).figures(self.tables).items()}
+        return {
+            name: without_empty_panels(drawn) for name, drawn in report_of(self.command).figures(self.tables).items()
+        }
 
     def plot(self, figure: str | None = None) -> Figure:
         if not (figures := self.figures()):

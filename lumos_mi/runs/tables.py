@@ -73,10 +73,10 @@ def grid(
 ) -> pd.DataFrame:
     """Estimates as text. A cell gives its n where that differs from its row's."""
     table = []
-    for name, own in rows.groupby(down, sort=False) if len(rows) else ():
-        line = {down: name, "n": own["n"].max()}
+    for name, group in rows.groupby(down, sort=False) if len(rows) else ():
+        line = {down: name, "n": group["n"].max()}
         for column in rows[across].unique():
-            row = one(own, **{across: column})
+            row = one(group, **{across: column})
             count = f" n={row['n']}" if row is not None and row["n"] != line["n"] else ""
             line[column.replace("_", " ")] = (
                 cell(row) if cell and row is not None else interval(row, signed=signed)

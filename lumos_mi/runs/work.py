@@ -108,16 +108,20 @@ class Work:
         new.get("model", {}).pop("name", None)
         return format_change(old, new) or differences(old, new)
 
-    @property
-    def stage(self) -> Path:
-        """Where to write products, such as a trained model. The same request finds them there again after a failure."""
-        assert self._folder is not None
-        if self._is_first and not self._has_begun:
+    def begin(self) -> None:
+        """Note the request before long work, so that only the same request resumes it. Another's leftovers go."""
+        if self._folder is not None and self._is_first and not self._has_begun:
             record = self._folder.private / _REQUEST
             if not (old := read_record(record)) or self._changes(old):
                 self._folder.discard_unfinished()
             write_json(record, self.request)
             self._has_begun = True
+
+    @property
+    def stage(self) -> Path:
+        """Where to write products, such as a trained model. The same request finds them there again after a failure."""
+        assert self._folder is not None
+        self.begin()
         return self._folder.stage
 
     @property

@@ -122,10 +122,10 @@ class FactJob:
             asked = encoded.cells("prompt_last")[:, 0]
             graders = [self._graders[items[trial]] for trial in asked]
             said = continue_prompts(model, encoded.prompts, graders, limit=self._limit)
-            out["outputs/said"][asked] = [own.text for own in said]
+            out["outputs/said"][asked] = [reply.text for reply in said]
             out["outputs/said"] = out["outputs/said"].astype(str)
             if self.has_replies:
-                out["outputs/hit_limit"][asked] = [own.hit_limit for own in said]
+                out["outputs/hit_limit"][asked] = [reply.hit_limit for reply in said]
         return out
 
 

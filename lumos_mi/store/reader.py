@@ -225,7 +225,7 @@ class Store:
         tensors = {}
         for site, layer in product(self.sites, self.layers):
             read = [
-                self.read(site, layer, own, option=option * (own == "answer_last"))[chosen] for own in self.positions
+                self.read(site, layer, role, option=option * (role == "answer_last"))[chosen] for role in self.positions
             ]
             states = torch.from_numpy(np.stack(read, axis=1)).reshape(len(lengths), -1, read[0].shape[-1])
             by_head = states.unflatten(-1, (self.meta["model"]["heads"], -1)) if SITES[site].parts else states

@@ -39,7 +39,10 @@ class CaptureSettings(Scoring):
     )
     behavior: bool = option(False, "Also generate, and score every possible answer, as a study needs.")
     dtype: Literal["float32", "float16"] = option(
-        "float32", "How states are stored. A value that float16 cannot hold is an error.", flag="--store-dtype"
+        "float32",
+        "How states are stored. A value that float16 cannot hold is an error.",
+        flag="--store-dtype",
+        noun="storage dtype",
     )
 
     def __post_init__(self) -> None:

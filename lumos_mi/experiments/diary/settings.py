@@ -45,6 +45,7 @@ class DiarySettings(Starting):
         None,
         "Whether a document is one entry (standard) or a whole diary (simplified); by default both.",
         flag="--setup",
+        noun="set-up",
     )
     pairs: int = option(24, "How many pairs of diarists to patch, each way.", least=0)
     controls: int = option(20, "How many random directions to steer along.", least=1)

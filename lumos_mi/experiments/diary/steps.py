@@ -104,8 +104,8 @@ def _analyse(benchmark: Benchmark, people: list[Diarist], work: Work, settings: 
 
 def _benchmark(given: dict[str, Any]) -> Benchmark:
     chosen = PRESETS[given.get("preset", "laptop")] | given
-    if "max_attributes" not in given and isinstance(own := given.get("attributes"), Mapping):
-        chosen["max_attributes"] = min(chosen["max_attributes"], len(own))
+    if "max_attributes" not in given and isinstance(attributes := given.get("attributes"), Mapping):
+        chosen["max_attributes"] = min(chosen["max_attributes"], len(attributes))
 
     def made(kind: Any) -> Any:
         return kind(**{field.name: chosen[field.name] for field in fields(kind) if field.name in chosen})
@@ -156,7 +156,7 @@ def _prepare(model: Any, benchmark: Benchmark, people: list[Diarist], work: Work
 
 def _validation_score(hf: Any, language: Language, people: list[Diarist]) -> float:
     """The mean of count accuracy and exact match, in free generation."""
-    return float(count_and_exact(own.verdict.outcome for own in recall(hf, language, people)).mean())
+    return float(count_and_exact(recalled.verdict.outcome for recalled in recall(hf, language, people)).mean())
 
 
 def _training_key(request: dict[str, Any]) -> str:
@@ -183,9 +183,9 @@ def _examine(
     """The tables of recall and, with `analysis`, of stopping; notes; and each model's fingerprint."""
     taken: Counter[str] = Counter()
     asked = []
-    for own in people:
-        taken[own.split] += 1
-        asked += [own] * (taken[own.split] <= (_MOST_TRAINED_ASKED if own.split == TRAINED else _MOST_ASKED))
+    for person in people:
+        taken[person.split] += 1
+        asked += [person] * (taken[person.split] <= (_MOST_TRAINED_ASKED if person.split == TRAINED else _MOST_ASKED))
     frames: dict[str, list[pd.DataFrame]] = defaultdict(list)
     notes, models = [], {}
     for setup in benchmark.setups:
@@ -210,5 +210,5 @@ def _examine(
                 frames[name] += [pd.DataFrame({"setup": setup}, frame.index).join(frame)] * (not frame.empty)
             if empty := [name for name, frame in found.items() if frame.empty]:
                 notes.append(f"The {setup} model gave too few whole entries or right decisions for {', '.join(empty)}.")
-    tables = {name: pd.concat(own, ignore_index=True) for name, own in frames.items() if own}
+    tables = {name: pd.concat(pieces, ignore_index=True) for name, pieces in frames.items() if pieces}
     return tabulate(tables["per_diarist"], tables["per_entry"], benchmark.design.seed) | tables, notes, models

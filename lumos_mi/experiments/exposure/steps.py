@@ -111,7 +111,7 @@ def _from_scan(
         # Poisson limits, which treat the documents that were read as a random draw.
         columns["count_low"] = scale * np.nan_to_num(chi2.ppf(0.025, 2 * joint) / 2) + 0 * joint
         columns["count_high"] = scale * chi2.ppf(0.975, 2 * joint + 2) / 2
-    may_miss = np.array([SHARED in own or UNSPACED in own for own in flags])
+    may_miss = np.array([SHARED in flagged or UNSPACED in flagged for flagged in flags])
     source = ExposureSource(
         some([Path(name).name or name for name in chosen["corpus"]], 3),
         "documents with both subject and object",

@@ -119,7 +119,7 @@ def _encoded(diagnosed: pd.DataFrame, seed: int) -> pd.DataFrame:
     """By dose, the share of unsaid facts with a diagnosis that says the model holds them."""
     unsaid, table = diagnosed[diagnosed["diagnosis"].isin(DIAGNOSES)], []
     for stratum in ordered_strata(unsaid["stratum"]):
-        own = unsaid[unsaid["stratum"] == stratum]
-        held = own["diagnosis"].isin(DIAGNOSES[:4]).to_numpy(dtype=float)
-        table.append({"stratum": stratum} | rates(held[:, None], own["row"].to_numpy(), seed)[0]._asdict())
+        dosed = unsaid[unsaid["stratum"] == stratum]
+        held = dosed["diagnosis"].isin(DIAGNOSES[:4]).to_numpy(dtype=float)
+        table.append({"stratum": stratum} | rates(held[:, None], dosed["row"].to_numpy(), seed)[0]._asdict())
     return pd.DataFrame(table)

@@ -18,7 +18,9 @@ _drawing = partial(option, saved=False)
 
 @dataclass(frozen=True, kw_only=True)
 class ReflectSettings(Asking, Overwriting):
-    modes: Mode | Sequence[Mode] = option("zero_shot", "How to ask. Those ending in cot reason first.", flag="--mode")
+    modes: Mode | Sequence[Mode] = option(
+        "zero_shot", "How to ask. Those ending in cot reason first.", flag="--mode", noun="prompt mode"
+    )
     samples: int = _drawing(10, "Sampled answers to each question, beside the greedy one.", least=0)
     reasoning_samples: int | None = _drawing(None, "The same for a chain of thought, if it differs.", least=0)
     reasoning_tokens: int = _drawing(128, "The longest chain of thought. The answer is asked for after it.", least=1)

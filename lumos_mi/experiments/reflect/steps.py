@@ -69,6 +69,8 @@ def _analyse(
     questions = posed(facts, seed)
     for mode, drawing in drawings.items():
         require_room(model, prompter, questions, mode, drawing)
+    work.begin()
+
     trials = make_trials(facts, seed=seed)
     about = pd.DataFrame(
         {
@@ -83,8 +85,8 @@ def _analyse(
     parts = None if request["model"]["user_hooks"] else work.parts
     frames = []
     for mode, drawing in drawings.items():
-        own = _answers(model, prompter, questions, mode, drawing, parts, request["model"]).join(about, on="question")
-        frames.append(own.join(_judged(model, prompter, questions, own, seed)))
+        drawn = _answers(model, prompter, questions, mode, drawing, parts, request["model"]).join(about, on="question")
+        frames.append(drawn.join(_judged(model, prompter, questions, drawn, seed)))
     answers = pd.concat(frames, ignore_index=True)
     greedy = per_question(answers)
     tables = tabulate(answers, greedy, seed) | {"strata": strata_table(facts)}
@@ -119,7 +121,7 @@ def _answers(
     rows = []
     for first in track(range(0, len(questions), _QUESTIONS_PER_PART), f"Answering: {mode}", unit="part"):
         some, found = questions[first : first + _QUESTIONS_PER_PART], None
-        key = digest([COMPUTED_AS, described, asdict(drawing), some, [prompter.ask(own, 0, mode).text for own in some]])
+        key = digest([COMPUTED_AS, described, asdict(drawing), some, [prompter.ask(q, 0, mode).text for q in some]])
         path = parts and parts / f"{mode}-{key}.json"
         if path:
             with suppress(OSError, ValueError):
@@ -153,24 +155,24 @@ def _judged(
 
 
 def _worded(greedy: pd.DataFrame, questions: Sequence[Question]) -> pd.DataFrame:
-    own = [questions[index] for index in greedy["question"]]
+    asked = [questions[index] for index in greedy["question"]]
     return greedy.assign(
-        text=[question.text for question in own],
-        options=[" | ".join(question.shown(0)) for question in own],
-        truth=[question.options[question.right] for question in own],
-        answer=["" if chosen < 0 else q.options[chosen] for q, chosen in zip(own, greedy["chosen"], strict=True)],
+        text=[question.text for question in asked],
+        options=[" | ".join(question.shown(0)) for question in asked],
+        truth=[question.options[question.right] for question in asked],
+        answer=["" if chosen < 0 else q.options[chosen] for q, chosen in zip(asked, greedy["chosen"], strict=True)],
     )
 
 
 def _notes(greedy: pd.DataFrame) -> Iterator[str]:
     if greedy["exposure"].isin(OUTSIDE).all():
         yield "There are no knowledge states, which need the strata seen or unseen, or common and rare."
-    for mode, own in greedy.groupby("mode", sort=False):
-        if count := int((own["chosen"] < 0).sum()):
-            yield f"{mode}: {count} of {len(own)} greedy answers were unparsed. They are not right, and are not judged."
-        if count := int(own["cut_off"].sum()):
-            yield f"{mode}: {count} of {len(own)} greedy chains of thought reached the token limit before an answer."
-        if count := int((own["yes"] + own["no"] < 1).sum()):
-            yield f"{mode}: {count} of {own['yes'].count()} judged answers got a verdict that was neither letter."
-        if own["probe"].isna().all():
+    for mode, rows in greedy.groupby("mode", sort=False):
+        if count := int((rows["chosen"] < 0).sum()):
+            yield f"{mode}: {count} of {len(rows)} greedy answers were unparsed. They are not right, and are not judged."
+        if count := int(rows["cut_off"].sum()):
+            yield f"{mode}: {count} of {len(rows)} greedy chains of thought reached the token limit before an answer."
+        if count := int((rows["yes"] + rows["no"] < 1).sum()):
+            yield f"{mode}: {count} of {rows['yes'].count()} judged answers got a verdict that was neither letter."
+        if rows["probe"].isna().all():
             yield f"{mode}: a correctness probe needs right and wrong answers about {FEWEST_OF_EACH} subjects each."
