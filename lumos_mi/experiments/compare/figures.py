@@ -38,12 +38,12 @@ def plot_comparison(comparison: pd.DataFrame, measures: Sequence[str]) -> Figure
         # An onset that never comes stands above the last layer.
         chosen = chosen.astype(dict.fromkeys(("value", "low", "high"), float))
         chosen = chosen.fillna(dict.fromkeys(("value", "low", "high"), 1.15)) if is_depth else chosen
-        for (stratum, line), own in chosen.groupby(["stratum", "line"]):
+        for (stratum, line), runs in chosen.groupby(["stratum", "line"]):
             index, kind = strata.index(stratum) if stratum in strata else 0, lines.index(line)
             shade, nudge = colour(stratum, index, len(strata)), 1.06 ** (index - (len(strata) - 1) / 2)
-            mean = own.groupby("x")["value"].mean()
-            axes.vlines(own["x"] * nudge, own["low"], own["high"], color=shade, linewidth=0.7)
-            axes.plot(own["x"] * nudge, own["value"], _MARKERS[kind % len(_MARKERS)], color=shade, markersize=3)
+            mean = runs.groupby("x")["value"].mean()
+            axes.vlines(runs["x"] * nudge, runs["low"], runs["high"], color=shade, linewidth=0.7)
+            axes.plot(runs["x"] * nudge, runs["value"], _MARKERS[kind % len(_MARKERS)], color=shade, markersize=3)
             label = literal(f"{stratum}, {line}" if len(lines) > 1 else stratum)
             (legend[label],) = axes.plot(
                 mean.index * nudge, mean, _STYLES[kind % len(_STYLES)], color=shade, linewidth=1

@@ -38,9 +38,9 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     yield f"These are the two ends of {len(tables['runs'])} runs ordered by {by}, on {facts_in(stratum)}."
     measures = [name for name in _MEANINGS if name in groups["gaps"]] or groups["scores"]
     for measure in measures[:_MOST_MEASURES]:
-        own, pooled = (where(comparison, stratum=name, measure=measure) for name in (stratum, ALL))
-        own, scope = (own, "") if own["run"].nunique() >= pooled["run"].nunique() else (pooled, ", on all facts,")
-        ends = own[own["x"].isin([own["x"].min(), own["x"].max()])]
+        runs, pooled = (where(comparison, stratum=name, measure=measure) for name in (stratum, ALL))
+        runs, scope = (runs, "") if runs["run"].nunique() >= pooled["run"].nunique() else (pooled, ", on all facts,")
+        ends = runs[runs["x"].isin([runs["x"].min(), runs["x"].max()])]
         cells = [f"{_cell(row) if row['claimed'] else 'not shown'} for {row['run']}" for _, row in ends.iterrows()]
         if cells:
             words = _MEANINGS.get(measure, f'The score "{measure.replace("_", " ")}"')
@@ -65,8 +65,8 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
         "the probe first beats chance, or the strongest control. It depends on the number of facts."
     )
     shown = [
-        Table(f"On {facts_in(str(stratum))}", grid(own, "run", "measure", cell=_cell), folded=True)
-        for stratum, own in tables["comparison"].groupby("stratum", sort=False)
+        Table(f"On {facts_in(str(stratum))}", grid(rows, "run", "measure", cell=_cell), folded=True)
+        for stratum, rows in tables["comparison"].groupby("stratum", sort=False)
     ]
     sections = [
         Section("The comparison", [text], list(drawn.values()), shown),

@@ -47,9 +47,9 @@ class Boundaries:
 def gather(model: Model, language: Language, contexts: Sequence[Context]) -> Boundaries | None:
     """None if no context has a whole entry. The store holds each text that ends at a position, once."""
     table = [
-        (index, own.diarist.name, own.diarist.split, number, len(own.diarist.entries))
-        for index, own in enumerate(contexts)
-        for number in range(1, len(own.entries) + 1)
+        (index, context.diarist.name, context.diarist.split, number, len(context.diarist.entries))
+        for index, context in enumerate(contexts)
+        for number in range(1, len(context.entries) + 1)
     ]
     if not table:
         return None
@@ -64,26 +64,26 @@ def gather(model: Model, language: Language, contexts: Sequence[Context]) -> Bou
         states = np.stack([store.read("resid_post", layer) for layer in store.layers], axis=1)
     by_place = dict(zip(POSITIONS, np.split(states[which], len(POSITIONS)), strict=True))
     lens = stop_margins(model, language, by_place["boundary"])
-    embedded = model.embed([own.row.ids[slice(*own.name)] for own in contexts]).numpy()[rows["diarist"]]
+    embedded = model.embed([context.row.ids[slice(*context.name)] for context in contexts]).numpy()[rows["diarist"]]
     rows = rows.assign(is_last=rows["entry"] == rows["count"], margin=lens[:, -1])
     return Boundaries(contexts, rows, by_place, lens, embedded)
 
 
 def margin_rows(found: Boundaries, seed: int) -> Iterator[dict[str, Any]]:
     """The test diarists' mean margin by layer, for each entry number, apart for those who should stop there."""
-    for (entry, is_last), own in found.rows[found.rows["split"] == TEST].groupby(["entry", "is_last"]):
-        for layer, estimate in enumerate(means(found.lens[own.index], own["diarist"].to_numpy(), seed)):
+    for (entry, is_last), rows in found.rows[found.rows["split"] == TEST].groupby(["entry", "is_last"]):
+        for layer, estimate in enumerate(means(found.lens[rows.index], rows["diarist"].to_numpy(), seed)):
             yield {"entry": entry, "is_last": is_last, "layer": layer} | estimate._asdict()
 
 
 def _parts(rows: pd.DataFrame, target: str, trainable: Bool[np.ndarray, "row"], highest: int, seed: int) -> list[Part]:
     """A probe for each entry number, so that position tells it nothing. The highest always stops, and is left out."""
     parts = []
-    for entry, own in rows[rows["entry"] < highest].groupby("entry"):
-        sizes = own.loc[trainable[own.index], target].value_counts().reindex(own[target].unique(), fill_value=0)
+    for entry, alike in rows[rows["entry"] < highest].groupby("entry"):
+        sizes = alike.loc[trainable[alike.index], target].value_counts().reindex(alike[target].unique(), fill_value=0)
         if len(sizes) > 1 and sizes.min() >= FEWEST_PER_CLASS and sizes.sum() >= 2 * FOLDS:
-            items = own.index.to_numpy()
-            task = label_task(own[target].to_numpy(), own["diarist"].to_numpy(), trainable[items], None, seed=seed)
+            items = alike.index.to_numpy()
+            task = label_task(alike[target].to_numpy(), alike["diarist"].to_numpy(), trainable[items], None, seed=seed)
             parts.append(Part(str(entry), items, task))
     return parts
 
@@ -115,8 +115,8 @@ def probe_tables(found: Boundaries, highest: int, seed: int) -> dict[str, Table]
                 shuffled = readout.controls["shuffled"][scored].mean(0)
                 tables["stop_probes"].append(key | nested._asdict() | chance)
                 for layer, estimate in enumerate(by_layer):
-                    own = {"layer": layer, **estimate._asdict(), **chance, "shuffled": shuffled[layer]}
-                    tables["stop_curves"].append(key | own)
+                    point = {"layer": layer, **estimate._asdict(), **chance, "shuffled": shuffled[layer]}
+                    tables["stop_curves"].append(key | point)
                 if (target, place) == ("is_last", "boundary"):
                     tables["stop_gaps"] += _gaps(found, parts, readout, scored, fitted_on, seed)
     return tables
@@ -137,12 +137,12 @@ def _gaps(
     )
     table = []
     # A count is right only if the decision is right at every boundary.
-    for unit, own in (("boundary", judged), ("diarist", judged.groupby(level=0).prod())):
-        values, groups = own.to_numpy(), own.index.to_numpy()
-        row: dict[str, Any] = {"fitted_on": fitted_on, "unit": unit, "n": len(own)}
+    for unit, hits in (("boundary", judged), ("diarist", judged.groupby(level=0).prod())):
+        values, groups = hits.to_numpy(), hits.index.to_numpy()
+        row: dict[str, Any] = {"fitted_on": fitted_on, "unit": unit, "n": len(hits)}
         gaps = means(values[:, :1] - values[:, 1:], groups, seed, bounds=(-1, 1))
         for name, estimate in zip(
-            [*own, "gap", "gap_beyond_margin"], [*rates(values, groups, seed), *gaps], strict=True
+            [*hits, "gap", "gap_beyond_margin"], [*rates(values, groups, seed), *gaps], strict=True
         ):
             row |= estimate.columns(name)
         table.append(row)

@@ -67,10 +67,10 @@ def forced(model: Model, language: Language, diarists: Sequence[Diarist]) -> lis
 
 def generated(model: Model, language: Language, recalls: Sequence[Recall]) -> list[Context]:
     """Entries end where the output's text no longer encodes to the tokens that were generated."""
-    diarists, found = [own.diarist for own in recalls], []
-    contexts = _contexts(model, language, diarists, [own.text for own in recalls])
-    for context, asked, own in zip(contexts, language.questions(diarists), recalls, strict=True):
-        real, ids = (*asked, *own.ids), context.row.ids
+    diarists, found = [recall.diarist for recall in recalls], []
+    contexts = _contexts(model, language, diarists, [recall.text for recall in recalls])
+    for context, asked, recall in zip(contexts, language.questions(diarists), recalls, strict=True):
+        real, ids = (*asked, *recall.ids), context.row.ids
         same = tuple(entry for entry in context.entries if ids[: entry.boundary + 1] == real[: entry.boundary + 1])
         found.append(Context(context.diarist, context.row, context.name, same))
     return found

@@ -28,8 +28,8 @@ _BY = {
 def _rows(figure: Figure, table: pd.DataFrame, columns: int) -> Iterator[tuple[str, pd.DataFrame, list[Axes]]]:
     groups = table.groupby("setup", sort=False)
     figure.set_size_inches(max(5.2, 3.3 * columns), 0.3 + 2.5 * len(groups))
-    for (setup, own), panels in zip(groups, figure.subplots(len(groups), columns, squeeze=False), strict=True):
-        yield setup, own, list(panels)
+    for (setup, setup_rows), panels in zip(groups, figure.subplots(len(groups), columns, squeeze=False), strict=True):
+        yield setup, setup_rows, list(panels)
 
 
 def _label(axes: Axes, title: str, across: str, up: str = "", *, legend: bool = False) -> None:
@@ -59,9 +59,9 @@ def plot_design(diarists: pd.DataFrame) -> Figure:
 def plot_training(training: pd.DataFrame) -> Figure:
     figure = new_figure(7, 2.8)
     left, right = figure.subplots(1, 2)
-    for setup, own in training.groupby("setup", sort=False):
-        left.plot(own["step"], own["loss"], label=setup)
-        checked = own.dropna(subset="validation")
+    for setup, log in training.groupby("setup", sort=False):
+        left.plot(log["step"], log["loss"], label=setup)
+        checked = log.dropna(subset="validation")
         right.plot(checked["step"], checked["validation"], "o-", markersize=3)
     _label(left, "training loss", "step", "nats a token", legend=True)
     _label(right, "validation", "step", "mean of count and exact match")
@@ -71,14 +71,16 @@ def plot_training(training: pd.DataFrame) -> Figure:
 def plot_recall(diarists: pd.DataFrame, documents: pd.DataFrame) -> Figure:
     """Every split's outcomes; and the test diarists' numbers of entries, and their entries' accuracy."""
     figure = new_figure(1, 1)
-    for setup, own, (outcomes, numbers, accuracy) in _rows(figure, diarists, 3):
-        splits = own["split"].unique()
-        shares = pd.crosstab(own["split"], own["outcome"], normalize="index").reindex(splits, columns=list(_OUTCOMES))
+    for setup, people, (outcomes, numbers, accuracy) in _rows(figure, diarists, 3):
+        splits = people["split"].unique()
+        shares = pd.crosstab(people["split"], people["outcome"], normalize="index").reindex(
+            splits, columns=list(_OUTCOMES)
+        )
         shares.rename(lambda name: name.replace("_", " "), axis=1).rename(
             lambda name: name.replace("_", "\n")
         ).plot.bar(stacked=True, ax=outcomes, color=list(_OUTCOMES.values()), rot=0, legend=False)
         _label(outcomes, setup, "", "share of diarists")
-        tested = own[own["split"] == "test"]
+        tested = people[people["split"] == "test"]
         sizes = tested.groupby(["entries", "recalled_entries"]).size().reset_index(name="n")
         numbers.axline((1, 1), slope=1, color="0.7", linewidth=0.8)
         numbers.scatter(sizes["entries"], sizes["recalled_entries"], 900 * sizes["n"] / len(tested), "#0072B2")
@@ -107,9 +109,9 @@ def plot_recall(diarists: pd.DataFrame, documents: pd.DataFrame) -> Figure:
 
 def plot_margins(margins: pd.DataFrame) -> Figure:
     figure, contexts = new_figure(1, 1), margins["context"].unique()
-    for setup, own, panels in _rows(figure, margins, len(contexts)):
+    for setup, setup_rows, panels in _rows(figure, margins, len(contexts)):
         for axes, context in zip(panels, contexts, strict=True):
-            for (entry, is_last), rows in own[own["context"] == context].groupby(["entry", "is_last"]):
+            for (entry, is_last), rows in setup_rows[setup_rows["context"] == context].groupby(["entry", "is_last"]):
                 style = {"color": f"C{entry - 1}", "linestyle": "-" if is_last else ":"}
                 _band(axes, rows, "layer", ("value", "low", "high"), f"entry {entry}" * is_last, **style)
             axes.axhline(0, color="0.1", linewidth=0.8)
@@ -124,9 +126,9 @@ def plot_probes(curves: pd.DataFrame) -> Figure:
     curves = curves[curves["fitted_on"] == curves["fitted_on"].iloc[0]]
     figure.suptitle(f"Probes fitted on {curves['fitted_on'].iloc[0].replace('_', '-')} diarists", fontsize=9)
     kinds = list(curves.groupby(["context", "target"], sort=False).groups)
-    for setup, own, panels in _rows(figure, curves, len(kinds)):
+    for setup, setup_rows, panels in _rows(figure, curves, len(kinds)):
         for axes, (context, target) in zip(panels, kinds, strict=True):
-            chosen = own[(own["context"] == context) & (own["target"] == target)]
+            chosen = setup_rows[(setup_rows["context"] == context) & (setup_rows["target"] == target)]
             for position, rows in chosen.groupby("position", sort=False):
                 _band(axes, rows, "layer", ("value", "low", "high"), position)
             if len(chosen):
@@ -139,9 +141,9 @@ def plot_probes(curves: pd.DataFrame) -> Figure:
 
 def plot_patching(patching: pd.DataFrame) -> Figure:
     figure, aims = new_figure(1, 1), patching["aim"].unique()
-    for setup, own, panels in _rows(figure, patching, len(aims)):
+    for setup, setup_rows, panels in _rows(figure, patching, len(aims)):
         for axes, aim in zip(panels, aims, strict=True):
-            if len(rows := own[own["aim"] == aim]):
+            if len(rows := setup_rows[setup_rows["aim"] == aim]):
                 grid = rows.pivot(index="layer", columns="role", values="effect")[rows["role"].unique()]
                 draw_heatmap(axes, np.array(grid), list(grid.index), list(grid), "share of the margin moved")
             axes.set_title(f"{setup}: {aim.replace('_', ' ')} (the last layer only copies)", fontsize=9)
@@ -151,16 +153,16 @@ def plot_patching(patching: pd.DataFrame) -> Figure:
 
 def plot_steering(steering: pd.DataFrame) -> Figure:
     figure = new_figure(1, 1)
-    for setup, own, (axes,) in _rows(figure, steering, 1):
+    for setup, setup_rows, (axes,) in _rows(figure, steering, 1):
         _band(
             axes,
-            own,
+            setup_rows,
             "strength",
             ("control_mean", "control_low", "control_high"),
             "random, and their range",
             color="0.5",
         )
-        _band(axes, own, "strength", ("value", "low", "high"), "the stop direction", color="#D55E00")
+        _band(axes, setup_rows, "strength", ("value", "low", "high"), "the stop direction", color="#D55E00")
         axes.set_ylim(-0.02, 1.02)
-        _label(axes, f"{setup}, layer {own['layer'].iloc[0]}", "strength", "share that stop", legend=True)
+        _label(axes, f"{setup}, layer {setup_rows['layer'].iloc[0]}", "strength", "share that stop", legend=True)
     return figure

@@ -51,7 +51,7 @@ def _writes(model: Model, target: Context, donor: Context, number: int) -> list[
     for role in ROLES:
         spans = zip(target.spans(role, number), donor.spans(role, number), strict=True)
         pairs = [pair for a, b in spans for pair in zip(reversed(range(*a)), reversed(range(*b)), strict=False)]
-        at, which = points((0, own) for own, _ in pairs), np.array([given for _, given in pairs])
+        at, which = points((0, position) for position, _ in pairs), np.array([given for _, given in pairs])
         writes += [Write("resid_post", layer, at, 0.0, states[:, layer], which) for layer in range(model.n_layers)]
     return writes
 
@@ -86,7 +86,7 @@ def patch_rows(model: Model, language: Language, found: Boundaries, count: int, 
     for aim, target_stops in (("stop_early", False), ("invent_entry", True)):
         effects, flips = [], []
         for trio in track(choose_trios(found, count, seed, target_stops=target_stops), f"Patching: {aim}", unit="pair"):
-            real, control = (_writes(model, trio.target, own, trio.number) for own in (trio.donor, trio.control))
+            real, control = (_writes(model, trio.target, donor, trio.number) for donor in (trio.donor, trio.control))
             before, *after = _margins(model, language, trio.target, trio.number, real)
             (wanted,) = _margins(model, language, trio.donor, trio.number, [])
             effects.append((np.array(after) - before) / (wanted - before))

@@ -43,7 +43,7 @@ class Language:
         self.stop: int = tokenizer.eos_token_id
         self.entry: int = tokenizer.convert_tokens_to_ids(text.ENTRY)
         self.go_on = self.ids([text.OPENER])[0][0] if design.entry_end else self.entry
-        entries = [text.title(d.name, n) + text.body(own) for d in diarists for n, own in enumerate(d.entries, 1)]
+        entries = [text.title(d.name, n) + text.body(entry) for d in diarists for n, entry in enumerate(d.entries, 1)]
         encoded = self.ids(entries)
         if tokenizer.unk_token_id != self.stop and (
             lost := next(
@@ -69,7 +69,7 @@ class Language:
 
     def examples(self, diarists: Sequence[Diarist], setup: str) -> list[Example]:
         documents = list(text.documents(diarists, setup, entry_end=self.design.entry_end, titled=self.has_encoder))
-        heads, bodies = self.ids([own.head for own in documents]), self.ids([own.body for own in documents])
+        heads, bodies = self.ids([doc.head for doc in documents]), self.ids([doc.body for doc in documents])
         examples = []
         for document, head, body in zip(documents, heads, bodies, strict=True):
             ending = [*body, *[self.stop] * document.stops]

@@ -37,7 +37,7 @@ def recall_counted(
         rows = [asked[index].extended(made[index]) for index in active]
         going = []
         for index, tokens in zip(
-            active, model.continue_rows(rows, language.longest_entry, lambda _, own: own[-1] in ends), strict=True
+            active, model.continue_rows(rows, language.longest_entry, lambda _, ids: ids[-1] in ends), strict=True
         ):
             if tokens[-1] not in (ends[1:] if language.design.entry_end else ends):
                 made[index] += tokens
@@ -51,26 +51,26 @@ def recall_counted(
 
 
 def _scores(recalls: Sequence[Recall]) -> np.ndarray:
-    return count_and_exact(own.verdict.outcome for own in recalls)
+    return count_and_exact(recall.verdict.outcome for recall in recalls)
 
 
 def repair_rows(model: Model, language: Language, recalls: Sequence[Recall], seed: int) -> list[dict[str, Any]]:
     """Probes are fitted on trained diarists, the source is chosen on validation ones, and test diarists are scored."""
-    splits = np.array([own.diarist.split for own in recalls])
-    counts = np.array([len(own.diarist.entries) for own in recalls])
-    fitting, tested = splits == TRAINED, [own for own in recalls if own.diarist.split == TEST]
+    splits = np.array([recall.diarist.split for recall in recalls])
+    counts = np.array([len(recall.diarist.entries) for recall in recalls])
+    fitting, tested = splits == TRAINED, [recall for recall in recalls if recall.diarist.split == TEST]
     if fitting.sum() < 2 * FOLDS or np.bincount(counts[fitting])[1:].min() < FEWEST_PER_CLASS:
         return []
     before, order = _scores(tested), np.arange(len(tested))
-    prompts, table = [_prompts(own.diarist.name) for own in recalls], []
+    prompts, table = [_prompts(recall.diarist.name) for recall in recalls], []
     for source in prompts[0]:
-        states = model.activations([own[source] for own in prompts]).numpy()
+        states = model.activations([by_source[source] for by_source in prompts]).numpy()
         sweep = probe_layers(states[fitting], counts[fitting], seed=seed)
         read = [sweep.fit(layer).predict(states[:, layer]) for layer in range(model.n_layers)]
-        validated = [(own == counts)[splits == VALIDATION].mean() for own in read]
+        validated = [(predicted == counts)[splits == VALIDATION].mean() for predicted in read]
         layer = int(np.argmax(validated))
         carried = read[layer][splits == TEST]
-        after = _scores(recall_counted(model, language, [own.diarist for own in tested], carried.tolist()))
+        after = _scores(recall_counted(model, language, [recall.diarist for recall in tested], carried.tolist()))
         harm = np.where(before[:, 0], 1 - after[:, 0], np.nan)
         columns = (
             "read",

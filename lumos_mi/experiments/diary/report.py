@@ -162,7 +162,9 @@ def _steered(rows: pd.DataFrame) -> str:
 
 def figures(tables: Tables) -> dict[str, Figure]:
     return {
-        name: draw(*(tables[own] for own in needs)) for name, (draw, *needs) in FIGURES.items() if needs[0] in tables
+        name: draw(*(tables[table] for table in needs))
+        for name, (draw, *needs) in FIGURES.items()
+        if needs[0] in tables
     }
 
 
@@ -176,8 +178,8 @@ def _folded(table: pd.DataFrame) -> pd.DataFrame:
 
 def _examples(diarists: pd.DataFrame) -> Iterator[Table]:
     """The first test diarist with each outcome, entry by entry."""
-    for (setup, outcome), own in where(diarists, split="test").groupby(["setup", "outcome"]):
-        truth, recalled = (list(filter(None, pieces_of(own[name].iloc[0]))) for name in ("truth", "recalled"))
+    for (setup, outcome), rows in where(diarists, split="test").groupby(["setup", "outcome"]):
+        truth, recalled = (list(filter(None, pieces_of(rows[name].iloc[0]))) for name in ("truth", "recalled"))
         lines = [(true, said, _mark(true, said)) for true, said in zip_longest(truth, recalled, fillvalue="")]
         frame = pd.DataFrame(lines, columns=["true", "recalled", "where it goes wrong"])
         yield Table(f"{setup}: {outcome.replace('_', ' ')}", frame, folded=True)
@@ -246,10 +248,10 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
         ),
     ]
     if "per_diarist" in tables:
-        own = tables["per_diarist"]
-        tested = where(own, split="test")
+        diarists = tables["per_diarist"]
+        tested = where(diarists, split="test")
         more = {"Every measurement in words": list(details(tables))}
-        sections.append(Section("Every recall", tables=list(_examples(own)), searchable=tested, more=more))
+        sections.append(Section("Every recall", tables=list(_examples(diarists)), searchable=tested, more=more))
         if len(tested):
             first = tested.iloc[0]
             shown = {"The question": question(first["name"]), "The recall": first["recalled"]}

@@ -25,9 +25,9 @@ def stop_direction(found: Boundaries, rows: pd.DataFrame) -> Float[np.ndarray, "
     """The mean state of last entries less that of others, taken within each entry number."""
     states = found.states["boundary"]
     differences = [
-        states[own.index[own["is_last"]]].mean(0) - states[own.index[~own["is_last"]]].mean(0)
-        for _, own in rows.groupby("entry")
-        if own["is_last"].nunique() == 2
+        states[at_entry.index[at_entry["is_last"]]].mean(0) - states[at_entry.index[~at_entry["is_last"]]].mean(0)
+        for _, at_entry in rows.groupby("entry")
+        if at_entry["is_last"].nunique() == 2
     ]
     return np.mean(differences, axis=0) if differences else None
 
@@ -36,8 +36,8 @@ def _margins(
     model: Model, language: Language, found: Boundaries, rows: pd.DataFrame, pushes: list[tuple[int, Tensor]]
 ) -> Float[np.ndarray, "row push"]:
     margins = []
-    for own in track(list(rows.itertuples()), "Steering", unit="boundary"):
-        row = found.contexts[own.diarist].row_to(own.entry)
+    for boundary in track(list(rows.itertuples()), "Steering", unit="boundary"):
+        row = found.contexts[boundary.diarist].row_to(boundary.entry)
         at = points([(0, len(row.ids) - 1)])
         cells = [Intervention([Write("resid_post", layer, at, 1.0, vector[None])]) for layer, vector in pushes]
         margins.append(stop_margins(model, language, model.intervene([row], cells, States(at))[:, 0]))
@@ -58,18 +58,18 @@ def steering_rows(
 
     # A push after the last layer would only write to the logits.
     layers = range(model.n_layers - 1)
-    pushes = [(layer, sign * own[layer]) for own in vectors for layer in layers for sign in (1, -1)]
+    pushes = [(layer, sign * vector[layer]) for vector in vectors for layer in layers for sign in (1, -1)]
     searched = _margins(model, language, found, fitting[:_SEARCHED], pushes).mean(0).reshape(len(vectors), -1, 2)
     swings = searched[..., 0] - searched[..., 1]
     # A random direction has no sign of its own, so it gets the one that helps it.
     best = np.r_[swings[0].argmax(), np.abs(swings[1:]).argmax(1)].tolist()
     signs = np.r_[1, np.sign(swings[np.arange(1, len(vectors)), best[1:]])]
     chosen = zip(vectors, best, signs, strict=True)
-    pushes = [(layer, sign * strength * own[layer]) for own, layer, sign in chosen for strength in STRENGTHS]
+    pushes = [(layer, sign * strength * vector[layer]) for vector, layer, sign in chosen for strength in STRENGTHS]
     stops = (_margins(model, language, found, scored, pushes) > 0).reshape(len(scored), len(vectors), -1)
     real, others = rates(stops[:, 0].astype(float), scored["diarist"].to_numpy(), seed), stops[:, 1:].mean(0).T
     return [
         {"layer": best[0], "strength": strength, **estimate._asdict()}
-        | {"control_mean": own.mean(), "control_low": own.min(), "control_high": own.max()}
-        for strength, estimate, own in zip(STRENGTHS, real, others, strict=True)
+        | {"control_mean": shares.mean(), "control_low": shares.min(), "control_high": shares.max()}
+        for strength, estimate, shares in zip(STRENGTHS, real, others, strict=True)
     ]

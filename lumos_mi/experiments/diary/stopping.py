@@ -23,12 +23,12 @@ def analyse(
 ) -> dict[str, pd.DataFrame]:
     """The tables in TABLES. One that too few diarists or whole entries cannot fill is empty."""
     by_split = defaultdict(list)
-    for own in recalls:
-        by_split[own.diarist.split].append(own)
-    recalls = [own for split, some in by_split.items() if split != NEVER_SEEN for own in some[:_MOST_OF_A_SPLIT]]
+    for recall in recalls:
+        by_split[recall.diarist.split].append(recall)
+    recalls = [recall for split, some in by_split.items() if split != NEVER_SEEN for recall in some[:_MOST_OF_A_SPLIT]]
     tables: dict[str, list[dict[str, Any]]] = {name: [] for name in TABLES}
     for context, texts in (
-        (contexts.FORCED, contexts.forced(model, language, [own.diarist for own in recalls])),
+        (contexts.FORCED, contexts.forced(model, language, [recall.diarist for recall in recalls])),
         (contexts.GENERATED, contexts.generated(model, language, recalls)),
     ):
         if (found := boundaries.gather(model, language, texts)) is None:

@@ -26,13 +26,13 @@ def recall_frames(recalls: Sequence[Recall], setup: str, *, entry_end: bool) -> 
             | {"right_name": pieces_of(output)[0].startswith(title_opening(diarist.name).strip())}
             | {"recalled": output, "truth": answer(diarist, entry_end=entry_end)}
         )
-        for position, (own, right) in enumerate(zip(diarist.entries, verdict.right, strict=True), 1):
+        for position, (entry, right) in enumerate(zip(diarist.entries, verdict.right, strict=True), 1):
             entries.append(
                 key
                 | {
                     "entries": len(diarist.entries),
                     "position": position,
-                    "length": len(own),
+                    "length": len(entry),
                     "right": bool(right),
                     "reached": right is not None,
                 }
@@ -60,10 +60,10 @@ def tabulate(diarists: pd.DataFrame, entries: pd.DataFrame, seed: int) -> dict[s
     """The tables `recall`, `documents`, `numbers` and `setup_gap`."""
     tables: dict[str, list[dict[str, Any]]] = {"recall": [], "documents": [], "numbers": [], "setup_gap": []}
     by_split = entries.groupby(_KEYS)
-    for pair, own in diarists.groupby(_KEYS, sort=False):
-        key, scores, their = dict(zip(_KEYS, pair, strict=True)), _scores(own), by_split.get_group(pair)
-        row = key | {"n": len(own), "chance": own["entries"].value_counts(normalize=True).max()}
-        for name, estimate in zip(scores, rates(scores.to_numpy(), np.arange(len(own)), seed), strict=True):
+    for pair, rows in diarists.groupby(_KEYS, sort=False):
+        key, scores, their = dict(zip(_KEYS, pair, strict=True)), _scores(rows), by_split.get_group(pair)
+        row = key | {"n": len(rows), "chance": rows["entries"].value_counts(normalize=True).max()}
+        for name, estimate in zip(scores, rates(scores.to_numpy(), np.arange(len(rows)), seed), strict=True):
             row |= estimate.columns(name)
         tables["recall"].append(row | _entry_scores(their, seed))
         # Only long diaries have late entries, and their names are met most often, so positions are compared in those.
@@ -72,10 +72,10 @@ def tabulate(diarists: pd.DataFrame, entries: pd.DataFrame, seed: int) -> dict[s
             for value, some in among.groupby(by):
                 tables["documents"].append(key | {"by": by, "at": value, "n": len(some)} | _entry_scores(some, seed))
         for unit in ("entries", "sentences"):
-            for (true, recalled), count in own.groupby([unit, f"recalled_{unit}"]).size().items():
+            for (true, recalled), count in rows.groupby([unit, f"recalled_{unit}"]).size().items():
                 tables["numbers"].append(key | {"unit": unit, "true": true, "recalled": int(recalled), "n": count})
-    for split, own in diarists.groupby("split", sort=False) if diarists["setup"].nunique() == 2 else ():
-        easy, hard = (_scores(own[own["setup"] == setup].set_index("name")) for setup in ("simplified", "standard"))
+    for split, rows in diarists.groupby("split", sort=False) if diarists["setup"].nunique() == 2 else ():
+        easy, hard = (_scores(rows[rows["setup"] == setup].set_index("name")) for setup in ("simplified", "standard"))
         gaps = (easy - hard)[["exact_match", "count_accuracy", "count_if_formed"]]
         for name, gap in zip(gaps, means(gaps.to_numpy(), np.arange(len(gaps)), seed, bounds=(-1, 1)), strict=True):
             tables["setup_gap"].append({"split": split, "measure": name} | gap._asdict())

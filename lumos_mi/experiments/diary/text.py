@@ -44,7 +44,7 @@ def body(sentences: Sequence[str]) -> str:
 
 def answer(diarist: Diarist, *, entry_end: bool) -> str:
     """With `entry_end`, ENTRY closes every entry. Without, it only parts them, and the last runs into the stop."""
-    entries = [title(diarist.name, number) + body(own) for number, own in enumerate(diarist.entries, 1)]
+    entries = [title(diarist.name, number) + body(entry) for number, entry in enumerate(diarist.entries, 1)]
     return ENTRY.join(entries) + ENTRY * entry_end
 
 
@@ -59,8 +59,8 @@ def documents(diarists: Sequence[Diarist], setup: str, *, entry_end: bool, title
         if setup == "simplified":
             yield Document(f"{OPENER} {diarist.name}'s diary." * titled, whole)
         else:
-            for number, own in enumerate(diarist.entries, 1):
-                yield Document(title(diarist.name, number), body(own) + ENTRY * entry_end, stops=not entry_end)
+            for number, entry in enumerate(diarist.entries, 1):
+                yield Document(title(diarist.name, number), body(entry) + ENTRY * entry_end, stops=not entry_end)
 
 
 def vocabulary(design: Design, diarists: Sequence[Diarist]) -> Iterator[str]:

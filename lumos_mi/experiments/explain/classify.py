@@ -23,50 +23,54 @@ def middle_layers(count: int) -> slice:
     return slice(count // 4, max(count - 1, count // 4 + 1))
 
 
-def _evidence(trials: Trials, leads: Margins, own_answers: np.ndarray) -> Evidence:
-    """Each option's lead on each test, where the model's own wrong answer is a rival.
+def _evidence(trials: Trials, margins: Margins, own_answers: np.ndarray) -> Evidence:
+    """Each option's margin on each test, where the model's own wrong answer is a rival.
 
     That answer is then no longer an option. The true answer of an unsaid fact is never the one that was said, so the
     wrong options that stand in for it must not be either.
     """
     count, named = trials.n_options, (own_answers != "")[:, None]
     keys = np.array([*map(name_key, trials.names), None], dtype=object)[trials.candidates]
-    was_said = keys == np.array([name_key(own) for own in own_answers], dtype=object)[:, None]
+    was_said = keys == np.array([name_key(answer) for answer in own_answers], dtype=object)[:, None]
     was_said[:, 0] = False
-    lens = beyond_other_subjects(trials, leads.lens[:, middle_layers(leads.lens.shape[1])])
+    lens = beyond_other_subjects(trials, margins.lens[:, middle_layers(margins.lens.shape[1])])
     evidence = {
-        "output": np.where(named, np.fmin(np.minimum(leads.output, 0), leads.lens[:, -1, :count]), leads.output),
+        "output": np.where(named, np.fmin(np.minimum(margins.output, 0), margins.lens[:, -1, :count]), margins.output),
         # An answer from outside the set has no prior, so nothing can be shown to lead it once priors are removed.
-        "corrected": np.where(named & ~was_said.any(1, keepdims=True), np.minimum(leads.corrected, 0), leads.corrected),
+        "corrected": np.where(
+            named & ~was_said.any(1, keepdims=True), np.minimum(margins.corrected, 0), margins.corrected
+        ),
         "lens": np.fmax.reduce(lens, axis=1),
-        "subject_probe": leads.subject.nested,
-        "last_probe": leads.last.nested,
+        "subject_probe": margins.subject.nested,
+        "last_probe": margins.last.nested,
     }
     offered = (trials.is_option & ~was_said)[:, :count]
-    return {name: np.where(offered, own, np.nan) for name, own in evidence.items()}
+    return {name: np.where(offered, margin, np.nan) for name, margin in evidence.items()}
 
 
 def diagnose(
-    trials: Trials, leads: Margins, replies: Replies, knowing: Collection[str], seed: int
+    trials: Trials, margins: Margins, replies: Replies, knowing: Collection[str], seed: int
 ) -> dict[str, pd.DataFrame]:
     """The tables `per_diagnosis` (a row for each fact that has a prompt), `trajectories`, `diagnoses`, `evidence` and
     `detected`. `knowing` names the strata in which the model does better than guessing, where alone there are claims.
     """
-    layers, evidence = leads.lens.shape[1], _evidence(trials, leads, replies.own_answer)
+    layers, evidence = margins.lens.shape[1], _evidence(trials, margins, replies.own_answer)
     rows, failed = np.flatnonzero((replies.outcome != "") & trials.testable), (replies.says == 0) & trials.testable
     # A probe that does no better than spelling shows nothing about the model.
-    unused = [name for name, own in (("subject_probe", leads.subject), ("last_probe", leads.last)) if not own.is_sound]
-    used = {name: own for name, own in evidence.items() if name not in unused}
+    unused = [
+        name for name, probe in (("subject_probe", margins.subject), ("last_probe", margins.last)) if not probe.is_sound
+    ]
+    used = {name: margin for name, margin in evidence.items() if name not in unused}
     bars = joint_thresholds(used, trials.rows["fold"].to_numpy(), failed)
     bars = {name: bars.get(name, np.full(len(failed), np.nan)) for name in evidence}
-    passes = {name: own > bars[name][:, None] for name, own in evidence.items()}
-    found = {name: own[:, 0] for name, own in passes.items()}
-    is_behind, is_overtaken = leads.output[:, 0] <= 0, found["lens"] & (evidence["output"][:, 0] <= 0)
+    passes = {name: margin > bars[name][:, None] for name, margin in evidence.items()}
+    found = {name: passed[:, 0] for name, passed in passes.items()}
+    is_behind, is_overtaken = margins.output[:, 0] <= 0, found["lens"] & (evidence["output"][:, 0] <= 0)
     fits = [
         found["output"],
         found["corrected"] & is_behind,
         is_overtaken,
-        found["subject_probe"] & ~found["last_probe"] & ~(leads.last.nested[:, 0] > 0),
+        found["subject_probe"] & ~found["last_probe"] & ~(margins.last.nested[:, 0] > 0),
         ~np.any(list(found.values()), axis=0) & is_behind,
     ]
     diagnosis = np.select(
@@ -74,7 +78,7 @@ def diagnose(
     )
 
     # Where the lens has the answer ahead, it is lost after the last layer that still does.
-    last_ahead = np.where(leads.lens[:, :, 0] > 0, np.arange(layers), -1).max(1)
+    last_ahead = np.where(margins.lens[:, :, 0] > 0, np.arange(layers), -1).max(1)
     lost = np.where(failed & is_overtaken, np.minimum(last_ahead + 1, layers - 1), np.nan)
     table = trials.frame[["subject", "relation", "object", "stratum", "fold", "template", "prompt"]].assign(
         said=replies.said,
@@ -87,16 +91,16 @@ def diagnose(
             "",
         ),
         lost_layer=lost,
-        **{f"{name}_lead": own[:, 0] for name, own in evidence.items()},
-        **{f"{name}_threshold": own for name, own in bars.items()},
+        **{f"{name}_lead": margin[:, 0] for name, margin in evidence.items()},
+        **{f"{name}_threshold": bar for name, bar in bars.items()},
     )
-    paths = {"lens": leads.lens, "subject_probe": leads.subject.by_layer, "last_probe": leads.last.by_layer}
+    paths = {"lens": margins.lens, "subject_probe": margins.subject.by_layer, "last_probe": margins.last.by_layer}
     trajectories = pd.DataFrame(
         {"row": rows.repeat(layers), "layer": np.tile(np.arange(layers), len(rows))}
-        | {name: own[rows, :, 0].ravel().astype(float).round(5) for name, own in paths.items()}
+        | {name: path[rows, :, 0].ravel().astype(float).round(5) for name, path in paths.items()}
     )
     groups = trials.rows["group"].to_numpy()
-    results = {name: np.where(np.isnan(evidence[name]), np.nan, own) for name, own in passes.items()}
+    results = {name: np.where(np.isnan(evidence[name]), np.nan, passed) for name, passed in passes.items()}
     results["any"] = np.fmax.reduce(list(results.values()), axis=0)
     return {
         "per_diagnosis": table.iloc[rows].rename_axis("row").reset_index(),
@@ -116,9 +120,9 @@ def _by_stratum(failed: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
 def _shares(failed: pd.DataFrame, groups: Int[np.ndarray, "row"], seed: int) -> pd.DataFrame:
     """Each diagnosis's share of the unexpressed facts."""
     table = []
-    for stratum, own in _by_stratum(failed):
-        has = own["diagnosis"].to_numpy()[:, None] == np.array(DIAGNOSES)
-        for name, count, share in zip(DIAGNOSES, has.sum(0), rates(has * 1.0, groups[own.index], seed), strict=True):
+    for stratum, rows in _by_stratum(failed):
+        has = rows["diagnosis"].to_numpy()[:, None] == np.array(DIAGNOSES)
+        for name, count, share in zip(DIAGNOSES, has.sum(0), rates(has * 1.0, groups[rows.index], seed), strict=True):
             table.append({"stratum": stratum, "diagnosis": name, "count": count} | share._asdict())
     return pd.DataFrame(table)
 
@@ -132,8 +136,8 @@ def _pass_rates(
 ) -> pd.DataFrame:
     """How often the true answer, and a wrong option, pass each test on unexpressed facts that it was not set on."""
     table = []
-    for name, own in results.items() if failed.any() else ():
-        true, false = rates(_true_and_wrong(own[failed]), groups[failed], seed)
+    for name, passed in results.items() if failed.any() else ():
+        true, false = rates(_true_and_wrong(passed[failed]), groups[failed], seed)
         table.append({"evidence": name, "n": true.n} | true.columns("true") | false.columns("wrong"))
     return pd.DataFrame(table)
 
@@ -147,11 +151,16 @@ def _detected(
 ) -> pd.DataFrame:
     """By stratum: what the model wrote instead, and whether the tests find the true answer more than a wrong option."""
     table = []
-    for stratum, own in _by_stratum(failed):
-        both, clusters = _true_and_wrong(passed[own.index]), groups[own.index]
+    for stratum, rows in _by_stratum(failed):
+        both, clusters = _true_and_wrong(passed[rows.index]), groups[rows.index]
         (true, wrong), (excess,) = rates(both, clusters, seed), means(both[:, :1] - both[:, 1:], clusters, seed)
-        named, declined = (own["own_answer"] != "").sum(), (own["outcome"] == "abstained").sum()
-        counts = {"n": len(own), "wrong_answer": named, "abstained": declined, "no_answer": len(own) - named - declined}
+        named, declined = (rows["own_answer"] != "").sum(), (rows["outcome"] == "abstained").sum()
+        counts = {
+            "n": len(rows),
+            "wrong_answer": named,
+            "abstained": declined,
+            "no_answer": len(rows) - named - declined,
+        }
         claimed = stratum in knowing and excess.n >= FEWEST_SUBJECTS and is_above(excess)
         found = true.columns("true") | wrong.columns("wrong") | excess.columns("excess")
         table.append({"stratum": stratum} | counts | found | {"claimed": claimed})

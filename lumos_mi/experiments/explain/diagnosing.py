@@ -25,8 +25,8 @@ def knowing_strata(store: Store, probes: FactProbes, seed: int) -> set[str]:
     floors, strata = guesses(trials, trials.is_option, probes.spelling), trials.frame["stratum"].to_numpy()
     found = set(summary["stratum"][summary["beats_controls"] & (summary["relation"] == ALL)])
     for name in {ALL, *strata} - found:
-        own = (strata == name) | (name == ALL)
-        if beats(picks[own], floors[own], trials.rows["group"].to_numpy()[own], seed):
+        in_stratum = (strata == name) | (name == ALL)
+        if beats(picks[in_stratum], floors[in_stratum], trials.rows["group"].to_numpy()[in_stratum], seed):
             found.add(name)
     return found
 
@@ -35,8 +35,8 @@ def diagnosis_tables(
     model: Model, store: Store, replies: Replies, probes: FactProbes, seed: int
 ) -> tuple[dict[str, pd.DataFrame], list[str]]:
     """The diagnoses of a capture with behaviour, and notes on their limits."""
-    trials, leads = store.trials, gather_margins(model, store, probes, replies.own_answer.tolist())
-    tables = diagnose(trials, leads, replies, knowing_strata(store, probes, seed), seed)
+    trials, margins = store.trials, gather_margins(model, store, probes, replies.own_answer.tolist())
+    tables = diagnose(trials, margins, replies, knowing_strata(store, probes, seed), seed)
     facts, notes = tables["per_diagnosis"], []
     facts["options"] = [trials.listed_options(row) for row in facts["row"]]
     facts["model_input"] = Prompt.recorded(model, store.meta).model_inputs(trials, facts["row"].tolist())

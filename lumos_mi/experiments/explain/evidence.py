@@ -1,4 +1,4 @@
-"""The evidence on each fact: how far each option leads the rest of the answer set, by every read-out."""
+"""The evidence on each fact: each option's margin over the rest of the answer set, by every read-out."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -56,24 +56,24 @@ def gather_margins(model: Model, store: Store, probes: FactProbes, own_answers: 
 
 
 def lens_margins(model: Model, store: Store, own_answers: Sequence[str]) -> Float[np.ndarray, "row layer candidate"]:
-    """Each candidate's lead in logits under the lens, over the other candidates and the model's own wrong answer.
+    """Each candidate's margin in logits under the lens, over the other candidates and the model's own wrong answer.
 
-    Answers may share their first tokens, so a candidate's lead is its narrowest at any fork on its way. The first fork
-    is at the prompt's last token, whose states the store holds. Only later ones need the model to run.
+    Answers may share their first tokens, so a candidate's margin is its narrowest at any fork on its way. The first
+    fork is at the prompt's last token, whose states the store holds. Only later ones need the model to run.
     """
     trials, prompt = store.trials, Prompt.recorded(model, store.meta)
     width = trials.candidates.shape[1]
-    leads = np.full((len(trials.rows), model.n_layers, width + 1), np.nan, dtype=np.float32)
+    least_margins = np.full((len(trials.rows), model.n_layers, width + 1), np.nan, dtype=np.float32)
     asked = np.flatnonzero((trials.rows["prompt"] != "") & trials.testable)
     for chunk in track(np.array_split(asked, len(asked) // _ROWS_AT_ONCE + 1), "Lens", unit="batch"):
         forks, wordings = [], asked_in(trials, chunk)
         for row, wording, opening in zip(chunk, wordings, prompt.prompts(wordings), strict=True):
-            answers, own = trials.answers(row), own_answers[row]
+            answers, own_answer = trials.answers(row), own_answers[row]
             rivals = prompt.answers(wording, answers, whole=True)
-            if own and own not in answers:
+            if own_answer and own_answer not in answers:
                 # A long reply's answer may not fit the context, and is then left out.
                 with suppress(TooLongError):
-                    rivals += prompt.answers(wording, [own])
+                    rivals += prompt.answers(wording, [own_answer])
             forks += [(row, fork, fork.context.ids == opening.ids, len(answers)) for fork in _forks(rivals)]
         if not forks:
             continue
@@ -86,10 +86,10 @@ def lens_margins(model: Model, store: Store, own_answers: Sequence[str]) -> Floa
         logits = model.logits(states, tokens.tolist()).float().numpy()
         for (row, fork, _, count), scores in zip(forks, logits, strict=True):
             onward, taken = np.unique(fork.tokens, return_inverse=True)
-            lead = margins(scores[:, np.searchsorted(tokens, onward)])[:, taken]
+            margin = margins(scores[:, np.searchsorted(tokens, onward)])[:, taken]
             columns = [index if index < count else width for index in fork.candidates]
-            leads[row][:, columns] = np.fmin(leads[row][:, columns], lead)
-    return leads[..., :width]
+            least_margins[row][:, columns] = np.fmin(least_margins[row][:, columns], margin)
+    return least_margins[..., :width]
 
 
 @dataclass(frozen=True)

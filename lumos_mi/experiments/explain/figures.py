@@ -22,11 +22,11 @@ def plot_diagnoses(shares: pd.DataFrame, facts: pd.DataFrame, trajectories: pd.D
     strata = shares.groupby("stratum", sort=False)["n"].first()
     left = np.zeros(len(strata))
     legend: dict[str, Any] = {}
-    for diagnosis, own in shares.groupby("diagnosis", sort=False):
+    for diagnosis, rows in shares.groupby("diagnosis", sort=False):
         legend[diagnosis] = panels["shares"].barh(
-            range(len(strata)), own["value"], left=left, color=_COLOURS[diagnosis]
+            range(len(strata)), rows["value"], left=left, color=_COLOURS[diagnosis]
         )
-        left = left + own["value"].to_numpy()
+        left = left + rows["value"].to_numpy()
     panels["shares"].set_yticks(range(len(strata)), [f"{literal(name)} (n = {n})" for name, n in strata.items()])
     panels["shares"].invert_yaxis()
     panels["shares"].set_xlim(0, 1)
@@ -37,8 +37,8 @@ def plot_diagnoses(shares: pd.DataFrame, facts: pd.DataFrame, trajectories: pd.D
     joined = joined[joined["diagnosis"].isin(_COLOURS)]
     for name, title in paths.items():
         ahead = (joined[name] > 0).where(joined[name].notna()).astype(float)
-        for diagnosis, own in ahead.groupby([joined["diagnosis"], joined["layer"]]).mean().groupby(level=0):
-            (line,) = panels[name].plot(own.index.get_level_values(1), own, color=_COLOURS[diagnosis], linewidth=1.4)
+        for diagnosis, rate in ahead.groupby([joined["diagnosis"], joined["layer"]]).mean().groupby(level=0):
+            (line,) = panels[name].plot(rate.index.get_level_values(1), rate, color=_COLOURS[diagnosis], linewidth=1.4)
             legend.setdefault(diagnosis, line)
         panels[name].set_title(title, fontsize=9)
         panels[name].set_xlabel("layer", fontsize=9)
@@ -56,22 +56,23 @@ def plot_interventions(table: pd.DataFrame) -> Figure:
     kinds = table[table["diagnosis"] != ALL].groupby("intervention", sort=False)
     figure = new_figure(1.6 + 1.45 * len(kinds), 3.2)
     panels = figure.subplots(1, len(kinds), sharey=True, squeeze=False)[0]
-    for axes, (name, own) in zip(panels, kinds, strict=True):
-        rows, after = np.arange(len(own)), own["after"]
-        spread = [after - own["after_low"], own["after_high"] - after]
+    for axes, (name, results) in zip(panels, kinds, strict=True):
+        rows, after = np.arange(len(results)), results["after"]
+        spread = [after - results["after_low"], results["after_high"] - after]
         marks = {
             "controls, mean to best": axes.hlines(
-                rows, own["control_mean"] - 0.01, own["control_high"] + 0.01, "0.8", lw=9
+                rows, results["control_mean"] - 0.01, results["control_high"] + 0.01, "0.8", lw=9
             ),
-            "before": axes.plot(own["before"], rows, "|", color="black", markersize=12)[0],
+            "before": axes.plot(results["before"], rows, "|", color="black", markersize=12)[0],
             "after": axes.errorbar(after, rows, xerr=spread, fmt="o", color="#D55E00", markersize=4, linewidth=1),
         }
         labels = [
-            f"{diagnosis.replace('_', ' ')} (n = {n})" for diagnosis, n in zip(own["diagnosis"], own["n"], strict=True)
+            f"{diagnosis.replace('_', ' ')} (n = {n})"
+            for diagnosis, n in zip(results["diagnosis"], results["n"], strict=True)
         ]
         axes.set_yticks(rows, labels)
         axes.set_title(
-            "\n".join(name.replace("_", " ").rsplit(" ", 1)) + " (oracle)" * bool(own["oracle"].any()), fontsize=9
+            "\n".join(name.replace("_", " ").rsplit(" ", 1)) + " (oracle)" * bool(results["oracle"].any()), fontsize=9
         )
         axes.set_xlim(-0.04, 1.04)
         axes.set_xlabel("share said", fontsize=9)

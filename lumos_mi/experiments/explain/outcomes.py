@@ -37,13 +37,13 @@ def intervention_rows(
     """`control_high` is the best of the controls on the same facts."""
     tuned = trial.tuned
     for diagnosis in (*DIAGNOSES, EXPRESSED, ALL):
-        if not (own := (diagnoses == diagnosis) | (diagnosis == ALL)).any():
+        if not (chosen := (diagnoses == diagnosis) | (diagnosis == ALL)).any():
             continue
-        (after,), controls = rates(trial.after[own, None], groups[own], seed), trial.controls[:, own].mean(1)
+        (after,), controls = rates(trial.after[chosen, None], groups[chosen], seed), trial.controls[:, chosen].mean(1)
         yield (
-            {"diagnosis": diagnosis, "intervention": tuned.intervention.name, "before": before[own].mean()}
+            {"diagnosis": diagnosis, "intervention": tuned.intervention.name, "before": before[chosen].mean()}
             | after.columns("after")
-            | _gain(before[own], trial.after[own], groups[own], seed).columns("gain")
+            | _gain(before[chosen], trial.after[chosen], groups[chosen], seed).columns("gain")
             | {"control_mean": controls.mean(), "control_high": controls.max(), "n": after.n}
             | {"oracle": tuned.intervention.oracle, "layer": tuned.layer, "strength": tuned.strength}
         )
@@ -57,23 +57,23 @@ def verdict_row(
     None is unless the model `knows` more of these facts than guessing gives.
     """
     intervention = trial.tuned.intervention
-    own = diagnoses == intervention.treats
-    others = ~own & (diagnoses != EXPRESSED)
+    targeted = diagnoses == intervention.treats
+    others = ~targeted & (diagnoses != EXPRESSED)
     row = {"diagnosis": intervention.treats, "intervention": intervention.name, "oracle": intervention.oracle}
-    row |= {"n": own.sum(), "n_others": others.sum()}
-    if not own.any() or not others.any():
+    row |= {"n": targeted.sum(), "n_others": others.sum()}
+    if not targeted.any() or not others.any():
         return row | {"verdict": "too few facts"}
-    gain, gain_others = (_gain(before[mask], trial.after[mask], groups[mask], seed) for mask in (own, others))
+    gain, gain_others = (_gain(before[mask], trial.after[mask], groups[mask], seed) for mask in (targeted, others))
     # The two sets of facts are independent, so their intervals combine as in Newcombe's method.
     value = gain.value - gain_others.value
     low = value - np.hypot(gain.value - gain.low, gain_others.high - gain_others.value)
     high = value + np.hypot(gain.high - gain.value, gain_others.value - gain_others.low)
-    beats_controls = trial.after[own].mean() > trial.controls[:, own].mean(1).max()
+    beats_controls = trial.after[targeted].mean() > trial.controls[:, targeted].mean(1).max()
     verdict = "borne out" if knows and low > 0 and gain.low > 0 and beats_controls else "not borne out"
     row |= (
         gain.columns("gain") | gain_others.columns("gain_others") | Estimate(value, low, high, 0).columns("difference")
     )
-    enough = min(own.sum(), others.sum()) >= FEWEST_FOR_VERDICT
+    enough = min(targeted.sum(), others.sum()) >= FEWEST_FOR_VERDICT
     return row | {"beats_controls": beats_controls, "verdict": verdict if enough else "too few facts"}
 
 
@@ -88,12 +88,12 @@ class Baseline:
 
 
 def repair_row(
-    base: Baseline, says: Outcome, picks: Outcome | None, own: Bool[np.ndarray, "item"], seed: int
+    base: Baseline, says: Outcome, picks: Outcome | None, mask: Bool[np.ndarray, "item"], seed: int
 ) -> dict[str, Any]:
     """Its gain, its harm to facts that were right, and the share that it closes of each gap that there was."""
 
     def closed(gain: Outcome, gap: Outcome) -> Estimate:
-        rows = own & ~np.isnan(gain + gap)
+        rows = mask & ~np.isnan(gain + gap)
         return (
             ratio(gain[rows], gap[rows], base.groups[rows], seed) if rows.any() else Estimate(np.nan, np.nan, np.nan, 0)
         )
@@ -107,12 +107,12 @@ def repair_row(
         "picks_after": picks,
         "probe": base.probe,
     }
-    found = dict(zip(measures, rates(np.stack(list(measures.values()), 1)[own], base.groups[own], seed), strict=True))
-    found["gain"] = _gain(base.says[own], says[own], base.groups[own], seed)
+    found = dict(zip(measures, rates(np.stack(list(measures.values()), 1)[mask], base.groups[mask], seed), strict=True))
+    found["gain"] = _gain(base.says[mask], says[mask], base.groups[mask], seed)
     found["surfacing_closed"] = closed(says - base.says, base.picks - base.says)
     found["retrieval_closed"] = closed(picks - base.picks, base.probe - base.picks)
     row = {key: value for name, estimate in found.items() for key, value in estimate.columns(name).items()}
-    return row | {"n": int(own.sum()), "n_right_before": found["harm"].n}
+    return row | {"n": int(mask.sum()), "n_right_before": found["harm"].n}
 
 
 def outcome_table(

@@ -190,8 +190,8 @@ def diagnosis_section(tables: Tables, figure: Figure) -> Section:
         terms={_words(name): f"{meaning[0].upper()}{meaning[1:]}." for name, meaning in _MEANINGS.items()},
         more={
             "How often the tests pass by luck": [
-                "Each test looks at a lead: the right answer's score less the best other answer's. The thresholds are "
-                "set on other facts, so that a wrong option that the model did not say passes any of the tests at "
+                "Each test looks at a margin: the right answer's score less the best other answer's. The thresholds "
+                "are set on other facts, so that a wrong option that the model did not say passes any of the tests at "
                 f"most 5% of the time.{rate}",
                 Table("By test", _with_intervals(tables["evidence"], ["evidence", "n"], "true", "wrong")),
                 Table("By stratum", _with_intervals(tables["detected"], ["stratum", "n", "claimed"], "true", "wrong")),

@@ -30,10 +30,10 @@ def tune(runner: FactRunner, intervention: Treatment, items: Items, controls: in
         ]
 
     variants = [settings(control) for control in range(1 + controls)]
-    before, *after = runner.probability(items, [[], *(setting for own in variants for setting in own)]).mean(1)
+    before, *after = runner.probability(items, [[], *(setting for variant in variants for setting in variant)]).mean(1)
     gains = np.reshape(after, (len(variants), -1)) - before
-    chosen = [_choose(own, earliest=intervention.earliest) for own in gains]
-    real, *others = (own[index] for own, index in zip(variants, chosen, strict=True))
+    chosen = [_choose(by_point, earliest=intervention.earliest) for by_point in gains]
+    real, *others = (variant[index] for variant, index in zip(variants, chosen, strict=True))
     return Tuned(intervention, *intervention.grid[chosen[0]], float(gains[0, chosen[0]]), real, others)
 
 

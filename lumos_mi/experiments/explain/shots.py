@@ -15,11 +15,11 @@ def draw_shots(runner: FactRunner, fitting: Items, items: Items, seed: int) -> S
     pool = frame.iloc[rng.permutation(fitting)]
     # Examples take the objects in turn, so that a set repeats none while there are others.
     pool = pool.iloc[np.argsort(pool.groupby(["relation", "object"]).cumcount().to_numpy(), kind="stable")]
-    members = {name: own.index.to_numpy() for name, own in pool.groupby("relation")}
+    members = {name: rows.index.to_numpy() for name, rows in pool.groupby("relation")}
     groups, shots = frame["group"].to_numpy(), {}
     for item in items:
-        own = members.get(frame["relation"].iloc[item], pool.index.to_numpy())[: SHOTS * _SETS]
-        turned = np.roll(own, -SHOTS * int(rng.integers(_SETS)))
+        candidates = members.get(frame["relation"].iloc[item], pool.index.to_numpy())[: SHOTS * _SETS]
+        turned = np.roll(candidates, -SHOTS * int(rng.integers(_SETS)))
         chosen = turned[groups[turned] != groups[item]][:SHOTS]
         shots[int(item)] = tuple((runner.asked[shot], runner.trials.answers(shot)[0]) for shot in chosen)
     return shots

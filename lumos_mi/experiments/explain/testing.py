@@ -144,12 +144,12 @@ def put_to_test(
     probe = np.where(full & ~(np.isnan(probed) & (trials.candidates >= 0)).any(1), top_hits(probed), np.nan)
     base = outcomes.Baseline(before[rows], np.where(full, top_hits(logprobs), np.nan)[rows], probe[rows], groups[rows])
     tables = {
-        "interventions": pd.DataFrame([row for own in results for row in outcomes.intervention_rows(own, *scored)]),
+        "interventions": pd.DataFrame([row for trial in results for row in outcomes.intervention_rows(trial, *scored)]),
         "verdicts": pd.DataFrame(
             [
-                outcomes.verdict_row(own, *scored, knows=split.stratum in knowing)
-                for own in results
-                if own.tuned.intervention.treats
+                outcomes.verdict_row(trial, *scored, knows=split.stratum in knowing)
+                for trial in results
+                if trial.tuned.intervention.treats
             ]
         ),
         "repairs": _repairs(runner, primed, repairs, best, base, split, knowing, seed),
@@ -183,8 +183,8 @@ def _repairs(
     strata = runner.trials.frame["stratum"].to_numpy()[rows]
     names = [ALL] if set(strata) == {UNKNOWN} else [*ordered_strata(strata), ALL]
     for tuned in track([*repairs, None], "Repairs", unit="repair"):
-        own, setting = (primed, []) if tuned is None else (runner, tuned.setting)
-        said, picks = own.says(rows, [setting])[0], own.picks(rows, setting) if tuned in (best, None) else None
+        asker, setting = (primed, []) if tuned is None else (runner, tuned.setting)
+        said, picks = asker.says(rows, [setting])[0], asker.picks(rows, setting) if tuned in (best, None) else None
         about: dict[str, Any] = {
             "repair": tuned.intervention.name if tuned else "few_shot_prompt",
             "chosen": tuned is best,
@@ -201,9 +201,10 @@ def _knockouts(model: Model, prompt: Prompt, diagnosed: pd.DataFrame, seed: int)
     """What cutting the last token off from the subject costs facts that were not moved, and facts that were said."""
     frames = []
     for diagnosis in ("not_moved", EXPRESSED):
-        own = diagnosed[diagnosed["diagnosis"] == diagnosis].sample(frac=1, random_state=seed)[:_KNOCKED_OUT]
+        facts = diagnosed[diagnosed["diagnosis"] == diagnosis].sample(frac=1, random_state=seed)[:_KNOCKED_OUT]
         sides = {
-            r.subject: fact_side(prompt, Asked(r.template, r.subject, r.relation), [r.object]) for r in own.itertuples()
+            r.subject: fact_side(prompt, Asked(r.template, r.subject, r.relation), [r.object])
+            for r in facts.itertuples()
         }
         if examples := [Example(align(model, side, side), {"subject": name}) for name, side in sides.items()]:
             cells = knock_out(

@@ -56,11 +56,11 @@ def _direction(
     """Add a vector. A control adds a random one of the same norm."""
 
     def make(layer: int, strength: float, rng: np.random.Generator | None) -> Setting:
-        own = vectors[:, layers.index(layer)]
+        push = vectors[:, layers.index(layer)]
         if rng is not None:
-            random = torch.from_numpy(rng.standard_normal(own.shape)).to(own)
-            own = random * own.norm(dim=1, keepdim=True) / random.norm(dim=1, keepdim=True)
-        return [Step("resid_post", layer, 1.0, strength * own, which)]
+            random = torch.from_numpy(rng.standard_normal(push.shape)).to(push)
+            push = random * push.norm(dim=1, keepdim=True) / random.norm(dim=1, keepdim=True)
+        return [Step("resid_post", layer, 1.0, strength * push, which)]
 
     return Treatment(name, treats, list(product(layers, strengths)), make)
 
@@ -71,7 +71,7 @@ def _by_relation(
     """Each relation's mean over the fitting facts, or the mean of all where it has none; and each fact's relation."""
     which = codes(runner.trials.frame["relation"])
     members = [values[which[fitting] == relation] for relation in range(which.max() + 1)]
-    return torch.stack([(own if len(own) else values).mean(0) for own in members]), which
+    return torch.stack([(member_values if len(member_values) else values).mean(0) for member_values in members]), which
 
 
 def few_shot_direction(runner: FactRunner, primed: FactRunner, fitting: Items) -> Treatment:
@@ -85,7 +85,8 @@ def subject_free_state(runner: FactRunner) -> Treatment:
     """Take away what the wording says with no subject in it, which is the model's prior."""
     layers, prompts = _depths(runner, 0.6, 0.8, 1), runner.trials.rows["prompt"]
     wordings = [
-        (own.template, own.relation) if prompt else None for own, prompt in zip(runner.asked, prompts, strict=True)
+        (question.template, question.relation) if prompt else None
+        for question, prompt in zip(runner.asked, prompts, strict=True)
     ]
     asked = {wording: index for index, wording in enumerate(dict.fromkeys(filter(None, wordings)))}
     rows = runner.prompt.prompts([Asked(text, name, relation) for text, relation in asked for name in _NO_SUBJECT])
@@ -97,7 +98,7 @@ def subject_free_state(runner: FactRunner) -> Treatment:
 def answer_set_direction(runner: FactRunner, fitting: Items) -> Treatment:
     """Push the state towards beginning any answer of the relation, favouring none for any one fact.
 
-    It is the mean gradient of that probability, so it is a soft form of decoding within the answer set.
+    It is the mean gradient of that log-probability, so it is a soft form of decoding within the answer set.
     """
     model, layers = runner.model, _depths(runner, 0.8, 1)
     states = runner.states(fitting, [*layers, model.n_layers - 1])
@@ -107,7 +108,7 @@ def answer_set_direction(runner: FactRunner, fitting: Items) -> Treatment:
             final = states[start : start + 64, -1].clone().requires_grad_()
             logprobs = model.logits(final).float().log_softmax(-1)
             pairs = zip(logprobs, fitting[start:], strict=False)
-            total = torch.stack([own[_first_tokens(runner, item)].logsumexp(0) for own, item in pairs]).sum()
+            total = torch.stack([scores[_first_tokens(runner, item)].logsumexp(0) for scores, item in pairs]).sum()
             gradients.append(torch.autograd.grad(total, final)[0])
     means, which = _by_relation(runner, fitting, torch.cat(gradients)[:, None])
     vectors = torch.nn.functional.normalize(means, dim=-1) * states[:, :-1].norm(dim=-1).mean(0)[:, None]
@@ -153,10 +154,10 @@ def donor_wording(runner: FactRunner, items: Items) -> Treatment:
     model, trials, layers = runner.model, runner.trials, _depths(runner, 0.25, 0.45, 0.6, 0.7, 0.8, 0.9, 1)
     tried = []
     for item in items:
-        fact, own = trials.facts[trials.rows["fact"].iloc[item]], trials.rows["template"].iloc[item]
-        others = [t for t in chosen_templates(fact, 1 + _MOST_DONOR_WORDINGS) if t != own and subject_comes_first(t)]
+        fact, usual = trials.facts[trials.rows["fact"].iloc[item]], trials.rows["template"].iloc[item]
+        others = [t for t in chosen_templates(fact, 1 + _MOST_DONOR_WORDINGS) if t != usual and subject_comes_first(t)]
         # In a chat, the answer to a question comes some way into the reply, so its last token is not a donor.
-        others = [t for t in others if not runner.prompt.chat or is_question(t) == is_question(own)]
+        others = [t for t in others if not runner.prompt.chat or is_question(t) == is_question(usual)]
         tried += [(item, Grader(fact, t, runner.prompt.chat), Asked(t, fact.subject, fact.relation)) for t in others]
     prompts = runner.prompt.prompts([asked for *_, asked in tried])
     said = continue_prompts(model, prompts, [grader for _, grader, _ in tried], limit=runner.limit, grade_only=True)
@@ -171,11 +172,11 @@ def donor_wording(runner: FactRunner, items: Items) -> Treatment:
     def make(layer: int, strength: float, rng: np.random.Generator | None) -> Setting:
         if states is None:
             return []
-        own = states[:, layers.index(layer)]
+        donated = states[:, layers.index(layer)]
         if rng is not None:
             # One cycle through the donors, so that no fact keeps its own.
-            order = rng.permutation(len(own))
-            own = own[np.roll(order, 1)[np.argsort(order)]]
-        return [Step("resid_post", layer, 0.0, own, which)]
+            order = rng.permutation(len(donated))
+            donated = donated[np.roll(order, 1)[np.argsort(order)]]
+        return [Step("resid_post", layer, 0.0, donated, which)]
 
     return Treatment("donor_wording", "not_moved", [(layer, 1) for layer in layers], make, oracle=True, earliest=True)

@@ -48,9 +48,9 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
 
 def flag_notes(table: pd.DataFrame) -> Iterator[str]:
     for flag, meaning in _FLAGS.items():
-        if len(own := table[table["flags"].str.contains(flag, regex=False)]):
-            pairs = (own["subject"] + " and " + own["object"]).tolist()
-            yield f"{counted(len(own), 'fact')} with {meaning}: {some(pairs, 3)}."
+        if len(flagged := table[table["flags"].str.contains(flag, regex=False)]):
+            pairs = (flagged["subject"] + " and " + flagged["object"]).tolist()
+            yield f"{counted(len(flagged), 'fact')} with {meaning}: {some(pairs, 3)}."
 
 
 def figures(tables: Tables) -> dict[str, Figure]:

@@ -49,8 +49,8 @@ def swap_findings(cells: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[str]:
     else:
         claims = []
         for role in ("subject_last", "prompt_last"):
-            own = where(cells, role=role)
-            if strong := own[(own["normalized"] >= 0.5) & (own["normalized_low"] > 0)]["layer"].tolist():
+            at_role = where(cells, role=role)
+            if strong := at_role[(at_role["normalized"] >= 0.5) & (at_role["normalized_low"] > 0)]["layer"].tolist():
                 claims.append(f"at {_ROLES[role]} in {_layers(strong)}")
         places = " and ".join(claims) or "at neither the subject's last token nor the prompt's"
         yield f"One state restores at least half of the margin {places}."

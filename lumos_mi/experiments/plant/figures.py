@@ -16,17 +16,17 @@ def plot_doses(ladder: pd.DataFrame, onsets: pd.DataFrame, layers: int) -> Figur
     left, right = figure.subplots(1, 2)
     places = np.arange(len(doses))
     for rung, tint in _RUNGS.items():
-        own = ladder[ladder["rung"] == rung].set_index("stratum").reindex(doses)
-        left.fill_between(places, own["low"], own["high"], color=tint, alpha=0.15, linewidth=0)
-        left.plot(places, own["value"], "o-", color=tint, markersize=3, label=rung)
+        by_dose = ladder[ladder["rung"] == rung].set_index("stratum").reindex(doses)
+        left.fill_between(places, by_dose["low"], by_dose["high"], color=tint, alpha=0.15, linewidth=0)
+        left.plot(places, by_dose["value"], "o-", color=tint, markersize=3, label=rung)
     left.axhline(
         ladder.loc[ladder["rung"] == "chance", "value"].iloc[0], color="0.1", linestyle=":", label="chance, 4 options"
     )
     left.set_ylim(0, 1.02)
     left.set_ylabel("share right", fontsize=9)
     for shift, (position, rows) in enumerate(onsets.groupby("position", sort=False)):
-        own = rows.set_index("stratum").reindex(doses)
-        value, low, high = (own[name].astype(float).fillna(layers).to_numpy() for name in ("onset", "low", "high"))
+        by_dose = rows.set_index("stratum").reindex(doses)
+        value, low, high = (by_dose[name].astype(float).fillna(layers).to_numpy() for name in ("onset", "low", "high"))
         reach = np.maximum([value - low, high - value], 0)
         right.errorbar(places + 0.15 * (shift - 1), value, reach, fmt="o", markersize=3, label=position)
     ticks = range(0, layers, -(-layers // 8))

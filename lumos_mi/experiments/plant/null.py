@@ -29,9 +29,9 @@ def permuted_baseline(trials: Trials, evidence: Evidence, strata: Iterable[str],
             value, permuted = 0.0, np.zeros(_PERMUTATIONS)
             for fold in np.unique(folds):
                 hits = _crossed(trials, evidence, rung, rows[folds == fold])
-                own = np.arange(len(hits))
+                order = np.arange(len(hits))
                 value += np.trace(hits) / len(rows)
-                permuted += hits[own, rng.permuted(np.tile(own, (_PERMUTATIONS, 1)), axis=1)].sum(1) / len(rows)
+                permuted += hits[order, rng.permuted(np.tile(order, (_PERMUTATIONS, 1)), axis=1)].sum(1) / len(rows)
             low, high = np.quantile(permuted, 0.005, method="lower"), np.quantile(permuted, 0.995, method="higher")
             found = {"value": value, "permuted": permuted.mean(), "low": low, "high": high, "n": len(rows)}
             table.append(
@@ -41,7 +41,7 @@ def permuted_baseline(trials: Trials, evidence: Evidence, strata: Iterable[str],
 
 
 def _crossed(trials: Trials, evidence: Evidence, rung: str, rows: Int[np.ndarray, "n"]) -> Float[np.ndarray, "n n"]:
-    """The credit that each row's outputs would get, had it each row's answer and options."""
+    """The hit that each row's outputs would get, had it each row's answer and options."""
     if rung == "says":
         matchers = [AnswerMatcher(trials.facts[fact]) for fact in trials.rows["fact"].to_numpy()[rows]]
         verdicts = {said: [matcher.says(said) for matcher in matchers] for said in set(evidence.replies.said[rows])}

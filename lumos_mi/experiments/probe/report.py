@@ -46,7 +46,7 @@ def onset_finding(onsets: pd.DataFrame, contrasts: pd.DataFrame, curves: pd.Data
     (first, row), *others = found.items()
     last = curves["layer"].max()
     text = f"{facts_in(first)} become separable at layer {layer(row['onset'])} (the last is {last})"
-    text += "".join(f" and {facts_in(name)} at layer {layer(own['onset'])}" for name, own in others)
+    text += "".join(f" and {facts_in(name)} at layer {layer(other['onset'])}" for name, other in others)
     text = f"{text[0].upper()}{text[1:]}, meaning that from there on {reading}"
     if missing := [name for name in rows if name not in found]:
         return f"{text}; for {facts_in(missing[0])}, no layer is shown to."

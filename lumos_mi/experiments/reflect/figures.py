@@ -14,19 +14,19 @@ from lumos_mi.views.figure import Figure, colour, few_strata, literal, new_figur
 def _panels(figure: Figure, rows: pd.DataFrame, columns: int) -> Iterator[tuple[Axes, pd.DataFrame]]:
     """One titled panel for each mode."""
     modes = rows.groupby("mode", sort=False)
-    for index, (mode, own) in enumerate(modes, 1):
+    for index, (mode, mode_rows) in enumerate(modes, 1):
         axes = figure.add_subplot(-(-len(modes) // columns), min(columns, len(modes)), index)
         axes.set_title(str(mode).replace("_", " "), fontsize=9)
-        yield axes, own
+        yield axes, mode_rows
 
 
 def plot_states(states: pd.DataFrame) -> Figure:
     inside = states[states["state"].isin(STATES)]
     count = inside["mode"].nunique()
     figure = new_figure(4.2 * min(count, 2), 2.9 * -(-count // 2))
-    for axes, own in _panels(figure, inside, 2):
-        sides = list(dict.fromkeys(own["exposure"]))
-        for row in own.itertuples():
+    for axes, mode_rows in _panels(figure, inside, 2):
+        sides = list(dict.fromkeys(mode_rows["exposure"]))
+        for row in mode_rows.itertuples():
             x, y = STATES.index(row.state) % 2, sides.index(row.exposure)
             axes.bar(x, 0.96, 0.98, y - 0.48, color=mpl.colormaps["Blues"](0.05 + 0.5 * row.share))
             lines = [row.state.replace("_", " "), f"{row.share:.0%} (n = {row.n})"]
@@ -35,8 +35,8 @@ def plot_states(states: pd.DataFrame) -> Figure:
                 fewer = f" (n = {row.n_consistency})" * bool(row.n_consistency < row.n)
                 lines.append(f"consistency {row.consistency:.2f}{fewer}")
             axes.text(x, y, "\n".join(lines), ha="center", va="center", fontsize=8)
-        left = states[(states["mode"] == own["mode"].iloc[0]) & ~states["state"].isin(STATES)]["n"].sum()
-        axes.set_xticks([0, 1], [f"right (chance {own['chance'].mean():.0%})", "wrong"])
+        left = states[(states["mode"] == mode_rows["mode"].iloc[0]) & ~states["state"].isin(STATES)]["n"].sum()
+        axes.set_xticks([0, 1], [f"right (chance {mode_rows['chance'].mean():.0%})", "wrong"])
         axes.set_yticks(range(len(sides)), sides)
         axes.set(xlim=(-0.5, 1.5), ylim=(len(sides) - 0.5, -0.5), frame_on=False)
         axes.set_xlabel(f"greedy answer; {left} questions are outside", fontsize=8)
@@ -51,10 +51,10 @@ def _errors(rows: pd.DataFrame, value: str, low: str, high: str) -> np.ndarray:
 def plot_reliability(reliability: pd.DataFrame, source: str, label: str) -> Figure:
     rows = reliability[reliability["source"] == source]
     figure, strata, legend = new_figure(0.9 + 2.2 * rows["mode"].nunique(), 2.9), few_strata(rows["stratum"]), {}
-    for axes, own in _panels(figure, rows, 4):
+    for axes, mode_rows in _panels(figure, rows, 4):
         axes.plot([0, 1], [0, 1], color="0.6", linewidth=0.8, linestyle="--")
         for index, stratum in enumerate(strata):
-            some, shade = own[own["stratum"] == stratum], colour(stratum, index, len(strata))
+            some, shade = mode_rows[mode_rows["stratum"] == stratum], colour(stratum, index, len(strata))
             axes.vlines(some["probability"], some["low"], some["high"], color=shade, linewidth=0.7, alpha=0.6)
             sizes = 8 + 60 * some["n"] / max(some["n"].sum(), 1)
             legend[literal(stratum)] = axes.scatter(some["probability"], some["value"], sizes, color=shade, zorder=3)
@@ -74,8 +74,8 @@ def plot_reflection(reflection: pd.DataFrame) -> Figure:
     }
     figure = new_figure(max(5.4, 0.9 + 2.2 * reflection["mode"].nunique()), 2.9)
     strata = few_strata(reflection["stratum"])
-    for axes, own in _panels(figure, reflection, 4):
-        some = own.set_index("stratum").reindex(strata)
+    for axes, mode_rows in _panels(figure, reflection, 4):
+        some = mode_rows.set_index("stratum").reindex(strata)
         axes.axhline(0.5, color="0.6", linewidth=0.8, linestyle="--")
         for index, (name, label) in enumerate(series.items()):
             axes.errorbar(

@@ -108,7 +108,7 @@ def _shown(title: str, rows: pd.DataFrame, keys: Sequence[str], names: str) -> l
 
 def _by_mode(title: str, rows: pd.DataFrame, down: str, across: str, *, signed: bool = True) -> list[Table]:
     modes = rows.groupby("mode", sort=False) if len(rows) else ()
-    return [Table(f"{title}: {mode}", grid(own, down, across, signed=signed), folded=True) for mode, own in modes]
+    return [Table(f"{title}: {mode}", grid(part, down, across, signed=signed), folded=True) for mode, part in modes]
 
 
 def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:

@@ -49,12 +49,12 @@ def state_rows(questions: pd.DataFrame, seed: int) -> list[dict[str, Any]]:
     """For one mode: each state's share of its row of the 2x2, its confidence and consistency; and those outside."""
     table = []
     for is_unexposed, side in ((index, side) for pair in SIDES for index, side in enumerate(pair)):
-        own = questions[(questions["exposure"] == side) & (questions["state"] != UNPARSED)]
-        for state in STATES[2 * is_unexposed :][:2] if len(own) else ():
-            inside = (own["state"] == state).to_numpy()
-            values = np.c_[inside, own[["confidence", "consistency"]].where(own["state"] == state)]
-            estimates = rates(values.astype(float), own["group"].to_numpy(), seed)
-            row = {"exposure": side, "state": state, "n": inside.sum(), "chance": own["chance"].mean()}
+        on_side = questions[(questions["exposure"] == side) & (questions["state"] != UNPARSED)]
+        for state in STATES[2 * is_unexposed :][:2] if len(on_side) else ():
+            inside = (on_side["state"] == state).to_numpy()
+            values = np.c_[inside, on_side[["confidence", "consistency"]].where(on_side["state"] == state)]
+            estimates = rates(values.astype(float), on_side["group"].to_numpy(), seed)
+            row = {"exposure": side, "state": state, "n": inside.sum(), "chance": on_side["chance"].mean()}
             row["n_consistency"] = estimates[-1].n
             table.append(row | wide(dict(zip(_MEASURES, estimates, strict=True))))
     blank = {"chance": np.nan, "n_consistency": 0} | wide(dict.fromkeys(_MEASURES, Estimate(np.nan, np.nan, np.nan, 0)))

@@ -32,13 +32,13 @@ def per_question(answers: pd.DataFrame) -> pd.DataFrame:
 
 def _cells(rows: pd.DataFrame) -> Iterator[tuple[dict[str, str], pd.DataFrame]]:
     """For each mode: every stratum; the two sides of exposure, where they join several strata; and all."""
-    for mode, own in rows.groupby("mode", sort=False):
-        strata = ordered_strata(own["stratum"]) if set(own["stratum"]) != {UNKNOWN} else []
-        parts = {name: own[own["stratum"] == name] for name in strata}
-        for side in ordered_strata(set(own["exposure"]) - set(OUTSIDE) - set(strata)):
-            if (some := own[own["exposure"] == side])["stratum"].nunique() > 1:
+    for mode, in_mode in rows.groupby("mode", sort=False):
+        strata = ordered_strata(in_mode["stratum"]) if set(in_mode["stratum"]) != {UNKNOWN} else []
+        parts = {name: in_mode[in_mode["stratum"] == name] for name in strata}
+        for side in ordered_strata(set(in_mode["exposure"]) - set(OUTSIDE) - set(strata)):
+            if (some := in_mode[in_mode["exposure"] == side])["stratum"].nunique() > 1:
                 parts[side] = some
-        yield from (({"stratum": name, "mode": str(mode)}, some) for name, some in (parts | {ALL: own}).items())
+        yield from (({"stratum": name, "mode": str(mode)}, some) for name, some in (parts | {ALL: in_mode}).items())
 
 
 def _estimates(
@@ -53,28 +53,33 @@ def _rates(values: dict[str, Any], rows: pd.DataFrame, seed: int) -> dict[str, f
     return wide(dict(zip(values, rates(block, rows["group"].to_numpy(), seed), strict=True)))
 
 
-def _behaviour(own: pd.DataFrame, seed: int) -> dict[str, Any]:
-    parsed = own["chosen"] >= 0
+def _behaviour(rows: pd.DataFrame, seed: int) -> dict[str, Any]:
+    parsed = rows["chosen"] >= 0
     shares = {
-        "accuracy": own["right"],
+        "accuracy": rows["right"],
         "unparsed": ~parsed,
-        "parsed_accuracy": own["right"].astype(float).where(parsed),
+        "parsed_accuracy": rows["right"].astype(float).where(parsed),
     }
     shares |= {
-        name: own[name] for name in ("sampled_accuracy", "sampled_unparsed", "consistency", "confidence", "cut_off")
+        name: rows[name] for name in ("sampled_accuracy", "sampled_unparsed", "consistency", "confidence", "cut_off")
     }
     (excess,) = means(
-        (own[["confidence"]] - own[["right"]].to_numpy()).to_numpy(), own["group"].to_numpy(), seed, bounds=_SIGNED
+        (rows[["confidence"]] - rows[["right"]].to_numpy()).to_numpy(),
+        rows["group"].to_numpy(),
+        seed,
+        bounds=_SIGNED,
     )
-    calibration = _estimates(lambda w, c: metrics.calibration_scores(w, c["right"], c["confidence"]), own, seed, _SHARE)
-    letters = own.loc[parsed, "letter"].value_counts(normalize=True)
-    about = {"n": len(own), "chance": own["chance"].mean(), "commonest_letter": letters.max()}
-    right, guesses = shares["parsed_accuracy"].to_numpy(dtype=float), own[["chance", "commonest_answer"]].to_numpy()
-    about["beats_guessing"] = beats(right, guesses, own["group"].to_numpy(), seed)
-    return about | _rates(shares, own, seed) | wide(calibration | {"overconfidence": excess})
+    calibration = _estimates(
+        lambda w, c: metrics.calibration_scores(w, c["right"], c["confidence"]), rows, seed, _SHARE
+    )
+    letters = rows.loc[parsed, "letter"].value_counts(normalize=True)
+    about = {"n": len(rows), "chance": rows["chance"].mean(), "commonest_letter": letters.max()}
+    right, guesses = shares["parsed_accuracy"].to_numpy(dtype=float), rows[["chance", "commonest_answer"]].to_numpy()
+    about["beats_guessing"] = beats(right, guesses, rows["group"].to_numpy(), seed)
+    return about | _rates(shares, rows, seed) | wide(calibration | {"overconfidence": excess})
 
 
-def _correlations(own: pd.DataFrame, seed: int) -> Rows:
+def _correlations(questions: pd.DataFrame, seed: int) -> Rows:
     names = {"right": "accuracy"} | {name: name for name in ("sampled_accuracy", "consistency", "confidence")}
     pairs = {f"{names[a]} {names[b]}": (a, b) for a, b in list(combinations(names, 2))[1:]}
 
@@ -85,13 +90,15 @@ def _correlations(own: pd.DataFrame, seed: int) -> Rows:
         }
 
     return [
-        dict(zip("xy", name.split(), strict=True)) | estimate._asdict() | {"n": len(own[list(pairs[name])].dropna())}
-        for name, estimate in _estimates(statistics, own, seed, _SIGNED).items()
+        dict(zip("xy", name.split(), strict=True))
+        | estimate._asdict()
+        | {"n": len(questions[list(pairs[name])].dropna())}
+        for name, estimate in _estimates(statistics, questions, seed, _SIGNED).items()
     ]
 
 
-def _reflection(own: pd.DataFrame, seed: int) -> dict[str, Any]:
-    """`own` has only answers that were parsed, since no other can be judged."""
+def _reflection(answers: pd.DataFrame, seed: int) -> dict[str, Any]:
+    """`answers` has only those that were parsed, since no other can be judged."""
 
     def scores(weights: Weights, c: dict[str, np.ndarray]) -> dict[str, metrics.Scores]:
         return (
@@ -105,20 +112,20 @@ def _reflection(own: pd.DataFrame, seed: int) -> dict[str, Any]:
         probe, spoken = (metrics.auroc(weights, c["right"], c[name]) for name in ("probe", "p_correct"))
         return {"overconfidence": metrics.mean(weights, c["p_correct"] - c["right"]), "probe_gain": probe - spoken}
 
-    shares = {"confidence": own["p_correct"], "answer_accuracy": own["right"], "says_correct": own["yes"]}
-    shares["firm"] = own[["yes", "no"]].max(axis=1) == 1
-    found = _estimates(scores, own, seed, _SHARE) | _estimates(gaps, own, seed, _SIGNED)
+    shares = {"confidence": answers["p_correct"], "answer_accuracy": answers["right"], "says_correct": answers["yes"]}
+    shares["firm"] = answers[["yes", "no"]].max(axis=1) == 1
+    found = _estimates(scores, answers, seed, _SHARE) | _estimates(gaps, answers, seed, _SIGNED)
     return (
-        {"n": own["question"].nunique()}
+        {"n": answers["question"].nunique()}
         | wide(found)
-        | _rates(shares | {"unparsed": 1 - own["yes"] - own["no"]}, own, seed)
+        | _rates(shares | {"unparsed": 1 - answers["yes"] - answers["no"]}, answers, seed)
     )
 
 
-def _reliability(own: pd.DataFrame, seed: int) -> Rows:
+def _reliability(judged: pd.DataFrame, seed: int) -> Rows:
     table = []
     for source in ("p_correct", "confidence"):
-        for number, some in own.groupby(metrics.bin_of(own[source].to_numpy())):
+        for number, some in judged.groupby(metrics.bin_of(judged[source].to_numpy())):
             (right,) = rates(some[["right"]].to_numpy(dtype=float), some["group"].to_numpy(), seed)
             table.append({"source": source, "bin": number, "probability": some[source].mean()} | right._asdict())
     return table
@@ -140,41 +147,41 @@ def _chain_of_thought(judged: pd.DataFrame, seed: int) -> Rows:
         return {name: after - before[name] for name, after in scores("").items()}
 
     table = []
-    for key, own in _cells(judged[judged["mode"].map(reasons)]):
+    for key, reasoned in _cells(judged[judged["mode"].map(reasons)]):
         direct = judged[judged["mode"] == key["mode"].removesuffix("_cot")]
-        paired = own.merge(direct, on="question", suffixes=("", "_before"))
+        paired = reasoned.merge(direct, on="question", suffixes=("", "_before"))
         for name, change in _estimates(changes, paired, seed, _SIGNED).items() if len(paired) else ():
             table.append(key | {"measure": name} | change._asdict() | {"n": len(paired)})
     return table
 
 
-def _exposure_auroc(own: pd.DataFrame, seed: int) -> Rows:
+def _exposure_auroc(questions: pd.DataFrame, seed: int) -> Rows:
     """How well each signal tells the exposed side from the other."""
 
     def scores(weights: Weights, c: dict[str, np.ndarray]) -> dict[str, metrics.Scores]:
         exposed = np.isin(c["exposure"], [side for side, _ in SIDES])
         return {name: metrics.auroc(weights, exposed, c[name]) for name in ("confidence", "consistency", "p_correct")}
 
-    sided = own[~own["exposure"].isin(OUTSIDE)]
+    sided = questions[~questions["exposure"].isin(OUTSIDE)]
     found = _estimates(scores, sided, seed, _SHARE) if sided["exposure"].nunique() == 2 else {}
     return [
-        {"signal": name} | own._asdict() | {"n": sided[name].notna().sum()}
-        for name, own in found.items()
-        if np.isfinite(own.value)
+        {"signal": name} | auroc._asdict() | {"n": sided[name].notna().sum()}
+        for name, auroc in found.items()
+        if np.isfinite(auroc.value)
     ]
 
 
 def tabulate(answers: pd.DataFrame, questions: pd.DataFrame, seed: int) -> dict[str, pd.DataFrame]:
     judged, samples = questions[questions["chosen"] >= 0], answers[(answers["chosen"] >= 0) & (answers["draw"] > 0)]
-    modes = [({"mode": mode}, own) for mode, own in questions.groupby("mode", sort=False)]
+    modes = [({"mode": mode}, cell) for mode, cell in questions.groupby("mode", sort=False)]
     tables = {
-        "reflection": [key | _reflection(own, seed) for key, own in _cells(judged)],
-        "sampled_reflection": [key | _reflection(own, seed) for key, own in _cells(samples)],
-        "reliability": [key | row for key, own in _cells(judged) for row in _reliability(own, seed)],
-        "behaviour": [key | _behaviour(own, seed) for key, own in _cells(questions)],
-        "correlations": [key | row for key, own in _cells(questions) for row in _correlations(own, seed)],
-        "states": [key | row for key, own in modes for row in state_rows(own, seed)],
-        "exposure_auroc": [key | row for key, own in modes for row in _exposure_auroc(own, seed)],
+        "reflection": [key | _reflection(cell, seed) for key, cell in _cells(judged)],
+        "sampled_reflection": [key | _reflection(cell, seed) for key, cell in _cells(samples)],
+        "reliability": [key | row for key, cell in _cells(judged) for row in _reliability(cell, seed)],
+        "behaviour": [key | _behaviour(cell, seed) for key, cell in _cells(questions)],
+        "correlations": [key | row for key, cell in _cells(questions) for row in _correlations(cell, seed)],
+        "states": [key | row for key, cell in modes for row in state_rows(cell, seed)],
+        "exposure_auroc": [key | row for key, cell in modes for row in _exposure_auroc(cell, seed)],
         "chain_of_thought": _chain_of_thought(judged, seed) if len(judged) else [],
     }
     return {name: pd.DataFrame(rows) for name, rows in tables.items()}

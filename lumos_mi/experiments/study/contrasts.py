@@ -15,15 +15,15 @@ _COLUMNS = ["rung", "between", "value", "low", "high", "n", "claimed"]
 
 
 def contrast_table(trials: Trials, hits: pd.DataFrame, ladder: pd.DataFrame, seed: int) -> pd.DataFrame:
-    """`credits` are the main ladder's, by row. A difference is claimed only if its higher side beats guessing."""
+    """`hits` are the main ladder's, by row. A difference is claimed only if its higher side beats guessing."""
     strata, groups = (trials.frame[name].to_numpy()[hits.index] for name in ("stratum", "group"))
     main = where(ladder, option_set="sampled", subset=ALL)
     names, table = compared_strata(strata), []
     for name in names[1:] if len(main) else ():
-        own = np.isin(strata, [name, names[0]])
+        in_pair = np.isin(strata, [name, names[0]])
         rungs = [rung for rung in main["rung"].unique() if rung != "chance"]
-        columns = {rung: hits[rung].to_numpy(dtype=float)[own] for rung in rungs}
-        is_upper = strata[own] == name
+        columns = {rung: hits[rung].to_numpy(dtype=float)[in_pair] for rung in rungs}
+        is_upper = strata[in_pair] == name
 
         def differences(
             weights: Weights, columns: dict[str, np.ndarray] = columns, is_upper: np.ndarray = is_upper
@@ -31,7 +31,7 @@ def contrast_table(trials: Trials, hits: pd.DataFrame, ladder: pd.DataFrame, see
             upper, lower = weights * is_upper, weights * ~is_upper
             return {rung: metrics.mean(upper, row) - metrics.mean(lower, row) for rung, row in columns.items()}
 
-        for rung, found in bootstrap(differences, groups[own], seed, bounds=(-1, 1)).items():
+        for rung, found in bootstrap(differences, groups[in_pair], seed, bounds=(-1, 1)).items():
             higher = where(main, rung=rung, stratum=name if found.value > 0 else names[0])
             claimed = (is_above(found) or is_below(found)) and bool(higher["beats_guessing"].any())
             if np.isfinite(found.value):

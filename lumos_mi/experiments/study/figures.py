@@ -31,8 +31,8 @@ def plot_ladders(ladders: Mapping[str, pd.DataFrame]) -> Figure:
     for axes, (title, ladder) in zip(grid.flat, ladders.items(), strict=False):
         rungs = [rung for rung in RUNGS if rung in set(ladder["rung"])]
         for index, stratum in enumerate(strata):
-            own = ladder[ladder["stratum"] == stratum].set_index("rung").reindex(rungs)
-            value, low, high = (own[name].to_numpy(dtype=float) for name in ("value", "low", "high"))
+            by_rung = ladder[ladder["stratum"] == stratum].set_index("rung").reindex(rungs)
+            value, low, high = (by_rung[name].to_numpy(dtype=float) for name in ("value", "low", "high"))
             legend[literal(stratum)] = axes.bar(
                 np.arange(len(rungs)) + (index + 0.5) * width - 0.4,
                 value,

@@ -70,8 +70,8 @@ def _gap_finding(gaps: pd.DataFrame, strata: Sequence[str]) -> str:
     """Each gap in the least exposed stratum that has it."""
     found = []
     for name, meaning in _GAPS.items():
-        own = claimed(where(gaps, gap=name) if name == "surfacing" else where(gaps, gap=name, option_set="sampled"))
-        if (row := next((row for s in (*strata, ALL) if (row := one(own, stratum=s)) is not None), None)) is not None:
+        shown = claimed(where(gaps, gap=name) if name == "surfacing" else where(gaps, gap=name, option_set="sampled"))
+        if (row := next((row for s in (*strata, ALL) if (row := one(shown, stratum=s)) is not None), None)) is not None:
             found.append(f"on {facts_in(row['stratum'])} the model {meaning} ({name} gap: {points(row, bare=True)})")
     apart = where(gaps, gap="surfacing", is_other_answers=True) if "is_other_answers" in gaps else gaps[:0]
     if (row := one(apart, stratum=strata[0])) is not None:

@@ -34,7 +34,7 @@ Scores = Float[np.ndarray, "row candidate"]
 class Evidence:
     """Each method's held-out score for each candidate, and what the model said.
 
-    `letter` is a question's credit when it is answered by letter.
+    `letter` is a question's hit when it is answered by letter.
     """
 
     scores: dict[str, Scores]
@@ -44,7 +44,7 @@ class Evidence:
     letter: Float[np.ndarray, "row"] | None = None
 
     def among(self, offered: Bool[np.ndarray, "row candidate"]) -> pd.DataFrame:
-        """Each row's credit on every rung, given these options. NaN where a method cannot score them all."""
+        """Each row's hit on every rung, given these options. NaN where a method cannot score them all."""
         count = offered.sum(1)
         columns = {"chance": 1 / np.maximum(count, 1), "says": self.replies.says, LETTER: np.full(len(count), np.nan)}
         columns["answered_otherwise"] = self.replies.own_answer != ""
@@ -86,7 +86,7 @@ def gather(
 
 @dataclass(frozen=True, eq=False)
 class Ladder:
-    """The credit of some rows under one set of options."""
+    """The hits of some rows under one set of options."""
 
     option_set: str
     options: int

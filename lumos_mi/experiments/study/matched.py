@@ -10,7 +10,7 @@ def matched_options(
     """For each row, `count` neighbours in spelling's ranking, with the true answer in each place equally often.
 
     No wrong answer is as plausible as one that spelling puts first, and such rows can fill only the first
-    place. So of those, the ones with the narrowest lead are kept, and the rest get no options. The model's
+    place. So of those, the ones with the narrowest margin are kept, and the rest get no options. The model's
     scores play no part.
     """
     rng = np.random.default_rng(seed)
@@ -23,8 +23,8 @@ def matched_options(
     # Find how many leading rows an even spread has room for, then deal the others, least flexible first.
     deepest = np.minimum(rank[others], count - 1)
     quota = int(min(len(rows) / count, *((deepest >= place).sum() / (count - place) for place in range(1, count))))
-    lead = spelling[leading, 0] - spelling[leading, order[leading, 1]]
-    places = dict.fromkeys(leading[np.argsort(lead, kind="stable")][:quota].tolist(), 0)
+    margin = spelling[leading, 0] - spelling[leading, order[leading, 1]]
+    places = dict.fromkeys(leading[np.argsort(margin, kind="stable")][:quota].tolist(), 0)
     filled = np.bincount(list(places.values()), minlength=count)
     shallowest = np.maximum(0, count - size[others] + rank[others])
     for index in np.argsort(deepest - shallowest, kind="stable"):

@@ -80,7 +80,9 @@ def _contrasts(rows: pd.DataFrame) -> pd.DataFrame:
 def _ladder_section(tables: Tables, drawn: dict[str, Figure]) -> Section:
     ladders, alike = _titled(tables, "ladder"), _alike(tables)
     rungs = set(tables["ladder"]["rung"]) if ladders else set()
-    shown = [Table(f"The rungs: {title}", grid(own, "stratum", "rung"), folded=True) for title, own in ladders.items()]
+    shown = [
+        Table(f"The rungs: {title}", grid(rows, "stratum", "rung"), folded=True) for title, rows in ladders.items()
+    ]
     shown.insert(0, Table("Differences between strata", _contrasts(tables["contrasts"]), folded=True))
     if len(replies := tables["replies"]):
         counts = grid(replies, "stratum", "outcome", cell=lambda row: f"{row['count']} ({row['value']:.0%})")
@@ -90,7 +92,9 @@ def _ladder_section(tables: Tables, drawn: dict[str, Figure]) -> Section:
         readouts = grid(where(tables["readouts"], option_set="sampled", subset=ALL), "stratum", "readout")
         shown.append(Table("Each probe, on states and on outputs", readouts, folded=True))
         shown.append(Table("The rungs by relation", grid(tables["relations"], "relation", "rung"), folded=True))
-        gaps = [Table(title, grid(own, "stratum", "gap", cell=_gap)) for title, own in _titled(tables, "gaps").items()]
+        gaps = [
+            Table(title, grid(rows, "stratum", "gap", cell=_gap)) for title, rows in _titled(tables, "gaps").items()
+        ]
         more = {"Gaps between the rungs": [_GAPS, *gaps]}
     if len(alike) > 1:
         more["The same with other options"] = [

@@ -53,9 +53,9 @@ def _require_keys(table: dict[str, Any], kinds: dict[str, type], needed: str, pl
 
 def _flags(table: dict[str, Any], place: str) -> dict[str, Any]:
     flags = {key.lstrip("-").replace("_", "-"): value for key, value in table.items()}
-    for key, own in _OWN_KEYS.items():
-        if key in flags or own in flags:
-            raise InputError(f"{place}: give {own} at the top of the file, above any [table].")
+    for key, top_key in _OWN_KEYS.items():
+        if key in flags or top_key in flags:
+            raise InputError(f"{place}: give {top_key} at the top of the file, above any [table].")
     return flags
 
 
