@@ -67,7 +67,7 @@ def _write(
         def ends() -> list[float]:
             # A character of several tokens decodes as U+FFFD, and counts as a half until it is whole.
             texts = (text(row, tokens[:count]) for count in range(len(tokens) + 1))
-            return [len(own.rstrip("\ufffd")) + own.endswith("\ufffd") / 2 for own in texts]
+            return [len(prefix.rstrip("\ufffd")) + prefix.endswith("\ufffd") / 2 for prefix in texts]
 
         return _Written(text(row, tokens), ends, sampler.logprobs[row], not ended(row, tokens))
 
@@ -108,8 +108,8 @@ def answer(
     if reasons(mode):
         limits = [drawing.reasoning_tokens] * len(asked)
         thoughts = _write(model, prompts, limits, _REASONING_ENDS, Sampler(streams, drawing.temperature))
-        reasonings = [_REASONING_ENDS.split(own.text)[0].rstrip() for own in thoughts]
-        cut = [own.is_cut for own in thoughts]
+        reasonings = [_REASONING_ENDS.split(thought.text)[0].rstrip() for thought in thoughts]
+        cut = [thought.is_cut for thought in thoughts]
         prompts = [prompt.then(f"{reasoning}\n{ANSWER}") for prompt, reasoning in zip(prompts, reasonings, strict=True)]
     limits = np.repeat([_answer_limit(prompter, question) for question in questions], drawing.samples + 1).tolist()
     replies = _write(model, prompts, limits, _LINE_ENDS, Sampler(streams, drawing.temperature))
@@ -123,9 +123,11 @@ def _read(question: Question, draw: int, reply: _Written) -> dict[str, Any]:
     if (choice := parse_choice(reply.text, question.shown(draw))) is None:
         return {"reply": reply.text, "letter": "", "chosen": -1, "right": False, "confidence": np.nan}
     (start, end), chosen = choice.span, question.order(draw)[choice.place]
-    own = [value for value, (a, b) in zip(reply.logprobs, pairwise(reply.ends()), strict=True) if a < end and b > start]
+    logprobs = [
+        value for value, (a, b) in zip(reply.logprobs, pairwise(reply.ends()), strict=True) if a < end and b > start
+    ]
     read = {"letter": LETTERS[choice.place], "chosen": chosen, "right": chosen == question.right}
-    return {"reply": reply.text, **read, "confidence": float(np.exp(np.mean(own)))}
+    return {"reply": reply.text, **read, "confidence": float(np.exp(np.mean(logprobs)))}
 
 
 def letter_hits(model: Model, prompter: Prompter, questions: Sequence[Question]) -> Float[np.ndarray, "question"]:
@@ -140,9 +142,11 @@ def letter_hits(model: Model, prompter: Prompter, questions: Sequence[Question])
             for letter in LETTERS[: len(question.options)]
         ]
         scores = model.score(*zip(*pairs, strict=True)).split([len(question.options) ** 2 for question in some])
-        for question, own in zip(some, scores, strict=True):
+        for question, by_draw in zip(some, scores, strict=True):
             count = len(question.options)
             earned.append(
-                top_hits(own.reshape(count, count).numpy(), (question.first_place + np.arange(count)) % count).mean()
+                top_hits(
+                    by_draw.reshape(count, count).numpy(), (question.first_place + np.arange(count)) % count
+                ).mean()
             )
     return np.array(earned)

@@ -87,7 +87,7 @@ def asking(question: Question, draw: int, mode: str, shown: Sequence[Question] =
     """
     built_in = _EXAMPLES if mode.startswith("few_shot") else ()
     turns = []
-    for example, why in (*built_in, *((own, "") for own in shown)):
+    for example, why in (*built_in, *((worked, "") for worked in shown)):
         thought = f"{THINK} {why}\n" if reasons(mode) else ""
         turns.append((_block(example, 0), f"{thought}{ANSWER} {LETTERS[example.first_place]}"))
     return [*turns, (_block(question, draw), THINK if reasons(mode) else ANSWER)]

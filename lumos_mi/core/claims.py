@@ -29,7 +29,7 @@ def is_below(found: Estimate | Any, bar: float = 0.0) -> bool:
 def beats(
     values: Float[np.ndarray, "row"], rivals: Float[np.ndarray, "row rival"], groups: Int[np.ndarray, "row"], seed: int
 ) -> bool:
-    """Whether the credits are reliably above those of every rival, on the rows that both have."""
+    """Whether the hits are reliably above those of every rival, on the rows that both have."""
     if len(np.unique(groups[~np.isnan(values)])) < FEWEST_SUBJECTS:
         return False
     return all(is_above(gain) for gain in means(values[:, None] - rivals, groups, seed, bounds=(-1, 1)) if gain.n)

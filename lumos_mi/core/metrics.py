@@ -24,7 +24,9 @@ def _sums(weights: Weights, values: np.ndarray, cells: np.ndarray, count: int) -
 
 def verdict_scores(weights: Weights, right: Labels, yes: Values, no: Values) -> dict[str, Scores]:
     """`yes` and `no` are each row's shares of the two verdicts. A right answer is the positive class."""
-    hit, miss, false_alarm, rejection = (weights @ (said * own) for own in (right, ~right) for said in (yes, no))
+    hit, miss, false_alarm, rejection = (
+        weights @ (said * in_class) for in_class in (right, ~right) for said in (yes, no)
+    )
     recall = hit / (hit + miss)
     return {
         "accuracy": (hit + rejection) / (hit + miss + false_alarm + rejection),
@@ -38,7 +40,9 @@ def verdict_scores(weights: Weights, right: Labels, yes: Values, no: Values) -> 
 def auroc(weights: Weights, positive: Labels, scores: Values) -> Scores:
     """The chance that a positive row outscores a negative one, with ties as halves. NaN scores are left out."""
     levels, level = np.unique(np.nan_to_num(scores), return_inverse=True)
-    ups, downs = (_sums(weights, own & ~np.isnan(scores), level, len(levels)) for own in (positive, ~positive))
+    ups, downs = (
+        _sums(weights, in_class & ~np.isnan(scores), level, len(levels)) for in_class in (positive, ~positive)
+    )
     return (ups * (downs.cumsum(1) - downs / 2)).sum(1) / (ups.sum(1) * downs.sum(1))
 
 

@@ -95,7 +95,7 @@ def bootstrap(
     found = dict.fromkeys(whole, Estimate(np.nan, np.nan, np.nan, len(distinct)))
     for name, (value,) in whole.items():
         if np.isfinite(value):
-            low, high = np.nanquantile(np.concatenate([own[name] for own in drawn]), [0.025, 0.975])
+            low, high = np.nanquantile(np.concatenate([batch[name] for batch in drawn]), [0.025, 0.975])
             low, high = _unmet(value, bounds, len(distinct)) if high - low < 1e-12 else (low, high)
             found[name] = Estimate(float(value), float(min(low, value)), float(max(high, value)), len(distinct))
     return found
@@ -136,14 +136,14 @@ def rates(values: Float[np.ndarray, "row column"], clusters: Int[np.ndarray, "ro
     """`means` for values between 0 and 1. Near either end the bootstrap is too narrow, so Wilson's widens it."""
     found = means(values, clusters, seed, bounds=(0, 1))
     rows_each = len(clusters) / max(len(np.unique(clusters)), 1)
-    for index, own in enumerate(found):
-        rarer = min(own.value, 1 - own.value)
-        if rarer * own.n < _FEW * rows_each:
+    for index, rate in enumerate(found):
+        rarer = min(rate.value, 1 - rate.value)
+        if rarer * rate.n < _FEW * rows_each:
             count = len(np.unique(clusters[~np.isnan(values[:, index])]))
-            centre = (count * own.value + _Z**2 / 2) / (count + _Z**2)
+            centre = (count * rate.value + _Z**2 / 2) / (count + _Z**2)
             reach = _Z * np.sqrt(count * max(rarer * (1 - rarer), 0) + _Z**2 / 4) / (count + _Z**2)
-            found[index] = own._replace(
-                low=float(min(own.low, max(centre - reach, 0))), high=float(max(own.high, min(centre + reach, 1)))
+            found[index] = rate._replace(
+                low=float(min(rate.low, max(centre - reach, 0))), high=float(max(rate.high, min(centre + reach, 1)))
             )
     return found
 

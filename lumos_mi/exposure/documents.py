@@ -175,7 +175,7 @@ def _plain(lines: Iterator[bytes], damage: Damage, unit: str) -> Iterator[Docume
     """A document's lines are joined by a space, so that a name is found where it wraps."""
     first = 0
     held: list[str] = []
-    for number, line in enumerate((own for run in lines for own in run.splitlines(keepends=True)), 1):
+    for number, line in enumerate((piece for run in lines for piece in run.splitlines(keepends=True)), 1):
         try:
             text = line.decode()
         except UnicodeDecodeError:

@@ -51,7 +51,7 @@ def doubts(subjects: tuple[str, ...], objects: tuple[str, ...]) -> tuple[list[st
         + [SHARED] * bool(shared)
         + [UNSPACED] * bool(unspaced)
     )
-    only_unspaced = unspaced is not None and any(all(map(_UNSPACED.search, own)) for own in (subjects, objects))
+    only_unspaced = unspaced is not None and any(all(map(_UNSPACED.search, names)) for names in (subjects, objects))
     return flags, len(shared) == len(objects) or only_unspaced
 
 

@@ -57,13 +57,13 @@ def find_shards(patterns: list[str], ours: Collection[Path] = ()) -> tuple[list[
     """
     shards: dict[str, Shard] = {}
     skipped: dict[str, bool] = {}
-    own = {path.resolve() for path in ours}
+    our_paths = {path.resolve() for path in ours}
     for pattern in patterns:
         system, root, files = _list(pattern)
         is_local, used = isinstance(system, LocalFileSystem), 0
         for path, info, is_text in files:
             real = Path(path).resolve()
-            if is_local and (real in own or (real.parent.parent in own and _PART.fullmatch(real.name))):
+            if is_local and (real in our_paths or (real.parent.parent in our_paths and _PART.fullmatch(real.name))):
                 continue
             identity = str(real) if is_local else public(system.unstrip_protocol(path))
             name = path if is_local else identity

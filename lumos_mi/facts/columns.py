@@ -105,14 +105,14 @@ def facts_of(records: Sequence[Record], relation: str, count: str | None = None)
     facts = []
     for record, exposure in zip(records, read_counts(records, names["count"]), strict=True):
         subject = cell(record, names["subject"])
-        own_relation = cell(record, names["relation"]) if names["relation"] else relation
+        row_relation = cell(record, names["relation"]) if names["relation"] else relation
         templates = _wordings(record, names, subject) if subject else ()
-        if not is_worded and has_slot(own_relation):
-            templates = (own_relation,)
+        if not is_worded and has_slot(row_relation):
+            templates = (row_relation,)
         facts.append(
             Fact(
                 subject=subject,
-                relation=own_relation,
+                relation=row_relation,
                 object=cell(record, names["object"]),
                 aliases=cells(record, names["aliases"]),
                 subject_aliases=cells(record, names["subject_aliases"]),
@@ -133,10 +133,10 @@ def facts_of(records: Sequence[Record], relation: str, count: str | None = None)
 
 def _warn_of_rivals(keys: Sequence[str], fields: Sequence[str]) -> None:
     for field in fields:
-        own = [name for name in COLUMNS[field] if name in keys]
+        found = [name for name in COLUMNS[field] if name in keys]
         # Published sets put a label beside an identifier.
-        if len(own) > 1 and own[0] != field and not own[0].endswith("_label"):
-            warn(f"The {field} is read from the column {own[0]}, not {some(own[1:])}. To choose, name one {field}.")
+        if len(found) > 1 and found[0] != field and not found[0].endswith("_label"):
+            warn(f"The {field} is read from the column {found[0]}, not {some(found[1:])}. To choose, name one {field}.")
 
 
 def _wordings(record: Record, names: dict[str, str | None], subject: str) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Joining exposure counts to facts: a plain table of counts, or an exposure table that states its standing."""
+"""Joining exposure counts to facts: a plain table of counts, or an exposure table that states its kind of count."""
 
 import os
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ CountSource: TypeAlias = PathLike | pd.DataFrame | HasTables
 
 
 def weakest(count_kinds: Sequence[str]) -> CountKind:
-    return next((standing for standing in _WEAKEST_FIRST if standing in count_kinds), "unknown")
+    return next((count_kind for count_kind in _WEAKEST_FIRST if count_kind in count_kinds), "unknown")
 
 
 def exposure_table(facts: FactSet, count_kinds: Sequence[str], columns: dict[str, Any]) -> pd.DataFrame:
@@ -69,23 +69,23 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
         ]
     rows = _match(facts, records, keys, count, name)
     joined, count_kinds = _with_counts(facts, rows, keys, count, name)
-    is_own = "standing" in keys and count == column(keys, "count")
+    is_main_count = "standing" in keys and count == column(keys, "count")
 
     def stated(key: str) -> list[str]:
         cells = (cell(record, key) for _, record in rows if record and "standing" in keys)
         return list(dict.fromkeys(filter(None, cells)))
 
-    is_unscaled = "count_low" in keys and not is_own
+    is_unscaled = "count_low" in keys and not is_main_count
     source = ExposureSource(
         corpus=", ".join(stated("corpus")) or Path(name).name,
-        unit=", ".join(stated("unit") * is_own) or count,
+        unit=", ".join(stated("unit") * is_main_count) or count,
         standing=weakest(count_kinds),
         model=", ".join(stated("model")),
         caveat=" ".join(stated("caveat")) + f" But {count} is as found, and is not scaled." * is_unscaled,
     )
     if len(stated("corpus")) > 1 or len(stated("unit")) > 1:
         raise InputError(f"{name} mixes counts that cannot be compared: {source.unit}, of {source.corpus}.")
-    bins, within = (next(iter(stated(key) * is_own), "") for key in ("bins", "strata_within"))
+    bins, within = (next(iter(stated(key) * is_main_count), "") for key in ("bins", "strata_within"))
     folder = getattr(counts, "path", None) if not isinstance(counts, pd.DataFrame) else None
     read = [Path(name)] if isinstance(counts, str | os.PathLike) else [folder / "exposure.csv"] if folder else []
     files = (*facts.files, *(file.absolute() for file in read))
@@ -95,24 +95,24 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
 def _with_counts(
     facts: FactSet, rows: list[tuple[float | None, Record | None]], keys: list[str], count: str, name: str
 ) -> tuple[list[Fact], list[str]]:
-    """Each fact with its row's count and stratum, and the standing of each count."""
-    states_kind, is_own = "standing" in keys, count == column(keys, "count")
+    """Each fact with its row's count and stratum, and the kind of each count."""
+    states_kind, is_main_count = "standing" in keys, count == column(keys, "count")
     joined, count_kinds, renamed = [], [], []
     for fact, (value, record) in zip(facts, rows, strict=True):
-        standing = _count_kind(record) if states_kind and record else "proxy"
+        count_kind = _count_kind(record) if states_kind and record else "proxy"
         # What makes a pair uncountable leaves each of its names countable.
-        value = None if standing == "unknown" and not count.startswith(("subject_", "object_")) else value
+        value = None if count_kind == "unknown" and not count.startswith(("subject_", "object_")) else value
         stratum = cell(record, "stratum") if states_kind and record and value is not None else ""
-        stratum = stratum if is_own or (stratum == UNSEEN and count.startswith("joint_")) else ""
-        if record and stratum == UNSEEN and (standing not in ("exact", "declared") or value):
+        stratum = stratum if is_main_count or (stratum == UNSEEN and count.startswith("joint_")) else ""
+        if record and stratum == UNSEEN and (count_kind not in ("exact", "declared") or value):
             raise InputError(
-                f"{record.place}: only an exact or declared zero is unseen, and this is {standing} {value}."
+                f"{record.place}: only an exact or declared zero is unseen, and this is {count_kind} {value}."
             )
         if record and states_kind and "aliases" in keys and cell(record, "aliases") != _aliases(fact).strip():
             renamed.append(fact.describe())
-            standing, stratum = "proxy", stratum * (stratum != UNSEEN)
+            count_kind, stratum = "proxy", stratum * (stratum != UNSEEN)
         joined.append(replace(fact, exposure=value, stratum=stratum or UNKNOWN))
-        count_kinds += [standing] * (value is not None)
+        count_kinds += [count_kind] * (value is not None)
     if renamed:
         warn(f"{name} was counted under other aliases for {some(renamed, 3)}. Until you count again, it is a proxy.")
     missing = [fact.describe() for fact in joined if fact.exposure is None]
@@ -142,10 +142,10 @@ def _records(counts: CountSource) -> tuple[list[Record], str]:
 
 
 def _count_kind(record: Record) -> str:
-    standing = cell(record, "standing").casefold() or "unknown"
-    if standing not in get_args(CountKind):
-        raise InputError(f"{record.place}: the standing {standing!r} is not one of {some(get_args(CountKind))}.")
-    return standing
+    count_kind = cell(record, "standing").casefold() or "unknown"
+    if count_kind not in get_args(CountKind):
+        raise InputError(f"{record.place}: the standing {count_kind!r} is not one of {some(get_args(CountKind))}.")
+    return count_kind
 
 
 def _match(
@@ -153,7 +153,7 @@ def _match(
 ) -> list[tuple[float | None, Record | None]]:
     shared_id = next((key for key in _IDS if key in keys and all(key in fact.extra for fact in facts)), None)
     fields = ("relation",) if shared_id else ("relation", "subject", "object")
-    on = {field: own for field in fields if (own := column(keys, field))}
+    on = {field: header for field in fields if (header := column(keys, field))}
     if shared_id:
         on[shared_id] = shared_id
     elif "subject" not in on:
@@ -161,7 +161,7 @@ def _match(
 
     table: dict[tuple[str, ...], tuple[float | None, Record]] = {}
     for record, value in zip(records, read_counts(records, count), strict=True):
-        key = tuple(normalize("NFC", cell(record, own)) for own in on.values())
+        key = tuple(normalize("NFC", cell(record, header)) for header in on.values())
         first, earlier = table.setdefault(key, (value, record))
         if first != value:
             raise InputError(f"{record.place}: {', '.join(key)} has the count {value}, but {first} at {earlier.place}.")

@@ -61,22 +61,24 @@ def by_date(facts: FactSet, cutoff: str | date, date_column: str | None) -> Fact
 def by_lists(facts: FactSet | None, lists: Mapping[str, FactSet]) -> FactSet:
     """The facts of every set, each under the stratum whose list names it. The rest of `facts` is unknown."""
     sets = [*lists.values()] if facts is None else [facts, *lists.values()]
-    if len({own.questions for own in sets}) > 1:
-        raise InputError(f"{some([own.name for own in sets])} mix facts with multiple-choice questions. Give one kind.")
+    if len({factset.questions for factset in sets}) > 1:
+        raise InputError(
+            f"{some([factset.name for factset in sets])} mix facts with multiple-choice questions. Give one kind."
+        )
     questions = sets[0].questions
     declared: dict[Hashable, tuple[str, Fact]] = {}
-    for stratum, own in lists.items():
-        for fact in own:
+    for stratum, listed in lists.items():
+        for fact in listed:
             before, first = declared.setdefault(identity(fact, questions), (stratum, fact))
             if before != stratum:
                 raise InputError(f"{fact.describe()} is declared both seen and unseen: see {first.place}.")
     given = {identity(fact, questions) for fact in facts or ()}
-    added = [fact for own in lists.values() for fact in own if identity(fact, questions) not in given]
+    added = [fact for listed in lists.values() for fact in listed if identity(fact, questions) not in given]
     merged = [
         changed(fact, stratum=declared.get(identity(fact, questions), (UNKNOWN,))[0], exposure=None)
         for fact in (*(facts or ()), *added)
     ]
     if facts and len(added) == sum(map(len, lists.values())):
         warn(f"The declared facts are none of those in {facts.name}, whose exposure stays unknown. Do relations match?")
-    named = replace(sets[0], name=sets[0].name if facts else "-".join(own.name for own in sets))
+    named = replace(sets[0], name=sets[0].name if facts else "-".join(factset.name for factset in sets))
     return _declared(named, merged, f"the listing in {' and '.join(s.name for s in lists.values())}", "lists")

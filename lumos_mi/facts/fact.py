@@ -49,7 +49,7 @@ class ExposureSource:
     """What a set's exposure counts count, and how far they can be trusted.
 
     Attributes:
-        model: The model whose training data the standing speaks of, if one was named.
+        model: The model whose training data the kind of count speaks of, if one was named.
         caveat: What else a reader of the counts must know, in sentences.
     """
 

@@ -74,8 +74,8 @@ class FactSet:
         """One row per fact, with the file's other columns last."""
         rows = []
         for fact in self:
-            own = {key: value for key, value in vars(fact).items() if key not in ("extra", "place")}
-            rows.append(own | {key: value for key, value in fact.extra.items() if key not in own})
+            row = {key: value for key, value in vars(fact).items() if key not in ("extra", "place")}
+            rows.append(row | {key: value for key, value in fact.extra.items() if key not in row})
         return pd.DataFrame(rows).astype({"exposure": float})
 
     def filter(self, keep: Callable[[Fact], bool] | None = None, **columns: object) -> "FactSet":
@@ -226,8 +226,8 @@ def _warn_of_lookalikes(facts: Sequence[Fact]) -> None:
     for fact in facts:
         spellings[(_look(fact.relation),)].setdefault(fact.relation, fact.place)
         spellings[fact.relation, _look(fact.object)].setdefault(fact.object, fact.place)
-    alike = [own for own in spellings.values() if len(own) > 1]
-    if named := [" and ".join(f"{name!r} ({place})" for name, place in own.items()) for own in alike]:
+    alike = [places for places in spellings.values() if len(places) > 1]
+    if named := [" and ".join(f"{name!r} ({place})" for name, place in places.items()) for places in alike]:
         warn(f"These names differ only in case, accents or spacing, and are kept apart: {some(named, 3)}.")
 
 

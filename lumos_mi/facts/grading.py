@@ -79,8 +79,8 @@ def _names(given: str | Iterable[str], what: str) -> tuple[str, ...]:
 
 def read_reply(reply: str, answers: tuple[str, ...], rivals: tuple[str, ...], question: str) -> Reading:
     text, asked = readable(reply), readable(question)
-    mentions = [own for own in find_mentions(text, answers, rivals) if not _is_echo(text, own, asked)]
-    given = [own for own in mentions if not _is_denied(text, own)]
+    mentions = [mention for mention in find_mentions(text, answers, rivals) if not _is_echo(text, mention, asked)]
+    given = [mention for mention in mentions if not _is_denied(text, mention)]
     ends = [found.end() for found in _SENTENCE_END.finditer(text)]
     if given:
         first = given[0]
@@ -99,7 +99,7 @@ def read_reply(reply: str, answers: tuple[str, ...], rivals: tuple[str, ...], qu
 def is_unfinished(reply: str, answers: tuple[str, ...], rivals: tuple[str, ...], question: str) -> bool:
     """Whether a reply that the token limit ended had yet to name an answer, or finish a sentence that could be one."""
     text, asked = readable(reply), readable(question)
-    if any(not _is_echo(text, own, asked) for own in find_mentions(text, answers, rivals)):
+    if any(not _is_echo(text, mention, asked) for mention in find_mentions(text, answers, rivals)):
         return False
     # The last word may be the start of the right answer.
     whole_words = re.sub(r"(?:[A-Z0-9]\S* )*\S*$", "", text)
@@ -128,9 +128,9 @@ def _is_echo(text: str, mention: Mention, question: str) -> bool:
     name = text[mention.start : mention.end].casefold()
     if name not in (question := question.casefold()):
         return False
-    own = _neighbours(text.casefold(), mention.start, mention.end)
+    ours = _neighbours(text.casefold(), mention.start, mention.end)
     theirs = (_neighbours(question, *found.span()) for found in re.finditer(re.escape(name), question))
-    return any(a and a == b for pair in theirs for a, b in zip(own, pair, strict=True))
+    return any(a and a == b for pair in theirs for a, b in zip(ours, pair, strict=True))
 
 
 def _neighbours(text: str, start: int, end: int) -> tuple[str, str]:

@@ -88,7 +88,7 @@ def load_facts(
     if source is not None and cutoff is not None:
         found = by_date(read(source), cutoff, date_column)
     else:
-        found = by_lists(None if source is None else read(source), {name: read(own) for name, own in lists.items()})
+        found = by_lists(None if source is None else read(source), {name: read(given) for name, given in lists.items()})
     return replace(found, facts=tuple(checked(found.facts, found.name, questions=found.questions)))
 
 

@@ -80,11 +80,11 @@ def find_mentions(text: str, answers: tuple[str, ...], rivals: tuple[str, ...]) 
                 continue
             # A reply that is nothing but the name may write it in any case.
             whole = re.fullmatch(rf"\W*?({pattern.removeprefix('(?i)')})[\s.!]*", text, re.IGNORECASE)
-            for start, end in [whole.span(1)] if whole else (own.span() for own in re.finditer(pattern, text)):
+            for start, end in [whole.span(1)] if whole else (match.span() for match in re.finditer(pattern, text)):
                 if start < end and stands_alone(text, start, end) and not _OTHER_PLACE.search(text[:start]):
                     found.append(Mention(start, end, is_answer))
     kept: list[Mention] = []
-    for own in sorted(found, key=lambda own: (own.start - own.end, not own.is_answer)):
-        if all(own.end <= other.start or other.end <= own.start for other in kept):
-            kept.append(own)
+    for mention in sorted(found, key=lambda mention: (mention.start - mention.end, not mention.is_answer)):
+        if all(mention.end <= other.start or other.end <= mention.start for other in kept):
+            kept.append(mention)
     return sorted(kept)

@@ -29,9 +29,9 @@ class WrongAnswers:
             self._names[fact.relation, fact.object] |= true_names(fact)
 
     def allows(self, fact: Fact, answers: Iterable[str]) -> list[bool]:
-        true, own = self._true[comparable(fact.subject), fact.relation], self._key(fact.object)
+        true, object_key = self._true[comparable(fact.subject), fact.relation], self._key(fact.object)
         return [
-            self._key(answer) not in true and own not in self._names.get((fact.relation, answer), ())
+            self._key(answer) not in true and object_key not in self._names.get((fact.relation, answer), ())
             for answer in answers
         ]
 

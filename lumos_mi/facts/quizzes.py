@@ -75,9 +75,9 @@ def holds_questions(records: Sequence[Record], keys: Sequence[str]) -> bool:
         return True
     for record in map(_unpacked, records):
         if (
-            (own := cell(record, answer)) not in (options := cells(record, listed))
+            (given := cell(record, answer)) not in (options := cells(record, listed))
             and options
-            and _POINTER.fullmatch(own)
+            and _POINTER.fullmatch(given)
         ):
             return True
     return not (column(keys, "templates") or column(keys, "prompt") or _names_subjects(records, subject))
@@ -117,12 +117,14 @@ def _options(record: Record, keys: Sequence[str], answer: str) -> list[str]:
         return [cell(record, answer), *(text for texts in many for text in texts)]
     if len(options) > len(LETTERS):
         raise InputError(f"{record.place}: {len(options)} options are more than there are letters.")
-    bare = [re.sub(rf"(?i)^\(?{letter}[.):]\s*(?=\S)", "", own) for letter, own in zip(LETTERS, options, strict=False)]
+    bare = [
+        re.sub(rf"(?i)^\(?{letter}[.):]\s*(?=\S)", "", text) for letter, text in zip(LETTERS, options, strict=False)
+    ]
     return bare if all(new != old or not old for new, old in zip(bare, options, strict=True)) else options
 
 
 def _by_text(answer: str, options: Sequence[str]) -> int | None:
-    alike = [own for own in dict.fromkeys(options) if own.casefold() == answer.casefold()]
+    alike = [option for option in dict.fromkeys(options) if option.casefold() == answer.casefold()]
     return options.index(answer) if answer in options else options.index(alike[0]) if len(alike) == 1 else None
 
 
@@ -153,7 +155,8 @@ def _right_options(records: Sequence[Record], key: str, options: Sequence[Sequen
     answers = [cell(record, key) for record in records]
     readings = {
         name: [
-            None if (at := read(answer, own)) is None else own[at] for answer, own in zip(answers, options, strict=True)
+            None if (at := read(answer, offered)) is None else offered[at]
+            for answer, offered in zip(answers, options, strict=True)
         ]
         for name, read in _READINGS.items()
         if how in (None, name)
@@ -192,11 +195,11 @@ def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
     entity = "subject" if ENTITY not in keys and topic == "subject" and _names_subjects(records, topic) else ENTITY
     topic = None if topic == entity else topic
     options = [_options(record, keys, answer) for record in records]
-    for record, own in zip(records, options, strict=True):
+    for record, offered in zip(records, options, strict=True):
         if not cell(record, asked) or not cell(record, answer):
             raise InputError(f"{record.place}: the {'answer' if cell(record, asked) else 'question'} is empty.")
-        if len(set(own) - {""}) < 2:
-            raise InputError(f"{record.place}: a question needs at least 2 different options, and this has {own}.")
+        if len(set(offered) - {""}) < 2:
+            raise InputError(f"{record.place}: a question needs at least 2 different options, and this has {offered}.")
     is_ordered = first_of(keys, _LISTED) or _spread(keys)
     rights = _right_options(records, answer, options, _SETTLED.get(answer) if is_ordered else "text")
     count = count or column(keys, "count")
@@ -208,7 +211,7 @@ def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
             object=right,
             subject_aliases=tuple({cell(record, entity)} - {"", "unknown"}),
             templates=(TEMPLATE,),
-            answers=tuple(dict.fromkeys(filter(None, own))),
+            answers=tuple(dict.fromkeys(filter(None, offered))),
             exposure=exposure,
             stratum=cell(record, "stratum"),
             extra={
@@ -216,10 +219,12 @@ def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
             },
             place=record.place,
         )
-        for record, own, right, exposure in zip(records, options, rights, read_counts(records, count), strict=True)
+        for record, offered, right, exposure in zip(records, options, rights, read_counts(records, count), strict=True)
     ]
     warn_of_passages(records, keys)
-    if twice := [q.place for q, own in zip(questions, options, strict=True) if len(q.answers) < sum(map(bool, own))]:
+    if twice := [
+        q.place for q, offered in zip(questions, options, strict=True) if len(q.answers) < sum(map(bool, offered))
+    ]:
         warn(f"An option that is listed twice is offered once: {some(twice, 3)}.")
     if fixed := [q.place for q in questions if any(map(_ORDER_MATTERS.search, q.answers))]:
         warn(f"Options are rotated, which spoils ones like 'none of the above' or 'A and B': {some(fixed, 3)}.")

@@ -158,7 +158,7 @@ def _delimited(path: Path, is_header: Callable[[Sequence[str]], bool], expected:
             yield cells, f"{path}, line {line}"
             end = start + 1 + reader.line_num
             spanned = filter(str.strip, lines[line - 1 : end])
-            if end > line and all(own.count(delimiter) >= len(header) - 1 for own in spanned):
+            if end > line and all(text.count(delimiter) >= len(header) - 1 for text in spanned):
                 joined.append(f"{line} to {end}")
             line = end + 1
 

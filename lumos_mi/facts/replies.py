@@ -63,8 +63,10 @@ class Grader:
         answers, rivals, question = self._against
         if self.is_reply:
             text = readable(said)
-            named = (text[own.start : own.end] for own in find_mentions(text, answers, rivals) if not own.is_answer)
-            if name := next((own for own in named if own.casefold() not in question.casefold()), ""):
+            named = (
+                text[found.start : found.end] for found in find_mentions(text, answers, rivals) if not found.is_answer
+            )
+            if name := next((rival for rival in named if rival.casefold() not in question.casefold()), ""):
                 return name
             return self._opening_name(said) or new_name(text, readable(question)) or " ".join(said.split()[:4])
         return self._opening_name(said)

@@ -43,7 +43,7 @@ class _BandedMask(Tensor):
             parts = [
                 func(
                     query[:, :, band.queries],
-                    *(own.index_select(2, band.keys) for own in frozen),
+                    *(tensor.index_select(2, band.keys) for tensor in frozen),
                     **kwargs | {"attn_mask": band.mask},
                 )
                 for band in mask.bands

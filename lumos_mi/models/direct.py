@@ -91,13 +91,13 @@ def direct_effects(
         toward = _back_through(norm, final[:, 0], toward)
         parts = []
         for layer, block in enumerate(backend.blocks):
-            project, own = block.get_submodule(backend.family.z), toward
+            project, toward_written = block.get_submodule(backend.family.z), toward
             with torch.enable_grad():
                 heads = z[:, layer].clone().requires_grad_()
                 written = project(heads)
             if not backend.family.z.startswith(backend.family.attn_out):
-                own = _back_through(block.get_submodule(backend.family.attn_out), written.detach(), toward)
-            (reach,) = torch.autograd.grad(written, heads, own.to(written))
+                toward_written = _back_through(block.get_submodule(backend.family.attn_out), written.detach(), toward)
+            (reach,) = torch.autograd.grad(written, heads, toward_written.to(written))
             by_head = (reach * heads).unflatten(1, (engine.n_heads, -1)).sum(2)
             parts.append(torch.cat([by_head, (mlp[:, layer] * toward).sum(1, keepdim=True)], 1))
         found = torch.stack(parts, 1), (embedding[:, 0] * toward).sum(1), total.detach()

@@ -134,8 +134,8 @@ class Edit:
             if self.operation == "project_out":
                 found.append(Write(self.site, layer, at, basis=values))
             else:
-                own = values[layer, None] if by_layer and values is not None else values
-                found.append(Write(self.site, layer, at, 1.0 if self.operation == "add" else 1 - mask, own, which))
+                at_layer = values[layer, None] if by_layer and values is not None else values
+                found.append(Write(self.site, layer, at, 1.0 if self.operation == "add" else 1 - mask, at_layer, which))
         return found
 
     def _heads(self, n_heads: int, width: int) -> Float[Tensor, "head d_head"]:
@@ -147,11 +147,11 @@ class Edit:
 
     def _widened(self, values: Float[Tensor, "n given"], mask: Float[Tensor, "width"]) -> Float[Tensor, "n width"]:
         """Values at the site's full width, from either that width or the chosen heads' own."""
-        own = int(mask.sum())
-        if values.shape[1] == own:
+        head_width = int(mask.sum())
+        if values.shape[1] == head_width:
             return values.new_zeros(len(values), len(mask)).index_copy_(1, mask.nonzero()[:, 0], values)
         if values.shape[1] != len(mask) or self.operation == "project_out":
-            raise InputError(f"This edit's values have width {values.shape[1]}, and {self.site} here has {own}.")
+            raise InputError(f"This edit's values have width {values.shape[1]}, and {self.site} here has {head_width}.")
         return values * mask
 
     def _positions(self, row: Row) -> Iterable[int]:

@@ -111,7 +111,7 @@ class _RoomyLayer(DynamicLayer):
         end = start + keys.shape[2]
         if end > self._room[0].shape[2]:
             spare = end + end // 2 - start
-            self._room = [torch.nn.functional.pad(own[:, :, :start], (0, 0, 0, spare)) for own in self._room]
+            self._room = [torch.nn.functional.pad(room[:, :, :start], (0, 0, 0, spare)) for room in self._room]
         for room, new in zip(self._room, (keys, values), strict=True):
             room[:, :, start:end] = new
         self.keys, self.values = (room[:, :, :end] for room in self._room)

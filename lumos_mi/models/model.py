@@ -154,7 +154,7 @@ class Model(RowModel):
             return engine.backend.attention(batch, taps).to(engine.result_dtype)
 
     def attribute(self, prompt: Given, answer: str, foil: str) -> DirectEffects:
-        """Direct logit attribution: each head's and MLP's own part in the answer's lead over the foil.
+        """Direct logit attribution: each head's and MLP's own part in the answer's margin over the foil.
 
         It is read at the first token where the two differ, with the norms' scales held as they were.
         """

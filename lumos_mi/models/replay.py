@@ -82,13 +82,13 @@ class Replay:
             [(c.layer, self._tree.locate(c.queries)[1], self._tree.locate(c.keys)[1]) for c in cell.cuts]
             for cell in cells
         ]
-        for own, writes, own_cuts in zip(joins, located, cuts, strict=True):
+        for cell_joins, writes, cell_cuts in zip(joins, located, cuts, strict=True):
             changed = [(write.layer, write.site, slots) for write, _, slots in writes]
-            for layer, site, slots in changed + [(layer, HEADS, queries) for layer, queries, _ in own_cuts]:
+            for layer, site, slots in changed + [(layer, HEADS, queries) for layer, queries, _ in cell_cuts]:
                 # Later positions see a change only through the keys and values of the next block to read it.
                 later = self._sees[:, slots].any(1)
-                own[later] = np.minimum(own[later], layer + (site != "resid_pre"))
-                own[slots] = np.minimum(own[slots], layer)
+                cell_joins[later] = np.minimum(cell_joins[later], layer + (site != "resid_pre"))
+                cell_joins[slots] = np.minimum(cell_joins[slots], layer)
         joins[:, ~self._sees[wanted].any(0)] = count
 
         out = self._final[wanted].repeat(len(cells), 1, 1)
@@ -106,8 +106,8 @@ class Replay:
             states, index = self._recompute(
                 joins[chunk], [located[cell] for cell in chunk], [cuts[cell] for cell in chunk]
             )
-            own, point = np.nonzero(index[:, wanted] >= 0)
-            out[np.array(chunk)[own], point] = states[index[own, wanted[point]]].to(out.device)
+            in_chunk, point = np.nonzero(index[:, wanted] >= 0)
+            out[np.array(chunk)[in_chunk], point] = states[index[in_chunk, wanted[point]]].to(out.device)
         return out
 
     def _recompute(
@@ -127,10 +127,10 @@ class Replay:
         sees_base, sees_copy = sees[node], sees[np.ix_(node, node)] & (cell[:, None] == cell)
 
         by_layer = defaultdict(list)
-        for own, writes in enumerate(located):
+        for cell_index, writes in enumerate(located):
             for write, chosen, slots in writes:
-                held = index[own, slots] >= 0
-                by_layer[write.layer].append((write.site, write.change(chosen[held], index[own, slots[held]])))
+                held = index[cell_index, slots] >= 0
+                by_layer[write.layer].append((write.site, write.change(chosen[held], index[cell_index, slots[held]])))
 
         hidden = self._inputs[0][:0]
         arguments: dict[str, Any] = {backend.family.cache_argument: self._cache}
@@ -142,9 +142,9 @@ class Replay:
                 hidden = torch.cat([hidden.to(joining.device), joining])
                 # A copy attends to its cell's copy of an ancestor if there is one yet, and else to the base run.
                 visible = np.hstack([sees_base[:size] & (joins[cell[:size]] > layer), sees_copy[:size, :size]])
-                for own, own_cuts in enumerate(cuts):
-                    for queries, keys in (cut[1:] for cut in own_cuts if cut[0] == layer):
-                        asking = (cell[:size] == own) & np.isin(node[:size], queries)
+                for cell_index, cell_cuts in enumerate(cuts):
+                    for queries, keys in (cut[1:] for cut in cell_cuts if cut[0] == layer):
+                        asking = (cell[:size] == cell_index) & np.isin(node[:size], queries)
                         visible[np.ix_(asking, np.isin(np.r_[: len(sees), node[:size]], keys))] = False
                 arguments["attention_mask"] = backend.mask(visible)
                 if (rotary := self._rotary[layer]) is not None:

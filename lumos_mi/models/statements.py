@@ -57,7 +57,8 @@ def encode_trials(
 ) -> EncodedTrials:
     wordings = asked_in(trials, rows)
     texts = [
-        [prompt.text(own, answer) for answer in trials.answers(row)] for row, own in zip(rows, wordings, strict=True)
+        [prompt.text(wording, answer) for answer in trials.answers(row)]
+        for row, wording in zip(rows, wordings, strict=True)
     ]
     asked = [trial for trial, group in enumerate(texts) if group[0].asking]
     prompts = prompt.prompts([wordings[trial] for trial in asked])
@@ -66,16 +67,18 @@ def encode_trials(
     statements: list[Row] = []
     cells, options, subjects, answers = [], [], [], []
     for trial, (group, option_count) in enumerate(zip(texts, trials.rows["options"].iloc[list(rows)], strict=True)):
-        own = [next(encoded) for _ in group]
-        start = _first_scored(group[0], own, whole=whole_statements)
-        for candidate, (text, row) in enumerate(zip(group, own, strict=True)):
+        trial_rows = [next(encoded) for _ in group]
+        start = _first_scored(group[0], trial_rows, whole=whole_statements)
+        for candidate, (text, row) in enumerate(zip(group, trial_rows, strict=True)):
             assert text.statement and text.answer
             if candidate < option_count:
                 options.append((len(statements), row.tokens_in(text.statement)[1] - 1))
                 answers.append(row.ids[slice(*row.tokens_in(text.answer))])
             cells.append((trial, candidate))
             statements.append(replace(row, source=rows[trial], scored_from=start))
-        subjects.append(own[0].ids[own[0].position("subject_first") : own[0].position("subject_last") + 1])
+        subjects.append(
+            trial_rows[0].ids[trial_rows[0].position("subject_first") : trial_rows[0].position("subject_last") + 1]
+        )
     prompts = [replace(row, source=rows[trial]) for trial, row in zip(asked, prompts, strict=True)]
     return EncodedTrials(statements, points(cells), prompts, asked, points(options), subjects, answers)
 
@@ -154,8 +157,8 @@ def continue_prompts(
 
     said = []
     for index, tokens in enumerate(model.continue_rows(prompts, max(limits), finished, writes, expected=expected)):
-        own = text(index, tokens)
-        if graders[index].is_reply and not graders[index].chat and "\n" in own.lstrip():
-            own = own[: own.index("\n", len(own) - len(own.lstrip()))]
-        said.append(Said(own, not ended(index, tokens)))
+        reply = text(index, tokens)
+        if graders[index].is_reply and not graders[index].chat and "\n" in reply.lstrip():
+            reply = reply[: reply.index("\n", len(reply) - len(reply.lstrip()))]
+        said.append(Said(reply, not ended(index, tokens)))
     return said

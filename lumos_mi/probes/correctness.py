@@ -27,9 +27,9 @@ def correctness_scores(
     scores = probe_each_layer("correctness", "", parts, read, range(n_layers), len(right), "ridge", seed).nested_scores(
         0
     )
-    leads = (scores[:, 1] - scores[:, 0]).astype(float)
+    margin = (scores[:, 1] - scores[:, 0]).astype(float)
     # Folds choose different penalties, and so have different scales.
     for fold in np.unique(task.splits.folds):
-        own = task.splits.folds == fold
-        leads[own] = (leads[own] - leads[own].mean()) / (leads[own].std() + 1e-12)
-    return leads
+        in_fold = task.splits.folds == fold
+        margin[in_fold] = (margin[in_fold] - margin[in_fold].mean()) / (margin[in_fold].std() + 1e-12)
+    return margin

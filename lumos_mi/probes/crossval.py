@@ -54,7 +54,7 @@ class HeldOut:
     """Scores from probes that never saw the item, NaN for items not tested.
 
     Attributes:
-        inner: By outer fold, the credit that the chosen penalty earned on the inner folds.
+        inner: By outer fold, the total hits of the chosen penalty on the inner folds.
     """
 
     scores: Float[np.ndarray, "labelling item choice"]

@@ -37,7 +37,7 @@ def trial_splits(
 
 def relation_rows(trials: Trials) -> dict[str, Int[np.ndarray, "n"]]:
     testable = trials.frame[trials.testable]
-    return {name: own.index.to_numpy() for name, own in testable.groupby("relation", sort=False)}
+    return {name: rows.index.to_numpy() for name, rows in testable.groupby("relation", sort=False)}
 
 
 def answer_part(trials: Trials, name: str, rows: Int[np.ndarray, "n"], splits: Splits, seed: int | None) -> Part | None:

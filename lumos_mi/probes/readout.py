@@ -30,7 +30,7 @@ class Readout:
     Attributes:
         scores: For each part, its items' scores at each layer.
         chosen: The index of the layer that each row's inner folds chose, or -1.
-        controls: Credit by layer, or with one column where the control has no layers.
+        controls: Hits by layer, or with one column where the control has no layers.
     """
 
     probe: str
@@ -45,7 +45,7 @@ class Readout:
 
     @property
     def nested(self) -> Float[np.ndarray, "row"]:
-        """Each row's credit at the layer that was chosen without it."""
+        """Each row's hit at the layer that was chosen without it."""
         return self.hits[np.arange(len(self.chosen)), self.chosen]
 
     def nested_scores(self, index: int) -> Float[np.ndarray, "item choice"]:

@@ -129,8 +129,8 @@ class Solver:
         weights = solved.swapaxes(0, 1)
         edges = np.cumsum([target.outputs for target in targets])[:-1]
         return [
-            self._raw(Fits([(own, np.tile(bias, (len(PENALTIES), 1)))]), mean, inverse)
-            for own, bias in zip(np.split(weights, edges, axis=2), np.split(y_mean, edges), strict=True)
+            self._raw(Fits([(target_weights, np.tile(bias, (len(PENALTIES), 1)))]), mean, inverse)
+            for target_weights, bias in zip(np.split(weights, edges, axis=2), np.split(y_mean, edges), strict=True)
         ]
 
     def _other(self, z: Float[np.ndarray, "row d_model"], target: Target) -> Fits:

@@ -31,7 +31,7 @@ Mask = Bool[np.ndarray, "row"] | None
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """Each option's held-out lead over every other choice by layer, and at the layer that inner folds chose.
+    """Each option's held-out margin over every other choice by layer, and at the layer that inner folds chose.
 
     `is_sound` is whether the probe reliably beats its controls, on all facts or in some stratum.
     """
@@ -43,15 +43,15 @@ class Trajectory:
     @classmethod
     def of(cls, trials: Trials, readout: Readout, summary: pd.DataFrame) -> "Trajectory":
         count = trials.n_options
-        leads = np.full((len(trials.rows), len(readout.layers), count), np.nan, dtype=np.float32)
+        by_layer = np.full((len(trials.rows), len(readout.layers), count), np.nan, dtype=np.float32)
         for part, scores in zip(readout.parts, readout.scores, strict=True):
             for layer in range(len(readout.layers)):
-                own = margins(scores[:, layer])
-                leads[part.rows, layer] = (own if readout.probe == "truth" else on_candidates(trials, part, own))[
-                    :, :count
-                ]
-        own = summary[(summary["position"] == readout.position) & (summary["relation"] == ALL)]
-        return cls(leads, leads[np.arange(len(leads)), readout.chosen], bool(own["beats_controls"].any()))
+                margin = margins(scores[:, layer])
+                by_layer[part.rows, layer] = (
+                    margin if readout.probe == "truth" else on_candidates(trials, part, margin)
+                )[:, :count]
+        pooled = summary[(summary["position"] == readout.position) & (summary["relation"] == ALL)]
+        return cls(by_layer, by_layer[np.arange(len(by_layer)), readout.chosen], bool(pooled["beats_controls"].any()))
 
 
 @dataclass(frozen=True, eq=False)

@@ -67,18 +67,20 @@ class ProbeSweep:
             tested = part.task.splits.tested
             rows, scores, right = part.rows[tested], scores[tested], part.task.right[0, tested]
             is_right = np.arange(scores.shape[-1]) == right[:, None, None]
-            own = np.where(is_right, scores, 0).sum(-1)
+            right_score = np.where(is_right, scores, 0).sum(-1)
             frame = {
                 "row": rows[:, None],
                 "layer": np.array(readout.layers),
                 "correct": top_hits(scores.swapaxes(0, 1), right).T,
-                "score": own,
-                "margin": own - np.nanmax(np.where(is_right, -np.inf, scores), -1),
+                "score": right_score,
+                "margin": right_score - np.nanmax(np.where(is_right, -np.inf, scores), -1),
                 "nested": readout.chosen[rows, None] == np.arange(len(readout.layers)),
             }
             if not isinstance(part.task, Ranking):
                 frame["predicted"] = np.array(part.task.choices, dtype=object)[scores.argmax(-1)]
-            frames.append(pd.DataFrame({key: np.broadcast_to(v, own.shape).ravel() for key, v in frame.items()}))
+            frames.append(
+                pd.DataFrame({key: np.broadcast_to(v, right_score.shape).ravel() for key, v in frame.items()})
+            )
         return pd.concat(frames).sort_values(["row", "layer"], ignore_index=True)
 
     def fit(

@@ -1,4 +1,4 @@
-"""A read-out's held-out credit as tidy tables, overall and by stratum and relation."""
+"""A read-out's held-out accuracy as tidy tables, overall and by stratum and relation."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -27,8 +27,8 @@ def _slices(readout: Readout, rows: pd.DataFrame) -> Iterator[tuple[str, str, In
         for stratum in ordered_strata(tested["stratum"]):
             yield stratum, ALL, tested.index[tested["stratum"] == stratum].to_numpy()
     if "relation" in rows and rows["relation"].nunique() > 1:
-        for relation, own in tested.groupby("relation", sort=False):
-            yield ALL, unpooled(relation), own.index.to_numpy()
+        for relation, relation_rows in tested.groupby("relation", sort=False):
+            yield ALL, unpooled(relation), relation_rows.index.to_numpy()
 
 
 def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Table, Table, Table]:
@@ -40,18 +40,18 @@ def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Ta
     groups, layers = rows["group"].to_numpy(), readout.layers
     controls = {name: values for name, values in readout.controls.items() if name != "chance"}
     slices = list(_slices(readout, rows))
-    sizes = [len(set(groups[own])) for stratum, _, own in slices if stratum not in (ALL, UNKNOWN)]
+    sizes = [len(set(groups[members])) for stratum, _, members in slices if stratum not in (ALL, UNKNOWN)]
     equal_size = min((size for size in sizes if size >= _FEWEST_FOR_ONSET), default=0)
     strongest = _strongest(readout, slices[0][2])
 
-    for stratum, relation, own in slices:
+    for stratum, relation, members in slices:
         key = {"probe": readout.probe, "position": readout.position, "stratum": stratum, "relation": relation}
         blocks = [readout.nested[:, None], readout.hits, *controls.values()]
-        found = iter(rates(np.hstack([block[own] for block in blocks]), groups[own], seed))
+        found = iter(rates(np.hstack([block[members] for block in blocks]), groups[members], seed))
         (nested,), by_layer, *by_control = ([next(found) for _ in block.T] for block in blocks)
-        chance = exact(readout.controls["chance"][own, 0]).value
-        usual = layers[int(np.bincount(readout.chosen[own]).argmax())]
-        is_sound = beats(readout.nested[own], _nested_controls(readout, own), groups[own], seed)
+        chance = exact(readout.controls["chance"][members, 0]).value
+        usual = layers[int(np.bincount(readout.chosen[members]).argmax())]
+        is_sound = beats(readout.nested[members], _nested_controls(readout, members), groups[members], seed)
         summary.append(key | _accuracy(nested) | {"chance": chance, "layer": usual, "beats_controls": is_sound})
         for index, layer in enumerate(layers):
             row = key | {"layer": layer} | _accuracy(by_layer[index]) | {"chance": chance}
@@ -60,14 +60,14 @@ def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Ta
             curves.append(row)
 
         if stratum != ALL:
-            distinct = np.unique(groups[own])
+            distinct = np.unique(groups[members])
             if len(distinct) < max(equal_size, _FEWEST_FOR_ONSET):
                 continue
             kept = np.random.default_rng(seed).permutation(distinct)[: equal_size or None]
-            own = own[np.isin(groups[own], kept)]
+            members = members[np.isin(groups[members], kept)]
         for against, control in (("chance", "chance"), ("strongest", strongest)):
-            gain = readout.hits[own] - readout.controls[control][own]
-            first, drawn = onset(gain, groups[own], layers, seed)
+            gain = readout.hits[members] - readout.controls[control][members]
+            first, drawn = onset(gain, groups[members], layers, seed)
             claimed = is_sound and against == "strongest" and first["onset"] is not None
             onsets.append(key | {"against": against, "control": control} | first | {"claimed": claimed})
         if relation == ALL:
@@ -76,8 +76,10 @@ def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Ta
 
 
 def _nested_controls(readout: Readout, rows: Int[np.ndarray, "n"]) -> Float[np.ndarray, "n control"]:
-    """Each control's credit, at the probe's own layer where it has layers."""
-    return np.stack([own[rows, readout.chosen[rows] % own.shape[1]] for own in readout.controls.values()], axis=1)
+    """Each control's hits, at the probe's own layer where it has layers."""
+    return np.stack(
+        [control[rows, readout.chosen[rows] % control.shape[1]] for control in readout.controls.values()], axis=1
+    )
 
 
 def _contrasts(onsets: dict[str, Onset]) -> Iterator[dict[str, Any]]:

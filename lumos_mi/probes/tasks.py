@@ -36,7 +36,7 @@ class Task(ABC):
 
     @abstractmethod
     def chance(self) -> Float[np.ndarray, "item"]:
-        """The credit that each item earns from a guess that ignores its state."""
+        """Each item's expected accuracy under a guess that ignores its state."""
 
     def predictor(self, x: np.ndarray, solver: Solver) -> Predict:
         def predict(held: Sequence[int], items: Int[np.ndarray, "n"]) -> np.ndarray:

@@ -90,7 +90,7 @@ def _warn_of_markers(tokenizer: Any, text: str, spans: Sequence[Span], contents:
     """OLMo 2 marks turns with ordinary text, such as <|user|>, so no tokenisation can tell a typed one apart."""
     if not (typed := {marker for content in contents for marker in _MARKER.findall(content)}):
         return
-    own = {found[0] for found in _MARKER.finditer(text) if not any(a <= found.start() < b for a, b in spans)}
+    in_template = {found[0] for found in _MARKER.finditer(text) if not any(a <= found.start() < b for a, b in spans)}
     special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-    for marker in sorted((typed & own) - special):
+    for marker in sorted((typed & in_template) - special):
         warn(f"A message holds {marker}. This chat template marks turns with that text, so it may read as a new turn.")

@@ -107,9 +107,9 @@ class Encoder:
         edges = [(0, 0), *(span for _, span in kept), (len(text.text), 0)]
         gaps = [(before[1], after[0]) for before, after in pairwise(edges)]
         tokens: list[tuple[int, Span]] = []
-        for index, own in enumerate(self._tokenise([text.text[a:b] for a, b in gaps], literal=True)):
+        for index, encoded in enumerate(self._tokenise([text.text[a:b] for a, b in gaps], literal=True)):
             start = gaps[index][0]
-            tokens += [(token, (start + a, start + b)) for token, (a, b) in zip(*own, strict=True)]
+            tokens += [(token, (start + a, start + b)) for token, (a, b) in zip(*encoded, strict=True)]
             tokens += kept[index : index + 1]
         return [token for token, _ in tokens], [span for _, span in tokens]
 

@@ -27,7 +27,7 @@ def _signatures(states: Float[np.ndarray, "*batch width"]) -> UInt64[np.ndarray,
 
 def remember(states: Float[np.ndarray, "*batch width"], used: Format) -> None:
     _recent.append((used, _signatures(states)))
-    held = sum(len(own) for _, own in _recent)
+    held = sum(len(signatures) for _, signatures in _recent)
     while held > _MOST_STATES and len(_recent) > 1:
         held -= len(_recent.popleft()[1])
 

@@ -59,7 +59,7 @@ class Prompt:
     def recorded(model: Any, request: dict[str, Any]) -> "Prompt":
         """The prompt of a store or a run, from its saved request. Its examples have no options."""
         record = request.get("format") or {}
-        examples = [Fact(**own | {"templates": tuple(own["templates"])}) for own in record.get("examples", ())]
+        examples = [Fact(**saved | {"templates": tuple(saved["templates"])}) for saved in record.get("examples", ())]
         return model.prompt(record.get("chat", False), record.get("system"), record.get("shots", 0), examples)
 
     def describe(self) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class Prompt:
 
     def text(self, asked: Asked, answer: str) -> Text:
         """The fact with an answer. In a chat, a question is the user's turn, and a statement opens the reply."""
-        own = fill(asked.template, asked.subject, answer)
+        filled = fill(asked.template, asked.subject, answer)
         shown = [
             (Asked(asked.template if asked.template in f.templates else f.templates[0], f.subject), f.object)
             for f in self.examples_for(asked.relation)
@@ -97,7 +97,7 @@ class Prompt:
         question, start = None, 0
         if self.chat:
             question, start = split_question(asked.template, asked.subject)
-            request = own.text[slice(*question)] if question else REQUEST
+            request = filled.text[slice(*question)] if question else REQUEST
             head = _chat_head(self.encoder, self._template, self.system, tuple(_turn(*e) for e in shown), request)
         else:
             head = self._plain("".join(f"{_sentence(*example)}\n" for example in shown), len(shown))
@@ -108,11 +108,11 @@ class Prompt:
             return span[0] + shift, span[1] + shift
 
         return replace(
-            head.then(own.text[start:]),
-            subject=moved(own.subject),
-            asking=len(head.text) + len(own.text[start : own.object[0]].rstrip(" ")) if own.prompt else 0,
-            answer=moved(own.object),
-            statement=moved((start, own.end)),
+            head.then(filled.text[start:]),
+            subject=moved(filled.subject),
+            asking=len(head.text) + len(filled.text[start : filled.object[0]].rstrip(" ")) if filled.prompt else 0,
+            answer=moved(filled.object),
+            statement=moved((start, filled.end)),
         )
 
     @property
@@ -125,7 +125,7 @@ class Prompt:
 
     def prompts(self, asked: Sequence[Asked]) -> list[Row]:
         """The rows that the model continues."""
-        return self.encoder.encode([self.text(own, "x").prompt for own in asked])
+        return self.encoder.encode([self.text(wording, "x").prompt for wording in asked])
 
     def answers(self, asked: Asked, answers: Sequence[str], *, whole: bool = False) -> list[Row]:
         """The prompt followed by each answer; with `whole`, by the rest of the wording too."""

@@ -56,8 +56,8 @@ def _scratch(target: Path) -> Iterator[Path]:
 def save_checkpoint(folder: Path, target: Path, key: str, hf: Any, optimizer: Any, progress: Progress) -> None:
     tensors = {f"best/{name}": weight for name, weight in progress.best.items()}
     for name, weight in hf.named_parameters():
-        own = {"weight": weight, **optimizer.state.get(weight, {})}
-        tensors |= {f"{kind}/{name}": tensor.detach().cpu().contiguous() for kind, tensor in own.items()}
+        state = {"weight": weight, **optimizer.state.get(weight, {})}
+        tensors |= {f"{kind}/{name}": tensor.detach().cpu().contiguous() for kind, tensor in state.items()}
     record = {"format_version": FORMAT_VERSION, "key": key, "step": progress.step, "history": progress.history}
     with _scratch(target) as scratch, atomic(checkpoint_path(folder), scratch=scratch) as temporary:
         try:

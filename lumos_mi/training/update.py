@@ -47,11 +47,11 @@ class Updater:
 
     def _gradients(self, batch: list[Example], rows: int) -> Float[Tensor, ""]:
         accelerator = self._accelerator
-        own = batch[accelerator.process_index :: accelerator.num_processes]
+        share = batch[accelerator.process_index :: accelerator.num_processes]
         # Gradients are averaged over processes. One that has no share of the last batch still takes part, for nothing.
-        weight = bool(own) * accelerator.num_processes / sum(example.scored for example in batch)
+        weight = bool(share) * accelerator.num_processes / sum(example.scored for example in batch)
         passes = [
-            group[at : at + rows] for group in of_like_length(own or batch[:1]) for at in range(0, len(group), rows)
+            group[at : at + rows] for group in of_like_length(share or batch[:1]) for at in range(0, len(group), rows)
         ]
         total = torch.zeros((), device=accelerator.device)
         for index, examples in enumerate(passes, 1):

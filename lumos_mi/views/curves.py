@@ -23,13 +23,13 @@ def plot_separability(curves: pd.DataFrame, onsets: pd.DataFrame) -> Figure:
     figure = new_figure(6.2, 3.3)
     axes = figure.subplots()
     for index, stratum in enumerate(strata):
-        own, shade = curves[curves["stratum"] == stratum], colour(stratum, index, len(strata))
-        axes.fill_between(own["layer"], own["low"], own["high"], color=shade, alpha=0.15, linewidth=0)
-        axes.plot(own["layer"], own["accuracy"], "o-", color=shade, markersize=3, label=f" {literal(stratum)}")
-        axes.plot(own["layer"], own[control], "--", color=shade, linewidth=0.9)
+        curve, shade = curves[curves["stratum"] == stratum], colour(stratum, index, len(strata))
+        axes.fill_between(curve["layer"], curve["low"], curve["high"], color=shade, alpha=0.15, linewidth=0)
+        axes.plot(curve["layer"], curve["accuracy"], "o-", color=shade, markersize=3, label=f" {literal(stratum)}")
+        axes.plot(curve["layer"], curve[control], "--", color=shade, linewidth=0.9)
         for row in onsets[onsets["stratum"] == stratum].dropna(subset="onset").itertuples():
             if getattr(row, "claimed", True):
-                height = own["accuracy"][own["layer"] == row.onset]
+                height = curve["accuracy"][curve["layer"] == row.onset]
                 axes.plot([row.onset], height, "^", color=shade, markersize=10, markeredgecolor="white")
     axes.plot([], [], "--", color="0.3", linewidth=0.9, label=f" control: {_CONTROLS[control][0]}")
     axes.set_ylim(0, 1.02)
@@ -51,14 +51,14 @@ def plot_curves(curves: pd.DataFrame, relation: str = ALL) -> Figure:
     legend = {}
     for panels, ((probe, position), kind) in zip(grid, kinds, strict=True):
         for index, (axes, stratum) in enumerate(zip(panels, strata, strict=True)):
-            own, shade = kind[kind["stratum"] == stratum], colour(stratum, index, len(strata))
+            curve, shade = kind[kind["stratum"] == stratum], colour(stratum, index, len(strata))
             for name, (label, tint, dashes) in _CONTROLS.items():
-                if name in own and own[name].notna().any():
-                    (legend[label],) = axes.plot(own["layer"], own[name], dashes, color=tint, linewidth=1.1)
-            axes.fill_between(own["layer"], own["low"], own["high"], color=shade, alpha=0.2, linewidth=0)
-            axes.plot(own["layer"], own["accuracy"], "o-", color=shade, markersize=2.5, linewidth=1.5)
+                if name in curve and curve[name].notna().any():
+                    (legend[label],) = axes.plot(curve["layer"], curve[name], dashes, color=tint, linewidth=1.1)
+            axes.fill_between(curve["layer"], curve["low"], curve["high"], color=shade, alpha=0.2, linewidth=0)
+            axes.plot(curve["layer"], curve["accuracy"], "o-", color=shade, markersize=2.5, linewidth=1.5)
             name = stratum if relation == ALL else relation
-            axes.set_title(f"{literal(name)} (n = {own['n'].max() if len(own) else 0})", fontsize=9)
+            axes.set_title(f"{literal(name)} (n = {curve['n'].max() if len(curve) else 0})", fontsize=9)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
             tidy(axes)
         panels[0].set_ylim(0, min(1.02, 1.05 * panels[0].get_ylim()[1]))

@@ -74,7 +74,7 @@ def few_strata(names: Iterable[str]) -> list[str]:
 def without_empty_panels(figure: Figure) -> Figure:
     for axes in list(figure.axes):
         has_points = any(np.isfinite(line.get_xydata()).all(1).any() for line in axes.lines)
-        has_shapes = any(isinstance(own, QuadMesh) or own.get_paths() for own in axes.collections)
+        has_shapes = any(isinstance(shapes, QuadMesh) or shapes.get_paths() for shapes in axes.collections)
         if not (has_points or has_shapes or axes.patches or axes.images):
             axes.remove()
     return figure

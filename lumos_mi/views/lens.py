@@ -15,11 +15,11 @@ def plot_lens(frame: pd.DataFrame) -> Figure:
     panels = figure.subplots(1, len(measures), squeeze=False)[0]
     texts, legend = frame.groupby("text"), {}
     for axes, measure in zip(panels, measures, strict=True):
-        for text, own in texts:
-            (line,) = axes.plot(own["layer"], own[measure], "o-", markersize=3, alpha=1 if len(texts) < 20 else 0.2)
-            label = f"{own['prompt'].iloc[0][-32:]} >{own['answer'].iloc[0] if 'answer' in own else ''}"
+        for text, rows in texts:
+            (line,) = axes.plot(rows["layer"], rows[measure], "o-", markersize=3, alpha=1 if len(texts) < 20 else 0.2)
+            label = f"{rows['prompt'].iloc[0][-32:]} >{rows['answer'].iloc[0] if 'answer' in rows else ''}"
             legend[f"{text}: {literal(label)}"] = line
-            for row in own.itertuples() if measure == "top_probability" and len(texts) == 1 else ():
+            for row in rows.itertuples() if measure == "top_probability" and len(texts) == 1 else ():
                 axes.annotate(literal(row.top_token), (row.layer, row.top_probability), fontsize=7, rotation=45)
         if measure != "top_probability":
             axes.set_yscale("log")
