@@ -19,7 +19,7 @@ _MEANINGS = {
     "surfacing_gap": "The share of answers that are ranked first less the share that are said (surfacing gap)",
     "expression_gap": "A probe's accuracy less that of the lettered answer (expression gap)",
     "retrieval_gap": "A probe's accuracy less that of the model's picks (retrieval gap)",
-    "hidden_knowledge": "A probe's lead over all that the outputs allow (hidden knowledge)",
+    "hidden_knowledge": "A probe's margin over all that the outputs allow (hidden knowledge)",
 }
 _MOST_MEASURES = 4
 

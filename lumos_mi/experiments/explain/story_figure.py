@@ -30,11 +30,11 @@ def plot_story(
     for name, label in (("subject_probe", "at the subject's last token"), ("last_probe", "at the last token")):
         panels["probes"].plot(trajectory["layer"], trajectory[name], "o-", markersize=3, label=label)
     panels["probes"].legend(fontsize=8, frameon=False)
-    _finish(panels["probes"], "Held-out probes", "the answer's lead")
+    _finish(panels["probes"], "Held-out probes", "the answer's margin")
     panels["lead"].plot(trajectory["layer"], trajectory["lens"], "o-", markersize=3, color="#009E73")
     if pd.notna(fact["lost_layer"]):
         panels["lead"].axvline(fact["lost_layer"], color="#D55E00", linestyle="--")
-    _finish(panels["lead"], "The lens, among the answers", "the answer's lead (logits)")
+    _finish(panels["lead"], "The lens, among the answers", "the answer's margin (logits)")
     for name in ("probes", "lead"):
         panels[name].axhline(0, color="0.3", linewidth=0.8)
 

@@ -169,7 +169,7 @@ def _notes(greedy: pd.DataFrame) -> Iterator[str]:
         yield "There are no knowledge states, which need the strata seen or unseen, or common and rare."
     for mode, rows in greedy.groupby("mode", sort=False):
         if count := int((rows["chosen"] < 0).sum()):
-            yield f"{mode}: {count} of {len(rows)} greedy answers were unparsed. They are not right, and are not judged."
+            yield f"{mode}: {count} of {len(rows)} greedy answers were unparsed. They are neither right nor judged."
         if count := int(rows["cut_off"].sum()):
             yield f"{mode}: {count} of {len(rows)} greedy chains of thought reached the token limit before an answer."
         if count := int((rows["yes"] + rows["no"] < 1).sum()):
