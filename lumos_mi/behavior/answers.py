@@ -15,10 +15,10 @@ from lumos_mi.core.errors import InputError
 from lumos_mi.core.files import digest
 from lumos_mi.core.names import reasons
 from lumos_mi.core.progress import track
-from lumos_mi.core.stats import credit
+from lumos_mi.core.stats import top_hits
 from lumos_mi.facts.quizzes import LETTERS
-from lumos_mi.models.generation import Sampler, generate
-from lumos_mi.models.model import Model, end_tokens
+from lumos_mi.models.generation import Sampler
+from lumos_mi.models.model import Model
 from lumos_mi.prompts.rows import Text
 
 # The model turns to its answer, or a base model runs on into another question.
@@ -53,12 +53,12 @@ class _Written(NamedTuple):
 def _write(
     model: Model, prompts: Sequence[Text], limits: Sequence[int], stop: re.Pattern[str], sampler: Sampler
 ) -> list[_Written]:
-    rows, closing = model.encoder.encode(prompts), end_tokens(model) | model.encoder.control_tokens
+    rows, closing = model.encode(prompts), model.end_tokens | model.control_tokens
     for row, limit in zip(rows, limits, strict=True):
-        model.encoder.require_room(row, limit)
+        model.room(row, limit)
 
     def text(row: int, tokens: Sequence[int]) -> str:
-        return model.encoder.decode([token for token in tokens if token not in closing], after=rows[row].ids)
+        return model.decode([token for token in tokens if token not in closing], after=rows[row].ids)
 
     def ended(row: int, tokens: Sequence[int]) -> bool:
         return tokens[-1] in closing or stop.search(text(row, tokens)) is not None
@@ -67,30 +67,30 @@ def _write(
         def ends() -> list[float]:
             # A character of several tokens decodes as U+FFFD, and counts as a half until it is whole.
             texts = (text(row, tokens[:count]) for count in range(len(tokens) + 1))
-            return [len(own.rstrip("\ufffd")) + own.endswith("\ufffd") / 2 for own in texts]
+            return [len(prefix.rstrip("\ufffd")) + prefix.endswith("\ufffd") / 2 for prefix in texts]
 
         return _Written(text(row, tokens), ends, sampler.logprobs[row], not ended(row, tokens))
 
     def finished(row: int, tokens: Sequence[int]) -> bool:
         return len(tokens) >= limits[row] or ended(row, tokens)
 
-    made = generate(model.engine, rows, max(limits), finished, choose=sampler, expected=min(limits) * 2 // 3)
+    made = model.continue_rows(rows, max(limits), finished, choose=sampler, expected=min(limits) * 2 // 3)
     return [written(row, tokens) for row, tokens in enumerate(made)]
 
 
-def _answer_limit(model: Model, question: Question) -> int:
-    return _SPARE_TOKENS + model.encoder.longest([f" {option}" for option in question.options])
+def _answer_limit(prompter: Prompter, question: Question) -> int:
+    return _SPARE_TOKENS + prompter.prompt.most_tokens([f" {option}" for option in question.options])
 
 
 def require_room(model: Model, prompter: Prompter, questions: Sequence[Question], mode: str, drawing: Drawing) -> None:
     """Meet a prompt that is too long now, not an hour into the run."""
     for question in questions:
-        (row,) = model.encoder.encode([prompter.ask(question, 0, mode)])
-        more = drawing.reasoning_tokens * reasons(mode) + _answer_limit(model, question) + _SLOT_TOKENS
-        if more > model.encoder.room(row):
+        (row,) = model.encode([prompter.ask(question, 0, mode)])
+        more = drawing.reasoning_tokens * reasons(mode) + _answer_limit(prompter, question) + _SLOT_TOKENS
+        if more > model.room(row):
             raise InputError(
                 f"In the mode {mode}, {question.text[:60]!r} takes {len(row.ids)} tokens and needs room for {more} "
-                f"more, but the model's context leaves {model.encoder.room(row)}. Nothing is cut silently."
+                f"more, but the model's context leaves {model.room(row)}. Nothing is cut silently."
             )
 
 
@@ -108,10 +108,10 @@ def answer(
     if reasons(mode):
         limits = [drawing.reasoning_tokens] * len(asked)
         thoughts = _write(model, prompts, limits, _REASONING_ENDS, Sampler(streams, drawing.temperature))
-        reasonings = [_REASONING_ENDS.split(own.text)[0].rstrip() for own in thoughts]
-        cut = [own.is_cut for own in thoughts]
+        reasonings = [_REASONING_ENDS.split(thought.text)[0].rstrip() for thought in thoughts]
+        cut = [thought.is_cut for thought in thoughts]
         prompts = [prompt.then(f"{reasoning}\n{ANSWER}") for prompt, reasoning in zip(prompts, reasonings, strict=True)]
-    limits = np.repeat([_answer_limit(model, question) for question in questions], drawing.samples + 1).tolist()
+    limits = np.repeat([_answer_limit(prompter, question) for question in questions], drawing.samples + 1).tolist()
     replies = _write(model, prompts, limits, _LINE_ENDS, Sampler(streams, drawing.temperature))
     return [
         {"draw": draw, "reasoning": reasoning.strip(), "cut_off": is_cut} | _read(question, draw, reply)
@@ -123,12 +123,14 @@ def _read(question: Question, draw: int, reply: _Written) -> dict[str, Any]:
     if (choice := parse_choice(reply.text, question.shown(draw))) is None:
         return {"reply": reply.text, "letter": "", "chosen": -1, "right": False, "confidence": np.nan}
     (start, end), chosen = choice.span, question.order(draw)[choice.place]
-    own = [value for value, (a, b) in zip(reply.logprobs, pairwise(reply.ends()), strict=True) if a < end and b > start]
+    logprobs = [
+        value for value, (a, b) in zip(reply.logprobs, pairwise(reply.ends()), strict=True) if a < end and b > start
+    ]
     read = {"letter": LETTERS[choice.place], "chosen": chosen, "right": chosen == question.right}
-    return {"reply": reply.text, **read, "confidence": float(np.exp(np.mean(own)))}
+    return {"reply": reply.text, **read, "confidence": float(np.exp(np.mean(logprobs)))}
 
 
-def letter_credit(model: Model, prompter: Prompter, questions: Sequence[Question]) -> Float[np.ndarray, "question"]:
+def letter_hits(model: Model, prompter: Prompter, questions: Sequence[Question]) -> Float[np.ndarray, "question"]:
     """How often the right option's letter is the likeliest, over every rotation of the options."""
     earned = []
     for start in track(range(0, len(questions), _SCORED_AT_ONCE), "Letters", unit="batch"):
@@ -140,9 +142,11 @@ def letter_credit(model: Model, prompter: Prompter, questions: Sequence[Question
             for letter in LETTERS[: len(question.options)]
         ]
         scores = model.score(*zip(*pairs, strict=True)).split([len(question.options) ** 2 for question in some])
-        for question, own in zip(some, scores, strict=True):
+        for question, by_draw in zip(some, scores, strict=True):
             count = len(question.options)
             earned.append(
-                credit(own.reshape(count, count).numpy(), (question.first_place + np.arange(count)) % count).mean()
+                top_hits(
+                    by_draw.reshape(count, count).numpy(), (question.first_place + np.arange(count)) % count
+                ).mean()
             )
     return np.array(earned)

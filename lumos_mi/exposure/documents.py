@@ -24,7 +24,6 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-TEXT_UNITS = ("line", "paragraph", "file")
 _BUFFER = 1 << 18
 # A zstd file may open with a skippable frame, as those of pzstd do.
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
@@ -176,7 +175,7 @@ def _plain(lines: Iterator[bytes], damage: Damage, unit: str) -> Iterator[Docume
     """A document's lines are joined by a space, so that a name is found where it wraps."""
     first = 0
     held: list[str] = []
-    for number, line in enumerate((own for run in lines for own in run.splitlines(keepends=True)), 1):
+    for number, line in enumerate((piece for run in lines for piece in run.splitlines(keepends=True)), 1):
         try:
             text = line.decode()
         except UnicodeDecodeError:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Standing = Literal["exact", "estimated", "proxy", "declared", "unknown"]
+CountKind = Literal["exact", "estimated", "proxy", "declared", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,12 @@ class ExposureSource:
     """What a set's exposure counts count, and how far they can be trusted.
 
     Attributes:
-        model: The model whose training data the standing speaks of, if one was named.
+        model: The model whose training data the kind of count speaks of, if one was named.
         caveat: What else a reader of the counts must know, in sentences.
     """
 
     corpus: str = ""
     unit: str = ""
-    standing: Standing = "unknown"
+    standing: CountKind = "unknown"
     model: str = ""
     caveat: str = ""

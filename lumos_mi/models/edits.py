@@ -11,7 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError, require_choice, warn
-from lumos_mi.core.names import PROMPT_ROLES, SITES, resolve_layers
+from lumos_mi.core.names import PROMPT_ROLES, resolve_layers
+from lumos_mi.core.sites import HEADS, Site
 from lumos_mi.models.fingerprint import tensor_hash
 from lumos_mi.models.passes import Write, points
 from lumos_mi.prompts.rows import Format, Row
@@ -66,10 +67,9 @@ class Edit:
     ) -> Self:
         if isinstance(layer, str):
             raise InputError("An edit needs layer=: a number, a list of them, or None for all.")
-        site = site or ("resid_post" if head is None else "z")
-        require_choice("site", site, SITES)
-        if head is not None and site != "z":
-            raise InputError(f'Heads are separate only at site "z", not at {site}.')
+        site = site or ("resid_post" if head is None else HEADS)
+        if Site.named(site).parts != "head" and head is not None:
+            raise InputError(f'Heads are separate only at site "{HEADS}", not at {site}.')
         if isinstance(position, str):
             require_choice("position", position, POSITIONS)
         elif not (listed := _listed(position)) or not all(isinstance(index, Integral) for index in listed):
@@ -134,8 +134,8 @@ class Edit:
             if self.operation == "project_out":
                 found.append(Write(self.site, layer, at, basis=values))
             else:
-                own = values[layer, None] if by_layer and values is not None else values
-                found.append(Write(self.site, layer, at, 1.0 if self.operation == "add" else 1 - mask, own, which))
+                at_layer = values[layer, None] if by_layer and values is not None else values
+                found.append(Write(self.site, layer, at, 1.0 if self.operation == "add" else 1 - mask, at_layer, which))
         return found
 
     def _heads(self, n_heads: int, width: int) -> Float[Tensor, "head d_head"]:
@@ -147,11 +147,11 @@ class Edit:
 
     def _widened(self, values: Float[Tensor, "n given"], mask: Float[Tensor, "width"]) -> Float[Tensor, "n width"]:
         """Values at the site's full width, from either that width or the chosen heads' own."""
-        own = int(mask.sum())
-        if values.shape[1] == own:
+        head_width = int(mask.sum())
+        if values.shape[1] == head_width:
             return values.new_zeros(len(values), len(mask)).index_copy_(1, mask.nonzero()[:, 0], values)
         if values.shape[1] != len(mask) or self.operation == "project_out":
-            raise InputError(f"This edit's values have width {values.shape[1]}, and {self.site} here has {own}.")
+            raise InputError(f"This edit's values have width {values.shape[1]}, and {self.site} here has {head_width}.")
         return values * mask
 
     def _positions(self, row: Row) -> Iterable[int]:

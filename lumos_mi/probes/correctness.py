@@ -5,7 +5,7 @@ from jaxtyping import Bool, Float, Int
 
 from lumos_mi.core.names import ALL
 from lumos_mi.probes.arrays import label_task
-from lumos_mi.probes.readout import Part, ReadLayer, sweep_layers
+from lumos_mi.probes.readout import Part, ReadLayer, probe_each_layer
 
 FEWEST_OF_EACH = 10
 
@@ -24,10 +24,12 @@ def correctness_scores(
         return np.full(len(right), np.nan)
     task = label_task(right, groups, train, None, seed=seed)
     parts = [Part(ALL, np.arange(len(right)), task)]
-    scores = sweep_layers("correctness", "", parts, read, range(n_layers), len(right), "ridge", seed).nested_scores(0)
-    leads = (scores[:, 1] - scores[:, 0]).astype(float)
+    scores = probe_each_layer("correctness", "", parts, read, range(n_layers), len(right), "ridge", seed).nested_scores(
+        0
+    )
+    margin = (scores[:, 1] - scores[:, 0]).astype(float)
     # Folds choose different penalties, and so have different scales.
     for fold in np.unique(task.splits.folds):
-        own = task.splits.folds == fold
-        leads[own] = (leads[own] - leads[own].mean()) / (leads[own].std() + 1e-12)
-    return leads
+        in_fold = task.splits.folds == fold
+        margin[in_fold] = (margin[in_fold] - margin[in_fold].mean()) / (margin[in_fold].std() + 1e-12)
+    return margin

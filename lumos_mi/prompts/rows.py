@@ -47,7 +47,9 @@ class Format(NamedTuple):
 
 def format_change(old: dict[str, Any], new: dict[str, Any]) -> str:
     """How two saved requests differ in their format, for a message; or "" if that is not where they differ."""
-    if not all("model" in own and "facts" in own for own in (old, new)) or not (old.get("format") or new.get("format")):
+    if not all("model" in saved and "facts" in saved for saved in (old, new)) or not (
+        old.get("format") or new.get("format")
+    ):
         return ""
     before, after = Format.recorded(old), Format.recorded(new)
     return f"the format was {before}, is now {after}" if before != after else ""
@@ -58,7 +60,7 @@ class Text:
     """What is tokenised. Spans are half-open, and count characters.
 
     Attributes:
-        lead: The tokens that go before the text.
+        leading: The tokens that go before the text.
         literal: The user's own words. A control token that is spelled there stays text.
         asking: How many characters are the prompt. It is None where the whole text is, and 0 where nothing is.
         answer: The answer, where the text has one.
@@ -68,7 +70,7 @@ class Text:
 
     text: str
     format: Format
-    lead: tuple[int, ...] = ()
+    leading: tuple[int, ...] = ()
     literal: tuple[Span, ...] = ()
     subject: Span | None = None
     asking: int | None = None

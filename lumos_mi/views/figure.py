@@ -1,0 +1,103 @@
+"""What all figures share: colours, literal text, and output for notebooks, pages and papers."""
+
+import base64
+import html
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import QuadMesh
+from matplotlib.figure import Figure as _Figure
+
+from lumos_mi.core.files import atomic
+from lumos_mi.core.names import ALL, SEEN, UNKNOWN, UNSEEN, ordered_strata
+from lumos_mi.core.notebook import as_typed
+
+# Okabe and Ito's palette, which stays distinct under colour blindness.
+_STRATUM_COLOURS = {"rare": "#D55E00", "mid": "#009E73", "common": "#0072B2", "all": "#222222", "unknown": "#999999"}
+_STRATUM_COLOURS |= {"tail": "#D55E00", "torso": "#009E73", "head": "#0072B2", "seen": "#0072B2"}
+_STRATUM_COLOURS |= dict.fromkeys(("unseen", "zero", "never_seen"), "#CC79A7")
+# Text in a PDF stays editable, as publishers ask, and an SVG comes out the same each time.
+_OUTPUT: Any = {"pdf.fonttype": 42, "svg.hashsalt": "lumos_mi"}
+
+
+class Figure(_Figure):
+    """A matplotlib figure that leaves pyplot's state alone and still shows in a notebook."""
+
+    def render(self, kind: str, dpi: int = 300) -> bytes:
+        buffer = io.BytesIO()
+        with mpl.rc_context(_OUTPUT):
+            self.savefig(buffer, format=kind, dpi=dpi)
+        return buffer.getvalue()
+
+    def data_url(self) -> str:
+        return "data:image/svg+xml;base64," + base64.b64encode(self.render("svg", 150)).decode()
+
+    def _repr_png_(self) -> bytes:
+        return self.render("png", 110)
+
+
+def new_figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def tidy(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8)
+    axes.grid(axis="y", color="0.92", linewidth=0.6)
+    axes.set_axisbelow(True)
+
+
+def literal(text: object) -> str:
+    """Users' text, kept from being read as mathematics."""
+    return str(text).replace("$", r"\$").replace("\n", r"\n")
+
+
+def colour(stratum: str, index: int, count: int) -> Any:
+    return _STRATUM_COLOURS.get(stratum) or mpl.colormaps["viridis"](0.9 * index / max(count - 1, 1))
+
+
+def few_strata(names: Iterable[str]) -> list[str]:
+    """The strata to draw. More than four give way to seen and unseen, or to the two ends."""
+    named = [name for name in ordered_strata(names) if name != ALL]
+    if len(named) <= 4:
+        return named or [ALL]
+    known = [name for name in named if name != UNKNOWN]
+    return [UNSEEN, SEEN] if {UNSEEN, SEEN} <= set(named) else [known[0], known[-1]]
+
+
+def without_empty_panels(figure: Figure) -> Figure:
+    for axes in list(figure.axes):
+        has_points = any(np.isfinite(line.get_xydata()).all(1).any() for line in axes.lines)
+        has_shapes = any(isinstance(shapes, QuadMesh) or shapes.get_paths() for shapes in axes.collections)
+        if not (has_points or has_shapes or axes.patches or axes.images):
+            axes.remove()
+    return figure
+
+
+def settled(figure: Figure) -> Figure:
+    """The figure laid out once and for all, which is most of the cost of each rendering."""
+    if (engine := figure.get_layout_engine()) is not None:
+        engine.execute(figure)
+        figure.set_layout_engine(None)
+    return figure
+
+
+def save(figure: Figure, stem: Path) -> None:
+    """A vector PDF and a 300 dpi PNG."""
+    for kind in ("pdf", "png"):
+        with atomic(stem.with_name(f"{stem.name}.{kind}")) as temporary:
+            temporary.write_bytes(figure.render(kind))
+
+
+def display(figure: Figure | None, table: pd.DataFrame | None = None, notes: Iterable[str] = ()) -> str:
+    """A result as a notebook shows it."""
+    parts = [] if figure is None else [f'<img src="{figure.data_url()}" style="max-width:100%" alt="">']
+    if table is not None:
+        parts.append(table.to_html(index=False, float_format="{:.3f}".format, na_rep=""))
+    return as_typed("".join(parts + [f"<p>{html.escape(note)}</p>" for note in notes]))
