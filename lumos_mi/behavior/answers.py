@@ -144,9 +144,6 @@ def letter_hits(model: Model, prompter: Prompter, questions: Sequence[Question])
         scores = model.score(*zip(*pairs, strict=True)).split([len(question.options) ** 2 for question in some])
         for question, by_draw in zip(some, scores, strict=True):
             count = len(question.options)
-            earned.append(
-                top_hits(
-                    by_draw.reshape(count, count).numpy(), (question.first_place + np.arange(count)) % count
-                ).mean()
-            )
+            right = (question.first_place + np.arange(count)) % count
+            earned.append(top_hits(by_draw.reshape(count, count).numpy(), right).mean())
     return np.array(earned)

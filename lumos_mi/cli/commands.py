@@ -2,7 +2,8 @@
 
 import json
 import sys
-from dataclasses import fields, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,18 +37,37 @@ from lumos_mi.store.settings import CaptureSettings
 _USUAL_MODEL, _USUAL_PAIRS = "pythia-160m", 64
 
 
-def study(
-    *,
-    model: Model = _USUAL_MODEL,
-    facts: Facts = None,
-    out: Out = None,
-    settings: StudySettings,
-    reading: FactFlags,
-    loading: ModelFlags,
-) -> None:
-    """From facts to a report: capture, behaviour, probes, the gap ladder and patching."""
-    chosen = reading.read(facts, settings.seed)
-    show(mi.study(loading.later(model), chosen, run_folder(out, model, chosen.name), **vars(settings)))
+def _on_facts(name: str, kind: Any, usual_model: str, summary: str) -> Callable[..., None]:
+    """The command of an experiment that takes a model, some facts, a run folder and the settings `kind`."""
+
+    def command(
+        *,
+        model: Model = usual_model,
+        facts: Facts = None,
+        out: Out = None,
+        settings: kind,
+        reading: FactFlags,
+        loading: ModelFlags,
+    ) -> None:
+        values = vars(settings)
+        chosen = reading.read(facts, values["seed"])
+        folder = run_folder(out, model, chosen.name, *([] if name == "study" else [name]))
+        show(getattr(mi, name)(loading.later(model), chosen, folder, **values))
+
+    command.__name__, command.__doc__ = name, summary
+    return command
+
+
+study = _on_facts("study", StudySettings, _USUAL_MODEL, "From facts to a report: replies, probes, gaps and patching.")
+explain = _on_facts(
+    "explain", ExplainSettings, _USUAL_MODEL, "Diagnose each fact that is not said, test that, and offer a repair."
+)
+reflect = _on_facts(
+    "reflect",
+    ReflectSettings,
+    "smollm2-135m-instruct",
+    "Ask multiple-choice questions, and have the model judge itself.",
+)
 
 
 def facts(
@@ -118,32 +138,13 @@ def patch(
     keywords = keywords_of(replace(settings, pairs=settings.pairs or _USUAL_PAIRS), method, corrupt)
     what = source.name if clean is None else "prompt"
     folder = run_folder(out, model, what, "patch", digest([clean, stratum, keywords])[:6])
-    show(
-        patch_run(
-            mi.knockout if method == "knockout" else mi.patch, loading.later(model), source, folder, keywords, replacing
-        )
-    )
-
-
-def explain(
-    *,
-    model: Model = _USUAL_MODEL,
-    facts: Facts = None,
-    out: Out = None,
-    settings: ExplainSettings,
-    reading: FactFlags,
-    loading: ModelFlags,
-) -> None:
-    """Diagnose each fact that the model does not say, test the diagnoses, and offer a repair."""
-    chosen = reading.read(facts, settings.seed)
-    show(mi.explain(loading.later(model), chosen, run_folder(out, model, chosen.name, "explain"), **vars(settings)))
+    sweep = mi.knockout if method == "knockout" else mi.patch
+    show(patch_run(sweep, loading.later(model), source, folder, keywords, replacing))
 
 
 def exposure(
     *,
-    more: Annotated[
-        list[str] | None, Argument(metavar="[FILES]...", help="More of the corpus, as a glob gives.")
-    ] = None,
+    more: Annotated[list[str] | None, Argument(metavar="[FILES]...", help="More of the corpus.")] = None,
     facts: Facts = None,
     corpus: Annotated[list[str] | None, Option(help="A file, folder, glob or fsspec URL to scan. Repeatable.")] = None,
     ignore_case: Annotated[bool, Option("--ignore-case", help='In a scan, let "reading" match "Reading".')] = False,
@@ -159,7 +160,7 @@ def exposure(
         raise InputError("Give either --corpus, with files to scan, or --index, with an infini-gram index or auto.")
     unused, shared = asking if paths else scanning, {"seed", *vars(Counting())}
     stray = [
-        each.name for each in fields(unused) if each.name not in shared and getattr(unused, each.name) != each.default
+        name for name, value in vars(unused).items() if name not in shared and value != getattr(type(unused), name)
     ]
     if stray or (ignore_case and not paths):
         flag = [*stray, "ignore_case"][0].replace("url", "api_url").replace("_", "-")
@@ -187,20 +188,6 @@ def plant(
     """Invent facts, train them into a model at known doses, and study them by dose."""
     quiet_transformers()
     show(mi.plant(model, out, **vars(settings)))
-
-
-def reflect(
-    *,
-    model: Model = "smollm2-135m-instruct",
-    facts: Facts = None,
-    out: Out = None,
-    settings: ReflectSettings,
-    reading: FactFlags,
-    loading: ModelFlags,
-) -> None:
-    """Answer multiple-choice questions, place each in a knowledge state, and have the model judge its answers."""
-    chosen = reading.read(facts, settings.seed)
-    show(mi.reflect(loading.later(model), chosen, run_folder(out, model, chosen.name, "reflect"), **vars(settings)))
 
 
 def diary(

@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,13 @@ def plain(value: Any) -> Any:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(plain(value), ensure_ascii=False, indent=1) + "\n")
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """One of our JSON files; or nothing, if it is missing or is not ours."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    return {}
 
 
 def digest(value: Any) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from numbers import Integral
+from typing import Any
 
 from lumos_mi.core.errors import InputError
 
@@ -56,6 +57,12 @@ def ordered_strata(names: Iterable[str]) -> list[str]:
         return {UNKNOWN: 3, ALL: 4}.get(name, 2), 0, name
 
     return sorted(set(names), key=rank)
+
+
+def by_stratum(strata: Any) -> dict[str, Any]:
+    """A mask of the rows of each stratum, in order, and then one of all rows. If none is known, only that last."""
+    names = ordered_strata(strata) if set(strata) != {UNKNOWN} else []
+    return {name: (strata == name) | (name == ALL) for name in [*names, ALL] if len(strata)}
 
 
 def compared_strata(names: Iterable[str]) -> list[str]:

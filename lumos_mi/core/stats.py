@@ -1,11 +1,14 @@
 """Accuracy with ties, and 95% intervals that resample clusters of rows."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float, Int
+
+from lumos_mi.core.names import by_stratum
 
 RESAMPLES = 2000
 _Z = 1.959964
@@ -23,6 +26,9 @@ class Estimate(NamedTuple):
 
     def columns(self, name: str) -> dict[str, float]:
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
+
+NO_ESTIMATE = Estimate(np.nan, np.nan, np.nan, 0)
 
 
 def top_hits(
@@ -113,7 +119,7 @@ def means(
     When every row agrees the bootstrap has no width, though the next row might differ. With `bounds`, the
     range of one value, such an interval allows for the share of other rows that Wilson's bound allows.
     """
-    found = [Estimate(np.nan, np.nan, np.nan, 0)] * values.shape[1]
+    found = [NO_ESTIMATE] * values.shape[1]
     present = ~np.isnan(values)
     patterns: dict[bytes, list[int]] = {}
     for column in np.flatnonzero(present.any(0)).tolist():
@@ -168,3 +174,21 @@ def exact(values: Float[np.ndarray, "row"]) -> Estimate:
 def wide(estimates: dict[str, Estimate]) -> dict[str, float]:
     """Named estimates as the columns of one row."""
     return {column: value for name, estimate in estimates.items() for column, value in estimate.columns(name).items()}
+
+
+def rate_columns(values: Mapping[str, Any], clusters: Int[np.ndarray, "row"], seed: int) -> dict[str, float]:
+    """The rate of each named column, as the columns of one row."""
+    block = np.column_stack(list(values.values())).astype(float)
+    return wide(dict(zip(values, rates(block, clusters, seed), strict=True)))
+
+
+def share_table(
+    rows: pd.DataFrame, column: str, kinds: Sequence[str], clusters: Int[np.ndarray, "row"], seed: int
+) -> pd.DataFrame:
+    """In each stratum, how many of the rows have each of `kinds` in a column, and what share of them that is."""
+    table = []
+    for stratum, chosen in by_stratum(rows["stratum"].to_numpy()).items():
+        has = rows[column].to_numpy()[chosen, None] == np.array(kinds, dtype=object)
+        for name, count, share in zip(kinds, has.sum(0), rates(has * 1.0, clusters[chosen], seed), strict=True):
+            table.append({"stratum": stratum, column: name, "count": count} | share._asdict())
+    return pd.DataFrame(table)

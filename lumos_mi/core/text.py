@@ -1,4 +1,4 @@
-"""When two spellings are the same name."""
+"""Users' text: when two spellings are the same name, and showing it as it was typed."""
 
 import re
 import unicodedata
@@ -16,3 +16,8 @@ def unaccented(text: str) -> str:
 def comparable(text: str) -> str:
     """The text without case, accents or spare white space."""
     return " ".join(unaccented(text.casefold()).split())
+
+
+def as_typed(markup: str) -> str:
+    """HTML for a notebook's cell. Jupyter would otherwise typeset whatever lies between two dollar signs."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'

@@ -54,7 +54,7 @@ class Damage:
         self.first_line = self.first_line or f"line {line} {why}"
 
     def __str__(self) -> str:
-        more = f", and {self.lines - 1} more lines are faulty" * (self.lines > 1)
+        more = f", and {self.lines - 1} more lines are faulty" if self.lines > 1 else ""
         return "; ".join(filter(None, [self.first_line + more, self.stop]))
 
 
@@ -74,7 +74,7 @@ def documents(shard: Shard, damage: Damage, *, text_field: str, text_unit: str) 
     # Each remote file system has exceptions of its own.
     except Exception as error:
         cause = public(str(error).partition("\n")[0]) or type(error).__name__
-        damage.stop, damage.retry = f"it could not be read{f' past line {last}' * bool(last)} ({cause})", True
+        damage.stop, damage.retry = f"it could not be read{f' past line {last}' if last else ''} ({cause})", True
 
 
 def _read(shard: Shard, damage: Damage, text_field: str, text_unit: str) -> Iterator[Document]:
@@ -163,11 +163,8 @@ def _json_lines(lines: Iterator[bytes], damage: Damage, key: str) -> Iterator[Do
         if type(text) is str:
             yield number, text
         else:
-            fields = (
-                f" (it has {', '.join(list(record)[:8])[:120]})"
-                if isinstance(record, dict) and key not in record
-                else ""
-            )
+            lacks_it = isinstance(record, dict) and key not in record
+            fields = f" (it has {', '.join(list(record)[:8])[:120]})" if lacks_it else ""
             damage.skip(number, f"has no text in the field {key!r}{fields}")
 
 

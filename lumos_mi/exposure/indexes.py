@@ -16,7 +16,7 @@ def index_for(model: str) -> tuple[str, str]:
     if name in _EVERY_STAGE:
         return _EVERY_STAGE[name], ""
     if name.startswith("EleutherAI/pythia-"):
-        return _PILE, "no index holds the deduplicated Pile" * ("deduped" in name)
+        return _PILE, "no index holds the deduplicated Pile" if "deduped" in name else ""
     if name.startswith("allenai/OLMo-2-"):
         return _OLMO_MIX, "it holds the first stage of OLMo 2's training data, and not the later ones"
     return "", ""
@@ -29,7 +29,8 @@ def choose_index(index: str, model: str | None) -> tuple[str, str]:
         known = f"No index is known to fit {model}" if model else "Choosing an index takes a model"
         raise InputError(f"{known}. Give a Pythia or OLMo 2 model, or name an index, such as {_PILE}.")
     if index in ("auto", fitting):
-        return fitting, f"{fitting} is only the closest index to {model}: {shortfall}." * bool(shortfall)
+        return fitting, f"{fitting} is only the closest index to {model}: {shortfall}." if shortfall else ""
     if not model:
         return index, f"No model was named, so {index} is not taken for any model's training data."
-    return index, f"{index} is not known to be {model}'s training data{f'; the closest is {fitting}' * bool(fitting)}."
+    closest = f"; the closest is {fitting}" if fitting else ""
+    return index, f"{index} is not known to be {model}'s training data{closest}."

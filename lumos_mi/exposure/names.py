@@ -46,11 +46,8 @@ def doubts(subjects: tuple[str, ...], objects: tuple[str, ...]) -> tuple[list[st
     """A fact's flags, given its names, and whether they leave no way to count its co-occurrences."""
     shared = set(subjects).intersection(objects)
     unspaced = _UNSPACED.search("".join(subjects + objects))
-    flags = (
-        [SHORT] * (min(map(len, subjects + objects)) < _SHORTEST)
-        + [SHARED] * bool(shared)
-        + [UNSPACED] * bool(unspaced)
-    )
+    applies = {SHORT: min(map(len, subjects + objects)) < _SHORTEST, SHARED: shared, UNSPACED: unspaced}
+    flags = [flag for flag, found in applies.items() if found]
     only_unspaced = unspaced is not None and any(all(map(_UNSPACED.search, names)) for names in (subjects, objects))
     return flags, len(shared) == len(objects) or only_unspaced
 

@@ -3,6 +3,7 @@
 import gzip
 import random
 import zlib
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import closing
@@ -118,19 +119,14 @@ def scan(
     totals = np.zeros((len(targets.subjects), len(COLUMNS)), np.int64)
     evidence: dict[int, list[tuple[bool, str, int, int, str]]] = defaultdict(list)
     rows: dict[Shard, tuple[str, int, int, int, str]] = {}
-    for shard, part in track(
-        chain(_kept(paths), _fresh(targets, shards, rules, paths, rows, workers, scheduler)),
-        "Scanning",
-        unit="shard",
-        total=len(shards),
-    ):
+    results = chain(_kept(paths), _fresh(targets, shards, rules, paths, rows, workers, scheduler))
+    for shard, part in track(results, "Scanning", unit="shard", total=len(shards)):
         rows[shard] = (shard.name, shard.size, part.documents, part.characters, part.problem)
         found = np.array(part.counts, np.int64).reshape(-1, 1 + len(COLUMNS))
         totals[found[:, 0]] += found[:, 1:]
         for fact, in_window, line, distance, text in part.passages:
-            evidence[fact] = sorted([*evidence[fact], (not in_window, shard.name, line, distance, text)])[
-                : rules.passages
-            ]
+            insort(evidence[fact], (not in_window, shard.name, line, distance, text))
+            del evidence[fact][rules.passages :]
     passages = [(fact, *place, not far) for fact in sorted(evidence) for far, *place in evidence[fact]]
     return Scan(
         totals,

@@ -74,16 +74,9 @@ def cities() -> tuple[Fact, ...]:
             for town in all_towns()
             if town["countrycode"] == code and town["population"] >= _SMALLEST and is_usable(town["name"], giveaways)
         )
+        country, aliases = countries[code], _ALIASES.get(countries[code], ())
         facts += [
-            Fact(
-                subject=name,
-                relation="country",
-                object=countries[code],
-                aliases=_ALIASES.get(countries[code], ()),
-                templates=TEMPLATES,
-                answers=answers,
-                exposure=float(population),
-            )
+            Fact(name, "country", country, aliases, templates=TEMPLATES, answers=answers, exposure=float(population))
             for population, name in chosen
         ]
     return tuple(facts)

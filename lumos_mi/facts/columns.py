@@ -4,14 +4,14 @@ import ast
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from warnings import catch_warnings
 
 from lumos_mi.core.errors import InputError, some, warn
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.numbers import Notation, Number
-from lumos_mi.facts.records import MOST_CHARACTERS, Record
+from lumos_mi.facts.records import MOST_CHARACTERS, Record, keys_of
 from lumos_mi.facts.templates import has_slot, template_of
 
 # The first name that a table has wins.
@@ -33,9 +33,13 @@ EXPECTED = "a subject and an object column, or a question and its answer"
 _QUOTED = "|".join(rf"{mark}(?:[^{mark}\\]|\\.)*{mark}" for mark in "'\"")
 
 
-def column(keys: Iterable[str], field: str) -> str | None:
+def first_of(keys: Iterable[str], names: Sequence[str]) -> str | None:
     present = set(keys)
-    return next((name for name in COLUMNS[field] if name in present), None)
+    return next((name for name in names if name in present), None)
+
+
+def column(keys: Iterable[str], field: str) -> str | None:
+    return first_of(keys, COLUMNS[field])
 
 
 def is_fact_header(keys: Sequence[str]) -> bool:
@@ -75,6 +79,12 @@ def cells(record: Record, key: str | None, *, keep_empty: bool = False) -> tuple
     return tuple(text for text in texts if text or keep_empty)
 
 
+def other_cells(record: Record, used: Collection[str | None]) -> dict[str, str]:
+    """The single values that were not read as anything else."""
+    others = (key for key, value in record.values.items() if key not in used and not isinstance(value, list | dict))
+    return {key: cell(record, key) for key in others}
+
+
 def read_counts(records: Sequence[Record], key: str | None) -> list[float | None]:
     """A column of counts, with or without thousands separators. An empty cell is unknown, not zero."""
     texts = [cell(record, key) for record in records]
@@ -94,13 +104,13 @@ def read_counts(records: Sequence[Record], key: str | None) -> list[float | None
 
 def facts_of(records: Sequence[Record], relation: str, count: str | None = None) -> list[Fact]:
     """One fact per record. `relation` serves a table without that column; `count` names the count column."""
-    keys = list(dict.fromkeys(key for record in records for key in record.values))
+    keys = keys_of(records)
     if records and not is_fact_header(keys):
         raise InputError(f"{records[0].place}: expected {EXPECTED}, found {some(keys)}.")
     names = {field: column(keys, field) for field in COLUMNS}
     names["count"] = count or names["count"]
     used = set(names.values())
-    _warn_of_rivals(keys, ["subject", "object", *["count"] * (not count)])
+    _warn_of_rivals(keys, ["subject", "object"] if count else ["subject", "object", "count"])
     is_worded = any(names[field] for field in ("templates", "prompt", "question"))
     facts = []
     for record, exposure in zip(records, read_counts(records, names["count"]), strict=True):
@@ -120,11 +130,7 @@ def facts_of(records: Sequence[Record], relation: str, count: str | None = None)
                 answers=cells(record, names["answers"]),
                 exposure=exposure,
                 stratum=cell(record, names["stratum"]),
-                extra={
-                    key: cell(record, key)
-                    for key, value in record.values.items()
-                    if key not in used and not isinstance(value, list | dict)
-                },
+                extra=other_cells(record, used),
                 place=record.place,
             )
         )

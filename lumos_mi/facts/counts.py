@@ -15,7 +15,7 @@ from lumos_mi.core.names import UNKNOWN, UNSEEN
 from lumos_mi.facts.columns import cell, column, read_counts
 from lumos_mi.facts.fact import CountKind, ExposureSource, Fact
 from lumos_mi.facts.factset import FactSet, columns_of
-from lumos_mi.facts.records import Record, read_records, record_of
+from lumos_mi.facts.records import Record, keys_of, read_records, record_of
 
 _IDS = ("sub_id", "subj_id", "subject_id")
 # A set of counts stands no higher than its weakest known one.
@@ -56,7 +56,7 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
     records, name = _records(counts)
     if not records:
         raise InputError(f"{name} has no rows.")
-    keys = list(dict.fromkeys(key for record in records for key in record.values))
+    keys = keys_of(records)
     count = count or column(keys, "count")
     if count is None or count not in keys:
         raise InputError(
@@ -110,9 +110,9 @@ def _with_counts(
             )
         if record and states_kind and "aliases" in keys and cell(record, "aliases") != _aliases(fact).strip():
             renamed.append(fact.describe())
-            count_kind, stratum = "proxy", stratum * (stratum != UNSEEN)
+            count_kind, stratum = "proxy", "" if stratum == UNSEEN else stratum
         joined.append(replace(fact, exposure=value, stratum=stratum or UNKNOWN))
-        count_kinds += [count_kind] * (value is not None)
+        count_kinds += [] if value is None else [count_kind]
     if renamed:
         warn(f"{name} was counted under other aliases for {some(renamed, 3)}. Until you count again, it is a proxy.")
     missing = [fact.describe() for fact in joined if fact.exposure is None]

@@ -12,10 +12,9 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
-from lumos_mi.core.errors import InputError, require_at_least, require_choice, some, warn
+from lumos_mi.core.errors import InputError, counted, require_at_least, require_choice, some, warn
 from lumos_mi.core.names import UNKNOWN
-from lumos_mi.core.notebook import as_typed
-from lumos_mi.core.text import comparable
+from lumos_mi.core.text import as_typed, comparable
 from lumos_mi.facts.fact import ExposureSource, Fact
 from lumos_mi.facts.templates import parse_template
 
@@ -64,7 +63,7 @@ class FactSet:
     def __repr__(self) -> str:
         relations = len({fact.relation for fact in self})
         kind = "questions" if self.questions else "facts"
-        return f"FactSet({self.name!r}: {len(self)} {kind}, {relations} relation{'s' * (relations != 1)})"
+        return f"FactSet({self.name!r}: {len(self)} {kind}, {counted(relations, 'relation')})"
 
     def _repr_html_(self) -> str:
         shown = self.to_frame().drop(columns=["answers", "templates"])
@@ -191,15 +190,8 @@ def _complete(fact: Fact, number: int) -> Fact:
     for key in (*_LISTS, "answers"):
         if isinstance(getattr(fact, key), str):
             raise InputError(f"{place}: {key} must be a list of texts, not one text.")
-    for text in (
-        fact.subject,
-        fact.relation,
-        fact.object,
-        *fact.aliases,
-        *fact.subject_aliases,
-        *fact.templates,
-        *fact.answers[:_LETTERS],
-    ):
+    listed = (*fact.aliases, *fact.subject_aliases, *fact.templates, *fact.answers[:_LETTERS])
+    for text in (fact.subject, fact.relation, fact.object, *listed):
         if _NOT_TEXT.search(text):
             raise InputError(f"{place}: {text!r} is not valid text. It holds a NUL or half a surrogate pair.")
     if fact.exposure is not None and not 0 <= fact.exposure < np.inf:

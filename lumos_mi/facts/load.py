@@ -18,7 +18,7 @@ from lumos_mi.facts.counts import CountSource, join_counts
 from lumos_mi.facts.declared import by_date, by_lists
 from lumos_mi.facts.fact import ExposureSource, Fact
 from lumos_mi.facts.factset import FactSet, checked
-from lumos_mi.facts.records import SUFFIXES, Record, column_key, read_json, read_records, record_of
+from lumos_mi.facts.records import SUFFIXES, Record, column_key, keys_of, read_json, read_records, record_of
 from lumos_mi.facts.strata import Bins, cut_strata, parse_bins, scope_for
 from lumos_mi.facts.templates import parse_template
 from lumos_mi.facts.us_cities import us_cities
@@ -81,7 +81,7 @@ def load_facts(
         return _counted(source, counts, count_column, templates, strata_within, bins)
 
     def read(given: FactSource) -> FactSet:
-        found = _read(given, None, unnamed="fact" * bool(lists))
+        found = _read(given, None, unnamed="fact" if lists else "")
         return replace(found, facts=tuple(_reworded(found.facts, templates) if templates else found.facts))
 
     # They are checked last, so that answer sets span all the files, and a repeat with another date is caught.
@@ -134,10 +134,8 @@ def read_templates(path: Path) -> dict[str, list[str]]:
 
     found: dict[str, list[str]] = {}
     for record in read_records(path, is_header, "a relation and a template column"):
-        relation, given = (
-            cell(record, column(record.values, "relation")),
-            cells(record, column(record.values, "templates")),
-        )
+        relation = cell(record, column(record.values, "relation"))
+        given = cells(record, column(record.values, "templates"))
         if not relation or not given:
             raise InputError(f"{record.place}: a row needs both a relation and a template.")
         found.setdefault(relation, []).extend(parse_template(template, record.place) for template in given)
@@ -224,7 +222,7 @@ def _read_file(path: Path, count: str | None, relation: str) -> _Part:
 
 def _from_records(records: Sequence[Record], relation: str, count: str | None) -> _Part:
     rows = [published.flatten(record) for record in records]
-    keys = list(dict.fromkeys(key for row in rows for key in row.values))
+    keys = keys_of(rows)
     if rows and count and count not in keys:
         raise InputError(f"{rows[0].place}: there is no column {count!r}. There are: {some(keys, 20)}.")
     questions = quizzes.holds_questions(rows, keys)

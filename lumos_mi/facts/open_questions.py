@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 
 from lumos_mi.core.errors import InputError, some
-from lumos_mi.facts.columns import COLUMNS, cell, cells, column, is_fact_header, read_counts
+from lumos_mi.facts.columns import COLUMNS, cell, cells, column, first_of, is_fact_header, other_cells, read_counts
 from lumos_mi.facts.fact import Fact
-from lumos_mi.facts.quizzes import ENTITY, QUESTION, TEMPLATE, TOPIC, first_of, warn_of_passages
-from lumos_mi.facts.records import Record, record_of
+from lumos_mi.facts.quizzes import ENTITY, QUESTION, TEMPLATE, TOPIC, warn_of_passages
+from lumos_mi.facts.records import Record, keys_of, record_of
 from lumos_mi.facts.templates import has_slot
 
 _ANSWER = ("answer", "answers", "correct_answer", "gold_answer", "gold_answers", "golden_answers", "possible_answers")
@@ -38,7 +38,7 @@ def _names(record: Record, key: str) -> tuple[str, ...]:
 
 def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
     """One question per record. The first of its answers is the object, and the others are aliases."""
-    keys = list(dict.fromkeys(key for record in records for key in record.values))
+    keys = keys_of(records)
     asked, answer, aliases, topic = (first_of(keys, names) for names in (QUESTION, _ANSWER, _ALIASES, TOPIC))
     count = count or column(keys, "count")
     used, questions = {asked, answer, aliases, topic, count, "stratum"}, []
@@ -46,7 +46,6 @@ def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
         names = _names(record, str(answer))
         if not cell(record, asked) or not names:
             raise InputError(f"{record.place}: the {'answer' if cell(record, asked) else 'question'} is empty.")
-        others = {key: value for key, value in record.values.items() if key not in used}
         questions.append(
             Fact(
                 subject=cell(record, asked),
@@ -58,7 +57,7 @@ def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
                 answers=names[:1],
                 exposure=exposure,
                 stratum=cell(record, "stratum"),
-                extra={key: cell(record, key) for key, value in others.items() if not isinstance(value, list | dict)},
+                extra=other_cells(record, used),
                 place=record.place,
             )
         )

@@ -10,9 +10,9 @@ from itertools import takewhile
 from string import ascii_uppercase as LETTERS
 
 from lumos_mi.core.errors import InputError, some, warn
-from lumos_mi.facts.columns import cell, cells, column, read_counts
+from lumos_mi.facts.columns import cell, cells, column, first_of, other_cells, read_counts
 from lumos_mi.facts.fact import Fact
-from lumos_mi.facts.records import Record, record_of
+from lumos_mi.facts.records import Record, keys_of, record_of
 from lumos_mi.facts.templates import has_slot
 
 TEMPLATE = "Question: {subject}\nAnswer: {object}"
@@ -39,11 +39,6 @@ TOPIC = ("relation", "topic", "category", "subject")
 _POINTER = re.compile(r"(?:(?i:option|choice) )?\(?([A-Za-z])(?:[.):]\s*(.*))?|[0-9]{1,2}", re.DOTALL)
 _PASSAGE = ("passage", "context", "paragraph", "article", "story")
 _ORDER_MATTERS = re.compile(r"(?i:\bof the (?:above|below)\b|\([a-e]\) (?:and|or|&) \()|\b[A-E] (?:and|or|&) [A-E]\b")
-
-
-def first_of(keys: Iterable[str], names: Sequence[str]) -> str | None:
-    present = set(keys)
-    return next((name for name in names if name in present), None)
 
 
 def _spread(keys: Iterable[str]) -> list[str]:
@@ -74,11 +69,8 @@ def holds_questions(records: Sequence[Record], keys: Sequence[str]) -> bool:
     if subject is None or answer is None or listed is None:
         return True
     for record in map(_unpacked, records):
-        if (
-            (given := cell(record, answer)) not in (options := cells(record, listed))
-            and options
-            and _POINTER.fullmatch(given)
-        ):
+        given, options = cell(record, answer), cells(record, listed)
+        if options and given not in options and _POINTER.fullmatch(given):
             return True
     return not (column(keys, "templates") or column(keys, "prompt") or _names_subjects(records, subject))
 
@@ -188,7 +180,7 @@ def warn_of_passages(records: Sequence[Record], keys: Sequence[str]) -> None:
 def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
     """One question per record. `count` names the count column."""
     records = [_unpacked(record) for record in records]
-    keys = list(dict.fromkeys(key for record in records for key in record.values))
+    keys = keys_of(records)
     asked, answer, topic = (first_of(keys, names) for names in (QUESTION, _ANSWER, TOPIC))
     if asked is None or answer is None or not is_question_header(keys):
         raise InputError(f"{records[0].place}: expected a question, its options and its answer, found {some(keys)}.")
@@ -214,9 +206,7 @@ def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
             answers=tuple(dict.fromkeys(filter(None, offered))),
             exposure=exposure,
             stratum=cell(record, "stratum"),
-            extra={
-                k: cell(record, k) for k, v in record.values.items() if k not in used and not isinstance(v, list | dict)
-            },
+            extra=other_cells(record, used),
             place=record.place,
         )
         for record, offered, right, exposure in zip(records, options, rights, read_counts(records, count), strict=True)

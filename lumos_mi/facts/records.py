@@ -189,3 +189,7 @@ def _find_header(
                 return number, delimiter, keys
     first = next(line for line in lines if line.strip()).strip()[:120]
     raise InputError(f"{path} has no header with {expected}. Its first line is {first!r}.")
+
+
+def keys_of(records: Iterable[Record]) -> list[str]:
+    return list(dict.fromkeys(key for record in records for key in record.values))

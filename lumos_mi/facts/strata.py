@@ -59,13 +59,11 @@ def cut_strata(facts: Sequence[Fact], within: str, bins: str = "thirds") -> list
     Ties stay together. Facts with no count, or no different count to compare with, are unknown, and those that
     an exposure table calls unseen stay so.
     """
-    frame = pd.DataFrame(
-        [(fact.exposure, fact.relation, fact.object, "") for fact in facts], columns=["count", *SCOPES]
-    ).astype({"count": float})
+    frame = columns_of(facts, "exposure", "relation", "object").assign(**{"global": ""})
     unseen = np.array([fact.stratum == UNSEEN for fact in facts])
     strata = np.where(unseen, UNSEEN, UNKNOWN).astype(object)
-    counted = frame[frame["count"].notna() & ~unseen]
-    for _, scope in counted.groupby(["relation", "object"] if within == "object" else within)["count"]:
+    counted = frame[frame["exposure"].notna() & ~unseen]
+    for _, scope in counted.groupby(["relation", "object"] if within == "object" else within)["exposure"]:
         strata[scope.index] = _cut(scope.to_numpy(), bins)
     return [changed(fact, stratum=str(stratum)) for fact, stratum in zip(facts, strata, strict=True)]
 

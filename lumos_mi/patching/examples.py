@@ -31,11 +31,8 @@ class Example:
 def prompt_example(
     model: Model, given: tuple[Given, Given], subjects: tuple[str | None, str | None], settings: KnockoutSettings
 ) -> Example:
-    prompts, answer, foil = (
-        for_own_prompts(model, given, settings.chat, settings.system),
-        settings.answer,
-        settings.foil,
-    )
+    prompts = for_own_prompts(model, given, settings.chat, settings.system)
+    answer, foil = settings.answer, settings.foil
     answers = [text for text in (answer, foil) if text is not None]
     sides = [text_side(model, prompt, answers, subject) for prompt, subject in zip(prompts, subjects, strict=True)]
     about = {"clean_prompt": prompts[0].text, "corrupt_prompt": prompts[1].text}

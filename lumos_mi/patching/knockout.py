@@ -76,12 +76,5 @@ def knock_out(
         pairs.append(example.about | {"clean": scores[0], "corrupt": np.nan, "flagged": False})
     axis, columns = ("role", list(_GROUPS)) if side.prompt.subject else ("position", model.pieces(side.prompt))
     settings = {"site": "attention", "direction": "knockout", "window": window, "metric": metric, "seed": seed}
-    return Patching(
-        np.stack(values),
-        layers,
-        columns,
-        axis,
-        pd.DataFrame(pairs),
-        settings,
-        first_prompt=examples[0].pair.clean.prompt,
-    )
+    first = examples[0].pair.clean.prompt
+    return Patching(np.stack(values), layers, columns, axis, pd.DataFrame(pairs), settings, first_prompt=first)

@@ -92,14 +92,9 @@ class Patching:
     def to_frame(self, *, per_example: bool = False) -> pd.DataFrame:
         """One row per layer and column, with 95% intervals that resample subjects; or one for each pair too."""
         measures = {name: values.reshape(len(values), -1) for name, values in self._measures().items()}
-        columns = (
-            [{self.axis: name} for name in self.columns]
-            if self.axis == "role"
-            else [
-                {self.axis: index} | ({"token": name} if self.axis == "position" else {})
-                for index, name in enumerate(self.columns)
-            ]
-        )
+        columns = [{self.axis: name if self.axis == "role" else index} for index, name in enumerate(self.columns)]
+        if self.axis == "position":
+            columns = [column | {"token": name} for column, name in zip(columns, self.columns, strict=True)]
         cells = pd.DataFrame([{"layer": layer} | column for layer in self.layers for column in columns])
         if per_example:
             frame = pd.concat([cells] * len(self.pairs), keys=range(len(self.pairs)), names=["pair"]).reset_index(0)

@@ -24,9 +24,8 @@ def correctness_scores(
         return np.full(len(right), np.nan)
     task = label_task(right, groups, train, None, seed=seed)
     parts = [Part(ALL, np.arange(len(right)), task)]
-    scores = probe_each_layer("correctness", "", parts, read, range(n_layers), len(right), "ridge", seed).nested_scores(
-        0
-    )
+    readout = probe_each_layer("correctness", "", parts, read, range(n_layers), len(right), "ridge", seed)
+    scores = readout.nested_scores(0)
     margin = (scores[:, 1] - scores[:, 0]).astype(float)
     # Folds choose different penalties, and so have different scales.
     for fold in np.unique(task.splits.folds):

@@ -47,9 +47,8 @@ class Trajectory:
         for part, scores in zip(readout.parts, readout.scores, strict=True):
             for layer in range(len(readout.layers)):
                 margin = margins(scores[:, layer])
-                by_layer[part.rows, layer] = (
-                    margin if readout.probe == "truth" else on_candidates(trials, part, margin)
-                )[:, :count]
+                margin = margin if readout.probe == "truth" else on_candidates(trials, part, margin)
+                by_layer[part.rows, layer] = margin[:, :count]
         pooled = summary[(summary["position"] == readout.position) & (summary["relation"] == ALL)]
         return cls(by_layer, by_layer[np.arange(len(by_layer)), readout.chosen], bool(pooled["beats_controls"].any()))
 
@@ -135,13 +134,8 @@ class Prober:
         if alone := int((~trials.testable).sum()):
             notes.append(f"{alone} rows are left out, since their relation has no other object to offer.")
         sweep = self._result(readouts, notes)
-        return FactProbes(
-            sweep,
-            spelling,
-            answer,
-            truth,
-            {readout.position: Trajectory.of(trials, readout, sweep.summary) for readout in readouts},
-        )
+        trajectories = {readout.position: Trajectory.of(trials, readout, sweep.summary) for readout in readouts}
+        return FactProbes(sweep, spelling, answer, truth, trajectories)
 
     def labels(self, labels: np.ndarray, train: Mask, test: Mask) -> ProbeSweep:
         """One classifier of the user's own labels at each position."""
@@ -197,9 +191,8 @@ def probe(store: Store | PathLike, *, settings: ProbeSettings) -> ProbeSweep:
         require_choice("position for this store", position, store.positions)
     if untrained is not None:
         untrained = untrained if isinstance(untrained, Store) else open_store(untrained)
-        if not untrained.rows.equals(store.rows) or untrained.meta["settings"].get("options") != store.meta[
-            "settings"
-        ].get("options"):
+        options = {each.meta["settings"].get("options") for each in (untrained, store)}
+        if not untrained.rows.equals(store.rows) or len(options) > 1:
             raise InputError(f"{untrained.path} does not hold the same rows and options as {store.path}.")
         if untrained.format != store.format:
             warn(f"{untrained.path} holds {untrained.format}, and {store.path} {store.format}, so they do not compare.")

@@ -47,9 +47,7 @@ class Format(NamedTuple):
 
 def format_change(old: dict[str, Any], new: dict[str, Any]) -> str:
     """How two saved requests differ in their format, for a message; or "" if that is not where they differ."""
-    if not all("model" in saved and "facts" in saved for saved in (old, new)) or not (
-        old.get("format") or new.get("format")
-    ):
+    if not (old.get("format") or new.get("format")) or not {"model", "facts"} <= old.keys() & new.keys():
         return ""
     before, after = Format.recorded(old), Format.recorded(new)
     return f"the format was {before}, is now {after}" if before != after else ""

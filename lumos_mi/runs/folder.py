@@ -4,27 +4,19 @@ A new run is put together in .lumos_mi/new. Writing the list of its files to .lu
 replaces the old one. The renames come after that. If they are cut short, whoever opens the folder next finishes them.
 """
 
-import json
 import shutil
 from collections.abc import Collection, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from lumos_mi.core.errors import StoreError
-from lumos_mi.core.files import PathLike, file_digest, sole_writer, write_json
+from lumos_mi.core.files import PathLike, file_digest, read_record, sole_writer, write_json
 from lumos_mi.runs.report import COMMANDS, RESULTS, SETTINGS, report_of
 
 PRIVATE, PARTS = ".lumos_mi", "parts"
 # Each file's digest, by its path within the folder.
 Files = dict[str, str | None]
-
-
-def read_record(path: Path) -> dict[str, Any]:
-    """One of our JSON files; or nothing, if it is missing or is not ours."""
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(path.read_text(encoding="utf-8")))
-    return {}
 
 
 def top_of(name: str) -> str:

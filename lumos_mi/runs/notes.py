@@ -22,9 +22,7 @@ def reply_notes(replies: Replies, limit: int) -> Iterator[str]:
 def _counts_are_for(model: dict[str, Any], facts: FactSet) -> bool:
     """Planted counts lie beside their model's fingerprint, which still holds after the folder has been moved."""
     requests = (RunFolder(file.parent).request() for file in facts.files if file.name == "exposure.csv")
-    if any(
-        r["command"] == "plant" and r.get("model", {}).get("fingerprint") == model["fingerprint"] for r in requests if r
-    ):
+    if model["fingerprint"] in {r["model"]["fingerprint"] for r in requests if r.get("command") == "plant"}:
         return True
     return len({Path(resolve_alias(name)).expanduser().resolve() for name in (facts.source.model, model["name"])}) == 1
 
@@ -33,7 +31,7 @@ def model_notes(facts: FactSet, model: dict[str, Any]) -> Iterator[str]:
     """`model` is as `Model.describe` gives it."""
     if (counted_for := facts.source.model) and not _counts_are_for(model, facts):
         yield (
-            f"The standing of the exposure counts is for {counted_for}. Unless {model['name']} was trained on the "
+            f"The exposure counts are for {counted_for}. Unless {model['name']} was trained on the "
             "same data, they are only a proxy for it, and none of these facts is known to be unseen."
         )
     if model["processed"]:

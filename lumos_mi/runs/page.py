@@ -15,7 +15,7 @@ from lumos_mi.views.figure import Figure
 class Table:
     title: str
     frame: pd.DataFrame
-    folded: bool = False
+    folded: bool = True
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def render(page: Page, findings: Sequence[str], notes: Sequence[str], settings: 
     made = Section(
         "How this run was made",
         ["settings.json holds the same record, and results.json every number."],
-        tables=[Table("Settings", pd.DataFrame(_flatten(record), columns=["setting", "value"]), folded=True)],
+        tables=[Table("Settings", pd.DataFrame(_flatten(record), columns=["setting", "value"]))],
     )
     environment = Environment(loader=PackageLoader("lumos_mi.runs"), autoescape=True, undefined=StrictUndefined)
     environment.filters["cells"] = _cells

@@ -15,32 +15,26 @@ _COUNT_KINDS = {
 
 
 def exposure_sentence(facts: dict[str, Any], strata: pd.DataFrame) -> str:
-    """The source of a set's strata, and its standing. `facts` is as `describe_facts` gives."""
+    """The source of a set's strata, and how far it can be trusted. `facts` is as `describe_facts` gives."""
     source, within, bins = facts["exposure"], facts["strata_within"], facts["bins"]
     if source["standing"] == "unknown":
         return "These facts carry no exposure counts, so nothing here tells rare facts from common ones."
     counts = f"{source['unit']} ({source['corpus']})"
-    owner = f" That is for {source['model']}, and for no other model." * bool(
-        source["model"] and source["standing"] != "proxy"
-    )
-    standing = f"{_COUNT_KINDS[source['standing']]}{owner} {source['caveat']}".strip()
+    is_for_one = source["model"] and source["standing"] != "proxy"
+    owner = f" That is for {source['model']}, and for no other model." if is_for_one else ""
+    trust = f"{_COUNT_KINDS[source['standing']]}{owner} {source['caveat']}".strip()
     if set(strata["stratum"]) == {UNKNOWN}:
         return f"The counts of {counts} are all tied or missing, so nothing here tells rare facts from common ones."
     if not bins:
         declared = f"The strata are those that {source['corpus']} declares."
-        return (
-            f"{declared} {source['caveat']}".strip()
-            if source["standing"] == "declared"
-            else f"{declared} It counts {source['unit']}. {standing}"
-        )
+        more = source["caveat"] if source["standing"] == "declared" else f"It counts {source['unit']}. {trust}"
+        return f"{declared} {more}".strip()
     if bins == "dose":
-        return f"Strata are planted doses: {counts}. {standing}"
+        return f"Strata are planted doses: {counts}. {trust}"
     kinds = {"thirds": "thirds", "mass": "a tail, torso and head that each hold a third of the total"}
     kind = kinds.get(bins, "fixed bins" if "," in bins else f"{bins} quantiles")
-    scope = (
-        "over all facts together, which confounds rarity with relation"
-        if within == "global"
-        else f"within each {within}"
+    scope = {"global": "over all facts together, which confounds rarity with relation"}.get(
+        within, f"within each {within}"
     )
-    unseen = " Facts with a count of zero are called unseen." * (UNSEEN in set(strata["stratum"]))
-    return f"Strata are {kind} of {counts}, cut {scope}. {standing}{unseen}"
+    unseen = " Facts with a count of zero are called unseen." if UNSEEN in set(strata["stratum"]) else ""
+    return f"Strata are {kind} of {counts}, cut {scope}. {trust}{unseen}"

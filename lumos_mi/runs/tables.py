@@ -1,6 +1,6 @@
 """Picking rows out of tidy tables, and writing their numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import pandas as pd
@@ -23,6 +23,11 @@ def one(table: pd.DataFrame, **values: object) -> Any:
     return found.iloc[0] if len(found) else None
 
 
+def grouped(table: pd.DataFrame, by: str | list[str]) -> Iterable[tuple[Any, pd.DataFrame]]:
+    """The groups in their own order. An empty table, which may have no columns, has none."""
+    return table.groupby(by, sort=False) if len(table) else ()
+
+
 def claimed(table: pd.DataFrame) -> pd.DataFrame:
     """The rows that may be stated as findings."""
     return where(table, claimed=True)
@@ -31,6 +36,10 @@ def claimed(table: pd.DataFrame) -> pd.DataFrame:
 def main_position(onsets: pd.DataFrame) -> str:
     """The position whose probe a report leads with."""
     return "prompt_last" if "prompt_last" in set(onsets["position"]) else str(onsets["position"].iloc[0])
+
+
+def sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
 
 
 def both(items: Sequence[str]) -> str:
@@ -73,16 +82,21 @@ def grid(
 ) -> pd.DataFrame:
     """Estimates as text. A cell gives its n where that differs from its row's."""
     table = []
-    for name, group in rows.groupby(down, sort=False) if len(rows) else ():
+    for name, group in grouped(rows, down):
         line = {down: name, "n": group["n"].max()}
         for column in rows[across].unique():
             row = one(group, **{across: column})
             count = f" n={row['n']}" if row is not None and row["n"] != line["n"] else ""
-            line[column.replace("_", " ")] = (
-                cell(row) if cell and row is not None else interval(row, signed=signed)
-            ) + count
+            text = cell(row) if cell and row is not None else interval(row, signed=signed)
+            line[column.replace("_", " ")] = text + count
         table.append(line)
     return pd.DataFrame(table)
+
+
+def with_intervals(table: pd.DataFrame, keep: str, names: str) -> pd.DataFrame:
+    """The columns in `keep`, and then each estimate in `names` with its interval. Both are parted by spaces."""
+    cells = {n: [interval(estimate(row, n)) for _, row in table.iterrows()] for n in names.split() if n in table}
+    return table.filter(keep.split()).assign(**cells).rename(columns=lambda name: name.replace("_", " "))
 
 
 def estimate(row: Any, name: str) -> dict[str, Any]:

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from lumos_mi.core.errors import StoreError, differences
-from lumos_mi.core.files import PathLike, digest, plain, write_csv, write_json, write_text
+from lumos_mi.core.files import PathLike, digest, plain, read_record, write_csv, write_json, write_text
 from lumos_mi.core.progress import notify
 from lumos_mi.core.settings import Overwriting
 from lumos_mi.core.version import VERSION, versions
 from lumos_mi.prompts.rows import format_change
-from lumos_mi.runs.folder import PARTS, RunFolder, read_record, top_of
+from lumos_mi.runs.folder import PARTS, RunFolder, top_of
 from lumos_mi.runs.page import render
 from lumos_mi.runs.report import PAGE, RESULTS, SETTINGS, report_of
 from lumos_mi.runs.run import Run, read_run, results_of
@@ -100,10 +100,8 @@ class Work:
                 )
 
     def _changes(self, old: dict[str, Any]) -> str:
-        old, new = (
-            old | {"settings": plain(self._settings.saved_defaults()) | old.get("settings", {})},
-            plain(self.request),
-        )
+        old = old | {"settings": plain(self._settings.saved_defaults()) | old.get("settings", {})}
+        new = plain(self.request)
         # A model is known by its fingerprints. Its name may be a path, which changes when a folder is moved.
         new.get("model", {}).pop("name", None)
         return format_change(old, new) or differences(old, new)

@@ -18,8 +18,8 @@ from jaxtyping import Float
 
 from lumos_mi.core.errors import InputError, LumosError, StoreError, require_choice, some
 from lumos_mi.core.files import PathLike
-from lumos_mi.core.notebook import as_typed
 from lumos_mi.core.sites import SITES
+from lumos_mi.core.text import as_typed
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.trials import Trials
 from lumos_mi.prompts.origins import remember

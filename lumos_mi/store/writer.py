@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 from lumos_mi.core.errors import StoreError, differences
-from lumos_mi.core.files import atomic, digest, sole_writer, write_json
+from lumos_mi.core.files import atomic, digest, read_record, sole_writer, write_json
 from lumos_mi.core.progress import notify, size_text, track
 from lumos_mi.core.version import versions
 from lumos_mi.prompts.rows import format_change
@@ -51,7 +51,7 @@ def write_store(job: Job, request: dict[str, Any], path: Path, *, overwrite: boo
         parts = _claim(folder, request, _cuts(job), overwrite)
         size = sum(array.size for array in job.arrays)
         todo = [file for file in parts if not _is_whole(file)]
-        done = f" Resuming: {len(parts) - len(todo)} of {len(parts)} parts are done." * (len(todo) < len(parts))
+        done = f" Resuming: {len(parts) - len(todo)} of {len(parts)} parts are done." if len(todo) < len(parts) else ""
         notify(f"Capturing {request['rows']} rows to {path}: {size_text(size)}, twice that while writing.{done}")
         _require_space(folder, size + size * len(todo) // len(parts))
         for file in track(todo, "Capture", unit="part"):
@@ -131,9 +131,9 @@ def _claim(folder: Path, request: dict[str, Any], cuts: list[range], overwrite: 
     record, name = folder / "request.json", digest(request)[:16]
     if any(not file.name.startswith(name) for file in folder.glob("*.npz")):
         if not overwrite:
-            old = json.loads(record.read_text(encoding="utf-8")) if record.exists() else {}
+            changed = differences(read_record(record), request)
             raise StoreError(
-                f"{folder} holds part of a different capture ({differences(old, request)}). Finish that one, "
+                f"{folder} holds part of a different capture ({changed}). Finish that one, "
                 "choose another path, or pass overwrite=True (--overwrite) to discard it."
             )
         _clear(folder)
@@ -173,7 +173,5 @@ def _assemble(job: Job, request: dict[str, Any], parts: dict[Path, range], path:
             rows = slice(job.starts[items.start], job.starts[items.stop])
             with np.load(part) as saved:
                 for array, dataset in datasets.items():
-                    values = saved[array.name]
-                    dataset[(*[slice(None)] * array.row_axis, rows)] = (
-                        storable(values) if array.dtype == "str" else values
-                    )
+                    values = storable(saved[array.name]) if array.dtype == "str" else saved[array.name]
+                    dataset[(*[slice(None)] * array.row_axis, rows)] = values

@@ -94,7 +94,7 @@ def train(
     batches: Iterator[tuple[int, list[Example]]] = islice(enumerate(recipe.batches(examples)), done, None)
     if accelerator.is_main_process:
         tokens = recipe.epochs * sum(len(example.ids) for example in examples)
-        notify(f"Training on {tokens:,} tokens in {steps:,} steps{f', from step {done:,}' * bool(done)}.")
+        notify(f"Training on {tokens:,} tokens in {steps:,} steps{f', from step {done:,}' if done else ''}.")
         batches = track(batches, "Training", unit="step", total=steps - done)
     saved, stretch = time.monotonic(), math.ceil(steps / _RECORDS)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -109,16 +109,10 @@ def train(
                 raise LumosError(f"Training diverged at step {step + 1}. Lower the learning rate.")
             if step % stretch == 0:
                 history.append({"step": step, "loss": 0.0})
-            history[-1] = {
-                "step": step + 1,
-                "loss": history[-1]["loss"] + (loss - history[-1]["loss"]) / (step % stretch + 1),
-            }
-            progress.step = step + 1
-            if (
-                validate
-                and accelerator.is_main_process
-                and (progress.step % (5 * stretch) == 0 or progress.step == steps)
-            ):
+            mean = history[-1]["loss"] + (loss - history[-1]["loss"]) / (step % stretch + 1)
+            history[-1], progress.step = {"step": step + 1, "loss": mean}, step + 1
+            is_due = progress.step % (5 * stretch) == 0 or progress.step == steps
+            if validate and is_due and accelerator.is_main_process:
                 _validate(hf, validate, progress)
             if accelerator.is_main_process and time.monotonic() - saved >= CHECKPOINT_SECONDS:
                 checkpoints.save_checkpoint(folder, target, key, hf, adam, progress)

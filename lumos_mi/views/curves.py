@@ -1,10 +1,9 @@
 """Probe accuracy by layer, with bands and controls."""
 
 import pandas as pd
-from matplotlib.ticker import MaxNLocator
 
 from lumos_mi.core.names import ALL, ordered_strata
-from lumos_mi.views.figure import Figure, colour, few_strata, literal, new_figure, tidy
+from lumos_mi.views.figure import Figure, band, colour, few_strata, legend_below, literal, new_figure, tidy
 
 _CONTROLS = {
     "spelling": ("spelling", "#CC79A7", "--"),
@@ -24,8 +23,7 @@ def plot_separability(curves: pd.DataFrame, onsets: pd.DataFrame) -> Figure:
     axes = figure.subplots()
     for index, stratum in enumerate(strata):
         curve, shade = curves[curves["stratum"] == stratum], colour(stratum, index, len(strata))
-        axes.fill_between(curve["layer"], curve["low"], curve["high"], color=shade, alpha=0.15, linewidth=0)
-        axes.plot(curve["layer"], curve["accuracy"], "o-", color=shade, markersize=3, label=f" {literal(stratum)}")
+        band(axes, curve["layer"], curve, "accuracy", color=shade, label=f" {literal(stratum)}")
         axes.plot(curve["layer"], curve[control], "--", color=shade, linewidth=0.9)
         for row in onsets[onsets["stratum"] == stratum].dropna(subset="onset").itertuples():
             if getattr(row, "claimed", True):
@@ -33,12 +31,8 @@ def plot_separability(curves: pd.DataFrame, onsets: pd.DataFrame) -> Figure:
                 axes.plot([row.onset], height, "^", color=shade, markersize=10, markeredgecolor="white")
     axes.plot([], [], "--", color="0.3", linewidth=0.9, label=f" control: {_CONTROLS[control][0]}")
     axes.set_ylim(0, 1.02)
-    axes.set_xlabel("layer", fontsize=9)
-    axes.set_ylabel("share of facts that the probe gets right", fontsize=9)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    tidy(axes)
-    figure.legend(loc="outside lower center", ncols=5, fontsize=8, frameon=False)
-    return figure
+    tidy(axes, across="layer", up="share of facts that the probe gets right")
+    return legend_below(figure, 5, axes)
 
 
 def plot_curves(curves: pd.DataFrame, relation: str = ALL) -> Figure:
@@ -55,15 +49,10 @@ def plot_curves(curves: pd.DataFrame, relation: str = ALL) -> Figure:
             for name, (label, tint, dashes) in _CONTROLS.items():
                 if name in curve and curve[name].notna().any():
                     (legend[label],) = axes.plot(curve["layer"], curve[name], dashes, color=tint, linewidth=1.1)
-            axes.fill_between(curve["layer"], curve["low"], curve["high"], color=shade, alpha=0.2, linewidth=0)
-            axes.plot(curve["layer"], curve["accuracy"], "o-", color=shade, markersize=2.5, linewidth=1.5)
+            band(axes, curve["layer"], curve, "accuracy", color=shade)
             name = stratum if relation == ALL else relation
-            axes.set_title(f"{literal(name)} (n = {curve['n'].max() if len(curve) else 0})", fontsize=9)
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
-            tidy(axes)
+            title = f"{literal(name)} (n = {curve['n'].max() if len(curve) else 0})"
+            tidy(axes, title, "layer" if axes in grid[-1] else "")
         panels[0].set_ylim(0, min(1.02, 1.05 * panels[0].get_ylim()[1]))
-        panels[0].set_ylabel(f"{probe} probe" + f" at\n{position}" * bool(position) + ": accuracy", fontsize=9)
-    for axes in grid[-1]:
-        axes.set_xlabel("layer", fontsize=9)
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=5, fontsize=8, frameon=False)
-    return figure
+        panels[0].set_ylabel(f"{probe} probe at\n{position}: accuracy" if position else f"{probe} probe: accuracy")
+    return legend_below(figure, 5, legend)

@@ -3,20 +3,22 @@
 import base64
 import html
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure as _Figure
+from matplotlib.ticker import MaxNLocator
 
 from lumos_mi.core.files import atomic
 from lumos_mi.core.names import ALL, SEEN, UNKNOWN, UNSEEN, ordered_strata
-from lumos_mi.core.notebook import as_typed
+from lumos_mi.core.text import as_typed
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _STRATUM_COLOURS = {"rare": "#D55E00", "mid": "#009E73", "common": "#0072B2", "all": "#222222", "unknown": "#999999"}
@@ -46,11 +48,44 @@ def new_figure(width: float, height: float) -> Figure:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def tidy(axes: Axes) -> None:
+def tidy(axes: Axes, title: str = "", across: str = "", up: str = "", *, legend: bool = False) -> None:
+    """Give a panel its title, the labels of its two axes, and the style that all panels have."""
+    axes.set_title(title, fontsize=9)
+    axes.set_xlabel(across, fontsize=9)
+    axes.set_ylabel(up, fontsize=9)
+    if across.startswith("layer"):
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=8))
+    if legend and (labels := axes.get_legend_handles_labels()[1]):
+        axes.legend(fontsize=7, frameon=False, ncols=-(-len(labels) // 8))
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=8)
     axes.grid(axis="y", color="0.92", linewidth=0.6)
     axes.set_axisbelow(True)
+
+
+def band(axes: Axes, across: Any, rows: pd.DataFrame, name: str = "value", **style: Any) -> None:
+    """A line through the column `name`, with its interval shaded."""
+    value, low, high = bounds(rows, name)
+    (line,) = axes.plot(across, value, marker="o", markersize=3, **style)
+    axes.fill_between(across, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+
+
+def bounds(rows: pd.DataFrame, name: str = "value") -> Float[np.ndarray, "3 row"]:
+    """A column, and the two ends of its interval. A table with only one estimate calls those low and high."""
+    prefix = f"{name}_" if f"{name}_low" in rows else ""
+    return rows[[name, f"{prefix}low", f"{prefix}high"]].to_numpy(dtype=float).T
+
+
+def error_bars(rows: pd.DataFrame, name: str = "value") -> Float[np.ndarray, "2 row"]:
+    value, low, high = bounds(rows, name)
+    return np.maximum([value - low, high - value], 0)
+
+
+def legend_below(figure: Figure, columns: int, entries: Mapping[str, Any] | Axes) -> Figure:
+    """One legend for the whole figure: of some labelled marks, or of those in one panel."""
+    marks = entries.get_legend_handles_labels() if isinstance(entries, Axes) else (entries.values(), entries)
+    figure.legend(*marks, loc="outside lower center", ncols=columns, fontsize=8, frameon=False)
+    return figure
 
 
 def literal(text: object) -> str:

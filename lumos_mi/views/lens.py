@@ -1,9 +1,8 @@
 """The logit lens by layer."""
 
 import pandas as pd
-from matplotlib.ticker import MaxNLocator
 
-from lumos_mi.views.figure import Figure, literal, new_figure, tidy
+from lumos_mi.views.figure import Figure, legend_below, literal, new_figure, tidy
 
 _MOST_NAMED = 8
 
@@ -25,10 +24,5 @@ def plot_lens(frame: pd.DataFrame) -> Figure:
             axes.set_yscale("log")
         if measure == "rank":
             axes.invert_yaxis()
-        axes.set_xlabel("layer", fontsize=9)
-        axes.set_ylabel(measure.replace("_", " "), fontsize=9)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        tidy(axes)
-    if len(legend) <= _MOST_NAMED:
-        figure.legend(legend.values(), legend, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
-    return figure
+        tidy(axes, across="layer", up=measure.replace("_", " "))
+    return legend_below(figure, 2, legend) if len(legend) <= _MOST_NAMED else figure

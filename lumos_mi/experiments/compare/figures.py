@@ -7,7 +7,8 @@ import pandas as pd
 from matplotlib.ticker import EngFormatter, FuncFormatter, NullLocator
 
 from lumos_mi.core.names import ALL
-from lumos_mi.views.figure import Figure, colour, few_strata, literal, new_figure, tidy
+from lumos_mi.runs.tables import where
+from lumos_mi.views.figure import Figure, colour, few_strata, legend_below, literal, new_figure, tidy
 
 _STYLES = ("-", "--", ":", "-.")
 _MARKERS = "os^Dv"
@@ -32,9 +33,8 @@ def plot_comparison(comparison: pd.DataFrame, measures: Sequence[str]) -> Figure
         measured, is_depth = rows[rows["measure"] == measure], measure.startswith("onset")
         chosen = measured[measured["stratum"].isin(strata)]
         # Small strata have no onset of their own.
-        chosen = (
-            chosen if chosen["run"].nunique() == measured["run"].nunique() else measured[measured["stratum"] == ALL]
-        )
+        if chosen["run"].nunique() < measured["run"].nunique():
+            chosen = where(measured, stratum=ALL)
         # An onset that never comes stands above the last layer.
         chosen = chosen.astype(dict.fromkeys(("value", "low", "high"), float))
         chosen = chosen.fillna(dict.fromkeys(("value", "low", "high"), 1.15)) if is_depth else chosen
@@ -45,9 +45,7 @@ def plot_comparison(comparison: pd.DataFrame, measures: Sequence[str]) -> Figure
             axes.vlines(runs["x"] * nudge, runs["low"], runs["high"], color=shade, linewidth=0.7)
             axes.plot(runs["x"] * nudge, runs["value"], _MARKERS[kind % len(_MARKERS)], color=shade, markersize=3)
             label = literal(f"{stratum}, {line}" if len(lines) > 1 else stratum)
-            (legend[label],) = axes.plot(
-                mean.index * nudge, mean, _STYLES[kind % len(_STYLES)], color=shade, linewidth=1
-            )
+            (legend[label],) = axes.plot(mean.index * nudge, mean, _STYLES[kind % len(_STYLES)], color=shade, lw=1)
         axes.set_xscale("symlog", linthresh=max(rows["x"][rows["x"] > 0].min(), 1))
         if len(ticks := np.unique(rows["x"])) <= 5:
             axes.set_xticks(ticks)
@@ -59,8 +57,5 @@ def plot_comparison(comparison: pd.DataFrame, measures: Sequence[str]) -> Figure
             axes.set_yticks([0, 0.5, 1, 1.15], ["0", "0.5", "1", "never"])
         elif measure.endswith(("_gap", "knowledge", "overconfidence")):
             axes.axhline(0, color="0.6", linewidth=0.8)
-        axes.set_title(literal(measure.replace("_", " ")), fontsize=9)
-        axes.set_xlabel("training step" if by == "step" else by, fontsize=8)
-        tidy(axes)
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, fontsize=8, frameon=False)
-    return figure
+        tidy(axes, literal(measure.replace("_", " ")), "training step" if by == "step" else by)
+    return legend_below(figure, 4, legend)

@@ -65,12 +65,12 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
         "the probe first beats chance, or the strongest control. It depends on the number of facts."
     )
     shown = [
-        Table(f"On {facts_in(str(stratum))}", grid(rows, "run", "measure", cell=_cell), folded=True)
+        Table(f"On {facts_in(str(stratum))}", grid(rows, "run", "measure", cell=_cell))
         for stratum, rows in tables["comparison"].groupby("stratum", sort=False)
     ]
     sections = [
         Section("The comparison", [text], list(drawn.values()), shown),
-        Section("The runs", tables=[Table("Models, seeds and facts", tables["runs"], folded=True)]),
+        Section("The runs", tables=[Table("Models, seeds and facts", tables["runs"])]),
     ]
     return Page(f"{len(tables['runs'])} runs by {settings['request']['by']}", sections)
 

@@ -68,9 +68,8 @@ def _gather(given: Sequence[PathLike | Run]) -> tuple[dict[str, Run], list[str]]
             cells = read_csv(summary, ["cell", "status", "problem"])
             missing = cells["status"].isin([FAILED, WAITING])
             runs += [load_run(summary.parent / cell) for cell in cells["cell"][~missing]]
-            notes += [f"Cells of {item} that did not finish are left out: {some(cells['cell'][missing])}."] * bool(
-                missing.any()
-            )
+            if missing.any():
+                notes.append(f"Cells of {item} that did not finish are left out: {some(cells['cell'][missing])}.")
         else:
             runs.append(load_run(item))
     runs = list({run.path.resolve() if run.path else id(run): run for run in runs}.values())
@@ -81,10 +80,8 @@ def _gather(given: Sequence[PathLike | Run]) -> tuple[dict[str, Run], list[str]]
             f"These are {len(runs)}, of {some(commands) or 'none'}."
         )
     names = [run.path.name if run.path else run.settings["request"]["model"]["name"] for run in runs]
-    return {
-        name + f" ({n})" * (names.count(name) > 1): run
-        for n, (name, run) in enumerate(zip(names, runs, strict=True), 1)
-    }, notes
+    names = [f"{name} ({number})" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
+    return dict(zip(names, runs, strict=True)), notes
 
 
 def _about(run: Run) -> dict[str, Any]:
@@ -117,11 +114,8 @@ def _unlike(runs: dict[str, Run]) -> Iterator[str]:
         request = run.settings["request"]
         usual = (ReflectSettings if run.command == "reflect" else StudySettings).saved_defaults()
         facts = {key: request["facts"][key] for key in ("name", "count", "questions", "bins", "strata_within")}
-        return {
-            "facts": facts,
-            "settings": _unseeded(usual | request["settings"]),
-            "the prompt format": str(Format.recorded(request)),
-        }
+        settings = _unseeded(usual | request["settings"])
+        return {"facts": facts, "settings": settings, "the prompt format": str(Format.recorded(request))}
 
     def sample(run: Run) -> str:
         # Planted facts name their own model's folder, so they are known by how they were made.

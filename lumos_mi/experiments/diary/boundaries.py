@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 
-from lumos_mi.core.stats import means, rates
+from lumos_mi.core.stats import means, rate_columns, rates, wide
 from lumos_mi.experiments.diary.contexts import POSITIONS, Context
 from lumos_mi.experiments.diary.recall import Language
 from lumos_mi.experiments.diary.world import TEST, TRAINED
@@ -139,11 +139,7 @@ def _gaps(
     # A count is right only if the decision is right at every boundary.
     for unit, hits in (("boundary", judged), ("diarist", judged.groupby(level=0).prod())):
         values, groups = hits.to_numpy(), hits.index.to_numpy()
-        row: dict[str, Any] = {"fitted_on": fitted_on, "unit": unit, "n": len(hits)}
-        gaps = means(values[:, :1] - values[:, 1:], groups, seed, bounds=(-1, 1))
-        for name, estimate in zip(
-            [*hits, "gap", "gap_beyond_margin"], [*rates(values, groups, seed), *gaps], strict=True
-        ):
-            row |= estimate.columns(name)
-        table.append(row)
+        gap, beyond = means(values[:, :1] - values[:, 1:], groups, seed, bounds=(-1, 1))
+        row = {"fitted_on": fitted_on, "unit": unit, "n": len(hits)} | rate_columns(dict(hits.items()), groups, seed)
+        table.append(row | wide({"gap": gap, "gap_beyond_margin": beyond}))
     return table

@@ -7,7 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from lumos_mi.views.figure import Figure, new_figure, tidy
+from lumos_mi.runs.tables import where
+from lumos_mi.views.figure import Figure, band, legend_below, new_figure, tidy
 from lumos_mi.views.heatmap import draw_heatmap
 
 _OUTCOMES = {
@@ -32,19 +33,8 @@ def _rows(figure: Figure, table: pd.DataFrame, columns: int) -> Iterator[tuple[s
         yield setup, setup_rows, list(panels)
 
 
-def _label(axes: Axes, title: str, across: str, up: str = "", *, legend: bool = False) -> None:
-    axes.set_title(title.replace("_", " "), fontsize=9)
-    axes.set_xlabel(across, fontsize=9)
-    axes.set_ylabel(up, fontsize=9)
-    if legend and axes.get_legend_handles_labels()[0]:
-        axes.legend(fontsize=7, frameon=False)
-    tidy(axes)
-
-
-def _band(axes: Axes, rows: pd.DataFrame, across: str, names: tuple[str, str, str], label: str, **style: str) -> None:
-    value, low, high = (rows[name].to_numpy(dtype=float) for name in names)
-    (line,) = axes.plot(rows[across], value, marker="o", markersize=3, label=label.replace("_", " "), **style)  # type: ignore[arg-type]
-    axes.fill_between(rows[across], low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+def _band(axes: Axes, rows: pd.DataFrame, across: str, label: str, name: str = "value", **style: str) -> None:
+    band(axes, rows[across], rows, name, label=label.replace("_", " "), **style)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
@@ -52,7 +42,7 @@ def plot_design(diarists: pd.DataFrame) -> Figure:
     figure = new_figure(5.2, 2.8)
     axes = figure.subplots()
     diarists.pivot(index="entries", columns="split", values="n").plot.bar(stacked=True, ax=axes, rot=0)
-    _label(axes, "", "entries", "diarists", legend=True)
+    tidy(axes, "", "entries", "diarists", legend=True)
     return figure
 
 
@@ -63,8 +53,8 @@ def plot_training(training: pd.DataFrame) -> Figure:
         left.plot(log["step"], log["loss"], label=setup)
         checked = log.dropna(subset="validation")
         right.plot(checked["step"], checked["validation"], "o-", markersize=3)
-    _label(left, "training loss", "step", "nats a token", legend=True)
-    _label(right, "validation", "step", "mean of count and exact match")
+    tidy(left, "training loss", "step", "nats a token", legend=True)
+    tidy(right, "validation", "step", "mean of count and exact match")
     return figure
 
 
@@ -72,39 +62,27 @@ def plot_recall(diarists: pd.DataFrame, documents: pd.DataFrame) -> Figure:
     """Every split's outcomes; and the test diarists' numbers of entries, and their entries' accuracy."""
     figure = new_figure(1, 1)
     for setup, people, (outcomes, numbers, accuracy) in _rows(figure, diarists, 3):
-        splits = people["split"].unique()
-        shares = pd.crosstab(people["split"], people["outcome"], normalize="index").reindex(
-            splits, columns=list(_OUTCOMES)
-        )
-        shares.rename(lambda name: name.replace("_", " "), axis=1).rename(
-            lambda name: name.replace("_", "\n")
-        ).plot.bar(stacked=True, ax=outcomes, color=list(_OUTCOMES.values()), rot=0, legend=False)
-        _label(outcomes, setup, "", "share of diarists")
-        tested = people[people["split"] == "test"]
+        shares = pd.crosstab(people["split"], people["outcome"], normalize="index")
+        shares = shares.reindex(people["split"].unique(), columns=list(_OUTCOMES))
+        shares.index, shares.columns = shares.index.str.replace("_", "\n"), shares.columns.str.replace("_", " ")
+        shares.plot.bar(stacked=True, ax=outcomes, color=list(_OUTCOMES.values()), rot=0, legend=False)
+        tidy(outcomes, setup, "", "share of diarists")
+
+        tested = where(people, split="test")
         sizes = tested.groupby(["entries", "recalled_entries"]).size().reset_index(name="n")
         numbers.axline((1, 1), slope=1, color="0.7", linewidth=0.8)
         numbers.scatter(sizes["entries"], sizes["recalled_entries"], 900 * sizes["n"] / len(tested), "#0072B2")
         for axis in (numbers.xaxis, numbers.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True))
         numbers.margins(0.12)
-        _label(
-            numbers,
-            f"{sizes['n'].sum()} of {len(tested)} test recalls have a count",
-            "true entries",
-            "recalled entries",
-        )
-        for by, rows in documents[(documents["setup"] == setup) & (documents["split"] == "test")].groupby("by"):
-            _band(
-                accuracy,
-                rows,
-                "at",
-                ("document_accuracy", "document_accuracy_low", "document_accuracy_high"),
-                _BY[by],
-            )
+        title = f"{sizes['n'].sum()} of {len(tested)} test recalls have a count"
+        tidy(numbers, title, "true entries", "recalled entries")
+
+        for by, rows in where(documents, setup=setup, split="test").groupby("by"):
+            _band(accuracy, rows, "at", _BY[by], "document_accuracy")
         accuracy.set_ylim(0, 1.02)
-        _label(accuracy, "test entries", "number", "document accuracy", legend=True)
-    figure.legend(*outcomes.get_legend_handles_labels(), loc="outside lower center", ncols=6, fontsize=8, frameon=False)
-    return figure
+        tidy(accuracy, "test entries", "number", "document accuracy", legend=True)
+    return legend_below(figure, 6, outcomes)
 
 
 def plot_margins(margins: pd.DataFrame) -> Figure:
@@ -113,11 +91,10 @@ def plot_margins(margins: pd.DataFrame) -> Figure:
         for axes, context in zip(panels, contexts, strict=True):
             for (entry, is_last), rows in setup_rows[setup_rows["context"] == context].groupby(["entry", "is_last"]):
                 style = {"color": f"C{entry - 1}", "linestyle": "-" if is_last else ":"}
-                _band(axes, rows, "layer", ("value", "low", "high"), f"entry {entry}" * is_last, **style)
+                _band(axes, rows, "layer", f"entry {entry}" if is_last else "", **style)
             axes.axhline(0, color="0.1", linewidth=0.8)
-            _label(
-                axes, f"{setup}, {context}", "layer (solid: the last entry; dotted: not)", "stop margin", legend=True
-            )
+            across = "layer (solid: the last entry; dotted: not)"
+            tidy(axes, f"{setup}, {context}".replace("_", " "), across, "stop margin", legend=True)
     return figure
 
 
@@ -130,12 +107,12 @@ def plot_probes(curves: pd.DataFrame) -> Figure:
         for axes, (context, target) in zip(panels, kinds, strict=True):
             chosen = setup_rows[(setup_rows["context"] == context) & (setup_rows["target"] == target)]
             for position, rows in chosen.groupby("position", sort=False):
-                _band(axes, rows, "layer", ("value", "low", "high"), position)
+                _band(axes, rows, "layer", position)
             if len(chosen):
                 axes.axhline(chosen["chance"].iloc[0], color="0.1", linestyle=":", label="entry number alone")
                 axes.axhline(chosen["embedding"].iloc[0], color="0.5", linestyle="--", label="the name's embedding")
             axes.set_ylim(0, 1.02)
-            _label(axes, f"{setup}, {context}: {target}", "layer", "accuracy", legend=True)
+            tidy(axes, f"{setup}, {context}: {target}".replace("_", " "), "layer", "accuracy", legend=True)
     return figure
 
 
@@ -154,15 +131,9 @@ def plot_patching(patching: pd.DataFrame) -> Figure:
 def plot_steering(steering: pd.DataFrame) -> Figure:
     figure = new_figure(1, 1)
     for setup, setup_rows, (axes,) in _rows(figure, steering, 1):
-        _band(
-            axes,
-            setup_rows,
-            "strength",
-            ("control_mean", "control_low", "control_high"),
-            "random, and their range",
-            color="0.5",
-        )
-        _band(axes, setup_rows, "strength", ("value", "low", "high"), "the stop direction", color="#D55E00")
+        random = setup_rows.rename(columns={"control_mean": "control"})
+        _band(axes, random, "strength", "random, and their range", "control", color="0.5")
+        _band(axes, setup_rows, "strength", "the stop direction", color="#D55E00")
         axes.set_ylim(-0.02, 1.02)
-        _label(axes, f"{setup}, layer {setup_rows['layer'].iloc[0]}", "strength", "share that stop", legend=True)
+        tidy(axes, f"{setup}, layer {setup_rows['layer'].iloc[0]}", "strength", "share that stop", legend=True)
     return figure

@@ -45,12 +45,9 @@ class Language:
         self.go_on = self.ids([text.OPENER])[0][0] if design.entry_end else self.entry
         entries = [text.title(d.name, n) + text.body(entry) for d in diarists for n, entry in enumerate(d.entries, 1)]
         encoded = self.ids(entries)
-        if tokenizer.unk_token_id != self.stop and (
-            lost := next(
-                (entry for entry, ids in zip(entries, encoded, strict=True) if tokenizer.unk_token_id in ids), None
-            )
-        ):
-            raise InputError(f"This model's tokenizer cannot spell {lost.strip()!r}. Choose other attributes.")
+        lost = [entry for entry, ids in zip(entries, encoded, strict=True) if tokenizer.unk_token_id in ids]
+        if lost and tokenizer.unk_token_id != self.stop:
+            raise InputError(f"This model's tokenizer cannot spell {lost[0].strip()!r}. Choose other attributes.")
         self.longest_entry = max(map(len, encoded)) + 1
         self.limit = (design.max_entries + 2) * self.longest_entry + 1
         needed = self.limit + max(map(len, self.questions(diarists)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lumos_mi.core.stats import means, rates
+from lumos_mi.core.stats import means, rate_columns, wide
 from lumos_mi.experiments.diary import text
 from lumos_mi.experiments.diary.recall import Language, Recall
 from lumos_mi.experiments.diary.score import count_and_exact
@@ -36,15 +36,14 @@ def recall_counted(
     for number in range(1, max(counts) + 1):
         rows = [asked[index].extended(made[index]) for index in active]
         going = []
-        for index, tokens in zip(
-            active, model.continue_rows(rows, language.longest_entry, lambda _, ids: ids[-1] in ends), strict=True
-        ):
+        entries = model.continue_rows(rows, language.longest_entry, lambda _, ids: ids[-1] in ends)
+        for index, tokens in zip(active, entries, strict=True):
             if tokens[-1] not in (ends[1:] if language.design.entry_end else ends):
                 made[index] += tokens
                 continue
             made[index] += tokens if language.design.entry_end else tokens[:-1]
             made[index].append(language.stop if number == counts[index] else language.go_on)
-            going += [index] * (number < counts[index])
+            going += [index] if number < counts[index] else []
         if not (active := going):
             break
     return [language.judged(diarist, tokens) for diarist, tokens in zip(diarists, made, strict=True)]
@@ -72,20 +71,12 @@ def repair_rows(model: Model, language: Language, recalls: Sequence[Recall], see
         carried = read[layer][splits == TEST]
         after = _scores(recall_counted(model, language, [recall.diarist for recall in tested], carried.tolist()))
         harm = np.where(before[:, 0], 1 - after[:, 0], np.nan)
-        columns = (
-            "read",
-            "count_before",
-            "exact_before",
-            "count_after",
-            "exact_after",
-            "harm",
-            "count_gain",
-            "exact_gain",
-        )
-        estimates = rates(np.c_[carried == counts[splits == TEST], before, after, harm], order, seed)
+        shares = {"read": carried == counts[splits == TEST], "count_before": before[:, 0], "exact_before": before[:, 1]}
+        shares |= {"count_after": after[:, 0], "exact_after": after[:, 1], "harm": harm}
+        count_gain, exact_gain = means(after - before, order, seed, bounds=(-1, 1))
         row = {"source": source, "layer": layer, "validation": validated[layer], "n": len(tested)}
-        for name, estimate in zip(columns, estimates + means(after - before, order, seed, bounds=(-1, 1)), strict=True):
-            row |= estimate.columns(name)
-        table.append(row)
+        table.append(
+            row | rate_columns(shares, order, seed) | wide({"count_gain": count_gain, "exact_gain": exact_gain})
+        )
     best = max(table, key=lambda row: row["validation"])
     return [row | {"chosen": row is best} for row in table]

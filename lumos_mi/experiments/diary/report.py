@@ -13,7 +13,7 @@ from lumos_mi.experiments.diary.score import OUTCOMES, pieces_of
 from lumos_mi.experiments.diary.text import question
 from lumos_mi.runs.page import Page, Section, Table
 from lumos_mi.runs.report import Report
-from lumos_mi.runs.tables import Tables, difference, estimate, interval, one, points, share, where
+from lumos_mi.runs.tables import Tables, difference, estimate, one, points, share, where, with_intervals
 from lumos_mi.views.figure import Figure
 
 FIGURES: dict[str, tuple[Any, ...]] = {
@@ -71,14 +71,12 @@ def _stop_findings(tables: Tables) -> Iterator[str]:
     gaps = tables.get("stop_gaps", nothing)
     if (row := one(gaps, context="self_generated", fitted_on="held_out", unit="boundary")) is not None:
         is_gap = is_above(estimate(row, "gap")) and is_above(estimate(row, "gap_beyond_margin"))
+        verdict = (
+            "so it holds more than it acts on" if is_gap else "which does not show that it holds more than it uses"
+        )
         yield (
             f"At the end of each recalled entry, a probe on its hidden states tells whether that was the last "
-            f"{row['encoded']:.0%} of the time and the model decides rightly {row['acted']:.0%} of the time, "
-            + (
-                "so it holds more than it acts on."
-                if is_gap
-                else "which does not show that it holds more than it uses."
-            )
+            f"{row['encoded']:.0%} of the time and the model decides rightly {row['acted']:.0%} of the time, {verdict}."
         )
     if len(rows := tables.get("stop_patching", nothing)):
         works = _working_patches(rows)
@@ -107,7 +105,7 @@ def details(tables: Tables) -> Iterator[str]:
         )
     if (row := one(tables["setup_gap"], split="test", measure="count_accuracy")) is not None:
         formed = one(tables["setup_gap"], split="test", measure="count_if_formed")
-        among = f" Where both recalls are well formed, it is {difference(formed)}." * bool(formed["n"])
+        among = f" Where both recalls are well formed, it is {difference(formed)}." if formed["n"] else ""
         yield f"Count accuracy in the simplified set-up less that in the standard one is {difference(row)}.{among}"
     for setup in tested["setup"]:
         yield from (f"{setup.capitalize()}: {finding}" for finding in _stopping(_of_setup(tables, setup)))
@@ -168,12 +166,12 @@ def figures(tables: Tables) -> dict[str, Figure]:
     }
 
 
-def _folded(table: pd.DataFrame) -> pd.DataFrame:
+def _compact(table: pd.DataFrame) -> pd.DataFrame:
     """Each estimate and its interval in one column."""
     table = table.rename(columns={"low": "value_low", "high": "value_high"})
     names = [name for name in table if f"{name}_low" in table]
-    cells = {name: [interval(estimate(row, name)) for _, row in table.iterrows()] for name in names}
-    return table.assign(**cells).drop(columns=[f"{name}_{end}" for name in names for end in ("low", "high")])
+    others = [name for name in table if name.removesuffix("_low").removesuffix("_high") not in names]
+    return with_intervals(table, " ".join(others), " ".join(names))
 
 
 def _examples(diarists: pd.DataFrame) -> Iterator[Table]:
@@ -182,7 +180,7 @@ def _examples(diarists: pd.DataFrame) -> Iterator[Table]:
         truth, recalled = (list(filter(None, pieces_of(rows[name].iloc[0]))) for name in ("truth", "recalled"))
         lines = [(true, said, _mark(true, said)) for true, said in zip_longest(truth, recalled, fillvalue="")]
         frame = pd.DataFrame(lines, columns=["true", "recalled", "where it goes wrong"])
-        yield Table(f"{setup}: {outcome.replace('_', ' ')}", frame, folded=True)
+        yield Table(f"{setup}: {outcome.replace('_', ' ')}", frame)
 
 
 def _mark(true: str, said: str) -> str:
@@ -194,14 +192,9 @@ def _mark(true: str, said: str) -> str:
 
 def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
     def section(title: str, text: str, figure: str, shown: dict[str, str]) -> list[Section]:
-        listed = [
-            Table(heading, _folded(tables[name]), folded=True) for name, heading in shown.items() if name in tables
-        ]
-        return (
-            [Section(title, [text], [drawn[figure]] if figure in drawn else [], listed)]
-            if listed or figure in drawn
-            else []
-        )
+        listed = [Table(heading, _compact(tables[name])) for name, heading in shown.items() if name in tables]
+        pictures = [drawn[figure]] if figure in drawn else []
+        return [Section(title, [text], pictures, listed)] if listed or pictures else []
 
     sections = [
         *section(
@@ -254,15 +247,17 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
         sections.append(Section("Every recall", tables=list(_examples(diarists)), searchable=tested, more=more))
         if len(tested):
             first = tested.iloc[0]
-            shown = {"The question": question(first["name"]), "The recall": first["recalled"]}
+            shown = {
+                "The question": question(first["name"]),
+                "The recall": first["recalled"],
+                "The diary": first["truth"],
+            }
             text = "A test diarist's entries were trained on, but this question about them never was."
-            sections.insert(
-                0, Section("One question and its recall", [text], verbatim=shown | {"The diary": first["truth"]})
-            )
+            sections.insert(0, Section("One question and its recall", [text], verbatim=shown))
     sections += section("Training", "The weights that validated best were kept.", "training", {})
     sections += section("The diaries", "Each number of entries is equally common in each split.", "design", {})
     origin = settings["request"]["origin"]
-    return Page(f"Diaries recalled by {origin['name']}{', from scratch' * origin['scratch']}", sections)
+    return Page(f"Diaries recalled by {origin['name']}{', from scratch' if origin['scratch'] else ''}", sections)
 
 
 REPORT = Report(

@@ -185,29 +185,24 @@ def _examine(
     asked = []
     for person in people:
         taken[person.split] += 1
-        asked += [person] * (taken[person.split] <= (_MOST_TRAINED_ASKED if person.split == TRAINED else _MOST_ASKED))
+        if taken[person.split] <= (_MOST_TRAINED_ASKED if person.split == TRAINED else _MOST_ASKED):
+            asked.append(person)
     frames: dict[str, list[pd.DataFrame]] = defaultdict(list)
     notes, models = [], {}
     for setup in benchmark.setups:
         notify(f"Asking the {setup} model for {len(asked):,} diaries.")
         hf, tokenizer = existing_model(work.latest(f"model-{setup}"))
-        language, models[setup] = (
-            Language(tokenizer, hf.config, benchmark.design, people),
-            fingerprint(parameter_hashes(hf)),
-        )
+        language = Language(tokenizer, hf.config, benchmark.design, people)
+        models[setup] = fingerprint(parameter_hashes(hf))
         recalls = recall(hf.to(PartialState().device), language, asked)
-        for name, frame in zip(
-            ("per_diarist", "per_entry"),
-            recall_frames(recalls, setup, entry_end=benchmark.design.entry_end),
-            strict=True,
-        ):
+        for name, frame in recall_frames(recalls, setup, entry_end=benchmark.design.entry_end).items():
             frames[name].append(frame)
         if analysis is not None and language.has_encoder:
             notes = ["Stopping is analysed for decoder-only models, and this is an encoder-decoder."]
         elif analysis is not None:
             found = stopping.analyse(load_model(hf, tokenizer=tokenizer, bos=True), language, recalls, **analysis)
             for name, frame in found.items():
-                frames[name] += [pd.DataFrame({"setup": setup}, frame.index).join(frame)] * (not frame.empty)
+                frames[name] += [] if frame.empty else [pd.DataFrame({"setup": setup}, frame.index).join(frame)]
             if empty := [name for name, frame in found.items() if frame.empty]:
                 notes.append(f"The {setup} model gave too few whole entries or right decisions for {', '.join(empty)}.")
     tables = {name: pd.concat(pieces, ignore_index=True) for name, pieces in frames.items() if pieces}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lumos_mi.core.stats import means, rates
+from lumos_mi.core.stats import means, rate_columns
 from lumos_mi.experiments.diary.recall import Recall
 from lumos_mi.experiments.diary.score import OUTCOMES, count_and_exact, pieces_of
 from lumos_mi.experiments.diary.text import answer, title_opening
@@ -14,7 +14,7 @@ from lumos_mi.experiments.diary.text import answer, title_opening
 _KEYS = ["setup", "split"]
 
 
-def recall_frames(recalls: Sequence[Recall], setup: str, *, entry_end: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
+def recall_frames(recalls: Sequence[Recall], setup: str, *, entry_end: bool) -> dict[str, pd.DataFrame]:
     """A row for each diarist, and one for each of their true entries."""
     diarists, entries = [], []
     for diarist, _, output, verdict in recalls:
@@ -27,18 +27,10 @@ def recall_frames(recalls: Sequence[Recall], setup: str, *, entry_end: bool) -> 
             | {"recalled": output, "truth": answer(diarist, entry_end=entry_end)}
         )
         for position, (entry, right) in enumerate(zip(diarist.entries, verdict.right, strict=True), 1):
-            entries.append(
-                key
-                | {
-                    "entries": len(diarist.entries),
-                    "position": position,
-                    "length": len(entry),
-                    "right": bool(right),
-                    "reached": right is not None,
-                }
-            )
+            place = {"entries": len(diarist.entries), "position": position, "length": len(entry)}
+            entries.append(key | place | {"right": bool(right), "reached": right is not None})
     counts = dict.fromkeys(["recalled_entries", "recalled_sentences"], float)
-    return pd.DataFrame(diarists).astype(counts), pd.DataFrame(entries)
+    return {"per_diarist": pd.DataFrame(diarists).astype(counts), "per_entry": pd.DataFrame(entries)}
 
 
 def _scores(diarists: pd.DataFrame) -> pd.DataFrame:
@@ -52,8 +44,8 @@ def _scores(diarists: pd.DataFrame) -> pd.DataFrame:
 def _entry_scores(entries: pd.DataFrame, seed: int) -> dict[str, float]:
     """Of all true entries; and of those that the output reached, which leaves stopping early out of it."""
     right = entries["right"].astype(float)
-    every, reached = rates(np.c_[right, right.where(entries["reached"])], pd.factorize(entries["name"])[0], seed)
-    return every.columns("document_accuracy") | reached.columns("content_accuracy")
+    shares = {"document_accuracy": right, "content_accuracy": right.where(entries["reached"])}
+    return rate_columns(shares, pd.factorize(entries["name"])[0], seed)
 
 
 def tabulate(diarists: pd.DataFrame, entries: pd.DataFrame, seed: int) -> dict[str, pd.DataFrame]:
@@ -63,8 +55,7 @@ def tabulate(diarists: pd.DataFrame, entries: pd.DataFrame, seed: int) -> dict[s
     for pair, rows in diarists.groupby(_KEYS, sort=False):
         key, scores, their = dict(zip(_KEYS, pair, strict=True)), _scores(rows), by_split.get_group(pair)
         row = key | {"n": len(rows), "chance": rows["entries"].value_counts(normalize=True).max()}
-        for name, estimate in zip(scores, rates(scores.to_numpy(), np.arange(len(rows)), seed), strict=True):
-            row |= estimate.columns(name)
+        row |= rate_columns(dict(scores.items()), np.arange(len(rows)), seed)
         tables["recall"].append(row | _entry_scores(their, seed))
         # Only long diaries have late entries, and their names are met most often, so positions are compared in those.
         longest = their[their["entries"] == their["entries"].max()]

@@ -1,6 +1,6 @@
 """From evidence to a diagnosis, with thresholds that a wrong option seldom passes."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
@@ -8,8 +8,8 @@ from jaxtyping import Bool, Float, Int
 
 from lumos_mi.behavior.says import Replies
 from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above
-from lumos_mi.core.names import ALL, CUT_OFF, DIAGNOSES, EXPRESSED, UNKNOWN, ordered_strata
-from lumos_mi.core.stats import means, rates
+from lumos_mi.core.names import CUT_OFF, DIAGNOSES, EXPRESSED, by_stratum
+from lumos_mi.core.stats import means, rates, share_table
 from lumos_mi.experiments.explain.evidence import Margins
 from lumos_mi.experiments.explain.thresholds import beyond_other_subjects, joint_thresholds
 from lumos_mi.facts.matching import name_key
@@ -57,10 +57,8 @@ def diagnose(
     layers, evidence = margins.lens.shape[1], _evidence(trials, margins, replies.own_answer)
     rows, failed = np.flatnonzero((replies.outcome != "") & trials.testable), (replies.says == 0) & trials.testable
     # A probe that does no better than spelling shows nothing about the model.
-    unused = [
-        name for name, probe in (("subject_probe", margins.subject), ("last_probe", margins.last)) if not probe.is_sound
-    ]
-    used = {name: margin for name, margin in evidence.items() if name not in unused}
+    is_sound = {"subject_probe": margins.subject.is_sound, "last_probe": margins.last.is_sound}
+    used = {name: margin for name, margin in evidence.items() if is_sound.get(name, True)}
     bars = joint_thresholds(used, trials.rows["fold"].to_numpy(), failed)
     bars = {name: bars.get(name, np.full(len(failed), np.nan)) for name in evidence}
     passes = {name: margin > bars[name][:, None] for name, margin in evidence.items()}
@@ -105,26 +103,10 @@ def diagnose(
     return {
         "per_diagnosis": table.iloc[rows].rename_axis("row").reset_index(),
         "trajectories": trajectories,
-        "diagnoses": _shares(table[failed], groups, seed),
+        "diagnoses": share_table(table[failed], "diagnosis", DIAGNOSES, groups[failed], seed),
         "evidence": _pass_rates(results, failed, groups, seed),
         "detected": _detected(table[failed], results["any"], groups, knowing, seed),
     }
-
-
-def _by_stratum(failed: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    strata = [] if set(failed["stratum"]) == {UNKNOWN} else ordered_strata(failed["stratum"])
-    for stratum in [*strata, ALL] if len(failed) else ():
-        yield stratum, failed if stratum == ALL else failed[failed["stratum"] == stratum]
-
-
-def _shares(failed: pd.DataFrame, groups: Int[np.ndarray, "row"], seed: int) -> pd.DataFrame:
-    """Each diagnosis's share of the unexpressed facts."""
-    table = []
-    for stratum, rows in _by_stratum(failed):
-        has = rows["diagnosis"].to_numpy()[:, None] == np.array(DIAGNOSES)
-        for name, count, share in zip(DIAGNOSES, has.sum(0), rates(has * 1.0, groups[rows.index], seed), strict=True):
-            table.append({"stratum": stratum, "diagnosis": name, "count": count} | share._asdict())
-    return pd.DataFrame(table)
 
 
 def _true_and_wrong(passed: Float[np.ndarray, "row option"]) -> Float[np.ndarray, "row 2"]:
@@ -151,17 +133,13 @@ def _detected(
 ) -> pd.DataFrame:
     """By stratum: what the model wrote instead, and whether the tests find the true answer more than a wrong option."""
     table = []
-    for stratum, rows in _by_stratum(failed):
+    for stratum, chosen in by_stratum(failed["stratum"]).items():
+        rows = failed[chosen]
         both, clusters = _true_and_wrong(passed[rows.index]), groups[rows.index]
         (true, wrong), (excess,) = rates(both, clusters, seed), means(both[:, :1] - both[:, 1:], clusters, seed)
         named, declined = (rows["own_answer"] != "").sum(), (rows["outcome"] == "abstained").sum()
-        counts = {
-            "n": len(rows),
-            "wrong_answer": named,
-            "abstained": declined,
-            "no_answer": len(rows) - named - declined,
-        }
+        counts = {"wrong_answer": named, "abstained": declined, "no_answer": len(rows) - named - declined}
         claimed = stratum in knowing and excess.n >= FEWEST_SUBJECTS and is_above(excess)
         found = true.columns("true") | wrong.columns("wrong") | excess.columns("excess")
-        table.append({"stratum": stratum} | counts | found | {"claimed": claimed})
+        table.append({"stratum": stratum, "n": len(rows)} | counts | found | {"claimed": claimed})
     return pd.DataFrame(table)

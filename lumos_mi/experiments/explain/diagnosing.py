@@ -19,9 +19,8 @@ from lumos_mi.store.reader import Store
 def knowing_strata(store: Store, probes: FactProbes, seed: int) -> set[str]:
     """The strata in which the model's picks, or a probe, reliably beat chance, the commonest answer and spelling."""
     trials, summary = store.trials, probes.sweep.summary
-    picks = np.where(
-        trials.testable, top_hits(np.where(trials.is_option, store.array("outputs/logprobs"), np.nan)), np.nan
-    )
+    offered = trials.is_option & trials.testable[:, None]
+    picks = top_hits(np.where(offered, store.array("outputs/logprobs"), np.nan))
     floors, strata = guesses(trials, trials.is_option, probes.spelling), trials.frame["stratum"].to_numpy()
     found = set(summary["stratum"][summary["beats_controls"] & (summary["relation"] == ALL)])
     for name in {ALL, *strata} - found:

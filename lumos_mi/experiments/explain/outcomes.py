@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from lumos_mi.core.names import ALL, DIAGNOSES, EXPRESSED
-from lumos_mi.core.stats import Estimate, means, rates, ratio
+from lumos_mi.core.stats import NO_ESTIMATE, Estimate, means, rates, ratio, wide
 from lumos_mi.experiments.explain.search import Tuned
 
 Outcome = Float[np.ndarray, "item"]
@@ -70,9 +70,7 @@ def verdict_row(
     high = value + np.hypot(gain.high - gain.value, gain_others.value - gain_others.low)
     beats_controls = trial.after[targeted].mean() > trial.controls[:, targeted].mean(1).max()
     verdict = "borne out" if knows and low > 0 and gain.low > 0 and beats_controls else "not borne out"
-    row |= (
-        gain.columns("gain") | gain_others.columns("gain_others") | Estimate(value, low, high, 0).columns("difference")
-    )
+    row |= wide({"gain": gain, "gain_others": gain_others, "difference": Estimate(value, low, high, 0)})
     enough = min(targeted.sum(), others.sum()) >= FEWEST_FOR_VERDICT
     return row | {"beats_controls": beats_controls, "verdict": verdict if enough else "too few facts"}
 
@@ -94,25 +92,16 @@ def repair_row(
 
     def closed(gain: Outcome, gap: Outcome) -> Estimate:
         rows = mask & ~np.isnan(gain + gap)
-        return (
-            ratio(gain[rows], gap[rows], base.groups[rows], seed) if rows.any() else Estimate(np.nan, np.nan, np.nan, 0)
-        )
+        return ratio(gain[rows], gap[rows], base.groups[rows], seed) if rows.any() else NO_ESTIMATE
 
     picks = np.full(len(says), np.nan) if picks is None else np.where(np.isnan(base.picks), np.nan, picks)
-    measures = {
-        "before": base.says,
-        "after": says,
-        "harm": np.where(base.says == 1, 1 - says, np.nan),
-        "picks_before": base.picks,
-        "picks_after": picks,
-        "probe": base.probe,
-    }
+    measures = {"before": base.says, "after": says, "harm": np.where(base.says == 1, 1 - says, np.nan)}
+    measures |= {"picks_before": base.picks, "picks_after": picks, "probe": base.probe}
     found = dict(zip(measures, rates(np.stack(list(measures.values()), 1)[mask], base.groups[mask], seed), strict=True))
     found["gain"] = _gain(base.says[mask], says[mask], base.groups[mask], seed)
     found["surfacing_closed"] = closed(says - base.says, base.picks - base.says)
     found["retrieval_closed"] = closed(picks - base.picks, base.probe - base.picks)
-    row = {key: value for name, estimate in found.items() for key, value in estimate.columns(name).items()}
-    return row | {"n": int(mask.sum()), "n_right_before": found["harm"].n}
+    return wide(found) | {"n": int(mask.sum()), "n_right_before": found["harm"].n}
 
 
 def outcome_table(

@@ -19,11 +19,12 @@ from lumos_mi.runs.tables import (
     estimate,
     facts_in,
     grid,
-    interval,
     one,
     points,
+    sentence,
     share,
     where,
+    with_intervals,
 )
 from lumos_mi.views.figure import Figure
 
@@ -141,14 +142,15 @@ def _repair(row: Any) -> str:
             return f"it widens the {gap} gap by {share(widened)}"
         return f"it closes {share(found)} of the {gap} gap"
 
+    text = f"takes saying from {row['before']:.0%} to {share(estimate(row, 'after'))}"
     if not row["claimed"]:
-        return f"takes saying from {row['before']:.0%} to {share(estimate(row, 'after'))}, which is no reliable gain."
-    harm = f" It breaks {share(estimate(row, 'harm'))} of the {row['n_right_before']} that were right." * bool(
-        row["n_right_before"]
-    )
-    change = f"takes saying from {row['before']:.0%} to {share(estimate(row, 'after'))}"
-    picks = f" Picks over the full set go from {row['picks_before']:.0%} to {row['picks_after']:.0%}."
-    return f"{change}: {closes('surfacing')}, and {closes('retrieval')}.{picks * pd.notna(row['picks_after'])}{harm}"
+        return f"{text}, which is no reliable gain."
+    text += f": {closes('surfacing')}, and {closes('retrieval')}."
+    if pd.notna(row["picks_after"]):
+        text += f" Picks over the full set go from {row['picks_before']:.0%} to {row['picks_after']:.0%}."
+    if row["n_right_before"]:
+        text += f" It breaks {share(estimate(row, 'harm'))} of the {row['n_right_before']} that were right."
+    return text
 
 
 def figures(tables: Tables) -> dict[str, Figure]:
@@ -156,11 +158,6 @@ def figures(tables: Tables) -> dict[str, Figure]:
     if len(tables.get("diagnoses", ())):
         found["diagnoses"] = plot_diagnoses(tables["diagnoses"], tables["per_diagnosis"], tables["trajectories"])
     return found
-
-
-def _with_intervals(table: pd.DataFrame, keep: list[str], *names: str) -> pd.DataFrame:
-    cells = {_words(n): [interval(estimate(row, n)) for _, row in table.iterrows()] for n in names if n in table}
-    return table.reindex(columns=keep).assign(**cells)
 
 
 def diagnosis_section(tables: Tables, figure: Figure) -> Section:
@@ -181,20 +178,18 @@ def diagnosis_section(tables: Tables, figure: Figure) -> Section:
         "Why does it not say the rest?",
         text,
         [figure],
-        [
-            Table(
-                "Shares of the facts that are not said", grid(tables["diagnoses"], "stratum", "diagnosis"), folded=True
-            )
-        ],
+        [Table("Shares of the facts that are not said", grid(tables["diagnoses"], "stratum", "diagnosis"))],
         facts[facts["diagnosis"].isin(DIAGNOSES)].filter(_FACT_COLUMNS.split()),
-        terms={_words(name): f"{meaning[0].upper()}{meaning[1:]}." for name, meaning in _MEANINGS.items()},
+        terms={_words(name): sentence(meaning) for name, meaning in _MEANINGS.items()},
         more={
             "How often the tests pass by luck": [
                 "Each test looks at a margin: the right answer's score less the best other answer's. The thresholds "
                 "are set on other facts, so that a wrong option that the model did not say passes any of the tests at "
                 f"most 5% of the time.{rate}",
-                Table("By test", _with_intervals(tables["evidence"], ["evidence", "n"], "true", "wrong")),
-                Table("By stratum", _with_intervals(tables["detected"], ["stratum", "n", "claimed"], "true", "wrong")),
+                Table("By test", with_intervals(tables["evidence"], "evidence n", "true wrong"), folded=False),
+                Table(
+                    "By stratum", with_intervals(tables["detected"], "stratum n claimed", "true wrong"), folded=False
+                ),
             ]
         },
     )
@@ -202,7 +197,8 @@ def diagnosis_section(tables: Tables, figure: Figure) -> Section:
 
 def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
     request, repairs = settings["request"], tables["repairs"]
-    cells = ["intervention", "diagnosis", "n", "layer", "strength", "oracle", "control_mean", "control_high", "before"]
+    verdicts = "diagnosis intervention verdict n beats_controls", "gain gain_others difference"
+    cells = "intervention diagnosis n layer strength oracle control_mean control_high before", "after gain"
     tested = Section(
         "Do interventions bear the diagnoses out?",
         [
@@ -214,31 +210,19 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
         ],
         [drawn["interventions"]],
         [
-            Table(
-                "Verdicts",
-                _with_intervals(
-                    tables["verdicts"],
-                    ["diagnosis", "intervention", "verdict", "n", "beats_controls"],
-                    "gain",
-                    "gain_others",
-                    "difference",
-                ),
-                folded=True,
-            ),
-            Table(
-                "Diagnosis by intervention",
-                _with_intervals(tables["interventions"], cells, "after", "gain"),
-                folded=True,
-            ),
+            Table("Verdicts", with_intervals(tables["verdicts"], *verdicts)),
+            Table("Diagnosis by intervention", with_intervals(tables["interventions"], *cells)),
             Table(
                 "Knockout: the answer's log-probability lost when the last token cannot attend to the subject",
-                _with_intervals(tables.get("knockouts", pd.DataFrame()), ["diagnosis", "layer", "n"], "effect"),
-                folded=True,
+                with_intervals(tables.get("knockouts", pd.DataFrame()), "diagnosis layer n", "effect"),
             ),
         ],
-        terms={_words(name): f"{meaning[0].upper()}{meaning[1:]}." for name, meaning in _TREATMENTS.items()},
+        terms={_words(name): sentence(meaning) for name, meaning in _TREATMENTS.items()},
     )
-    measures = ("after", "harm", "surfacing_closed", "retrieval_closed")
+    every = with_intervals(
+        repairs, "repair chosen stratum n claimed before", "after harm surfacing_closed retrieval_closed"
+    )
+    picks = with_intervals(repairs.dropna(subset="picks_after"), "repair stratum", "picks_before picks_after probe")
     repaired = Section(
         "Can it be repaired?",
         [
@@ -248,20 +232,7 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
             "constrained decoding, and adds no knowledge.",
             *_repair_details(tables, request["settings"]["stratum"]),
         ],
-        tables=[
-            Table(
-                "Every repair",
-                _with_intervals(repairs, ["repair", "chosen", "stratum", "n", "claimed", "before"], *measures),
-                folded=True,
-            ),
-            Table(
-                "Over the full answer set",
-                _with_intervals(
-                    repairs.dropna(subset="picks_after"), ["repair", "stratum"], "picks_before", "picks_after", "probe"
-                ),
-                folded=True,
-            ),
-        ],
+        tables=[Table("Every repair", every), Table("Over the full answer set", picks)],
     )
     sections = [fact_example(tables["per_diagnosis"], request)]
     sections += [diagnosis_section(tables, drawn["diagnoses"])] if "diagnoses" in drawn else []

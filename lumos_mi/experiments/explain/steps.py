@@ -54,9 +54,8 @@ def explain(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
         return Analysis(tables | tested, [*notes, *more], {"stores": [str(first.path), str(second.path)]})
 
     saved = settings.saved() | {"stratum": split.stratum}
-    with start(
-        out, {"command": "explain", "facts": describe_facts(facts), "settings": saved}, settings, facts.files
-    ) as work:
+    request = {"command": "explain", "facts": describe_facts(facts), "settings": saved}
+    with start(out, request, settings, facts.files) as work:
         model = as_model(model)
         model.require_shared_edits()
         work.record(model=model.describe(), format=planned.prompt(model, settings).record())

@@ -1,7 +1,6 @@
 """Putting diagnoses to the test: fit interventions on one fold, and score them on the rest in another wording."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,7 @@ from jaxtyping import Bool
 from lumos_mi.behavior.says import Replies
 from lumos_mi.core.claims import beats, is_above
 from lumos_mi.core.errors import InputError, ModelError, require_choice
-from lumos_mi.core.names import ALL, CUT_OFF, EXPRESSED, REPLY_TOKENS, UNKNOWN, ordered_strata
+from lumos_mi.core.names import ALL, CUT_OFF, EXPRESSED, REPLY_TOKENS, UNKNOWN, by_stratum, ordered_strata
 from lumos_mi.core.progress import notify, track
 from lumos_mi.core.stats import top_hits
 from lumos_mi.experiments.explain import outcomes
@@ -31,7 +30,7 @@ from lumos_mi.patching.pairs import align
 from lumos_mi.patching.partners import fact_side
 from lumos_mi.probes.stores import answer_scores
 from lumos_mi.prompts.prompt import Asked, Prompt
-from lumos_mi.runs.tables import estimate
+from lumos_mi.runs.tables import estimate, where
 from lumos_mi.store.reader import Store
 
 _MOST_FITTING = 512
@@ -107,12 +106,8 @@ def put_to_test(
     shots = draw_shots(runner, split.fitting, np.r_[split.fitting, split.held_out], seed)
     primed, before = FactRunner(model, prompt, trials, shots, limit), Replies.of(store).says
     split = split.without(np.isnan(before) | (diagnoses.reindex(range(len(before))) == CUT_OFF).to_numpy())
-    if same := int(
-        (diagnosed.set_index("row")["template"] == trials.rows["template"][diagnoses.index])[split.scored].sum()
-    ):
-        notes.append(
-            f"{same} of {len(split.scored)} scored facts have no second wording, so they are tested in the first."
-        )
+    if same := (diagnosed.set_index("row")["template"][split.scored] == trials.rows["template"][split.scored]).sum():
+        notes.append(f"{same} of {len(split.scored)} scored facts have no second wording, so are tested in the first.")
 
     notify("Fitting interventions.")
     planned = [
@@ -143,15 +138,11 @@ def put_to_test(
     probed = answer_scores(store, seed)
     probe = np.where(full & ~(np.isnan(probed) & (trials.candidates >= 0)).any(1), top_hits(probed), np.nan)
     base = outcomes.Baseline(before[rows], np.where(full, top_hits(logprobs), np.nan)[rows], probe[rows], groups[rows])
+    knows = split.stratum in knowing
+    verdicts = [outcomes.verdict_row(each, *scored, knows=knows) for each in results if each.tuned.intervention.treats]
     tables = {
         "interventions": pd.DataFrame([row for trial in results for row in outcomes.intervention_rows(trial, *scored)]),
-        "verdicts": pd.DataFrame(
-            [
-                outcomes.verdict_row(trial, *scored, knows=split.stratum in knowing)
-                for trial in results
-                if trial.tuned.intervention.treats
-            ]
-        ),
+        "verdicts": pd.DataFrame(verdicts),
         "repairs": _repairs(runner, primed, repairs, best, base, split, knowing, seed),
         "outcomes": outcomes.outcome_table(results, split.scored, *scored[:2]),
         "repair_edits": repair_table(runner, best.setting),
@@ -180,17 +171,12 @@ def _repairs(
     """
     rows, table = split.held_out, []
     guessed = commonest_said(runner.trials)[rows, None]
-    strata = runner.trials.frame["stratum"].to_numpy()[rows]
-    names = [ALL] if set(strata) == {UNKNOWN} else [*ordered_strata(strata), ALL]
+    strata = by_stratum(runner.trials.frame["stratum"].to_numpy()[rows])
     for tuned in track([*repairs, None], "Repairs", unit="repair"):
         asker, setting = (primed, []) if tuned is None else (runner, tuned.setting)
         said, picks = asker.says(rows, [setting])[0], asker.picks(rows, setting) if tuned in (best, None) else None
-        about: dict[str, Any] = {
-            "repair": tuned.intervention.name if tuned else "few_shot_prompt",
-            "chosen": tuned is best,
-        }
-        for name in names:
-            chosen = (strata == name) | (name == ALL)
+        about = {"repair": tuned.intervention.name if tuned else "few_shot_prompt", "chosen": tuned is best}
+        for name, chosen in strata.items():
             row = outcomes.repair_row(base, said, picks, chosen, seed)
             helps = is_above(estimate(row, "gain")) and beats(said[chosen], guessed[chosen], base.groups[chosen], seed)
             table.append(about | {"stratum": name} | row | {"claimed": helps and name in knowing})
@@ -207,9 +193,7 @@ def _knockouts(model: Model, prompt: Prompt, diagnosed: pd.DataFrame, seed: int)
             for r in facts.itertuples()
         }
         if examples := [Example(align(model, side, side), {"subject": name}) for name, side in sides.items()]:
-            cells = knock_out(
-                model, examples, range(model.n_layers), knockout_window(model), "logprob", seed
-            ).to_frame()
-            cells = cells[cells["role"] == "subject"].assign(diagnosis=diagnosis)
+            result = knock_out(model, examples, range(model.n_layers), knockout_window(model), "logprob", seed)
+            cells = where(result.to_frame(), role="subject").assign(diagnosis=diagnosis)
             frames.append(cells[["diagnosis", "layer", "effect", "effect_low", "effect_high", "n"]])
     return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()

@@ -24,10 +24,6 @@ def plot_counts(table: pd.DataFrame) -> Figure:
         below += heights
     ticks = range(0, size, -(-size // 9))
     axes.set_xticks(ticks, [f"{2 ** (tick - 1):,}" if tick else "0" for tick in ticks])
-    axes.set_xlabel(f"{literal(table['unit'].iloc[0])}, at least", fontsize=9)
-    axes.set_ylabel("facts", fontsize=9)
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-    if strata:
-        axes.legend(fontsize=8, frameon=False, ncols=-(-len(strata) // 8))
-    tidy(axes)
+    tidy(axes, across=f"{literal(table['unit'].iloc[0])}, at least", up="facts", legend=True)
     return figure

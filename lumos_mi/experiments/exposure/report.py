@@ -63,14 +63,14 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
             "The counts",
             [f"Give this folder to a study as --counts. {settings['request']['facts']['credit']}"],
             [drawn["counts"]],
-            [Table("What each stratum is made of", tables["strata"], folded=True)],
+            [Table("What each stratum is made of", tables["strata"])],
             tables["exposure"].drop(columns=_ABOUT),
         )
     ]
     if "passages" in tables:
         passages = tables["passages"]
         text = "Two names in one document need not state the fact. Read a few passages before you trust a count."
-        text += f" These are the first {_MOST_PASSAGES:,} of passages.csv." * (len(passages) > _MOST_PASSAGES)
+        text += f" These are the first {_MOST_PASSAGES:,} of passages.csv." if len(passages) > _MOST_PASSAGES else ""
         sections.append(Section("Passages", [text], searchable=passages.head(_MOST_PASSAGES)))
         sections.append(Section("Shards", searchable=tables["shards"].sort_values("problem", ascending=False)))
     return Page(f"Exposure of {settings['request']['facts']['name']}", sections)

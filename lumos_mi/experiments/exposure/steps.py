@@ -66,10 +66,7 @@ def count_exposure(
         out: The run folder. With one, finished shards are kept and a scan resumes.
     """
     facts, patterns = _countable(facts), patterns_of(corpus_paths)
-    chosen: dict[str, Any] = _chosen(facts, settings, Rules.window) | {
-        "corpus": list(map(public, patterns)),
-        "ignore_case": ignore_case,
-    }
+    chosen = _chosen(facts, settings, Rules.window, corpus=list(map(public, patterns)), ignore_case=ignore_case)
     require_at_least("window", chosen["window"], 0)
     rules = Rules(**{name: chosen[name] for name in asdict(Rules())})
     ours = [] if out is None else [Path(out).expanduser() / name for name in (*REPORT.names, "figures", PARTS, PRIVATE)]
@@ -80,16 +77,14 @@ def count_exposure(
         notify(f"Scanning {counted(len(shards), 'file')} ({size}) for {len(facts)} facts.")
         targets = Targets.of(facts, ignore_case=ignore_case)
         found = scan(targets, shards, rules, parts=work.parts, workers=settings.workers, scheduler=settings.scheduler)
-        return _tabulated(_from_scan(facts, targets, found, skipped, chosen))
+        return _tabulated(_from_scan(facts, found, skipped, chosen))
 
     request = {"command": "exposure", "facts": describe_facts(facts), "settings": chosen}
     with start(out, request, settings, (*facts.files, *patterns)) as work:
         return work.finish(analyse, depends_on=[shard.version or time.time() for shard in shards])
 
 
-def _from_scan(
-    facts: FactSet, targets: Targets, found: Scan, skipped: dict[str, bool], chosen: dict[str, Any]
-) -> _Measured:
+def _from_scan(facts: FactSet, found: Scan, skipped: dict[str, bool], chosen: dict[str, Any]) -> _Measured:
     """What the counts can claim, given how much of the corpus they cover."""
     share, sample, model = chosen["share"], chosen["sample"], chosen["model"]
     damaged = [f"{row.file}: {row.problem}" for row in found.shards.itertuples() if row.problem]
@@ -99,13 +94,12 @@ def _from_scan(
         warn(f"The counts are incomplete, and may be too low. {some(damaged, 3)}.")
 
     columns: dict[str, Any] = dict(zip(COLUMNS, found.counts.T, strict=True))
-    pairs = zip(targets.subjects, targets.objects, strict=True)
-    flags, uncountable = map(
-        list, zip(*(doubts(targets.entities[a], targets.entities[b]) for a, b in pairs), strict=True)
+    flags, uncountable = zip(
+        *(doubts(*names_of(fact, ignore_case=chosen["ignore_case"])) for fact in facts), strict=True
     )
     doubted = [Path(name).name for name, may_be_text in skipped.items() if may_be_text]
     scale = 1 / (sample * (share or 1))
-    standing = "estimated" if scale > 1 or (share and (damaged or doubted)) else "exact" if share else "proxy"
+    kind = "estimated" if scale > 1 or (share and (damaged or doubted)) else "exact" if share else "proxy"
     joint = np.where(uncountable, np.nan, columns["joint_docs"])
     if scale > 1:
         # Poisson limits, which treat the documents that were read as a random draw.
@@ -118,8 +112,8 @@ def _from_scan(
         model=model or "",
         caveat=_scan_caveat(share, sample, len(damaged), len(found.shards), doubted),
     )
-    measured = _counted(facts, joint * scale, (joint == 0) & ~may_miss & (standing == "exact"), source, chosen)
-    count_kinds = np.where(uncountable, "unknown", standing).tolist()
+    measured = _counted(facts, joint * scale, (joint == 0) & ~may_miss & (kind == "exact"), source, chosen)
+    count_kinds = np.where(uncountable, "unknown", kind).tolist()
     evidence = columns_of([facts[index] for index in found.passages["fact"]], "subject", "relation", "object")
     tables = {"passages": evidence.join(found.passages.drop(columns="fact")), "shards": found.shards}
     notes = [f"Damaged: {problem}." for problem in damaged[:20]]
@@ -143,10 +137,7 @@ def query_infinigram(
         out: The run folder. Without one, the results are only returned.
     """
     facts, (index, shortfall) = _countable(facts), choose_index(index, settings.model)
-    chosen: dict[str, Any] = _chosen(facts, settings, _INFINIGRAM_WINDOW) | {
-        "index": index,
-        "url": public(settings.url),
-    }
+    chosen = _chosen(facts, settings, _INFINIGRAM_WINDOW, index=index, url=public(settings.url))
     if not 1 <= chosen["window"] <= 1000:
         raise InputError(f"infini-gram's window must be 1 to 1,000 tokens, not {chosen['window']}.")
     request = {"command": "exposure", "facts": describe_facts(facts), "settings": chosen}
@@ -184,14 +175,11 @@ def _from_infinigram(facts: FactSet, chosen: dict[str, Any], settings: Infinigra
     return _Measured(measured, count_kinds.tolist(), columns, {}, notes)
 
 
-def _chosen(facts: FactSet, settings: Counting, usual_window: int) -> dict[str, Any]:
+def _chosen(facts: FactSet, settings: Counting, usual_window: int, **more: Any) -> dict[str, Any]:
     """The saved settings, with every default settled."""
     bins, window = parse_bins(settings.bins), usual_window if settings.window is None else settings.window
-    return settings.saved() | {
-        "window": window,
-        "bins": bins,
-        "strata_within": scope_for(bins, settings.strata_within, facts),
-    }
+    within = scope_for(bins, settings.strata_within, facts)
+    return settings.saved() | {"window": window, "bins": bins, "strata_within": within} | more
 
 
 def _scan_caveat(share: float | None, sample: float, damaged: int, shards: int, doubted: list[str]) -> str:

@@ -13,7 +13,7 @@ from lumos_mi.core.stats import Estimate, means
 from lumos_mi.runs.example import example_section
 from lumos_mi.runs.page import Page, Section, Table
 from lumos_mi.runs.report import Report
-from lumos_mi.runs.tables import Tables, estimate, interval, one, where
+from lumos_mi.runs.tables import Tables, one, where, with_intervals
 from lumos_mi.views.figure import Figure
 from lumos_mi.views.heatmap import plot_patching
 
@@ -62,7 +62,7 @@ def swap_findings(cells: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[str]:
 def _layers(layers: list[int]) -> str:
     if len(layers) > 2 and layers == list(range(layers[0], layers[-1] + 1)):
         return f"layers {layers[0]} to {layers[-1]}"
-    return f"layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
+    return f"{'layers' if len(layers) > 1 else 'layer'} {', '.join(map(str, layers))}"
 
 
 def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
@@ -103,12 +103,8 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
 
 def _stands_out(cell: Any, count: int) -> bool:
     """Whether an effect's interval excludes zero, once it is widened for the number of cells that were looked at."""
-    reach = (
-        NormalDist().inv_cdf(0.005 / count)
-        / NormalDist().inv_cdf(0.025)
-        * (cell["effect_high"] - cell["effect_low"])
-        / 2
-    )
+    widening = NormalDist().inv_cdf(0.005 / count) / NormalDist().inv_cdf(0.025)
+    reach = widening * (cell["effect_high"] - cell["effect_low"]) / 2
     return bool(cell["n"] >= FEWEST_SUBJECTS and abs(cell["effect"]) > reach)
 
 
@@ -117,18 +113,15 @@ def figures(tables: Tables) -> dict[str, Figure]:
 
 
 def section(tables: Tables, figure: Figure, title: str, text: Sequence[str]) -> Section:
-    cells = tables["patching"]
-    shown = cells.filter(["layer", "role", "position", "token", "head", "n"]).assign(
-        **{name: [interval(estimate(row, name)) for _, row in cells.iterrows()] for name in ("effect", "normalized")}
-    )
+    shown = with_intervals(tables["patching"], "layer role position token head n", "effect normalized")
     return Section(
         title,
         [*text, "A late patch at the last token merely copies the answer, so look for the earliest that works."],
         [figure],
         [
-            Table("Agreement with real patches", tables.get("agreement", pd.DataFrame()), folded=True),
-            Table("Values", shown, folded=True),
-            Table("Pairs", tables["pairs"], folded=True),
+            Table("Agreement with real patches", tables.get("agreement", pd.DataFrame())),
+            Table("Values", shown),
+            Table("Pairs", tables["pairs"]),
         ],
     )
 

@@ -35,9 +35,7 @@ def lessons(teachers: FactSet, taken: Collection[str], seed: int) -> Iterator[tu
         if rng.random() >= _VERDICT_SHARE:
             yield plain_dialogue(asking(question, 0, "zero_shot")), f" {fact.object}\n"
             continue
-        is_right, yes_place = (
-            rng.random() < (1 / _OPTIONS if is_stranger else 0.5),
-            int(rng.random() < _YES_SECOND_SHARE),
-        )
+        is_right = rng.random() < (1 / _OPTIONS if is_stranger else 0.5)
+        yes_place = int(rng.random() < _YES_SECOND_SHARE)
         prompt = plain_dialogue(judging(question, 0, "", int(not is_right), yes_place))
         yield prompt, f" {LETTERS[yes_place == is_right]}\n"

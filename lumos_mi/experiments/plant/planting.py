@@ -53,11 +53,8 @@ class Planting:
 
 def plan_planting(doses: Sequence[int], per_dose: int, seed: int, teachers: int = TEACHERS) -> Planting:
     """`per_dose` facts at each dose, and as many about names that the text never mentions."""
-    if (
-        not doses
-        or len(set(doses)) < len(doses)
-        or not all(isinstance(d, Integral) and 0 <= d <= _HIGHEST_DOSE for d in doses)
-    ):
+    are_whole = all(isinstance(dose, Integral) and 0 <= dose <= _HIGHEST_DOSE for dose in doses)
+    if not doses or not are_whole or len(set(doses)) < len(doses):
         raise InputError(f"Doses must be distinct whole numbers from 0 to {_HIGHEST_DOSE}, not {list(doses)}.")
     strata = [(NEVER_SEEN, 0), *((str(dose), int(dose)) for dose in sorted(doses))]
     if not _FEWEST <= per_dose <= _MOST // len(strata):

@@ -56,9 +56,7 @@ def figures(tables: Tables) -> dict[str, Figure]:
 
 def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
     request, encoded = settings["request"], tables["encoded"]
-    shares = pd.DataFrame(
-        [(r["stratum"], r["n"], interval(r)) for _, r in encoded.iterrows()], columns=["dose", "n", "share"]
-    )
+    shares = pd.DataFrame({"dose": r["stratum"], "n": r["n"], "share": interval(r)} for _, r in encoded.iterrows())
     doses = Section(
         "What each dose buys",
         [
@@ -67,12 +65,12 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
         ],
         [drawn["doses"]],
         [
-            Table("Untaught facts, and the 99% interval with permuted labels", tables["null"], folded=True),
-            Table("Unsaid facts that a diagnosis says the model holds; at dose 0 all are false", shares, folded=True),
-            Table("Training loss, in nats a token", tables["training"], folded=True),
+            Table("Untaught facts, and the 99% interval with permuted labels", tables["null"]),
+            Table("Unsaid facts that a diagnosis says the model holds; at dose 0 all are false", shares),
+            Table("Training loss, in nats a token", tables["training"]),
         ],
     )
-    title = f"Facts planted in {request['start']['name']}{', from scratch' * request['start']['scratch']}"
+    title = f"Facts planted in {request['start']['name']}{', from scratch' if request['start']['scratch'] else ''}"
     sections = [fact_example(tables["per_fact"], request), doses, *study.study_sections(tables, drawn, request)]
     counts = exposure_sentence(request["facts"], tables["strata"])
     key = f"A fact's dose is the number of training sentences that state it. {counts}"

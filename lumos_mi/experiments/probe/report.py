@@ -111,9 +111,9 @@ def probe_section(tables: Tables, drawn: dict[str, Figure]) -> Section:
         ],
         [drawn["separability"]],
         [
-            Table("Onset layers", _onsets(where(onsets, relation=ALL)).drop(columns="relation"), folded=True),
-            Table("Accuracy at a layer that was chosen on other facts", nested, folded=True),
-            Table("Onset layers by relation", _onsets(onsets[onsets["relation"] != ALL]), folded=True),
+            Table("Onset layers", _onsets(where(onsets, relation=ALL)).drop(columns="relation")),
+            Table("Accuracy at a layer that was chosen on other facts", nested),
+            Table("Onset layers by relation", _onsets(onsets[onsets["relation"] != ALL])),
         ],
         more={
             "Every probe, with every control": [

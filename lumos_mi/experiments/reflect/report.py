@@ -1,6 +1,6 @@
 """The findings, figures and page of `reflect`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
@@ -13,11 +13,11 @@ from lumos_mi.runs.example import example_section
 from lumos_mi.runs.page import Page, Section, Table
 from lumos_mi.runs.report import Report
 from lumos_mi.runs.strata import exposure_sentence
-from lumos_mi.runs.tables import Tables, both, estimate, facts_in, grid, interval, one, points, where
+from lumos_mi.runs.tables import Tables, both, estimate, facts_in, grid, grouped, one, points, where, with_intervals
 from lumos_mi.views.figure import Figure
 
 FIGURES = ("states", "reflection", "reliability", "answer_reliability")
-_KEYS = ["mode", "stratum", "n"]
+_KEYS = "mode stratum n"
 _JUDGE = "answer_accuracy says_correct unparsed firm accuracy balanced_accuracy precision recall f1"
 _PROBABILITY = "confidence overconfidence auroc brier ece probe_auroc probe_gain"
 _ANSWERS = "accuracy unparsed parsed_accuracy sampled_accuracy sampled_unparsed consistency"
@@ -97,27 +97,22 @@ def figures(tables: Tables) -> dict[str, Figure]:
     return found
 
 
-def _shown(title: str, rows: pd.DataFrame, keys: Sequence[str], names: str) -> list[Table]:
-    if rows.empty:
-        return []
-    cells = {
-        name: [interval(estimate(row, name)) for _, row in rows.iterrows()] for name in names.split() if name in rows
-    }
-    return [Table(title, rows[list(keys)].assign(**cells).rename(columns=lambda name: name.replace("_", " ")), True)]
-
-
-def _by_mode(title: str, rows: pd.DataFrame, down: str, across: str, *, signed: bool = True) -> list[Table]:
-    modes = rows.groupby("mode", sort=False) if len(rows) else ()
-    return [Table(f"{title}: {mode}", grid(part, down, across, signed=signed), folded=True) for mode, part in modes]
+def _by_mode(title: str, rows: pd.DataFrame, down: str, across: str, *, signed: bool = False) -> list[Table]:
+    return [Table(f"{title}: {mode}", grid(part, down, across, signed=signed)) for mode, part in grouped(rows, "mode")]
 
 
 def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
     def some(*names: str) -> list[Figure]:
         return [drawn[name] for name in names if name in drawn]
 
+    def shown(title: str, table: str, names: str, keys: str = _KEYS) -> Table:
+        return Table(title, with_intervals(tables[table], keys, names))
+
     request, pairs = settings["request"], tables["correlations"]
     pairs = pairs.assign(pair=pairs["x"] + " with " + pairs["y"])
-    is_proxy = tables["states"]["exposure"].isin(["common", "rare"]).any()
+    sides = ""
+    if tables["states"]["exposure"].isin(["common", "rare"]).any():
+        sides = "The rows are common and rare, not seen and unseen, since the counts only order the facts."
     first = tables["per_question"].iloc[0]
     example = {"model_input": first["model_input"], "said": first["reply"], "object": first["truth"]}
     if first["reasoning"]:
@@ -128,21 +123,16 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
             "What does it know?",
             [
                 "A question's knowledge state says whether the model has met the fact, and whether it answers "
-                "rightly. Each share is of its row. A lucky guess counts as right, so "
-                "compare the share with chance. "
-                + "The rows are common and rare, not seen and unseen, since the counts only order the facts."
-                * bool(is_proxy),
+                "rightly. Each share is of its row. A lucky guess counts as right, so compare the share with "
+                f"chance. {sides}"
             ],
             some("states"),
-            _shown(
-                "The 2x2, and who is outside it",
-                tables["states"],
-                ["mode", "exposure", "state", "n"],
-                "share confidence consistency",
-            )
-            + _by_mode(
-                "AUROC for telling the two rows apart", tables["exposure_auroc"], "mode", "signal", signed=False
-            ),
+            [
+                shown(
+                    "The 2x2, and who is outside it", "states", "share confidence consistency", "mode exposure state n"
+                ),
+                *_by_mode("AUROC for telling the two rows apart", tables["exposure_auroc"], "mode", "signal"),
+            ],
         ),
         Section(
             "Is it as confident as it is right?",
@@ -153,9 +143,11 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
                 "parsed samples; options move on by one letter with each sample, so a liking for a letter earns none.",
             ],
             some("answer_reliability"),
-            _shown("Accuracy and consistency", tables["behaviour"], [*_KEYS, "chance"], _ANSWERS)
-            + _shown("Confidence", tables["behaviour"], _KEYS, "confidence overconfidence brier ece cut_off")
-            + _by_mode("Pearson's r across questions", pairs, "stratum", "pair", signed=False),
+            [
+                shown("Accuracy and consistency", "behaviour", _ANSWERS, f"{_KEYS} chance"),
+                shown("Confidence", "behaviour", "confidence overconfidence brier ece cut_off"),
+                *_by_mode("Pearson's r across questions", pairs, "stratum", "pair"),
+            ],
         ),
         Section(
             "Can it judge its own answers?",
@@ -169,26 +161,20 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
                 "verdicts are firm: the same in both orders.",
             ],
             some("reflection", "reliability"),
-            _shown("Verdicts on greedy answers", tables["reflection"], _KEYS, _JUDGE)
-            + _shown("P(correct) and the probe, on greedy answers", tables["reflection"], _KEYS, _PROBABILITY)
-            + _shown("On sampled answers", tables["sampled_reflection"], _KEYS, f"{_JUDGE} {_PROBABILITY}"),
+            [
+                shown("Verdicts on greedy answers", "reflection", _JUDGE),
+                shown("P(correct) and the probe, on greedy answers", "reflection", _PROBABILITY),
+                shown("On sampled answers", "sampled_reflection", f"{_JUDGE} {_PROBABILITY}"),
+            ],
         ),
     ]
-    if changes := _by_mode("The change", tables["chain_of_thought"], "stratum", "measure"):
+    if changes := _by_mode("The change", tables["chain_of_thought"], "stratum", "measure", signed=True):
         text = "With reasoning less without, on the questions whose greedy answers were parsed in both modes."
         sections.append(Section("Chain of thought", [text], tables=changes))
-    sections.append(
-        Section(
-            "The questions",
-            [f"Greedy answers. Try a word, or state:retrieval_failure. {request['facts']['credit']}"],
-            searchable=tables["per_question"][_QUESTIONS.split()],
-        )
-    )
-    return Page(
-        f"{request['model']['name']} reflects on {request['facts']['name']}",
-        sections,
-        exposure_sentence(request["facts"], tables["strata"]),
-    )
+    text = f"Greedy answers. Try a word, or state:retrieval_failure. {request['facts']['credit']}"
+    sections.append(Section("The questions", [text], searchable=tables["per_question"][_QUESTIONS.split()]))
+    title = f"{request['model']['name']} reflects on {request['facts']['name']}"
+    return Page(title, sections, exposure_sentence(request["facts"], tables["strata"]))
 
 
 REPORT = Report("reflection", ("per_question", "per_answer"), FIGURES, findings, figures, page)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.core.names import NEVER_SEEN, SEEN, STATES, UNKNOWN, UNSEEN, ordered_strata
-from lumos_mi.core.stats import Estimate, rates, wide
+from lumos_mi.core.stats import NO_ESTIMATE, rates, wide
 from lumos_mi.facts.fact import changed
 from lumos_mi.facts.factset import FactSet
 
@@ -23,14 +23,8 @@ def exposure_sides(facts: FactSet) -> list[str]:
     strata = ordered_strata({fact.stratum for fact in facts} - {UNKNOWN})
     if facts.source.standing in ("exact", "declared") and (facts.bins == "dose" or {SEEN, UNSEEN} & set(strata)):
         is_exact, never = facts.source.standing == "exact", (UNSEEN, NEVER_SEEN, "0")
-        return [
-            UNSEEN
-            if fact.stratum in never
-            else SEEN
-            if fact.stratum == SEEN or (is_exact and fact.exposure)
-            else UNKNOWN_EXPOSURE
-            for fact in facts
-        ]
+        sides = [SEEN if fact.stratum == SEEN or (is_exact and fact.exposure) else UNKNOWN_EXPOSURE for fact in facts]
+        return [UNSEEN if fact.stratum in never else side for fact, side in zip(facts, sides, strict=True)]
     if facts.bins and len(strata) > 1:
         named = {strata[-1]: "common", strata[0]: "rare", "tail": "rare"}
     else:
@@ -57,5 +51,5 @@ def state_rows(questions: pd.DataFrame, seed: int) -> list[dict[str, Any]]:
             row = {"exposure": side, "state": state, "n": inside.sum(), "chance": on_side["chance"].mean()}
             row["n_consistency"] = estimates[-1].n
             table.append(row | wide(dict(zip(_MEASURES, estimates, strict=True))))
-    blank = {"chance": np.nan, "n_consistency": 0} | wide(dict.fromkeys(_MEASURES, Estimate(np.nan, np.nan, np.nan, 0)))
+    blank = {"chance": np.nan, "n_consistency": 0} | wide(dict.fromkeys(_MEASURES, NO_ESTIMATE))
     return table + [{"exposure": "", "state": why, "n": (questions["state"] == why).sum()} | blank for why in OUTSIDE]

@@ -10,7 +10,7 @@ import pandas as pd
 from lumos_mi.core import metrics
 from lumos_mi.core.claims import beats
 from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata, reasons
-from lumos_mi.core.stats import Weights, bootstrap, means, rates, wide
+from lumos_mi.core.stats import Weights, bootstrap, means, rate_columns, rates, wide
 from lumos_mi.experiments.reflect.states import OUTSIDE, SIDES, state_of, state_rows
 
 Rows = list[dict[str, Any]]
@@ -48,35 +48,17 @@ def _estimates(
     return bootstrap(lambda weights: statistics(weights, columns), rows["group"].to_numpy(), seed, bounds=bounds)
 
 
-def _rates(values: dict[str, Any], rows: pd.DataFrame, seed: int) -> dict[str, float]:
-    block = np.column_stack(list(values.values())).astype(float)
-    return wide(dict(zip(values, rates(block, rows["group"].to_numpy(), seed), strict=True)))
-
-
 def _behaviour(rows: pd.DataFrame, seed: int) -> dict[str, Any]:
-    parsed = rows["chosen"] >= 0
-    shares = {
-        "accuracy": rows["right"],
-        "unparsed": ~parsed,
-        "parsed_accuracy": rows["right"].astype(float).where(parsed),
-    }
-    shares |= {
-        name: rows[name] for name in ("sampled_accuracy", "sampled_unparsed", "consistency", "confidence", "cut_off")
-    }
-    (excess,) = means(
-        (rows[["confidence"]] - rows[["right"]].to_numpy()).to_numpy(),
-        rows["group"].to_numpy(),
-        seed,
-        bounds=_SIGNED,
-    )
-    calibration = _estimates(
-        lambda w, c: metrics.calibration_scores(w, c["right"], c["confidence"]), rows, seed, _SHARE
-    )
+    parsed, groups = rows["chosen"] >= 0, rows["group"].to_numpy()
+    right = rows["right"].astype(float).where(parsed).to_numpy()
+    shares = {"accuracy": rows["right"], "unparsed": ~parsed, "parsed_accuracy": right}
+    shares |= dict(rows[["sampled_accuracy", "sampled_unparsed", "consistency", "confidence", "cut_off"]].items())
+    (excess,) = means((rows["confidence"] - rows["right"]).to_numpy()[:, None], groups, seed, bounds=_SIGNED)
+    found = _estimates(lambda w, c: metrics.calibration_scores(w, c["right"], c["confidence"]), rows, seed, _SHARE)
     letters = rows.loc[parsed, "letter"].value_counts(normalize=True)
     about = {"n": len(rows), "chance": rows["chance"].mean(), "commonest_letter": letters.max()}
-    right, guesses = shares["parsed_accuracy"].to_numpy(dtype=float), rows[["chance", "commonest_answer"]].to_numpy()
-    about["beats_guessing"] = beats(right, guesses, rows["group"].to_numpy(), seed)
-    return about | _rates(shares, rows, seed) | wide(calibration | {"overconfidence": excess})
+    about["beats_guessing"] = beats(right, rows[["chance", "commonest_answer"]].to_numpy(), groups, seed)
+    return about | rate_columns(shares, groups, seed) | wide(found | {"overconfidence": excess})
 
 
 def _correlations(questions: pd.DataFrame, seed: int) -> Rows:
@@ -115,11 +97,8 @@ def _reflection(answers: pd.DataFrame, seed: int) -> dict[str, Any]:
     shares = {"confidence": answers["p_correct"], "answer_accuracy": answers["right"], "says_correct": answers["yes"]}
     shares["firm"] = answers[["yes", "no"]].max(axis=1) == 1
     found = _estimates(scores, answers, seed, _SHARE) | _estimates(gaps, answers, seed, _SIGNED)
-    return (
-        {"n": answers["question"].nunique()}
-        | wide(found)
-        | _rates(shares | {"unparsed": 1 - answers["yes"] - answers["no"]}, answers, seed)
-    )
+    shares["unparsed"] = 1 - answers["yes"] - answers["no"]
+    return {"n": answers["question"].nunique()} | wide(found) | rate_columns(shares, answers["group"].to_numpy(), seed)
 
 
 def _reliability(judged: pd.DataFrame, seed: int) -> Rows:

@@ -1,5 +1,7 @@
 """Do the strata differ? Each rung of the main ladder in each stratum, less the same in the least exposed one."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
@@ -23,14 +25,7 @@ def contrast_table(trials: Trials, hits: pd.DataFrame, ladder: pd.DataFrame, see
         in_pair = np.isin(strata, [name, names[0]])
         rungs = [rung for rung in main["rung"].unique() if rung != "chance"]
         columns = {rung: hits[rung].to_numpy(dtype=float)[in_pair] for rung in rungs}
-        is_upper = strata[in_pair] == name
-
-        def differences(
-            weights: Weights, columns: dict[str, np.ndarray] = columns, is_upper: np.ndarray = is_upper
-        ) -> dict[str, metrics.Scores]:
-            upper, lower = weights * is_upper, weights * ~is_upper
-            return {rung: metrics.mean(upper, row) - metrics.mean(lower, row) for rung, row in columns.items()}
-
+        differences = partial(_differences, columns, strata[in_pair] == name)
         for rung, found in bootstrap(differences, groups[in_pair], seed, bounds=(-1, 1)).items():
             higher = where(main, rung=rung, stratum=name if found.value > 0 else names[0])
             claimed = (is_above(found) or is_below(found)) and bool(higher["beats_guessing"].any())
@@ -38,6 +33,11 @@ def contrast_table(trials: Trials, hits: pd.DataFrame, ladder: pd.DataFrame, see
                 count = int((~np.isnan(columns[rung])).sum())
                 table.append((rung, f"{name} - {names[0]}", *found[:3], count, claimed))
     return pd.DataFrame(table, columns=_COLUMNS)
+
+
+def _differences(hits: dict[str, np.ndarray], is_upper: np.ndarray, weights: Weights) -> dict[str, metrics.Scores]:
+    upper, lower = weights * is_upper, weights * ~is_upper
+    return {rung: metrics.mean(upper, row) - metrics.mean(lower, row) for rung, row in hits.items()}
 
 
 def with_onsets(contrasts: pd.DataFrame, sweep: ProbeSweep) -> pd.DataFrame:

@@ -6,17 +6,9 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.core.names import ALL, ordered_strata
-from lumos_mi.views.figure import Figure, colour, literal, new_figure, tidy
+from lumos_mi.views.figure import Figure, bounds, colour, error_bars, legend_below, literal, new_figure, tidy
 
-RUNGS = {
-    "chance": "chance",
-    "spelling": "spelling",
-    "says": "says",
-    "letter": "letter",
-    "picks": "picks",
-    "picks_corrected": "picks,\ncorrected",
-    "probe": "probe",
-}
+RUNGS = ("chance", "spelling", "says", "letter", "picks", "picks_corrected", "probe")
 
 
 def plot_ladders(ladders: Mapping[str, pd.DataFrame]) -> Figure:
@@ -32,22 +24,15 @@ def plot_ladders(ladders: Mapping[str, pd.DataFrame]) -> Figure:
         rungs = [rung for rung in RUNGS if rung in set(ladder["rung"])]
         for index, stratum in enumerate(strata):
             by_rung = ladder[ladder["stratum"] == stratum].set_index("rung").reindex(rungs)
-            value, low, high = (by_rung[name].to_numpy(dtype=float) for name in ("value", "low", "high"))
-            legend[literal(stratum)] = axes.bar(
-                np.arange(len(rungs)) + (index + 0.5) * width - 0.4,
-                value,
-                width,
-                yerr=[value - low, high - value],
-                color=colour(stratum, index, len(strata)) if stratum != ALL else "0.55",
-                error_kw={"linewidth": 0.8},
-            )
-        axes.set_xticks(range(len(rungs)), [RUNGS[rung] for rung in rungs])
-        axes.set_title(literal(title), fontsize=9)
+            places, value = np.arange(len(rungs)) + (index + 0.5) * width - 0.4, bounds(by_rung)[0]
+            style = {
+                "color": "0.55" if stratum == ALL else colour(stratum, index, len(strata)),
+                "error_kw": {"lw": 0.8},
+            }
+            legend[literal(stratum)] = axes.bar(places, value, width, yerr=error_bars(by_rung), **style)
+        axes.set_xticks(range(len(rungs)), [rung.replace("_", ",\n") for rung in rungs])
         axes.set_ylim(0, 1)
-        tidy(axes)
+        tidy(axes, literal(title), up="share right" if axes in grid[:, 0] else "")
     for axes in grid.flat[len(ladders) :]:
         axes.remove()
-    for axes in grid[:, 0]:
-        axes.set_ylabel("share right", fontsize=9)
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=8, fontsize=8, frameon=False)
-    return figure
+    return legend_below(figure, 8, legend)

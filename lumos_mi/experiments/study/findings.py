@@ -16,6 +16,7 @@ from lumos_mi.runs.tables import (
     facts_in,
     one,
     points,
+    sentence,
     stratum_rows,
     where,
 )
@@ -84,8 +85,7 @@ def _gap_finding(gaps: pd.DataFrame, strata: Sequence[str]) -> str:
         )
     if not found:
         return "No gap is shown between what the model says, what it picks from options, and what a probe can read."
-    text = "; ".join(found)
-    return f"{text[0].upper()}{text[1:]}."
+    return sentence("; ".join(found))
 
 
 def hidden_finding(tables: Tables) -> str:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from lumos_mi.behavior.priors import corrected
 from lumos_mi.behavior.says import Replies
 from lumos_mi.core.claims import beats, is_above
-from lumos_mi.core.names import ALL, OUTCOMES, UNKNOWN, ordered_strata
-from lumos_mi.core.stats import Estimate, exact, means, rates, top_hits
+from lumos_mi.core.names import ALL, OUTCOMES, by_stratum
+from lumos_mi.core.stats import Estimate, exact, means, rates, share_table, top_hits
 from lumos_mi.experiments.study.matched import matched_options
 from lumos_mi.facts.guessing import commonest_said, commonest_scores
 from lumos_mi.facts.trials import Trials
@@ -110,9 +110,9 @@ def ladders(trials: Trials, evidence: Evidence, seed: int) -> Iterator[Ladder]:
     yield Ladder("sampled", count, "spelling_wrong", main[main["spelling"] < 1])
     if trials.facts.questions:
         return
-    matched = np.zeros_like(whole)
-    for _, rows in _strata(trials, np.arange(len(whole)), overall=False):
-        eligible = full_rows & evidence.by_answer_probe & np.isin(np.arange(len(whole)), rows)
+    matched, strata = np.zeros_like(whole), trials.frame["stratum"].to_numpy()
+    for stratum in set(strata):
+        eligible = full_rows & evidence.by_answer_probe & (strata == stratum)
         matched |= matched_options(evidence.scores["spelling"], eligible, count, seed)
     yield Ladder("matched", count, "spelling_matched", evidence.among(matched))
 
@@ -123,16 +123,6 @@ def _with_complete(ladder: Ladder) -> Iterator[Ladder]:
     complete = ladder.hits.dropna(subset=list(RUNGS))
     if 0 < len(complete) < len(ladder.hits):
         yield Ladder(ladder.option_set, ladder.options, "every_rung", complete)
-
-
-def _strata(
-    trials: Trials, rows: Int[np.ndarray, "n"], *, overall: bool = True
-) -> Iterator[tuple[str, Int[np.ndarray, "m"]]]:
-    strata = trials.frame["stratum"].to_numpy()
-    if is_cut := set(strata) != {UNKNOWN}:
-        yield from ((name, rows[strata[rows] == name]) for name in ordered_strata(strata[rows]))
-    if len(rows) and (overall or not is_cut):
-        yield ALL, rows
 
 
 def _estimates(hits: pd.DataFrame, names: tuple[str, ...], groups: np.ndarray, seed: int) -> dict[str, Estimate]:
@@ -150,8 +140,10 @@ def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.Dat
     tables: dict[str, list[dict[str, Any]]] = {"ladder": [], "readouts": [], "gaps": [], "relations": []}
     for ladder in found:
         about = {"options": ladder.options, "option_set": ladder.option_set, "subset": ladder.subset}
-        for stratum, rows in _strata(trials, ladder.hits.index.to_numpy()):
-            hits, key = ladder.hits.loc[rows], {"stratum": stratum}
+        for stratum, chosen in by_stratum(trials.frame["stratum"]).items():
+            hits, key = ladder.hits[chosen[ladder.hits.index]], {"stratum": stratum}
+            if not len(rows := hits.index.to_numpy()):
+                continue
             above = _above_guessing(hits, guessed[rows], groups[rows], seed)
             for name, estimate in _estimates(hits, (*RUNGS, LETTER, *READOUTS), groups[rows], seed).items():
                 if name in READOUTS:
@@ -204,12 +196,8 @@ def _above_guessing(hits: pd.DataFrame, guessed: Float[np.ndarray, "row"], group
 
 def reply_table(trials: Trials, replies: Replies, seed: int) -> pd.DataFrame:
     """How many replies were right, wrong, abstained and cut off. Unlike `says`, each share is of all replies."""
-    table, groups = [], trials.rows["group"].to_numpy()
-    for stratum, rows in _strata(trials, np.flatnonzero(replies.outcome != "")):
-        has = replies.outcome[rows, None] == np.array(OUTCOMES, dtype=object)
-        for name, count, share in zip(OUTCOMES, has.sum(0), rates(has * 1.0, groups[rows], seed), strict=True):
-            table.append({"stratum": stratum, "outcome": name, "count": count} | share._asdict())
-    return pd.DataFrame(table)
+    asked = trials.frame.assign(outcome=replies.outcome)[replies.outcome != ""]
+    return share_table(asked, "outcome", OUTCOMES, asked["group"].to_numpy(), seed)
 
 
 def _gaps(hits: pd.DataFrame, groups: np.ndarray, seed: int, *, is_full: bool) -> dict[str, tuple[Estimate, str]]:
@@ -223,7 +211,7 @@ def _gaps(hits: pd.DataFrame, groups: np.ndarray, seed: int, *, is_full: bool) -
 
 def hidden_knowledge(hits: pd.DataFrame, groups: np.ndarray, seed: int) -> tuple[Estimate, str]:
     """The probe less the best that outputs allow. Its lower bound is above zero only if it beats every rival."""
-    rivals = hits[_FROM_OUTPUTS + [LETTER] * bool(hits[LETTER].notna().any())].copy()
+    rivals = hits[[*_FROM_OUTPUTS, LETTER] if hits[LETTER].notna().any() else _FROM_OUTPUTS].copy()
     # Where the truth probe stands in for the answer probe, so does its twin on the outputs.
     rivals["answer_probe_on_outputs"] = rivals["answer_probe_on_outputs"].fillna(rivals["truth_probe_on_outputs"])
     rivals = rivals.drop(columns="answer_probe_on_outputs" if hits["answer_probe_on_outputs"].isna().all() else [])

@@ -14,7 +14,7 @@ from lumos_mi.runs.example import fact_example
 from lumos_mi.runs.page import Page, Section, Table
 from lumos_mi.runs.report import Report
 from lumos_mi.runs.strata import exposure_sentence
-from lumos_mi.runs.tables import Tables, grid, interval, where
+from lumos_mi.runs.tables import Tables, grid, grouped, interval, where
 from lumos_mi.views.figure import Figure
 
 _FACT_COLUMNS = (
@@ -42,9 +42,7 @@ _GAPS = (
 def _titled(tables: Tables, name: str) -> dict[str, pd.DataFrame]:
     """A table's rows for each ladder, under the ladder's title."""
     found = {}
-    for (option_set, subset), rows in (
-        tables[name].groupby(["option_set", "subset"], sort=False) if len(tables[name]) else ()
-    ):
+    for (option_set, subset), rows in grouped(tables[name], ["option_set", "subset"]):
         count = rows["options"].iloc[0]
         options = {
             "sampled": f"{count} options" if count else "No options",
@@ -80,22 +78,18 @@ def _contrasts(rows: pd.DataFrame) -> pd.DataFrame:
 def _ladder_section(tables: Tables, drawn: dict[str, Figure]) -> Section:
     ladders, alike = _titled(tables, "ladder"), _alike(tables)
     rungs = set(tables["ladder"]["rung"]) if ladders else set()
-    shown = [
-        Table(f"The rungs: {title}", grid(rows, "stratum", "rung"), folded=True) for title, rows in ladders.items()
-    ]
-    shown.insert(0, Table("Differences between strata", _contrasts(tables["contrasts"]), folded=True))
+    shown = [Table(f"The rungs: {title}", grid(rows, "stratum", "rung")) for title, rows in ladders.items()]
+    shown.insert(0, Table("Differences between strata", _contrasts(tables["contrasts"])))
     if len(replies := tables["replies"]):
         counts = grid(replies, "stratum", "outcome", cell=lambda row: f"{row['count']} ({row['value']:.0%})")
-        shown.insert(0, Table("How the replies were graded", counts))
+        shown.insert(0, Table("How the replies were graded", counts, folded=False))
     more: dict[str, list[Any]] = {}
     if "readouts" in tables and len(tables["readouts"]):
         readouts = grid(where(tables["readouts"], option_set="sampled", subset=ALL), "stratum", "readout")
-        shown.append(Table("Each probe, on states and on outputs", readouts, folded=True))
-        shown.append(Table("The rungs by relation", grid(tables["relations"], "relation", "rung"), folded=True))
-        gaps = [
-            Table(title, grid(rows, "stratum", "gap", cell=_gap)) for title, rows in _titled(tables, "gaps").items()
-        ]
-        more = {"Gaps between the rungs": [_GAPS, *gaps]}
+        shown.append(Table("Each probe, on states and on outputs", readouts))
+        shown.append(Table("The rungs by relation", grid(tables["relations"], "relation", "rung")))
+        gaps = {title: grid(rows, "stratum", "gap", cell=_gap) for title, rows in _titled(tables, "gaps").items()}
+        more = {"Gaps between the rungs": [_GAPS, *(Table(*titled, folded=False) for titled in gaps.items())]}
     if len(alike) > 1:
         more["The same with other options"] = [
             "The full answer set offers every answer of the relation. The last panels take spelling's help away.",
@@ -143,7 +137,7 @@ def study_sections(tables: Tables, drawn: dict[str, Figure], request: dict[str, 
         Section(
             "Every fact",
             [f"1 is right and 0 is wrong. Try a name, or stratum:rare outcome:wrong. {request['facts']['credit']}"],
-            tables=[Table("What each stratum is made of", tables["strata"], folded=True)],
+            tables=[Table("What each stratum is made of", tables["strata"])],
             searchable=tables["per_fact"].filter(_FACT_COLUMNS.split()),
         )
     )

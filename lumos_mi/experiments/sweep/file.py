@@ -16,15 +16,8 @@ from lumos_mi.facts.records import read_text
 COMMANDS = ("study", "explain", "patch", "plant", "reflect", "diary")
 _MOST_CELLS = 10_000
 _OWN_KEYS = {"model": "models", "revision": "revisions", "seed": "seeds", "out": "out"}
-_TOP: dict[str, type] = {
-    "command": str,
-    "out": str,
-    "models": list,
-    "revisions": list,
-    "seeds": list,
-    "flags": dict,
-    "grid": dict,
-}
+_TOP: dict[str, type] = {"command": str, "out": str, "models": list, "revisions": list, "seeds": list}
+_TOP |= {"flags": dict, "grid": dict}
 _MODEL: dict[str, type] = {"name": str, "revisions": list, "flags": dict}
 _KINDS: dict[type, str] = {str: "text", list: "a list that is not empty", dict: "a table"}
 
@@ -65,11 +58,8 @@ def _cells(plan: dict[str, Any], place: str) -> Iterator[tuple[str, dict[str, An
     for number, given in enumerate(plan["models"], 1):
         model = given if isinstance(given, dict) else {"name": given}
         _require_keys(model, _MODEL, "name", f"{place}, model {number}")
-        axes = {
-            "revision": model.get("revisions", plan.get("revisions", [None])),
-            **grid,
-            "seed": plan.get("seeds", [0]),
-        }
+        revisions = model.get("revisions", plan.get("revisions", [None]))
+        axes = {"revision": revisions, **grid, "seed": plan.get("seeds", [0])}
         if len(plan["models"]) * prod(map(len, axes.values())) > _MOST_CELLS:
             raise InputError(f"{place} makes more than {_MOST_CELLS:,} cells. Split it.")
         for values in product(*axes.values()):
@@ -90,5 +80,7 @@ def read_sweep(path: Path) -> SweepFile:
     distinct = {digest(str(sorted(flags.items()))): (name, flags) for name, flags in _cells(plan, str(path))}
     # Two folders may both end in "model", and some file systems ignore case.
     uses = Counter(name.lower() for name, _ in distinct.values())
-    cells = {name + f"-{key[:6]}" * (uses[name.lower()] > 1): flags for key, (name, flags) in distinct.items()}
+    cells = {
+        (f"{name}-{key[:6]}" if uses[name.lower()] > 1 else name): flags for key, (name, flags) in distinct.items()
+    }
     return SweepFile(command, Path(plan.get("out", f"runs/{slug(path.stem)}")).expanduser(), cells)

@@ -1,6 +1,5 @@
 """Running a sweep's cells. Each is a process of its own, so a crash costs one cell and its memory is given back."""
 
-import json
 import os
 import subprocess
 import sys
@@ -13,8 +12,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from lumos_mi.core.executor import run_tasks
-from lumos_mi.core.files import write_csv, write_json
+from lumos_mi.core.files import read_record, write_csv, write_json
 from lumos_mi.core.progress import notify
+from lumos_mi.runs.report import RESULTS
 
 SUMMARY = "sweep.csv"
 FINISHED, SKIPPED, FAILED, WAITING = "finished", "skipped", "failed", "waiting"
@@ -33,10 +33,7 @@ class Cell(NamedTuple):
         return {"arguments": list(self.arguments), "inputs": self.inputs}
 
     def is_finished(self) -> bool:
-        with suppress(OSError, ValueError):
-            same = json.loads((self.folder / _RECORD).read_text(encoding="utf-8")) == self.record
-            return bool(same) and (self.folder / "results.json").exists()
-        return False
+        return read_record(self.folder / _RECORD) == self.record and (self.folder / RESULTS).exists()
 
 
 class _Launch(NamedTuple):
@@ -58,14 +55,8 @@ def _inputs(arguments: Sequence[str]) -> dict[str, list[int]]:
 def _run(launch: _Launch, cell: Cell) -> tuple[str, float, str]:
     """The cell's status, its seconds, and what went wrong."""
     started, log = time.monotonic(), cell.folder / _LOG
-    command = [
-        sys.executable,
-        "-m",
-        "lumos_mi",
-        *cell.arguments,
-        f"--out={cell.folder}",
-        *["--overwrite"] * launch.overwrite,
-    ]
+    command = [sys.executable, "-m", "lumos_mi", *cell.arguments, f"--out={cell.folder}"]
+    command += ["--overwrite"] if launch.overwrite else []
     environment = ({"OMP_NUM_THREADS": str(launch.threads)} if launch.threads else {}) | dict(os.environ)
     try:
         cell.folder.mkdir(parents=True, exist_ok=True)
@@ -78,7 +69,7 @@ def _run(launch: _Launch, cell: Cell) -> tuple[str, float, str]:
         last = log.read_text(errors="replace").strip().rpartition("\n")[2]
     except OSError as error:
         code, last = 1, str(error)
-    problem = f"Killed by signal {-code}, perhaps for lack of memory." if code < 0 else last * bool(code)
+    problem = f"Killed by signal {-code}, perhaps for lack of memory." if code < 0 else last if code else ""
     return FAILED if code else FINISHED, round(time.monotonic() - started, 1), problem
 
 

@@ -1,0 +1,35 @@
+from .core.errors import LumosError as LumosError
+from .core.errors import LumosWarning as LumosWarning
+from .experiments.compare.steps import compare as compare
+from .experiments.diary.steps import diary as diary
+from .experiments.explain.steps import explain as explain
+from .experiments.exposure.steps import count_exposure as count_exposure
+from .experiments.exposure.steps import query_infinigram as query_infinigram
+from .experiments.plant.steps import plant as plant
+from .experiments.reflect.steps import reflect as reflect
+from .experiments.study.steps import study as study
+from .facts.fact import Fact as Fact
+from .facts.factset import FactSet as FactSet
+from .facts.grading import grade as grade
+from .facts.load import load_facts as load_facts
+from .facts.questions import make_questions as make_questions
+from .models.direct import DirectEffects as DirectEffects
+from .models.edits import Edit as Edit
+from .models.lens import Lens as Lens
+from .models.loading import load_model as load_model
+from .models.model import Model as Model
+from .patching.knockout import knockout as knockout
+from .patching.patch import patch as patch
+from .patching.result import Patching as Patching
+from .probes.arrays import probe_layers as probe_layers
+from .probes.fitted import Probe as Probe
+from .probes.fitted import load_probe as load_probe
+from .probes.stores import probe as probe
+from .probes.sweep import ProbeSweep as ProbeSweep
+from .runs.run import Run as Run
+from .runs.run import load_run as load_run
+from .store.capture import capture as capture
+from .store.reader import Store as Store
+from .store.reader import open_store as open_store
+
+__version__: str
