@@ -78,10 +78,13 @@ def facts(
     reading: FactFlags,
 ) -> None:
     """Print what was read, as JSON lines."""
-    from lumos_mi.core.files import plain
+    from lumos_mi.facts.answer_sets import brief_rows
 
-    for row in reading.read(source or facts, settings.seed).to_frame().to_dict("records"):
-        print(json.dumps(plain(row), ensure_ascii=not (sys.stdout.encoding or "").lower().startswith("utf")))
+    chosen = reading.read(source or facts, settings.seed)
+    for row in brief_rows(chosen.to_frame().to_dict("records")):
+        print(json.dumps(row, ensure_ascii=not (sys.stdout.encoding or "").lower().startswith("utf")))
+    for place, problem in chosen.skipped:
+        print(f"Skipped {place}: {problem}", file=sys.stderr)
 
 
 def capture(

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 from typer import Option
 
 from lumos_mi.core.errors import InputError
+from lumos_mi.core.names import DateOrder, Decimal
 from lumos_mi.core.settings import Settings, choices_of, option
 
 if TYPE_CHECKING:
@@ -42,8 +43,25 @@ class ModelFlags(Settings):
         return partial(load_model, name, **vars(self))
 
 
+def _columns(given: list[str]) -> dict[str, list[str]]:
+    columns: dict[str, list[str]] = {}
+    for role, sign, name in (pair.partition("=") for pair in given):
+        if not sign:
+            raise InputError(f"--column takes ROLE=NAME, such as subject=name, not {role!r}.")
+        columns.setdefault(role, []).append(name)
+    return columns
+
+
 @dataclass(frozen=True, kw_only=True)
 class SubsetFlags(Settings):
+    columns: Any = _facts(
+        "ROLE=NAME, such as subject=name or options=question.choices.text.",
+        flag="--column",
+        flag_type=list[str],
+        parse=_columns,
+    )
+    skip_bad: bool = option(False, "Leave out rows that cannot be read, and list them in skipped.csv.", panel="Facts")
+    decimal: Decimal | None = _facts("The mark before decimals in counts, where the file does not settle it.")
     relation: Sequence[str] | None = _facts("Keep only this relation.")
     limit: int | None = _facts("Use a seeded, balanced sample of this many facts.", least=1)
 
@@ -60,6 +78,7 @@ class FactFlags(SubsetFlags):
     unseen: Path | None = _facts("Those that you declare not to be.")
     cutoff: str | None = _facts("Declare what is dated later unseen, such as 2023-12.")
     date_column: str | None = _facts("The column to set against the cut-off.")
+    date_order: DateOrder | None = _facts("The order of day, month and year, where the dates do not settle it.")
     as_questions: bool = option(False, "Turn the facts into four-option questions.", panel="Facts")
 
     def read(self, source: str | None, seed: int) -> "FactSet":
@@ -68,9 +87,9 @@ class FactFlags(SubsetFlags):
 
         if self.template and self.templates:
             raise InputError("Give --template for all facts, or --templates by relation, but not both.")
-        same = ("counts", "count_column", "strata_within", "bins", "seen", "unseen", "cutoff", "date_column")
+        own = ("relation", "limit", "template", "templates", "as_questions")
         templates = read_templates(self.templates) if self.templates else self.template
-        facts = load_facts(source, templates=templates, **{name: getattr(self, name) for name in same})
+        facts = load_facts(source, templates=templates, **{k: v for k, v in vars(self).items() if k not in own})
         facts = facts.filter(relation=self.relation) if self.relation else facts
         if self.limit and self.counts:
             # Or a study would draw other facts than an exposure run with the same limit has counted.

@@ -1,5 +1,6 @@
 """Errors whose message is meant for the user: what was wrong, where, and what to do."""
 
+import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from difflib import get_close_matches
@@ -67,3 +68,10 @@ def require_choice(what: str, value: object, choices: Collection[object]) -> Non
 def require_at_least(what: str, value: float, least: float) -> None:
     if not value >= least:
         raise InputError(f"{what} must be at least {least}, not {value}.")
+
+
+def require_texts(**given: object) -> None:
+    """Each argument is one text or path, or None."""
+    for name, value in given.items():
+        if not isinstance(value, str | os.PathLike | None):
+            raise InputError(f"{name} must be one text, not {str(value)[:60]}.")

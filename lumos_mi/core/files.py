@@ -16,11 +16,16 @@ import pandas as pd
 import xxhash
 from filelock import FileLock, Timeout
 
-from lumos_mi.core.errors import StoreError, warn
+from lumos_mi.core.errors import StoreError, require_texts, warn
 from lumos_mi.core.settings import PathLike as PathLike
 
 _FORMULA = re.compile(r"^(?='*[=+\-@\t\r])")
 _ESCAPED = re.compile(r"^'(?='*[=+\-@\t\r])")
+
+
+def as_path(path: PathLike) -> Path:
+    require_texts(**{"A path": path})
+    return Path(path).expanduser()
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 from lumos_mi.core.errors import InputError
 
@@ -35,6 +35,10 @@ INFINIGRAM_URL = "https://api.infini-gram.io/"
 MODES = ("zero_shot", "few_shot", "zero_shot_cot", "few_shot_cot")
 # Exposed and right, exposed and wrong, unexposed and right, unexposed and wrong.
 STATES = ("recalled", "retrieval_failure", "generalised_or_guessed", "unknown")
+
+
+DateOrder = Literal["dmy", "mdy", "ymd"]
+Decimal = Literal["point", "comma"]
 
 
 def unpooled(name: str) -> str:

@@ -5,12 +5,13 @@ Settings modules import nothing heavy, since `lumos-mi --help` reads them all.
 
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import wraps
-from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+from types import UnionType
+from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
-from lumos_mi.core.errors import require_at_least, require_choice
+from lumos_mi.core.errors import InputError, require_at_least, require_choice
 
 PathLike = str | os.PathLike[str]
 Result = TypeVar("Result")
@@ -21,7 +22,7 @@ class Option(NamedTuple):
 
     Attributes:
         noun: What an error calls one of its choices, where the field's name will not do.
-        least: The smallest number that is allowed.
+        least, most: The smallest and the largest number that is allowed.
         saved: False if the option changes no result, or if the saved request holds it in another form.
         flag: The flag, where it is not named after the field; or False if there is none.
         flag_type: What the flag takes, where that does not follow from the field's type.
@@ -32,6 +33,7 @@ class Option(NamedTuple):
     help: str
     noun: str | None = None
     least: float | None = None
+    most: float | None = None
     saved: bool = True
     flag: str | bool = True
     flag_type: Any = None
@@ -49,13 +51,25 @@ def choices_of(kind: Any) -> Iterator[Any]:
         yield from [part] if get_origin(kind) is Literal else choices_of(part)
 
 
+def _takes_several(kind: Any) -> bool:
+    return (
+        kind is Any
+        or get_origin(kind) in (Sequence, Iterable, Mapping)
+        or (get_origin(kind) in (Union, UnionType) and any(map(_takes_several, get_args(kind))))
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     def __post_init__(self) -> None:
         for declared in fields(self):
             value, about = getattr(self, declared.name), declared.metadata["option"]
+            if isinstance(value, list | tuple | set | dict) and not _takes_several(declared.type):
+                raise InputError(f"{declared.name} takes one value, not {str(value)[:60]}.")
             if value is not None and about.least is not None:
                 require_at_least(declared.name, value, about.least)
+            if value is not None and about.most is not None and value > about.most:
+                raise InputError(f"{declared.name} must be at most {about.most:,}, not {value:,}.")
             if value is not None and not callable(value) and (choices := list(choices_of(declared.type))):
                 is_several = hasattr(value, "__iter__") and not isinstance(value, str)
                 for chosen in value if is_several else [value]:

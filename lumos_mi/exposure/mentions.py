@@ -21,6 +21,9 @@ Indices = Int[np.ndarray, "n"]
 _ASCII_WORD = np.array([byte < 128 and is_word(chr(byte)) for byte in range(256)])
 # Documents are parted by a NUL, which no name holds. Three more let a character be read at either end.
 _PAD = b"\0\0\0\0"
+_SPACE, _SOFT_HYPHEN = ord(" "), 0xAD
+_AS_SPACES = bytes(_SPACE if byte < 128 and chr(byte).isspace() else byte for byte in range(256))
+_WIDE_SPACES = [point for point in range(128, 0x3001) if chr(point).isspace()]
 # A DFA is the fastest automaton, at about 500 bytes for each byte of the names.
 _DFA_UP_TO = 500_000
 
@@ -61,6 +64,26 @@ class Batch:
         """Byte offsets as character offsets."""
         return offsets - np.searchsorted(self._continuations, offsets)
 
+    def squeezed(self) -> tuple[bytes, Indices]:
+        """The buffer with one space for each run of white space, and no soft hyphens; and where bytes were dropped.
+
+        A byte's offset in the buffer is its offset here, plus the number of those places up to and including it.
+        """
+        spaced = np.frombuffer(bytearray(self.buffer.translate(_AS_SPACES)), np.uint8)
+        leads = self._high[np.isin(self.bytes[self._high], (0xC2, 0xE1, 0xE2, 0xE3))]
+        points = self._code_points(leads)
+        wide, soft = leads[np.isin(points, _WIDE_SPACES)], leads[points == _SOFT_HYPHEN]
+        spaced[ranges(wide, np.where(self.bytes[wide] == 0xC2, 2, 3))[0]] = _SPACE
+        is_space = spaced == _SPACE
+        dropped = np.sort(np.r_[np.flatnonzero(is_space[1:] & is_space[:-1]) + 1, soft, soft + 1])
+        return np.delete(spaced, dropped).tobytes(), dropped - np.arange(len(dropped))
+
+    def _code_points(self, leads: Indices) -> Indices:
+        """Of the characters of several bytes that start at these offsets."""
+        a, b, c, d = (self.bytes[leads + step].astype(np.int64) & 0x3F for step in range(4))
+        longest = (a & 7) << 18 | b << 12 | c << 6 | d
+        return np.select([a < 0x20, a < 0x30], [a << 6 | b, (a & 0xF) << 12 | b << 6 | c], longest)
+
     def in_word(self, offsets: Indices) -> Bool[np.ndarray, "n"]:
         """Whether the character that holds each byte is part of a word."""
         found = _ASCII_WORD[self.bytes[offsets]]
@@ -68,13 +91,7 @@ class Batch:
             first = offsets[wide]
             for _ in range(3):
                 first = first - (self.bytes[first] < 0xC0)
-            a, b, c, d = (self.bytes[first + step].astype(np.int64) & 0x3F for step in range(4))
-            points = np.select(
-                [a < 0x20, a < 0x30],
-                [a << 6 | b, (a & 0xF) << 12 | b << 6 | c],
-                (a & 7) << 18 | b << 12 | c << 6 | d,
-            )
-            distinct, index = np.unique(points, return_inverse=True)
+            distinct, index = np.unique(self._code_points(first), return_inverse=True)
             found[wide] = np.array([is_word(chr(point)) for point in distinct.tolist()])[index]
         return found
 
@@ -119,8 +136,10 @@ class Finder:
         self._owners = Lists(list(owners.values()))
 
     def find(self, batch: Batch) -> Mentions:
-        matches = self._automaton.find_matches_as_indexes(batch.buffer, overlapping=True)
+        searched, dropped = batch.squeezed()
+        matches = self._automaton.find_matches_as_indexes(searched, overlapping=True)
         name, start, end = np.fromiter(chain.from_iterable(matches), np.int64, 3 * len(matches)).reshape(-1, 3).T
+        start, end = start + np.searchsorted(dropped, start, "right"), end + np.searchsorted(dropped, end)
         whole = ~(batch.in_word(start - 1) | batch.in_word(end))
         entity, origin = self._owners.expand(name[whole])
         start, end = start[whole][origin], end[whole][origin]

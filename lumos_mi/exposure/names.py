@@ -27,10 +27,10 @@ def lower(text: str) -> str:
 
 
 def spellings(names: Iterable[str], *, ignore_case: bool = False) -> tuple[str, ...]:
-    """The names in NFC, each with straight and with curly apostrophes."""
+    """The names in NFC with single spaces, each with straight and with curly apostrophes."""
     found: set[str] = set()
     for name in names:
-        text = unicodedata.normalize("NFC", name.strip())
+        text = unicodedata.normalize("NFC", " ".join(name.replace("\u00ad", "").split()))
         text = lower(text) if ignore_case else text
         found.update((text, text.replace("'", "\u2019"), text.replace("\u2019", "'")))
     found.discard("")

@@ -26,7 +26,7 @@ from lumos_mi.exposure.shards import Shard
 from lumos_mi.exposure.tally import COLUMNS, Matcher, Passage, Tally
 
 # Raise it when a change to reading or matching changes any count, so that old parts are not reused.
-_PARTS_VERSION = 2
+_PARTS_VERSION = 3
 _BATCH_CHARACTERS = 1 << 20
 
 _matchers: dict[str, Matcher] = {}

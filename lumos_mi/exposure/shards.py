@@ -10,7 +10,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from lumos_mi.core.errors import InputError
+from lumos_mi.core.errors import InputError, require_texts
 from lumos_mi.core.files import PathLike, digest
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -44,7 +44,10 @@ def public(text: str) -> str:
 
 
 def patterns_of(corpus: PathLike | Iterable[PathLike]) -> list[str]:
-    patterns = [os.fspath(item) for item in ([corpus] if isinstance(corpus, str | os.PathLike) else corpus)]
+    given = [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)
+    for item in given:
+        require_texts(**{"Each part of the corpus": item})
+    patterns = [os.fspath(item) for item in given]
     if not patterns or not all(pattern.strip() for pattern in patterns):
         raise InputError("The corpus is empty. Give files, folders, globs or URLs.")
     return patterns

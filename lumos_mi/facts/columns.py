@@ -1,18 +1,18 @@
 """Facts from tables with named columns."""
 
-import ast
 import json
 import math
-import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from warnings import catch_warnings
 
 from lumos_mi.core.errors import InputError, some, warn
+from lumos_mi.core.names import Decimal
+from lumos_mi.facts.bad_rows import each
 from lumos_mi.facts.fact import Fact
-from lumos_mi.facts.numbers import Notation, Number
-from lumos_mi.facts.records import MOST_CHARACTERS, Record, keys_of
-from lumos_mi.facts.templates import has_slot, template_of
+from lumos_mi.facts.literals import structure
+from lumos_mi.facts.numbers import SETTLE, AmbiguousError, Notation, Number, decimal_mark
+from lumos_mi.facts.records import MOST_CHARACTERS, Record, keys_of, too_long
+from lumos_mi.facts.templates import has_slot, split_templates, template_of
 
 # The first name that a table has wins.
 COLUMNS = {
@@ -28,9 +28,10 @@ COLUMNS = {
     "count": ("count", "exposure", "counts", "frequency", "freq", "occurrences", "popularity", "s_pop"),
     "stratum": ("stratum",),
 }
-EXPECTED = "a subject and an object column, or a question and its answer"
+EXPECTED = "a subject and an object column, or a question and its answer (--column ROLE=NAME names any other)"
 
-_QUOTED = "|".join(rf"{mark}(?:[^{mark}\\]|\\.)*{mark}" for mark in "'\"")
+DATE = ("date", "question_date", "published", "created", "timestamp", "year")
+TRUTH = ("is_true", "truth", "truth_value", "is_correct", "label")
 
 
 def first_of(keys: Iterable[str], names: Sequence[str]) -> str | None:
@@ -56,24 +57,20 @@ def cell(record: Record, key: str | None) -> str:
     if isinstance(value, bool):
         return json.dumps(value)
     if len(text := "" if value is None else str(value).strip()) > MOST_CHARACTERS:
-        raise InputError(f"{record.place}: {key} has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
+        raise InputError(too_long(record.place, str(key), len(text)))
     return text
+
+
+def loose_text(record: Record, key: str | None) -> str:
+    """`cell`, for telling what kind of table this is, which one bad row must not prevent."""
+    with suppress(InputError):
+        return cell(record, key)
+    return ""
 
 
 def cells(record: Record, key: str | None, *, keep_empty: bool = False) -> tuple[str, ...]:
     """A list of texts: a JSON or Python list, or texts separated by "|"."""
-    value = record.values.get(key) if key else None
-    if isinstance(value, str) and re.fullmatch(rf"\s*\[(?:\s*(?:{_QUOTED}))+\s*\]\s*", value):
-        # numpy prints a list without commas, and Python would join its texts into one.
-        value = f"[{','.join(re.findall(_QUOTED, value))}]"
-    if isinstance(value, str) and re.fullmatch(r"[\[(]\s*(?:['\"\d].*)?[\])]", value.strip(), re.DOTALL):
-        for parse in (lambda text: json.loads(text, parse_int=str, parse_float=str), ast.literal_eval):
-            with (
-                suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
-                catch_warnings(action="ignore"),
-            ):
-                value = parse(value.strip())
-                break
+    value = structure(record.values.get(key)) if key else None
     items = value if isinstance(value, list | tuple) else cell(record, key).split("|")
     texts = (cell(Record({str(key): item}, record.place), key) for item in items)
     return tuple(text for text in texts if text or keep_empty)
@@ -85,71 +82,94 @@ def other_cells(record: Record, used: Collection[str | None]) -> dict[str, str]:
     return {key: cell(record, key) for key in others}
 
 
-def read_counts(records: Sequence[Record], key: str | None) -> list[float | None]:
-    """A column of counts, with or without thousands separators. An empty cell is unknown, not zero."""
-    texts = [cell(record, key) for record in records]
-    notation, counts = Notation(texts), []
-    for record, text in zip(records, texts, strict=True):
-        given = record.values.get(key or "")
+def with_counts(records: Sequence[Record], key: str | None, decimal: Decimal | None) -> list[Record]:
+    """The records, each with a number or None in its count column. An empty cell is unknown, not zero."""
+    if key is None:
+        return list(records)
+
+    def typed(name: str) -> list[str]:
+        values = (record.values.get(name) for record in records)
+        return [value.strip() if type(value) is str else "" for value in values]
+
+    # The column's own counts have the first word, and then the table's other numbers.
+    texts = typed(key)
+    is_marked = any("." in text or "," in text for text in texts)
+    if not decimal and is_marked and not decimal_mark([texts]):
+        decimal = decimal_mark(map(typed, keys_of(records)))
+    notation, doubts = Notation(texts, decimal), []
+
+    def counted(record: Record) -> Record:
+        given, text = record.values.get(key), cell(record, key)
         given = given.value if isinstance(given, Number) else given
         try:
             count = given if isinstance(given, float) and not math.isnan(given) else notation.read(text)
             if count is not None and not 0 <= count < math.inf:
                 raise ValueError("is not a number from 0 up")
         except ValueError as error:
-            raise InputError(f"{record.place}: the count {text!r} in column {key} {error}.") from None
-        counts.append(count)
-    return counts
+            problem = f"{record.place}: the count {text!r} in column {key} {error}."
+            if not isinstance(error, AmbiguousError):
+                raise InputError(problem) from None
+            doubts.append(problem)
+            return record
+        return Record(record.values | {key: count}, record.place)
+
+    found = each(counted, records)
+    if doubts:
+        raise InputError(doubts[0])
+    if notation.is_guess:
+        warn(f"{records[0].place}: counts such as {max(texts, key=len)} are read as fractions. {SETTLE}.")
+    return found
 
 
 def facts_of(records: Sequence[Record], relation: str, count: str | None = None) -> list[Fact]:
-    """One fact per record. `relation` serves a table without that column; `count` names the count column."""
+    """One fact per record. `relation` serves a table without that column, and `count` names the count column."""
     keys = keys_of(records)
     if records and not is_fact_header(keys):
         raise InputError(f"{records[0].place}: expected {EXPECTED}, found {some(keys)}.")
-    names = {field: column(keys, field) for field in COLUMNS}
-    names["count"] = count or names["count"]
+    names = {field: column(keys, field) for field in COLUMNS} | {"count": count}
     used = set(names.values())
-    _warn_of_rivals(keys, ["subject", "object"] if count else ["subject", "object", "count"])
+    warn_of_rivals(keys, ["subject", "object"])
     is_worded = any(names[field] for field in ("templates", "prompt", "question"))
-    facts = []
-    for record, exposure in zip(records, read_counts(records, names["count"]), strict=True):
+
+    def fact_of(record: Record) -> Fact:
         subject = cell(record, names["subject"])
         row_relation = cell(record, names["relation"]) if names["relation"] else relation
         templates = _wordings(record, names, subject) if subject else ()
-        if not is_worded and has_slot(row_relation):
-            templates = (row_relation,)
-        facts.append(
-            Fact(
-                subject=subject,
-                relation=row_relation,
-                object=cell(record, names["object"]),
-                aliases=cells(record, names["aliases"]),
-                subject_aliases=cells(record, names["subject_aliases"]),
-                templates=templates,
-                answers=cells(record, names["answers"]),
-                exposure=exposure,
-                stratum=cell(record, names["stratum"]),
-                extra=other_cells(record, used),
-                place=record.place,
-            )
+        return Fact(
+            subject=subject,
+            relation=row_relation,
+            object=cell(record, names["object"]),
+            aliases=cells(record, names["aliases"]),
+            subject_aliases=cells(record, names["subject_aliases"]),
+            templates=(row_relation,) if not is_worded and has_slot(row_relation) else templates,
+            answers=cells(record, names["answers"]),
+            exposure=record.values.get(count or ""),
+            stratum=cell(record, names["stratum"]),
+            extra=other_cells(record, used),
+            place=record.place,
         )
-    return facts
+
+    return each(fact_of, records)
 
 
-def _warn_of_rivals(keys: Sequence[str], fields: Sequence[str]) -> None:
+def warn_of_rivals(keys: Sequence[str], fields: Sequence[str]) -> None:
     for field in fields:
         found = [name for name in COLUMNS[field] if name in keys]
         # Published sets put a label beside an identifier.
         if len(found) > 1 and found[0] != field and not found[0].endswith("_label"):
-            warn(f"The {field} is read from the column {found[0]}, not {some(found[1:])}. To choose, name one {field}.")
+            warn(f"The {field} is read from the column {found[0]}, not {some(found[1:])}. Choose with --column.")
+
+
+def template_cells(record: Record, key: str | None) -> tuple[str, ...]:
+    is_list = isinstance(structure(record.values.get(key or "")), list | tuple)
+    return cells(record, key) if is_list else tuple(split_templates(cell(record, key), record.place))
 
 
 def _wordings(record: Record, names: dict[str, str | None], subject: str) -> tuple[str, ...]:
-    if templates := cells(record, names["templates"]):
+    if templates := template_cells(record, names["templates"]):
         return templates
     key = names["prompt"]
-    is_list = isinstance(record.values.get(key or ""), list)
+    is_list = isinstance(structure(record.values.get(key or "")), list)
     if prompts := cells(record, key) if is_list else tuple(filter(None, [cell(record, key)])):
         return tuple(template_of(prompt, subject, record.place) for prompt in prompts)
     if question := cell(record, names["question"]):

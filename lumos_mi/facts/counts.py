@@ -4,24 +4,28 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, get_args
+from typing import Any, Protocol, TypeAlias, get_args, runtime_checkable
 from unicodedata import normalize
 
 import pandas as pd
 
 from lumos_mi.core.errors import InputError, some, warn
-from lumos_mi.core.files import PathLike, plain, unescaped
-from lumos_mi.core.names import UNKNOWN, UNSEEN
-from lumos_mi.facts.columns import cell, column, read_counts
+from lumos_mi.core.files import PathLike, unescaped
+from lumos_mi.core.names import UNKNOWN, UNSEEN, Decimal
+from lumos_mi.facts.columns import cell, column, first_of, with_counts
 from lumos_mi.facts.fact import CountKind, ExposureSource, Fact
 from lumos_mi.facts.factset import FactSet, columns_of
-from lumos_mi.facts.records import Record, keys_of, read_records, record_of
+from lumos_mi.facts.grids import Header
+from lumos_mi.facts.records import Record, keys_of
+from lumos_mi.facts.roles import Roles
+from lumos_mi.facts.tables import read_records, records_in_memory
 
 _IDS = ("sub_id", "subj_id", "subject_id")
 # A set of counts stands no higher than its weakest known one.
 _WEAKEST_FIRST: tuple[CountKind, ...] = ("proxy", "declared", "estimated", "exact")
 
 
+@runtime_checkable
 class HasTables(Protocol):
     def to_frame(self, table: str | None = None) -> pd.DataFrame: ...
 
@@ -47,13 +51,15 @@ def _aliases(fact: Fact) -> str:
     return " | ".join(sorted(normalize("NFC", name.strip()) for name in (*fact.subject_aliases, *fact.aliases)))
 
 
-def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactSet:
+def join_counts(
+    facts: FactSet, counts: CountSource, count: str | None, roles: Roles, decimal: Decimal | None
+) -> FactSet:
     """The facts with the table's counts. They keep strata only if the table is an exposure table that has them.
 
     Rows match on the subject's id where both sides have one, or else on the subject and the object; and on
     the relation, where the table has one. A question's subject is its entity, if it has one.
     """
-    records, name = _records(counts)
+    records, name = _records(counts, roles)
     if not records:
         raise InputError(f"{name} has no rows.")
     keys = keys_of(records)
@@ -67,7 +73,7 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
             Record({k: unescaped(v) if isinstance(v, str) else v for k, v in r.values.items()}, r.place)
             for r in records
         ]
-    rows = _match(facts, records, keys, count, name)
+    rows = _match(facts, with_counts(records, count, decimal), keys, count, name)
     joined, count_kinds = _with_counts(facts, rows, keys, count, name)
     is_main_count = "standing" in keys and count == column(keys, "count")
 
@@ -81,7 +87,7 @@ def join_counts(facts: FactSet, counts: CountSource, count: str | None) -> FactS
         unit=", ".join(stated("unit") * is_main_count) or count,
         standing=weakest(count_kinds),
         model=", ".join(stated("model")),
-        caveat=" ".join(stated("caveat")) + f" But {count} is as found, and is not scaled." * is_unscaled,
+        caveat=" ".join(stated("caveat")) + (f" But {count} is as found, and is not scaled." if is_unscaled else ""),
     )
     if len(stated("corpus")) > 1 or len(stated("unit")) > 1:
         raise InputError(f"{name} mixes counts that cannot be compared: {source.unit}, of {source.corpus}.")
@@ -123,22 +129,29 @@ def _with_counts(
     return joined, count_kinds
 
 
-def _records(counts: CountSource) -> tuple[list[Record], str]:
-    if not isinstance(counts, str | os.PathLike):
-        frame = counts if isinstance(counts, pd.DataFrame) else counts.to_frame("exposure")
-        return [record_of(row, f"row {n} of the counts") for n, row in enumerate(plain(frame))], "the counts table"
+def _records(counts: CountSource, roles: Roles) -> tuple[list[Record], str]:
+    """The table's subject, relation and object may have the names that the user gave for the facts' own."""
 
     def is_header(keys: Sequence[str]) -> bool:
-        return len(keys) > 1 and (column(keys, "subject") is not None or any(key in keys for key in _IDS))
+        return len(keys) > 1 and bool(column(keys, "subject") or first_of(keys, _IDS) or roles.among(keys))
 
-    path = Path(counts).expanduser()
-    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
-        path /= "exposure.csv"
-        if not path.exists():
+    header = Header(is_header, "a subject column and a count column")
+    if isinstance(counts, str | os.PathLike):
+        path = counts_file(counts)
+        if not path.exists() and path.parent == Path(counts).expanduser():
             raise InputError(
                 f"{path.parent} has no exposure.csv. If a scan was stopped there, the same command resumes it."
             )
-    return read_records(path, is_header, "a subject column and a count column"), str(path)
+        records, name = read_records(path, header), str(path)
+    else:
+        table = counts.to_frame("exposure") if isinstance(counts, HasTables) else counts
+        records, name = records_in_memory(table, header, "the counts, row"), "the counts table"
+    return roles.among(keys_of(records)).applied(records), name
+
+
+def counts_file(counts: PathLike) -> Path:
+    path = Path(counts).expanduser()
+    return path / "exposure.csv" if os.path.isdir(path) else path  # noqa: PTH112 (is_dir raises on an overlong name)
 
 
 def _count_kind(record: Record) -> str:
@@ -160,7 +173,8 @@ def _match(
         raise InputError(f"{name} has no subject column to join on. It has {some(keys, 20)}.")
 
     table: dict[tuple[str, ...], tuple[float | None, Record]] = {}
-    for record, value in zip(records, read_counts(records, count), strict=True):
+    for record in records:
+        value = record.values[count]
         key = tuple(normalize("NFC", cell(record, header)) for header in on.values())
         first, earlier = table.setdefault(key, (value, record))
         if first != value:

@@ -1,30 +1,17 @@
 """Exposure that the user declares: by lists of seen and unseen facts, or by dates and a training cut-off."""
 
-import calendar
-import re
 from collections.abc import Hashable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 
 from lumos_mi.core.errors import InputError, some, warn
-from lumos_mi.core.names import SEEN, UNKNOWN, UNSEEN
+from lumos_mi.core.names import SEEN, UNKNOWN, UNSEEN, DateOrder
+from lumos_mi.facts.bad_rows import each
+from lumos_mi.facts.columns import DATE
+from lumos_mi.facts.dates import not_a_date, period, periods
 from lumos_mi.facts.fact import ExposureSource, Fact, changed
 from lumos_mi.facts.factset import FactSet, identity
 from lumos_mi.facts.records import column_key
-
-_DATE_COLUMNS = ("date", "question_date", "published", "created", "timestamp", "year")
-_DATE = re.compile(r"([0-9]{4})(?:[-/.]([0-9]{1,2})(?:[-/.]([0-9]{1,2})(?:[T ][0-9].*)?)?|([0-9]{2})([0-9]{2}))?")
-
-
-def period(text: str, place: str) -> tuple[date, date]:
-    """The first and last day of a year, a month or a day. The year comes first, since 01/02/2026 is two dates."""
-    if found := _DATE.fullmatch(text.strip()):
-        year, month, day = int(found[1]), found[2] or found[4], found[3] or found[5]
-        with suppress(ValueError):
-            last = int(day or calendar.monthrange(year, int(month or 12))[1])
-            return date(year, int(month or 1), int(day or 1)), date(year, int(month or 12), last)
-    raise InputError(f"{place}: {text[:40]!r} is not a date with the year first, such as 2024-03-31, 2024-03 or 2024.")
 
 
 def _declared(facts: FactSet, listed: list[Fact], corpus: str, unit: str, caveat: str = "") -> FactSet:
@@ -32,11 +19,11 @@ def _declared(facts: FactSet, listed: list[Fact], corpus: str, unit: str, caveat
     return replace(facts, facts=tuple(listed), source=source, strata_within="", bins="")
 
 
-def by_date(facts: FactSet, cutoff: str | date, date_column: str | None) -> FactSet:
+def by_date(facts: FactSet, cutoff: str | date, date_column: str | None, order: DateOrder | None) -> FactSet:
     """Unseen after the cut-off, and seen up to it. A fact with no date, or a year that spans it, is unknown."""
-    end = period(str(cutoff), "The cut-off")[1]
+    end = period(str(cutoff), "The cut-off", order)[1]
     keys = list(dict.fromkeys(key for fact in facts for key in fact.extra))
-    key = next((key for key in ([column_key(date_column)] if date_column else _DATE_COLUMNS) if key in keys), None)
+    key = next((key for key in ([column_key(date_column)] if date_column else DATE) if key in keys), None)
     if key is None and not len(facts):
         return facts
     if key is None:
@@ -45,13 +32,16 @@ def by_date(facts: FactSet, cutoff: str | date, date_column: str | None) -> Fact
             f"Name one with --date-column. It has: {some(keys, 20) or 'no others'}."
         )
 
-    def stratum(fact: Fact) -> str:
-        if not fact.extra.get(key):
-            return UNKNOWN
-        first, last = period(fact.extra[key].removesuffix(".0"), fact.place)
-        return UNSEEN if first > end else SEEN if last <= end else UNKNOWN
+    dates = periods({fact.extra[key]: fact.place for fact in facts if fact.extra.get(key)}, order)
 
-    listed = [changed(fact, stratum=stratum(fact), exposure=None) for fact in facts]
+    def dated(fact: Fact) -> Fact:
+        if not (text := fact.extra.get(key)):
+            return changed(fact, stratum=UNKNOWN, exposure=None)
+        if (found := dates[text]) is None:
+            raise InputError(not_a_date(text, fact.place))
+        return changed(fact, stratum=UNSEEN if found[0] > end else SEEN if found[1] <= end else UNKNOWN, exposure=None)
+
+    listed = each(dated, facts)
     if vague := [fact.describe() for fact in listed if fact.stratum == UNKNOWN]:
         warn(f"{len(vague)} facts have no date, or one that spans the cut-off, so no stratum: {some(vague, 3)}.")
     caveat = "A later question may ask about earlier events, and an earlier one need not be in the training data."

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from numbers import Real
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ import pandas as pd
 from lumos_mi.core.errors import InputError, counted, require_at_least, require_choice, some, warn
 from lumos_mi.core.names import UNKNOWN
 from lumos_mi.core.text import as_typed, comparable
-from lumos_mi.facts.fact import ExposureSource, Fact
+from lumos_mi.facts.bad_rows import each, is_skipping, reject
+from lumos_mi.facts.fact import ExposureSource, Fact, changed
+from lumos_mi.facts.records import MOST_CHARACTERS, too_long
 from lumos_mi.facts.templates import parse_template
 
 _LISTS = ("aliases", "subject_aliases", "templates")
@@ -35,6 +38,7 @@ class FactSet:
         bins: How the strata were cut, as `parse_bins` writes it; "dose" for planted facts; "" if not cut.
         questions: Whether these are questions: each subject a question, and its answers its options, if it has any.
         files: What the facts and their counts were read from. It is not stored.
+        skipped: The place and the problem of each row that `skip_bad` left out. It is not stored either.
     """
 
     facts: tuple[Fact, ...]
@@ -45,6 +49,7 @@ class FactSet:
     bins: str = ""
     questions: bool = False
     files: tuple[Path, ...] = field(default=(), compare=False)
+    skipped: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
     @property
     def is_open(self) -> bool:
@@ -129,7 +134,7 @@ def to_plain(facts: FactSet) -> dict[str, Any]:
             numbers[id(fact.answers)] = sets.setdefault(fact.answers, len(sets))
         row = vars(fact) | {"answers": numbers[id(fact.answers)]}
         rows.append({key: value for key, value in row.items() if key != "place"})
-    stored = {key: value for key, value in vars(facts).items() if key != "files"}
+    stored = {key: value for key, value in vars(facts).items() if key not in ("files", "skipped")}
     return stored | {"facts": rows, "source": asdict(facts.source), "answer_sets": list(sets)}
 
 
@@ -150,51 +155,73 @@ def identity(fact: Fact, questions: bool) -> tuple[Hashable, ...]:
 
 def checked(facts: Sequence[Fact], name: str, *, questions: bool = False) -> list[Fact]:
     """Check the facts, merge repeats, and give each its templates and answer set in their final form."""
-    if not facts:
-        raise InputError(f"{name} holds no facts.")
-    _require_filled(facts)
+    facts = [fact if fact.place else changed(fact, place=f"fact {number}") for number, fact in enumerate(facts)]
+    facts = each(_complete, _filled(facts))
     if questions and len(kinds := {len(fact.answers) < 2: fact.place for fact in facts}) > 1:
         raise InputError(
             f"{name} mixes questions that have options ({kinds[False]}) with questions that have none "
             f"({kinds[True]}). Keep them apart."
         )
-    unique = _merge_repeats([_complete(fact, number) for number, fact in enumerate(facts)], questions)
+    unique = _merge_repeats(_without_clashes(facts, questions), questions)
+    if not unique:
+        raise InputError(f"{name} holds no facts{' that can be read' if is_skipping() else ''}.")
     objects: dict[str, dict[str, None]] = defaultdict(dict)
-    claims: dict[Hashable, list[Fact]] = defaultdict(list)
     for fact in unique:
         objects[fact.relation][fact.object] = None
-        claims[identity(fact, questions)[:-1]].append(fact)
-    if several := [group for group in claims.values() if len(group) > 1]:
-        named = [" and ".join(f"{fact.object!r} for {fact.describe()}" for fact in group) for group in several]
-        if questions:
-            raise InputError(f"The same question and options have different answers: {some(named, 3)}.")
-        warn(f"Subjects with more than one answer (all are taken as true): {some(named, 3)}.")
     _warn_of_lookalikes([] if questions else unique)
     sets = {relation: tuple(sorted(names)) for relation, names in objects.items()}
     return [fact if fact.answers else replace(fact, answers=sets[fact.relation]) for fact in unique]
 
 
-def _require_filled(facts: Sequence[Fact]) -> None:
-    faults = [
-        f"{fact.place or f'fact {number}'}: the {key} {'must be text' if value else 'is empty'}"
-        for number, fact in enumerate(facts)
-        for key in ("subject", "relation", "object")
+def _filled(facts: Sequence[Fact]) -> list[Fact]:
+    faults = {
+        fact.place: f"{fact.place}: the {key} {'must be text' if value else 'is empty'}"
+        for fact in facts
+        for key in ("object", "relation", "subject")
         if not isinstance(value := getattr(fact, key), str) or not value.strip()
-    ]
-    if faults:
-        raise InputError(some(faults, 10, "; ") + ".")
+    }
+    reject(faults, some(faults.values(), 10, "; ") + ".")
+    return [fact for fact in facts if fact.place not in faults]
 
 
-def _complete(fact: Fact, number: int) -> Fact:
-    place = fact.place or f"fact {number}"
+def _without_clashes(facts: Sequence[Fact], questions: bool) -> list[Fact]:
+    """Where rows contradict each other there is no telling which is right, so all of them are rejected."""
+    claims: dict[Hashable, list[Fact]] = defaultdict(list)
+    for fact in facts:
+        claims[identity(fact, questions)[:-1]].append(fact)
+    several, clashes = [], {}
+    for group in (group for group in claims.values() if len(group) > 1):
+        if len(firsts := {fact.object: fact for fact in reversed(group)}) > 1:
+            several.append(" and ".join(f"{name!r} for {fact.describe()}" for name, fact in reversed(firsts.items())))
+            if questions:
+                problem = f"The same question and options have different answers: {several[-1]}."
+                clashes |= dict.fromkeys((fact.place for fact in group), problem)
+        for name in firsts:
+            repeats = [fact for fact in group if fact.object == name and fact.stratum != UNKNOWN]
+            if other := next((fact for fact in repeats if fact.stratum != repeats[0].stratum), None):
+                first = repeats[0]
+                problem = f"{other.describe()} is {other.stratum}, but is {first.stratum} at {first.place}. Keep one."
+                clashes |= dict.fromkeys((fact.place for fact in group if fact.object == name), problem)
+    reject(clashes, some(dict.fromkeys(clashes.values()), 3, " "))
+    if several and not questions:
+        warn(f"Subjects with more than one answer (all are taken as true): {some(several, 3)}.")
+    return [fact for fact in facts if fact.place not in clashes]
+
+
+def _complete(fact: Fact) -> Fact:
+    place = fact.place
     for key in (*_LISTS, "answers"):
         if isinstance(getattr(fact, key), str):
             raise InputError(f"{place}: {key} must be a list of texts, not one text.")
     listed = (*fact.aliases, *fact.subject_aliases, *fact.templates, *fact.answers[:_LETTERS])
-    for text in (fact.subject, fact.relation, fact.object, *listed):
+    for text in (fact.subject, fact.relation, fact.object, fact.stratum, *listed):
+        if not isinstance(text, str):
+            raise InputError(f"{place}: {str(text)[:60]} stands where one text is expected.")
+        if len(text) > MOST_CHARACTERS:
+            raise InputError(too_long(place, "a value", len(text)))
         if _NOT_TEXT.search(text):
             raise InputError(f"{place}: {text!r} is not valid text. It holds a NUL or half a surrogate pair.")
-    if fact.exposure is not None and not 0 <= fact.exposure < np.inf:
+    if fact.exposure is not None and not (isinstance(fact.exposure, Real) and 0 <= fact.exposure < np.inf):
         raise InputError(f"{place}: the count must be a number from 0 up, not {fact.exposure}.")
     answers = tuple(fact.answers)
     return replace(
@@ -204,7 +231,6 @@ def _complete(fact: Fact, number: int) -> Fact:
         templates=tuple(dict.fromkeys(parse_template(template, place) for template in fact.templates)),
         answers=answers if not answers or fact.object in answers else (*answers, fact.object),
         stratum=fact.stratum or UNKNOWN,
-        place=place,
     )
 
 
@@ -232,8 +258,6 @@ def _merge_repeats(facts: Sequence[Fact], questions: bool) -> list[Fact]:
         first = kept.setdefault(key, fact)
         if first is fact:
             continue
-        if UNKNOWN != fact.stratum != first.stratum != UNKNOWN:
-            raise InputError(f"{fact.describe()} is {fact.stratum}, but is {first.stratum} at {first.place}. Keep one.")
         if set(fact.templates) <= set(first.templates) or fact.exposure not in (None, first.exposure):
             repeats.append(f"{fact.describe()} repeats {first.place}")
         merged: dict[str, Any] = {

@@ -1,41 +1,29 @@
 """`load_facts`: a built-in name, a file, a folder, a frame or a list, as one kind of set."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import TypeAlias, get_args
 
-import pandas as pd
-
-from lumos_mi.core.errors import InputError, some, suggestion, warn
-from lumos_mi.core.files import PathLike, plain
-from lumos_mi.core.names import SEEN, UNKNOWN, UNSEEN
-from lumos_mi.facts import cities, open_questions, published, quizzes
-from lumos_mi.facts.columns import EXPECTED, cell, cells, column, facts_of, is_fact_header
+from lumos_mi.core.errors import InputError, counted, require_choice, require_texts, some, warn
+from lumos_mi.core.names import SEEN, UNKNOWN, UNSEEN, DateOrder, Decimal
+from lumos_mi.facts.bad_rows import collecting
+from lumos_mi.facts.columns import cell, column, template_cells
 from lumos_mi.facts.counts import CountSource, join_counts
 from lumos_mi.facts.declared import by_date, by_lists
 from lumos_mi.facts.fact import ExposureSource, Fact
 from lumos_mi.facts.factset import FactSet, checked
-from lumos_mi.facts.records import SUFFIXES, Record, column_key, keys_of, read_json, read_records, record_of
+from lumos_mi.facts.grids import Header
+from lumos_mi.facts.records import column_key
+from lumos_mi.facts.roles import Columns, Roles
+from lumos_mi.facts.sources import FactSource, Reading, read_source
 from lumos_mi.facts.strata import Bins, cut_strata, parse_bins, scope_for
+from lumos_mi.facts.tables import read_records
 from lumos_mi.facts.templates import parse_template
-from lumos_mi.facts.us_cities import us_cities
 
 Wordings: TypeAlias = str | Sequence[str]
 Templates: TypeAlias = Wordings | Mapping[str, Wordings]
-FactSource: TypeAlias = PathLike | FactSet | pd.DataFrame | Iterable[Fact | Mapping[str, Any]]
-
-BUILT_IN = {"cities": cities.cities, "us_cities": us_cities}
-
-
-class _Part(NamedTuple):
-    """What one file or list holds. `unit` names its count column."""
-
-    facts: list[Fact]
-    unit: str
-    questions: bool = False
 
 
 def load_facts(
@@ -50,13 +38,17 @@ def load_facts(
     unseen: FactSource | None = None,
     cutoff: str | date | None = None,
     date_column: str | None = None,
+    date_order: DateOrder | None = None,
+    columns: Columns | None = None,
+    decimal: Decimal | None = None,
+    skip_bad: bool = False,
 ) -> FactSet:
     """Read facts or questions, and cut them into exposure strata.
 
     Args:
-        source: "cities" (the default) or "us_cities"; a CSV, TSV, xlsx, JSON or JSON Lines file; a folder of them;
-            BEAR, LRE, LAMA, ParaRel, CounterFact, known_1000, PopQA, RealTimeQA or LUMOS's questions as published; a
-            data frame; or a list of `Fact`s or dicts.
+        source: "cities" (the default) or "us_cities"; a CSV, TSV, xlsx, JSON, JSON Lines, Parquet or Arrow file; a
+            folder of them; a published set, such as BEAR or PopQA; a data frame or a Hugging Face Dataset; or a list
+            of `Fact`s or dicts.
         counts: Exposure counts to join, in place of any that the facts carry: a table, a data frame, or the
             result or folder of `count_exposure`, `query_infinigram` or `plant`.
         count_column: The column that holds the counts, in `counts` if given and else in `source`.
@@ -69,7 +61,14 @@ def load_facts(
             `source`, if one is given, and its others are of unknown exposure.
         cutoff: Declare facts dated after this unseen, and the others seen. "2023-12" is the end of that month.
         date_column: The column of dates, if it is not called date or question_date.
+        date_order: "dmy", "mdy" or "ymd", where dates such as 04/05/2021 do not settle it.
+        columns: The column for each role, such as {"subject": "name", "options": "question.choices.text"}.
+        decimal: "point" or "comma": the mark before decimals in counts, where the table does not settle it.
+        skip_bad: Leave out rows that cannot be read, and list them in the result's `skipped`.
     """
+    require_texts(count_column=count_column, date_column=date_column, strata_within=strata_within)
+    if decimal is not None:
+        require_choice("decimal mark", decimal, get_args(Decimal))
     lists = {name: given for name, given in ((SEEN, seen), (UNSEEN, unseen)) if given is not None}
     by_counts = any(given is not None for given in (counts, count_column, strata_within, bins))
     if by_counts + bool(lists) + (cutoff is not None) > 1:
@@ -77,23 +76,30 @@ def load_facts(
     if date_column and cutoff is None:
         raise InputError("A date column needs a cut-off to be set against.")
     source = "cities" if source is None and not lists else source
-    if source is not None and not lists and cutoff is None:
-        return _counted(source, counts, count_column, templates, strata_within, bins)
+    how = Reading(Roles(columns), decimal)
 
     def read(given: FactSource) -> FactSet:
-        found = _read(given, None, unnamed="fact" if lists else "")
+        found = read_source(given, how, unnamed="fact" if lists else "")
         return replace(found, facts=tuple(_reworded(found.facts, templates) if templates else found.facts))
 
-    # They are checked last, so that answer sets span all the files, and a repeat with another date is caught.
-    if source is not None and cutoff is not None:
-        found = by_date(read(source), cutoff, date_column)
-    else:
-        found = by_lists(None if source is None else read(source), {name: read(given) for name, given in lists.items()})
-    return replace(found, facts=tuple(checked(found.facts, found.name, questions=found.questions)))
+    with collecting(skip=skip_bad) as skipped:
+        if source is not None and not lists and cutoff is None:
+            found = _counted(source, how, counts, count_column, templates, strata_within, bins)
+        else:
+            if source is not None and cutoff is not None:
+                found = by_date(read(source), cutoff, date_column, date_order)
+            else:
+                found = by_lists(None if source is None else read(source), {k: read(v) for k, v in lists.items()})
+            # They are checked last, so that answer sets span all the files, and a repeat with another date is caught.
+            found = replace(found, facts=tuple(checked(found.facts, found.name, questions=found.questions)))
+    if listed := [f"{place} ({problem.rstrip('.')})" for place, problem in skipped.items()]:
+        warn(f"Left out {counted(len(listed), 'row')} that could not be used: {some(listed, 3, '; ')}.")
+    return replace(found, skipped=(*found.skipped, *skipped.items()))
 
 
 def _counted(
     source: FactSource,
+    how: Reading,
     counts: CountSource | None,
     count_column: str | None,
     templates: Templates | None,
@@ -102,11 +108,11 @@ def _counted(
 ) -> FactSet:
     count = column_key(count_column) if count_column else None
     cut = None if bins is None else parse_bins(bins)
-    read = _read(source, count if counts is None else None)
+    read = read_source(source, how._replace(count=count if counts is None else None))
     facts = _reworded(read.facts, templates) if templates else read.facts
     found = replace(read, facts=tuple(checked(facts, read.name, questions=read.questions)))
     if counts is not None:
-        found = join_counts(found, counts, count)
+        found = join_counts(found, counts, count, how.roles, how.decimal)
 
     # A table read by another of its columns keeps only its unseen facts, and the rest are still to be cut.
     has_strata = any(fact.stratum != UNKNOWN and (fact.stratum != UNSEEN or counts is None) for fact in found)
@@ -133,9 +139,9 @@ def read_templates(path: Path) -> dict[str, list[str]]:
         return column(keys, "relation") is not None and column(keys, "templates") is not None
 
     found: dict[str, list[str]] = {}
-    for record in read_records(path, is_header, "a relation and a template column"):
+    for record in read_records(path, Header(is_header, "a relation and a template column")):
         relation = cell(record, column(record.values, "relation"))
-        given = cells(record, column(record.values, "templates"))
+        given = template_cells(record, column(record.values, "templates"))
         if not relation or not given:
             raise InputError(f"{record.place}: a row needs both a relation and a template.")
         found.setdefault(relation, []).extend(parse_template(template, record.place) for template in given)
@@ -156,80 +162,3 @@ def _reworded(facts: Sequence[Fact], templates: Templates) -> list[Fact]:
         for relation, given in by_relation.items()
     }
     return [replace(fact, templates=parsed.get(fact.relation, fact.templates)) for fact in facts]
-
-
-def _read(source: FactSource, count: str | None, unnamed: str = "") -> FactSet:
-    """The facts as found, not yet checked. `unnamed` is the relation of a lone table that names none."""
-    if isinstance(source, FactSet) or (isinstance(source, str) and source in BUILT_IN):
-        if count:
-            raise InputError("count_column names a column of a file: give that file as counts.")
-        if isinstance(source, FactSet):
-            return source
-        return FactSet(BUILT_IN[source](), source, cities.SOURCE, "object", cities.CREDIT, "thirds")
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        name = path.resolve().name if path.is_dir() else path.stem
-        files = _files(path)
-        parts = [_read_file(file, count, unnamed if unnamed and file == path else file.stem) for file in files]
-    else:
-        name, files = "facts", []
-        items: list[Any] = plain(source) if isinstance(source, pd.DataFrame) else list(source)
-        if all(isinstance(item, Fact) for item in items):
-            parts = [_Part(items, "exposure", all(item.templates == (quizzes.TEMPLATE,) for item in items))]
-        else:
-            records = [record_of(item, f"row {number}") for number, item in enumerate(items)]
-            parts = [_from_records(records, unnamed or name, count)]
-    if len(kinds := {part.questions for part in parts if part.facts}) > 1:
-        raise InputError(f"{name} mixes files of facts with files of questions. Keep them apart.")
-    facts, unit = tuple(fact for part in parts for fact in part.facts), max(part.unit for part in parts)
-    origin = ExposureSource("Wikipedia", "page views", "proxy") if unit == "s_pop" else None
-    origin = origin or ExposureSource(name, unit, "proxy")
-    return FactSet(facts, name, origin, questions=any(kinds), files=tuple(file.absolute() for file in files))
-
-
-def _files(path: Path) -> list[Path]:
-    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
-        raise InputError(
-            f"There is no file or folder {path}, and the built-in sets are {' and '.join(BUILT_IN)}."
-            f"{suggestion(path, BUILT_IN)}"
-        )
-    if not path.is_dir():
-        return [path]
-    folder = published.fact_folder(path)
-    # LRE sorts its relations into one level of folders.
-    for pattern in ("*", "*/*"):
-        files = [
-            file
-            for file in sorted(folder.glob(pattern))
-            if file.suffix.lower() in set(SUFFIXES) - {".txt"}
-            and file.name not in (published.BEAR_METADATA, published.LAMA_RELATIONS)
-            and not file.name.startswith((".", "~$"))
-        ]
-        if files:
-            return files
-    raise InputError(f"{path} holds no CSV, TSV, xlsx, JSON or JSON Lines files.")
-
-
-def _read_file(path: Path, count: str | None, relation: str) -> _Part:
-    if path.suffix.lower() == ".json" and len(found := read_json(path)) == 1 and published.is_lre(found[0][0]):
-        return _Part(published.read_lre(found[0][0], path), "count")
-    headers = (is_fact_header, quizzes.is_question_header, open_questions.is_header)
-    records = read_records(path, lambda keys: any(is_header(keys) for is_header in headers), EXPECTED)
-    part = _from_records(records, relation, count)
-    is_plain = path.suffix != ".jsonl" or part.questions
-    return part if is_plain else part._replace(facts=published.with_companions(part.facts, path))
-
-
-def _from_records(records: Sequence[Record], relation: str, count: str | None) -> _Part:
-    rows = [published.flatten(record) for record in records]
-    keys = keys_of(rows)
-    if rows and count and count not in keys:
-        raise InputError(f"{rows[0].place}: there is no column {count!r}. There are: {some(keys, 20)}.")
-    questions = quizzes.holds_questions(rows, keys)
-    if questions:
-        facts = quizzes.questions_of(rows, count)
-    elif questions := open_questions.holds_questions(rows, keys):
-        facts = open_questions.questions_of(rows, count)
-    else:
-        facts = facts_of(rows, relation, count)
-    return _Part(facts, count or column(keys, "count") or "", questions)

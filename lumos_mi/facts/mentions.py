@@ -38,6 +38,16 @@ def without_thousands(text: str) -> str:
     return _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
 
 
+def is_unspaced(character: str) -> bool:
+    """Whether no space would follow it in its own script. That includes Chinese and Japanese punctuation."""
+    return bool(_UNSPACED.match(character)) or "\u3000" <= character <= "\u303f" or "\uff01" <= character <= "\uff1f"
+
+
+def spans_of(name: str, text: str) -> list[tuple[int, int]]:
+    """Each mention of a name as it is spelled, so that "Niger" is not found in "Nigeria"."""
+    return [found.span() for found in re.finditer(re.escape(name), text) if name and stands_alone(text, *found.span())]
+
+
 def stands_alone(text: str, start: int, end: int) -> bool:
     """Whether the characters are whole words. "1/2" does not hold "1", nor "C++" "C"."""
     first, last, before, after = text[start], text[end - 1], text[max(0, start - 2) : start], text[end:]

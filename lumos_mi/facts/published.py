@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.facts.columns import cell, cells, facts_of
+from lumos_mi.facts.columns import cell, cells, column, facts_of, with_counts
 from lumos_mi.facts.fact import Fact
-from lumos_mi.facts.records import Record, read_json, record_of
+from lumos_mi.facts.records import Record, keys_of, read_json, record_of
 from lumos_mi.facts.templates import parse_template, template_of
 
 BEAR_METADATA = "metadata_relations.json"
@@ -36,9 +36,10 @@ def read_lre(document: dict[str, Any], path: Path) -> list[Fact]:
     if not isinstance(document["samples"], list):
         raise InputError(f"{path}: samples must be a list.")
     records = [record_of(item, f"{path}, sample {n}") for n, item in enumerate(document["samples"], 1)]
+    count = column(keys_of(records), "count")
     return [
         replace(fact, subject=_unescape(fact.subject), object=_unescape(fact.object), templates=templates)
-        for fact in facts_of(records, cell(header, "name") or path.stem)
+        for fact in facts_of(with_counts(records, count, None), cell(header, "name") or path.stem, count)
     ]
 
 
@@ -107,3 +108,10 @@ def _pararel(path: Path) -> tuple[str, ...]:
 def _lama(path: Path) -> tuple[str, ...]:
     rows = [row for folder in path.absolute().parents[:2] for row in _rows(folder / LAMA_RELATIONS)]
     return tuple(parse_template(cell(row, "template"), row.place) for row in rows if cell(row, "relation") == path.stem)
+
+
+def companions(path: Path) -> list[Path]:
+    """The files that `with_companions` may read, whether or not they exist."""
+    parents = path.absolute().parents[:2]
+    patterns = (parents[-1] / name / path.name for name in _PATTERN_FOLDERS)
+    return [path.with_name(BEAR_METADATA), *patterns, *(folder / LAMA_RELATIONS for folder in parents)]

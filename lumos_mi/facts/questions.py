@@ -5,8 +5,9 @@ from dataclasses import replace
 from lumos_mi.core.errors import InputError, require_at_least, some, warn
 from lumos_mi.facts.fact import Fact, changed
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.facts.load import FactSource, as_facts
+from lumos_mi.facts.load import as_facts
 from lumos_mi.facts.quizzes import ENTITY, LETTERS, TEMPLATE
+from lumos_mi.facts.sources import FactSource
 from lumos_mi.facts.templates import fill, is_question, split_question
 from lumos_mi.facts.trials import make_trials
 

@@ -1,31 +1,33 @@
-"""Multiple-choice questions from files: LUMOS's, RealTimeQA's, and ordinary tables.
+"""Multiple-choice questions from tables.
 
 A question is a `Fact` whose subject is its text, whose object is the right option, and whose answers are its options.
 """
 
-import json
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from string import ascii_uppercase as LETTERS
 
 from lumos_mi.core.errors import InputError, some, warn
-from lumos_mi.facts.columns import cell, cells, column, first_of, other_cells, read_counts
-from lumos_mi.facts.fact import Fact
-from lumos_mi.facts.records import Record, keys_of, record_of
+from lumos_mi.facts.answer_sets import with_lists
+from lumos_mi.facts.bad_rows import each, reject
+from lumos_mi.facts.columns import cell, cells, column, first_of, loose_text, other_cells
+from lumos_mi.facts.fact import Fact, changed
+from lumos_mi.facts.records import Record, keys_of
 from lumos_mi.facts.templates import has_slot
 
 TEMPLATE = "Question: {subject}\nAnswer: {object}"
 ENTITY = "entity"
 
 QUESTION = ("question", "question_sentence", "question_text", "question_stem", "stem", "query")
-_LISTED = ("options", "choices", "answers", "candidates")
+LISTED = ("options", "choices", "answers", "candidates")
 _SPREAD = re.compile(r"(?:(?:option|choice|answer|opt|op)_?)?([a-z])|(?:option|choice|answer|opt)_?(\d\d?)")
 _WRONG = re.compile(r"(?:distractors?|(?:incorrect|wrong)_(?:answers?|options?))_?\d*")
 # A column's name may settle how it points at the right option.
-_SETTLED = {"answer_text": "text", "answer_letter": "letter", "answer_index": "index", "answer_number": "number"}
-_ANSWER = (
-    *_SETTLED,
+SETTLED = {"answer_text": "text", "answer_letter": "letter", "answer_index": "index", "answer_number": "number"}
+ANSWER = (
+    *SETTLED,
     "answer",
     "correct_answer",
     "answerkey",
@@ -51,12 +53,12 @@ def _spread(keys: Iterable[str]) -> list[str]:
 
 
 def is_question_header(keys: Sequence[str]) -> bool:
-    has_options = first_of(keys, _LISTED) or _spread(keys) or any(map(_WRONG.fullmatch, keys))
-    return "task_sample" in keys or bool(first_of(keys, QUESTION) and first_of(keys, _ANSWER) and has_options)
+    has_options = first_of(keys, LISTED) or _spread(keys) or any(map(_WRONG.fullmatch, keys))
+    return bool(first_of(keys, QUESTION) and first_of(keys, ANSWER) and has_options)
 
 
 def _names_subjects(records: Sequence[Record], subject: str) -> bool:
-    asked = ((cell(record, subject), cell(record, "question")) for record in records)
+    asked = ((loose_text(record, subject), loose_text(record, "question")) for record in records)
     return all(name in question or has_slot(question) for name, question in asked)
 
 
@@ -65,41 +67,20 @@ def holds_questions(records: Sequence[Record], keys: Sequence[str]) -> bool:
     if not is_question_header(keys):
         return False
     subject = column([key for key in keys if key != ENTITY], "subject")
-    answer, listed = column(keys, "object"), first_of(keys, _LISTED)
+    answer, listed = column(keys, "object"), first_of(keys, LISTED)
     if subject is None or answer is None or listed is None:
         return True
-    for record in map(_unpacked, records):
-        given, options = cell(record, answer), cells(record, listed)
-        if options and given not in options and _POINTER.fullmatch(given):
-            return True
+    for record in records:
+        with suppress(InputError):
+            given, options = cell(record, answer), cells(record, listed)
+            if options and given not in options and _POINTER.fullmatch(given):
+                return True
     return not (column(keys, "templates") or column(keys, "prompt") or _names_subjects(records, subject))
-
-
-def _unpacked(record: Record) -> Record:
-    """LUMOS keeps a question as JSON inside a string, and ARC its options' texts beside their labels."""
-    values = dict(record.values)
-    if "task_sample" in values:
-        sample = values.pop("task_sample")
-        try:
-            sample = json.loads(sample, parse_int=str, parse_float=str) if isinstance(sample, str) else sample
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{record.place}: task_sample does not hold valid JSON ({error}).") from error
-        values |= record_of(sample, f"{record.place}, task_sample").values
-        values["answer_letter"] = values.pop("answer", None)
-    elif "question_sentence" in values and isinstance(values.get("answer"), list):
-        values["answer_index"] = values.pop("answer")
-    if (key := first_of(values, _LISTED)) and isinstance(listed := values[key], dict):
-        labels = listed.get("label") if "text" in listed else list(listed)
-        values[key] = listed["text"] if "text" in listed else list(listed.values())
-        answer = first_of(values, _ANSWER)
-        if answer and isinstance(labels, list) and values[answer] in labels:
-            values["answer_index"] = labels.index(values.pop(answer))
-    return Record(values, record.place)
 
 
 def _options(record: Record, keys: Sequence[str], answer: str) -> list[str]:
     """In the file's order, empty ones included, since a letter counts them."""
-    if key := first_of(keys, _LISTED):
+    if key := first_of(keys, LISTED):
         options = list(cells(record, key, keep_empty=True))
     elif spread := _spread(keys):
         options = [cell(record, key) for key in spread]
@@ -143,33 +124,38 @@ _READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
 
 
 def _right_options(records: Sequence[Record], key: str, options: Sequence[Sequence[str]], how: str | None) -> list[str]:
-    """One reading of the answers must fit the whole file, and no other may fit it and disagree."""
+    """One reading of the answers must fit the whole file, and no other may fit as well and disagree.
+
+    A row that it does not fit is rejected, and gets "".
+    """
     answers = [cell(record, key) for record in records]
     readings = {
         name: [
-            None if (at := read(answer, offered)) is None else offered[at]
+            "" if (at := read(answer, offered)) is None else offered[at]
             for answer, offered in zip(answers, options, strict=True)
         ]
         for name, read in _READINGS.items()
         if how in (None, name)
     }
-    fitting = {name: right for name, right in readings.items() if all(right)}
-    if not fitting:
-        best = max(readings.values(), key=lambda right: sum(map(bool, right)))
-        row = next(index for index, right in enumerate(best) if not right)
-        raise InputError(
-            f"{records[row].place}: the answer {answers[row][:60]!r} names none of its options "
-            f"({some([repr(option[:40]) for option in options[row]])}). Give the right option's text, letter or "
-            "number, in one way throughout."
-        )
+    fewest = min(right.count("") for right in readings.values())
+    fitting = {name: right for name, right in readings.items() if right.count("") == fewest}
     first, *others = fitting.values()
+    for record, answer, offered, right in zip(records, answers, options, first, strict=True):
+        if not right:
+            problem = (
+                f"{record.place}: the answer {answer[:60]!r} names none of its options "
+                f"({some([repr(option[:40]) for option in offered])}). Give the right option's text, letter or "
+                "number, in one way throughout."
+            )
+            reject({record.place: problem})
     for other in others:
         if differing := [record for record, a, b in zip(records, first, other, strict=True) if a != b]:
+            flags = " or ".join(f"--column answer_{name}={key}" for name in fitting)
             raise InputError(
                 f"{differing[0].place}: the column {key} could give the right option's {' or its '.join(fitting)}. "
-                "Rename it answer_text, answer_letter, answer_index (from 0) or answer_number (from 1)."
+                f"Settle it with {flags}. An index counts from 0, and a number from 1."
             )
-    return [str(right) for right in first]
+    return first
 
 
 def warn_of_passages(records: Sequence[Record], keys: Sequence[str]) -> None:
@@ -179,42 +165,43 @@ def warn_of_passages(records: Sequence[Record], keys: Sequence[str]) -> None:
 
 def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
     """One question per record. `count` names the count column."""
-    records = [_unpacked(record) for record in records]
     keys = keys_of(records)
-    asked, answer, topic = (first_of(keys, names) for names in (QUESTION, _ANSWER, TOPIC))
+    asked, answer, topic = (first_of(keys, names) for names in (QUESTION, ANSWER, TOPIC))
     if asked is None or answer is None or not is_question_header(keys):
         raise InputError(f"{records[0].place}: expected a question, its options and its answer, found {some(keys)}.")
     entity = "subject" if ENTITY not in keys and topic == "subject" and _names_subjects(records, topic) else ENTITY
     topic = None if topic == entity else topic
-    options = [_options(record, keys, answer) for record in records]
-    for record, offered in zip(records, options, strict=True):
+    is_ordered = first_of(keys, LISTED) or _spread(keys)
+    used = {asked, answer, topic, count, "stratum", "aliases", *LISTED, *_spread(keys), *filter(_WRONG.fullmatch, keys)}
+
+    def question_of(record: Record) -> tuple[Record, list[str], Fact]:
+        offered = _options(record, keys, answer)
         if not cell(record, asked) or not cell(record, answer):
             raise InputError(f"{record.place}: the {'answer' if cell(record, asked) else 'question'} is empty.")
         if len(set(offered) - {""}) < 2:
             raise InputError(f"{record.place}: a question needs at least 2 different options, and this has {offered}.")
-    is_ordered = first_of(keys, _LISTED) or _spread(keys)
-    rights = _right_options(records, answer, options, _SETTLED.get(answer) if is_ordered else "text")
-    count = count or column(keys, "count")
-    used = {asked, answer, topic, count, "stratum", *_LISTED, *_spread(keys), *filter(_WRONG.fullmatch, keys)}
-    questions = [
-        Fact(
+        fact = Fact(
             subject=cell(record, asked),
             relation=cell(record, topic) or "question",
-            object=right,
+            object="",
+            aliases=cells(record, "aliases"),
             subject_aliases=tuple({cell(record, entity)} - {"", "unknown"}),
             templates=(TEMPLATE,),
             answers=tuple(dict.fromkeys(filter(None, offered))),
-            exposure=exposure,
+            exposure=record.values.get(count or ""),
             stratum=cell(record, "stratum"),
             extra=other_cells(record, used),
             place=record.place,
         )
-        for record, offered, right, exposure in zip(records, options, rights, read_counts(records, count), strict=True)
-    ]
+        return record, offered, fact
+
+    if not (read := each(question_of, with_lists(records, first_of(keys, LISTED), answer))):
+        return []
+    records, options, facts = zip(*read, strict=True)
+    rights = _right_options(records, answer, options, SETTLED.get(answer) if is_ordered else "text")
+    questions = [changed(fact, object=right) for fact, right in zip(facts, rights, strict=True) if right]
     warn_of_passages(records, keys)
-    if twice := [
-        q.place for q, offered in zip(questions, options, strict=True) if len(q.answers) < sum(map(bool, offered))
-    ]:
+    if twice := [fact.place for _, offered, fact in read if len(fact.answers) < sum(map(bool, offered))]:
         warn(f"An option that is listed twice is offered once: {some(twice, 3)}.")
     if fixed := [q.place for q in questions if any(map(_ORDER_MATTERS.search, q.answers))]:
         warn(f"Options are rotated, which spoils ones like 'none of the above' or 'A and B': {some(fixed, 3)}.")

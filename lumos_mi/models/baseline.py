@@ -37,7 +37,8 @@ class Baseline:
         self._engine, self._rows, self._writes, self._gradients = engine, list(rows), list(writes), gradients
         self._replay, backend = None, engine.backend
         is_few = len({row.ids for row in rows}) <= MOST_REPLAYED
-        if is_few and isinstance(backend, NativeBackend) and backend.can_pack(max(len(row.ids) for row in rows)):
+        depth = max(len(row.ids) for row in rows)
+        if is_few and isinstance(backend, NativeBackend) and backend.replay_trusted and backend.can_pack(depth):
             written = [*engine.edit_writes(rows), *writes]
             with self._running():
                 self._replay = engine.shrinking(lambda: Replay(engine, backend, rows, reads, written))
@@ -83,5 +84,5 @@ class Baseline:
             return self._engine.backend.cannot(what)
         return ModelError(
             f"To {what}, the model must run packed. It cannot while it has hooks of your own, uses flash "
-            "attention, or has an attention window shorter than the prompt."
+            "attention, has an attention window shorter than the prompt, or failed the check of replay on loading."
         )

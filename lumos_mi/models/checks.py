@@ -7,9 +7,11 @@ from torch import Tensor
 
 from lumos_mi.core.errors import ModelError, warn
 from lumos_mi.models.backends.native import NativeBackend
+from lumos_mi.models.baseline import Baseline
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.families import ADDITIVE_SITES
-from lumos_mi.models.passes import Read, points
+from lumos_mi.models.metrics import States
+from lumos_mi.models.passes import Intervention, Read, Write, points
 from lumos_mi.prompts.rows import Row
 
 _PARTS = ("resid_pre", "attn_out", "mlp_out")
@@ -39,7 +41,7 @@ def check_model(engine: Engine, ids: list[int]) -> None:
     at = points((row, position) for row in range(2) for position in range(len(ids)))
     sites = ["resid_post", *(() if "attn_out" in backend.missing else _PARTS)]
     reads = [Read(site, range(engine.n_layers), at) for site in sites]
-    tolerance = 0.01 if backend.dtype.itemsize >= 4 else 0.5
+    tolerance = 0.01 if backend.is_precise else 0.5
     with backend.running():
         plain = torch.cat([backend.plain_logits(torch.tensor([row.ids])) for row in rows]).float().cpu()
 
@@ -61,8 +63,24 @@ def check_model(engine: Engine, ids: list[int]) -> None:
             f"The last layer's states do not unembed to this {backend.config.model_type} model's own logits on "
             f"the {backend.name} backend, so its scores would be wrong. The architecture is not supported."
         )
+    if isinstance(backend, NativeBackend) and backend.can_pack(len(ids)) and not _replays(engine, rows[0], tolerance):
+        backend.replay_trusted = False
+        warn("Replayed patches did not match plain passes on this model, so patching will be slower.")
     post, *parts = states
     if parts and ((sum(parts) - post).norm(dim=-1) > tolerance * post.norm(dim=-1) + 1e-6).any():
         reason = "resid_pre + attn_out + mlp_out does not add up to resid_post on it"
         backend.missing |= dict.fromkeys(ADDITIVE_SITES, reason)
         warn(f"Only resid_pre, resid_post and z can be used on this model: {reason}.")
+
+
+def _replays(engine: Engine, row: Row, tolerance: float) -> bool:
+    """Whether a patch in the first layer gives the same last states by replay as by an ordinary pass."""
+    at = points((0, position) for position in range(len(row.ids)))
+    write = Write("resid_pre", 0, at[1:2], keep=0.5)
+    plain = engine.run([row], [Read("resid_post", [engine.n_layers - 1], at)], writes=[write]).states[0][:, 0]
+    try:
+        (replayed,) = Baseline(engine, [row], (), (), False).measure([Intervention([write])], States(at))
+    except (TypeError, AttributeError):
+        # The blocks need arguments that replay does not know of.
+        return False
+    return bool(((replayed.to(plain) - plain).norm(dim=-1) <= tolerance * plain.norm(dim=-1) + 1e-6).all())

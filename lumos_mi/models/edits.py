@@ -162,7 +162,7 @@ class Edit:
             return sorted({index % length for index in _listed(self.position)})
         spans = {"all": (0, len(row.ids)), "prompt": (0, length), "generated": (length, len(row.ids))}
         if self.position == "subject":
-            return range(row.position("subject_first"), row.position("subject_last") + 1)
+            return row.subject_tokens()
         return range(*spans[self.position]) if self.position in spans else [row.position(self.position)]
 
 

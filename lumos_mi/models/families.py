@@ -40,7 +40,9 @@ _LLAMA = Family("model.layers", ("model.norm",), "self_attn", "mlp", "self_attn.
 
 FAMILIES = {
     # OLMo 2 normalises each sublayer's output before adding it, so the norms' outputs are what counts.
-    "olmo2": replace(_LLAMA, attn_out="post_attention_layernorm", mlp_out="post_feedforward_layernorm"),
+    **dict.fromkeys(
+        ("olmo2", "olmo3"), replace(_LLAMA, attn_out="post_attention_layernorm", mlp_out="post_feedforward_layernorm")
+    ),
     "gpt_neox": Family(
         "gpt_neox.layers", ("gpt_neox.final_layer_norm",), "attention", "mlp", "attention.dense", "layer_past"
     ),

@@ -24,10 +24,13 @@ def parameter_hashes(model: nn.Module) -> dict[str, str]:
         if module not in done:
             with align_module_device(module, "cpu" if _offloaded(module) else None):
                 done[module] = {name: tensor_hash(p) for name, p in module.named_parameters(recurse=False)}
-        # TransformerLens puts a wrapper round every module.
-        clean = path.replace("._original_component", "")
-        hashes |= {f"{clean}.{name}": value for name, value in done[module].items()}
+        hashes |= {f"{clean_path(path)}.{name}": value for name, value in done[module].items()}
     return hashes
+
+
+def clean_path(path: str) -> str:
+    """A module's path without the wrappers that TransformerLens and torch.compile put round it."""
+    return path.replace("._original_component", "").replace("._orig_mod", "")
 
 
 def _offloaded(module: nn.Module) -> bool:

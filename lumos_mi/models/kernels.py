@@ -46,6 +46,7 @@ def fast_linear(device: torch.device) -> AbstractContextManager[Any]:
     usable = (
         device.type == "cpu"
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and not torch.is_autocast_enabled("cpu")
         and torch.backends.mkldnn.is_available()
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         and os.environ.get("LUMOS_MI_ONEDNN") != "0"

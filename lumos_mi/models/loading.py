@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from lumos_mi.core.errors import ModelError, require_choice, some, suggestion, warn
+from lumos_mi.core.errors import ModelError, require_choice, require_texts, some, suggestion, warn
 from lumos_mi.models.aliases import ALIASES, resolve_alias
 from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.backends.bridge import BridgeBackend, build_bridge
@@ -23,6 +23,7 @@ from lumos_mi.models.engine import Engine
 from lumos_mi.models.failures import explained
 from lumos_mi.models.families import family_of
 from lumos_mi.models.model import Model
+from lumos_mi.models.wrappers import libraries_of, unwrapped
 from lumos_mi.prompts.encoder import Encoder
 
 BACKENDS = ("native", "transformer_lens", "nnsight")
@@ -44,7 +45,8 @@ def load_model(
 
     Args:
         model: An alias such as "pythia-160m" or "olmo2-7b", a hub id, a folder, or a model already loaded
-            by transformers, TransformerLens or nnsight. A loaded model is used where and as it is.
+            by transformers, TransformerLens or nnsight. A loaded model is used where and as it is, and may be inside
+            a PeftModel, torch.compile or DataParallel.
         revision: A hub branch or commit, such as Pythia's "step1000".
         device: By default CUDA, then MPS, then the CPU. "auto" spreads the model with accelerate.
         dtype: float32 by default, whatever the checkpoint holds, since float16 overflows on Pythia.
@@ -57,6 +59,7 @@ def load_model(
     """
     # nnsight would take any other text as the address of a host.
     require_choice("value of remote", remote, (False, True, "local"))
+    require_texts(revision=revision)
     if backend is not None:
         require_choice("backend", backend, BACKENDS)
     if isinstance(model, Model):
@@ -78,7 +81,7 @@ def load_model(
         hf = _download(name, revision, _device(device), _dtype(dtype), backend)
         runner = _wrap(hf, backend, ours=True)
     else:
-        runner = _adopt(model, backend)
+        runner = _adopt(model := unwrapped(model), backend)
         name = runner.hf.name_or_path or type(runner.hf).__name__
         _require_as_loaded(runner, device, dtype)
         if tokenizer is None:
@@ -196,8 +199,7 @@ def _wrap(hf: Any, backend: str | None, *, ours: bool) -> Backend:
 
 
 def _adopt(model: Any, backend: str | None) -> Backend:
-    # By name, so that neither library is imported for a user who has not imported it.
-    libraries = {kind.__module__.split(".")[0] for kind in type(model).__mro__}
+    libraries = libraries_of(model)
     if "transformer_lens" in libraries:
         if backend not in (None, "transformer_lens"):
             raise ModelError(

@@ -18,6 +18,7 @@ from lumos_mi.models.lens import Lens
 from lumos_mi.models.packing import stacks
 from lumos_mi.models.passes import Read, points
 from lumos_mi.models.rowwise import RowModel
+from lumos_mi.models.wiring import wiring
 from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.prompts.given import Given, as_answers, as_prompts, one_prompt
 from lumos_mi.prompts.origins import remember
@@ -162,7 +163,7 @@ class Model(RowModel):
         return attribute_pair(self.engine, self.encoder, *self.encoder.pairs([one_prompt(prompt)] * 2, [answer, foil]))
 
     def describe(self) -> dict[str, Any]:
-        """What this model is now: its name, settings, and fingerprints of its weights and tokenizer."""
+        """What this model is now: its name, settings, and fingerprints of its weights, wiring and tokenizer."""
         backend = self.engine.backend
         settings = backend.config.to_dict()
         return {
@@ -183,4 +184,5 @@ class Model(RowModel):
             "leading_tokens": {"texts": list(self.encoder.text_leading), "facts": list(self.encoder.fact_leading)},
             "edits": [edit.describe() for edit in self.engine.edits],
             "user_hooks": backend.has_user_hooks(),
+            "wiring": wiring(backend.hf, backend.device, self.end_tokens),
         }

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from lumos_mi.core.errors import ModelError
 from lumos_mi.core.sites import HEADS, SITES
 from lumos_mi.models.backends.native import Hook, NativeBackend
 from lumos_mi.models.engine import Engine, taps_for
@@ -65,6 +66,8 @@ class Replay:
             for block in backend.blocks:
                 hooks.enter_context(block.register_forward_pre_hook(Hook(record), with_kwargs=True))
             backend.forward(self._tree, taps, cache)
+        if len(self._inputs) != engine.n_layers:
+            raise ModelError("The model did not call each of its blocks once, so a patch could not be placed.")
         self._cache = _FrozenCache(cache)
         self._final = taps.found[engine.last_place].pop()
         self.states = [torch.stack([taps.found[i, read.site].pop(0) for i in read.layers], 1) for read in reads]
@@ -136,9 +139,9 @@ class Replay:
         arguments: dict[str, Any] = {backend.family.cache_argument: self._cache}
         has_cuts = any(cuts)
         for layer in range(starts[0], count):
-            size = int(np.searchsorted(starts, layer, side="right"))
-            if size > len(hidden) or has_cuts:
-                joining = self._inputs[layer][node[len(hidden) : size]]
+            sized, size = len(hidden), int(np.searchsorted(starts, layer, side="right"))
+            if size > sized or has_cuts:
+                joining = self._inputs[layer][node[sized:size]]
                 hidden = torch.cat([hidden.to(joining.device), joining])
                 # A copy attends to its cell's copy of an ancestor if there is one yet, and else to the base run.
                 visible = np.hstack([sees_base[:size] & (joins[cell[:size]] > layer), sees_copy[:size, :size]])
@@ -147,8 +150,10 @@ class Replay:
                         asking = (cell[:size] == cell_index) & np.isin(node[:size], queries)
                         visible[np.ix_(asking, np.isin(np.r_[: len(sees), node[:size]], keys))] = False
                 arguments["attention_mask"] = backend.mask(visible)
-                if (rotary := self._rotary[layer]) is not None:
-                    arguments["position_embeddings"] = tuple(part[:, node[:size]] for part in rotary)
+            # Sliding and full attention layers may each have rotary embeddings of their own.
+            rotary = self._rotary[layer]
+            if rotary is not None and (size > sized or rotary is not self._rotary[layer - 1]):
+                arguments["position_embeddings"] = tuple(part[:, node[:size]] for part in rotary)
             taps = self._base_taps(layer, node[:size])
             for site, change in by_layer[layer]:
                 taps.changes[layer, site].append(change)

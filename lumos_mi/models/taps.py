@@ -45,6 +45,7 @@ class Taps:
         self.changes: dict[Place, list[Change]] = defaultdict(list)
         self.wanted: dict[Place, list[Int[np.ndarray, "n"]]] = defaultdict(list)
         self.found: dict[Place, list[Float[Tensor, "n width"]]] = {}
+        self.visits: list[Place] = []
         self._block_input: Float[Tensor, "slot width"] | None = None
 
     def stops(self) -> list[Place]:
@@ -56,6 +57,7 @@ class Taps:
 
     def visit(self, layer: int, site: str, tensor: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
         """`tensor` is [row, position, width], or [slot, width], or [row, position, head, d_head]."""
+        self.visits.append((layer, site))
         flat = tensor.flatten(0, 1).flatten(1) if tensor.ndim > 2 else tensor
         states = self._tap((layer, site), flat)
         mid = (layer, "resid_mid")

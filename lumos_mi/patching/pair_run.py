@@ -88,7 +88,7 @@ class PairRun:
         aligned = [(source, target) for source, target in aligned if self.target.is_among(target, grid.positions)]
         # Until the runs part they are the same, and a patch changes nothing. Edits may tell them apart sooner.
         same = 0 if model.is_edited else shared_length(pair.clean.prompt.ids, pair.corrupt.prompt.ids)
-        same = min(same, pair.clean.prompt.position("subject_first")) if self._noise else same
+        same = min(same, pair.clean.prompt.subject_tokens()[0]) if self._noise else same
         self._moved = [(source, target) for source, target in aligned if max(source, target) >= same]
         self.covered = np.zeros(model.n_heads if grid.by_head else self.target.prompt.prompt_length, dtype=bool)
         self.covered[slice(None) if grid.by_head else [target for _, target in aligned]] = bool(aligned)
@@ -110,8 +110,7 @@ class PairRun:
     def _draw_noise(self, pair: Pair, rng: np.random.Generator) -> list[Write]:
         if self._grid.noise is None:
             return []
-        prompt, writes = pair.clean.prompt, []
-        subject = range(prompt.position("subject_first"), prompt.position("subject_last") + 1)
+        subject, writes = pair.clean.prompt.subject_tokens(), []
         for draw in range(self._grid.draws):
             at, which = self._at(self._size * (1 + draw), subject)
             values = torch.from_numpy(self._grid.noise * rng.standard_normal((len(subject), self._model.d_model)))

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 from lumos_mi.core.errors import InputError
+from lumos_mi.facts.mentions import spans_of
 from lumos_mi.facts.templates import Span
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.rows import Row, Text
@@ -35,15 +37,13 @@ class Side:
         roles = ["prompt_last"] if is_last else []
         if row.subject is None:
             return roles
-        first, stop = row.subject
-        if position >= stop:
-            return roles or ["after_subject"]
-        if position < first:
+        if position < row.mentions[0][0]:
             return ["before_subject"]
-        return [
-            "subject_last" if position == stop - 1 else "subject_first" if position == first else "subject_middle",
-            *roles,
-        ]
+        for first, stop in row.mentions:
+            if first <= position < stop:
+                part = "last" if position == stop - 1 else "first" if position == first else "middle"
+                return [f"subject_{part}", *roles]
+        return roles or ["after_subject"]
 
 
 @dataclass(frozen=True)
@@ -55,19 +55,20 @@ class Pair:
     aligned: tuple[tuple[int, int], ...]
 
 
-def find_subject(prompt: str, subject: str) -> Span:
-    """The subject's last mention as a whole word, so that "Niger" is not found in "Nigeria"."""
-    found = list(re.finditer(rf"(?<!\w){re.escape(subject)}(?!\w)", prompt)) or list(
-        re.finditer(re.escape(subject), prompt)
-    )
+def find_subject(prompt: str, subject: str) -> list[Span]:
+    """The subject's mentions as whole words; or, if it has none, as parts of words."""
+    if not isinstance(subject, str):
+        raise InputError(f"A subject must be one text, not {str(subject)[:60]}.")
+    found = spans_of(subject, prompt) or [match.span() for match in re.finditer(re.escape(subject), prompt)]
     if not subject.strip() or not found:
         raise InputError(f"The subject {subject!r} is not in the prompt {prompt!r}.")
-    return found[-1].span()
+    return found
 
 
 def text_side(model: Model, prompt: Text, answers: list[str], subject: str | None) -> Side:
     if subject is not None:
-        prompt = replace(prompt, subject=find_subject(prompt.own_words, subject))
+        *earlier, last = find_subject(prompt.own_words, subject)
+        prompt = replace(prompt, subject=last, earlier=tuple(earlier))
     return make_side(model.encode([prompt] * max(len(answers), 1), answers))
 
 
@@ -80,24 +81,28 @@ def make_side(rows: Sequence[Row]) -> Side:
     return Side(tuple(rows))
 
 
+def _gaps(row: Row) -> list[int]:
+    """How many tokens lie before, between and after the subject's mentions."""
+    edges = [0, *(edge for span in row.mentions for edge in span), len(row.ids)]
+    return [stop - start for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+
+
 def align(model: Model, clean: Side, corrupt: Side) -> Pair:
     """Match tokens by role where the subjects are known, and else by index; never by guesswork."""
     a, b = clean.prompt, corrupt.prompt
-    if (
-        a.subject
-        and b.subject
-        and (a.subject[0], len(a.ids) - a.subject[1]) == (b.subject[0], len(b.ids) - b.subject[1])
-    ):
-        first, shorter = a.subject[0], min(a.subject[1], b.subject[1])
-        # The opening and the subject's first token match from the left, and the rest from the right.
-        left = first + (shorter - first > 1)
-        right = min(len(a.ids), len(b.ids)) - left
-        aligned = [(i, i) for i in range(left)] + [(len(a.ids) - i, len(b.ids) - i) for i in range(right, 0, -1)]
-        return Pair(clean, corrupt, tuple(aligned))
+    if a.subject and b.subject and _gaps(a) == _gaps(b):
+        aligned, done = [], (0, 0)
+        for (first, stop), (other_first, other_stop) in zip(a.mentions, b.mentions, strict=True):
+            # What comes before a mention, and its first token, match from the left, and the rest from the right.
+            shorter = min(stop - first, other_stop - other_first)
+            aligned += zip(range(done[0], first + (shorter > 1)), count(done[1]), strict=False)
+            aligned += [(stop - back, other_stop - back) for back in range(shorter - (shorter > 1), 0, -1)]
+            done = stop, other_stop
+        return Pair(clean, corrupt, (*aligned, *zip(range(done[0], len(a.ids)), count(done[1]), strict=False)))
     if len(a.ids) == len(b.ids) and a.subject == b.subject:
         return Pair(clean, corrupt, tuple((i, i) for i in range(len(a.ids))))
     advice = (
-        "They must have as many tokens before their subjects, and as many after."
+        "They must mention their subjects equally often, with as many tokens before, between and after."
         if a.subject
         else "Give subjects=(clean subject, corrupt subject) to align them by role, or choose prompts of one length."
     )

@@ -3,14 +3,13 @@
 import json
 import zipfile
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from lumos_mi.core.errors import InputError, StoreError, warn
-from lumos_mi.core.files import PathLike, atomic, plain
+from lumos_mi.core.files import PathLike, as_path, atomic, plain
 from lumos_mi.probes.solvers import Fits
 from lumos_mi.prompts.origins import other_format
 from lumos_mi.prompts.rows import Format
@@ -90,14 +89,15 @@ class Probe:
         arrays: dict[str, Any] = {"about": json.dumps(plain(about), default=str)}
         for index, (weights, bias) in enumerate(self._fits.layers):
             arrays |= {f"weights_{index}": weights[0], f"bias_{index}": bias[0]}
-        with atomic(Path(path).expanduser()) as temporary, temporary.open("wb") as handle:
+        with atomic(as_path(path)) as temporary, temporary.open("wb") as handle:
             np.savez(handle, **arrays)
 
 
 def load_probe(path: PathLike) -> Probe:
     """Read a probe that `Probe.save` wrote."""
+    file = as_path(path)
     try:
-        with np.load(Path(path).expanduser(), allow_pickle=False) as saved:
+        with np.load(file, allow_pickle=False) as saved:
             about = json.loads(saved["about"].item())
             version, count = about["format_version"], sum(name.startswith("weights_") for name in saved)
             layers = [(saved[f"weights_{i}"][None], saved[f"bias_{i}"][None]) for i in range(count)]

@@ -74,8 +74,8 @@ class Encoder:
             row = Row((*leading, *ids), text.text, spans, len(spans), source=index, format=text.format)
             self.require_room(row)
             if text.subject or text.answer:
-                subject = text.subject and row.tokens_in(text.subject)
-                row = replace(row, subject=subject, prompt_length=_answer_start(row, text))
+                subject, earlier = text.subject and row.tokens_in(text.subject), tuple(map(row.tokens_in, text.earlier))
+                row = replace(row, subject=subject, earlier=earlier, prompt_length=_answer_start(row, text))
             rows.append(row)
         return rows
 

@@ -110,6 +110,7 @@ class Prompt:
         return replace(
             head.then(filled.text[start:]),
             subject=moved(filled.subject),
+            earlier=tuple(map(moved, filled.earlier)),
             asking=len(head.text) + len(filled.text[start : filled.object[0]].rstrip(" ")) if filled.prompt else 0,
             answer=moved(filled.object),
             statement=moved((start, filled.end)),

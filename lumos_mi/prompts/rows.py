@@ -64,6 +64,7 @@ class Text:
         answer: The answer, where the text has one.
         statement: A fact's own sentence, without worked examples or closing punctuation.
         opens_reply: Whether the text ends where a chat reply begins, so that no space belongs before an answer.
+        earlier: The subject's mentions before `subject`, which is the prompt's last.
     """
 
     text: str
@@ -75,6 +76,7 @@ class Text:
     answer: Span | None = None
     statement: Span | None = None
     opens_reply: bool = False
+    earlier: tuple[Span, ...] = ()
 
     @property
     def prompt(self) -> "Text":
@@ -103,7 +105,8 @@ class Row:
     Attributes:
         offsets: Each token's characters in `text`; the leading token has none.
         prompt_length: Tokens from here on are an answer or a continuation.
-        subject: The subject's tokens, half-open, where it is known.
+        subject: The tokens of the subject's last mention in the prompt, half-open, where it is known.
+        earlier: Those of its other mentions.
         source: Which of the caller's texts this row comes from.
         scored_from: The first token that is scored, where that is not the answer's first.
     """
@@ -116,6 +119,16 @@ class Row:
     source: int = 0
     scored_from: int | None = None
     format: Format | None = None
+    earlier: tuple[Span, ...] = ()
+
+    @property
+    def mentions(self) -> tuple[Span, ...]:
+        return (*self.earlier, self.subject) if self.subject else ()
+
+    def subject_tokens(self) -> list[int]:
+        """The positions of every mention."""
+        self.position("subject_last")
+        return sorted({position for span in self.mentions for position in range(*span)})
 
     def tokens_in(self, characters: Span) -> Span:
         """The tokens that overlap a span. One character may be several tokens, or none."""

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from lumos_mi.core.errors import StoreError
-from lumos_mi.core.files import PathLike, file_digest, read_record, sole_writer, write_json
+from lumos_mi.core.files import PathLike, as_path, file_digest, read_record, sole_writer, write_json
 from lumos_mi.runs.report import COMMANDS, RESULTS, SETTINGS, report_of
 
 PRIVATE, PARTS = ".lumos_mi", "parts"
@@ -25,7 +25,7 @@ def top_of(name: str) -> str:
 
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser()
+        self.path = as_path(path)
         self.private = self.path / PRIVATE
         self.stage = self.private / "new"
         self._commit, self._made = self.private / "commit.json", self.private / "made.json"

@@ -10,6 +10,8 @@ from lumos_mi.runs.tables import Tables
 from lumos_mi.views.figure import Figure
 
 COMMANDS = ("study", "probe", "patch", "explain", "exposure", "plant", "reflect", "compare", "diary")
+# The table of input rows that were left out, which any run may have.
+SKIPPED = "skipped"
 RESULTS, SETTINGS, PAGE = "results.json", "settings.json", "report.html"
 
 

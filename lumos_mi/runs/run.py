@@ -12,7 +12,7 @@ from lumos_mi.core.errors import InputError, StoreError, require_choice
 from lumos_mi.core.files import PathLike, digest, read_csv, text_columns
 from lumos_mi.facts.factset import FactSet, to_plain
 from lumos_mi.runs.folder import RunFolder
-from lumos_mi.runs.report import COMMANDS, RESULTS, SETTINGS, report_of
+from lumos_mi.runs.report import COMMANDS, RESULTS, SETTINGS, SKIPPED, report_of
 from lumos_mi.views.figure import Figure, display, without_empty_panels
 
 if TYPE_CHECKING:
@@ -103,7 +103,9 @@ def describe_facts(facts: FactSet) -> dict[str, Any]:
 
 def results_of(run: Run) -> dict[str, Any]:
     """What results.json holds. "files" names the tables that are CSV files instead."""
-    per_row = {name for name in report_of(run.command).per_row if len(run.tables.get(name, pd.DataFrame()).columns)}
+    per_row = {
+        name for name in (*report_of(run.command).per_row, SKIPPED) if len(run.tables.get(name, pd.DataFrame()).columns)
+    }
     files = {name: {"text_columns": text_columns(table)} for name, table in run.tables.items() if name in per_row}
     about = dict(zip(_NOT_TABLES, (FORMAT_VERSION, run.command, run.findings, run.notes, files), strict=True))
     return about | {name: table for name, table in run.tables.items() if name not in per_row}

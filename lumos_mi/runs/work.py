@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from lumos_mi.core.errors import StoreError, differences
+from lumos_mi.core.errors import StoreError, counted, differences
 from lumos_mi.core.files import PathLike, digest, plain, read_record, write_csv, write_json, write_text
 from lumos_mi.core.progress import notify
 from lumos_mi.core.settings import Overwriting
 from lumos_mi.core.version import VERSION, versions
+from lumos_mi.facts.factset import FactSet
 from lumos_mi.prompts.rows import format_change
 from lumos_mi.runs.folder import PARTS, RunFolder, top_of
 from lumos_mi.runs.page import render
-from lumos_mi.runs.report import PAGE, RESULTS, SETTINGS, report_of
+from lumos_mi.runs.report import PAGE, RESULTS, SETTINGS, SKIPPED, report_of
 from lumos_mi.runs.run import Run, read_run, results_of
 from lumos_mi.runs.tables import Tables
 from lumos_mi.views.figure import save, settled
@@ -41,11 +42,11 @@ def start(
     out: PathLike | None,
     request: dict[str, Any],
     settings: Overwriting,
-    inputs: Iterable[object] = (),
+    inputs: Sequence[object] = (),
     *,
     is_first: bool = True,
 ) -> Iterator["Work"]:
-    """Hold the folder `out`, if there is one. Of `inputs`, those that are paths are never replaced.
+    """Hold the folder `out`, if there is one. Of `inputs`, paths and the files of facts are never replaced.
 
     Where several processes train together, only the first holds and checks the folder.
     """
@@ -60,20 +61,28 @@ def saved_request(folder: Path) -> dict[str, Any]:
 
 
 class Work:
-    """A run under way. `request` says what was asked for, and grows as the model and the prompt become known."""
+    """A run under way. `request` says what was asked for, and grows as the model and the prompt become known.
+
+    Attributes:
+        is_overwriting: Whether the run has begun anew with `overwrite`, and so must use no parts of an earlier one.
+    """
 
     def __init__(
         self,
         folder: RunFolder | None,
         request: dict[str, Any],
         settings: Overwriting,
-        inputs: Iterable[object],
+        inputs: Sequence[object],
         is_first: bool,
     ) -> None:
         self.request, self.path = request, folder.path if folder else None
         self._folder, self._settings, self._is_first = folder, settings, is_first
         self._report, self._started, self._has_begun = report_of(request["command"]), time.monotonic(), False
+        sets = [given for given in inputs if isinstance(given, FactSet)]
+        self._skipped = [row for facts in sets for row in facts.skipped]
+        inputs = [*inputs, *(file for facts in sets for file in facts.files)]
         self._inputs: set[str] = set()
+        self.is_overwriting = False
         if folder is None or not is_first:
             return
         folder.finish_commit()
@@ -84,7 +93,7 @@ class Work:
             raise StoreError(
                 f"This run reads {folder.path / min(needed)}, and would replace it. Choose another folder."
             )
-        folder.require_ours(self._report.names, folder.made())
+        folder.require_ours([*self._report.names, *([f"{SKIPPED}.csv"] if self._skipped else [])], folder.made())
         self.record()
 
     def record(self, **more: Any) -> None:
@@ -104,6 +113,8 @@ class Work:
         new = plain(self.request)
         # A model is known by its fingerprints. Its name may be a path, which changes when a folder is moved.
         new.get("model", {}).pop("name", None)
+        if "wiring" not in old.get("model", {}):
+            new.get("model", {}).pop("wiring", None)
         return format_change(old, new) or differences(old, new)
 
     def begin(self) -> None:
@@ -112,6 +123,7 @@ class Work:
             record = self._folder.private / _REQUEST
             if not (old := read_record(record)) or self._changes(old):
                 self._folder.discard_unfinished()
+                self.is_overwriting = self._settings.overwrite
             write_json(record, self.request)
             self._has_begun = True
 
@@ -141,7 +153,7 @@ class Work:
         """
         if (folder := self._folder) is None:
             return self._worded(self._analysed(analyse))
-        key, record = digest([VERSION, self.request, depends_on]), folder.private / _TABLES
+        key, record = digest([VERSION, self.request, self._skipped, depends_on]), folder.private / _TABLES
         # There is no telling what a user's hook did last time.
         if (saved := read_record(record)).get("key") == key and not self.request.get("model", {}).get("user_hooks"):
             notify(f"The tables in {folder.path} were finished before, so only the report is made.")
@@ -161,6 +173,9 @@ class Work:
 
     def _analysed(self, analyse: Callable[[], Analysis]) -> Run:
         tables, notes, more = analyse()
+        if self._skipped:
+            tables = tables | {SKIPPED: pd.DataFrame(self._skipped, columns=["place", "problem"])}
+            notes = [*notes, f"Left out {counted(len(self._skipped), 'row')} of the input, as {SKIPPED}.csv lists."]
         settings = {"request": plain(self.request), "versions": versions()}
         settings["finished"] = datetime.now(UTC).isoformat(timespec="seconds")
         settings |= {"seconds": round(time.monotonic() - self._started, 1), **(more or {})}
@@ -173,7 +188,7 @@ class Work:
         stage, results = self.stage, results_of(run)
         record.unlink(missing_ok=True)
         shutil.rmtree(stage / "figures", ignore_errors=True)
-        for name in self._report.per_row:
+        for name in (*self._report.per_row, SKIPPED):
             (stage / f"{name}.csv").unlink(missing_ok=True)
         for name in results["files"]:
             write_csv(stage / f"{name}.csv", run.tables[name])

@@ -3,7 +3,9 @@
 import os
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,14 +13,15 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.core.errors import InputError, require_choice
-from lumos_mi.core.files import PathLike, digest, plain, slug
+from lumos_mi.core.files import PathLike, as_path, digest, plain, slug
 from lumos_mi.core.names import ROLES, resolve_layers
 from lumos_mi.core.settings import takes
 from lumos_mi.core.sites import SITES
 from lumos_mi.core.version import COMPUTED_AS
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet, to_plain
-from lumos_mi.facts.load import FactSource, as_facts
+from lumos_mi.facts.load import as_facts
+from lumos_mi.facts.sources import FactSource
 from lumos_mi.facts.trials import Trials, make_trials
 from lumos_mi.models.loading import as_model
 from lumos_mi.models.model import Model
@@ -27,10 +30,11 @@ from lumos_mi.prompts.given import Given, as_prompts
 from lumos_mi.prompts.prompt import Prompt, for_own_prompts
 from lumos_mi.prompts.rows import Text
 from lumos_mi.prompts.settings import Asking
-from lumos_mi.store.jobs import FactJob, Selection, TextJob
+from lumos_mi.store.jobs import FactJob, Job, Selection, TextJob
 from lumos_mi.store.reader import Store
 from lumos_mi.store.settings import CaptureSettings
-from lumos_mi.store.writer import Job, require_writable, write_store
+from lumos_mi.store.staleness import request_id
+from lumos_mi.store.writer import StaleError, is_rewired, require_writable, write_store
 
 DEFAULT_FOLDER = Path("activations")
 DEFAULT_POSITIONS = ("subject_last", "prompt_last", "answer_last")
@@ -60,6 +64,9 @@ def capture(
     model: Any, facts: FactSource | Sequence[Given], path: PathLike | None = None, *, settings: CaptureSettings
 ) -> Store:
     """Store hidden states, and each option's score. The same request resumes or reuses its earlier work.
+
+    Before it does, it computes a few rows again, to see that the model still behaves as it did. With `overwrite`, a
+    finished file is always computed anew.
 
     Args:
         model: A model, or anything that `load_model` takes.
@@ -114,7 +121,7 @@ def _begin(
     """The last checks, and then the model, the states to keep, and the start of the request."""
     sites = _names("site", settings.sites, list(SITES))
     if path is not None:
-        require_writable(Path(path).expanduser())
+        require_writable(as_path(path))
     model = as_model(given)
     model.engine.require_texts(count)
     selection = Selection(
@@ -128,8 +135,17 @@ def _write(job: Job, request: dict[str, Any], what: str, path: PathLike | None, 
     if request["model"]["user_hooks"]:
         # There is no telling what a hook did last time, so such a capture is never reused.
         request["run_with_user_hooks"] = uuid.uuid4().hex
-    path = path or DEFAULT_FOLDER / f"{slug(request['model']['name'])}-{slug(what)}-{digest(request)[:8]}.h5"
-    return write_store(job, plain(request), Path(path).expanduser(), overwrite=settings.overwrite)
+    write = partial(write_store, job, plain(request), overwrite=settings.overwrite)
+    if path:
+        return write(Path(path).expanduser())
+    # A model may have several states, such as with its adapter on and off, and each keeps a file of its own.
+    stem, number = f"{slug(request['model']['name'])}-{slug(what)}-{request_id(request)[:8]}", 0
+    while True:
+        number += 1
+        file = DEFAULT_FOLDER / (f"{stem}.h5" if number == 1 else f"{stem}-{number}.h5")
+        with suppress(StaleError):
+            if not (settings.overwrite and is_rewired(file, request)):
+                return write(file)
 
 
 def _is_prompt(item: object) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import h5py
 import numpy as np
@@ -20,6 +21,18 @@ from lumos_mi.prompts.prompt import Prompt, asked_in
 from lumos_mi.prompts.rows import Text
 from lumos_mi.store import layout
 from lumos_mi.store.layout import Array, activations_name
+
+
+class Job(Protocol):
+    """What to compute. Its items are trials or texts, and `starts` gives each one's first row, then the end."""
+
+    arrays: list[Array]
+    starts: np.ndarray
+    is_precise: bool
+
+    def compute(self, items: range, *, replies: bool = True) -> dict[str, np.ndarray]: ...
+
+    def write_tables(self, file: h5py.File) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -51,7 +64,7 @@ class FactJob:
     ) -> None:
         """With a `limit` on a reply's tokens, the model also generates. `whole` scores whole statements."""
         self._model, self._prompt, self._trials, self._selection = model, prompt, trials, selection
-        self._limit, self._whole = limit, whole
+        self._limit, self._whole, self.is_precise = limit, whole, model.engine.backend.is_precise
         self._graders = trial_graders(trials, prompt.chat) if limit else []
         self.has_replies = any(grader.is_reply for grader in self._graders)
         count, options = len(trials.rows), trials.n_options
@@ -92,7 +105,7 @@ class FactJob:
         layout.write_trials(file, self._trials)
         file["first_input"] = layout.storable(self._prompt.model_inputs(self._trials, [0]))
 
-    def compute(self, items: range) -> dict[str, np.ndarray]:
+    def compute(self, items: range, *, replies: bool = True) -> dict[str, np.ndarray]:
         model, selection = self._model, self._selection
         encoded = encode_trials(self._prompt, self._trials, items, whole_statements=self._whole)
         wanted = [(site, position) for site in selection.sites for position in selection.positions]
@@ -118,6 +131,8 @@ class FactJob:
         out["embeddings/subject"][:] = model.embed(encoded.subject_tokens).numpy()
         answers = model.embed(encoded.option_tokens).numpy()
         out["embeddings/answer"][tuple(encoded.cells("answer_last").T)] = answers
+        if not replies:
+            return {name: values for name, values in out.items() if name not in ("outputs/said", "outputs/hit_limit")}
         if self._limit:
             asked = encoded.cells("prompt_last")[:, 0]
             graders = [self._graders[items[trial]] for trial in asked]
@@ -131,7 +146,7 @@ class FactJob:
 
 class TextJob:
     def __init__(self, model: Model, texts: Sequence[Text], selection: Selection) -> None:
-        self._model, self._selection = model, selection
+        self._model, self._selection, self.is_precise = model, selection, model.engine.backend.is_precise
         self._rows = model.encoder.encode(texts)
         (self._position,) = selection.positions
         self._kept = [range(0 if self._position == "all" else len(r.ids) - 1, len(r.ids)) for r in self._rows]
@@ -151,7 +166,7 @@ class TextJob:
         layout.write_table(file, "rows", pd.DataFrame(table, columns=["group", "position", "token_id", "token"]))
         file["texts"] = layout.storable([row.text for row in self._rows])
 
-    def compute(self, items: range) -> dict[str, np.ndarray]:
+    def compute(self, items: range, *, replies: bool = True) -> dict[str, np.ndarray]:
         selection, rows = self._selection, self._rows[items.start : items.stop]
         at = points((index, position) for index, item in enumerate(items) for position in self._kept[item])
         found = self._model.engine.run(rows, [Read(site, selection.layers, at) for site in selection.sites])

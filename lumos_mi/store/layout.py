@@ -34,6 +34,9 @@ class Array:
     def size(self) -> int:
         return int(np.prod(self.shape)) * (64 if self.dtype == "str" else np.dtype(self.dtype).itemsize)
 
+    def of_rows(self, rows: slice) -> tuple[slice, ...]:
+        return (*[slice(None)] * self.row_axis, rows)
+
     def create(self, file: h5py.File, rows_per_part: int) -> h5py.Dataset:
         if self.dtype == "str":
             return file.create_dataset(self.name, self.shape, h5py.string_dtype())

@@ -17,7 +17,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from lumos_mi.core.errors import InputError, LumosError, StoreError, require_choice, some
-from lumos_mi.core.files import PathLike
+from lumos_mi.core.files import PathLike, as_path
 from lumos_mi.core.sites import SITES
 from lumos_mi.core.text import as_typed
 from lumos_mi.facts.factset import FactSet
@@ -29,7 +29,7 @@ from lumos_mi.store import layout
 
 def open_store(path: PathLike) -> "Store":
     """Open a file that `capture` wrote. It needs neither the model nor the fact files."""
-    return Store(Path(path).expanduser())
+    return Store(as_path(path))
 
 
 def parts_folder(path: Path) -> Path:
@@ -235,6 +235,10 @@ class Store:
     def has(self, name: str) -> bool:
         with self._file() as file:
             return name in file
+
+    def stored(self, array: layout.Array, rows: slice) -> np.ndarray:
+        with self._file() as file:
+            return file[array.name][array.of_rows(rows)]
 
     def array(self, name: str) -> np.ndarray:
         """A whole dataset, by its name in the layout."""

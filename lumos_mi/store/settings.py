@@ -23,7 +23,7 @@ class Answering(Asking, Overwriting):
 @dataclass(frozen=True, kw_only=True)
 class Scoring(Answering):
     wordings: int = option(1, "How many of each fact's templates to use.", least=1)
-    options: int = option(4, "How many options each fact gets, the true one included.", least=2)
+    options: int = option(4, "How many options each fact gets, the true one included.", least=2, most=1000)
     whole_statements: bool = option(False, "Score each whole statement, and not only its answer.")
 
 

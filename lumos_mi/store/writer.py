@@ -8,47 +8,43 @@ import json
 import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import h5py
 import numpy as np
 
 from lumos_mi.core.errors import StoreError, differences
-from lumos_mi.core.files import atomic, digest, read_record, sole_writer, write_json
+from lumos_mi.core.files import atomic, read_record, sole_writer, write_json
 from lumos_mi.core.progress import notify, size_text, track
 from lumos_mi.core.version import versions
 from lumos_mi.prompts.rows import format_change
+from lumos_mi.store.jobs import Job
 from lumos_mi.store.layout import FORMAT, FORMAT_VERSION, Array, storable
 from lumos_mi.store.reader import Store, parts_folder
+from lumos_mi.store.staleness import drift, request_id, rewiring
 
 _PART_BYTES = 96 << 20
 _PART_ROWS = 256
 
 
-class Job(Protocol):
-    """What to compute. Its items are trials or texts, and `starts` gives each one's first row, then the end."""
-
-    arrays: list[Array]
-    starts: np.ndarray
-
-    def compute(self, items: range) -> dict[str, np.ndarray]: ...
-
-    def write_tables(self, file: h5py.File) -> None: ...
+class StaleError(StoreError):
+    """The path holds this same request, made before the model was altered."""
 
 
 def write_store(job: Job, request: dict[str, Any], path: Path, *, overwrite: bool) -> Store:
-    """Reuse the file if it answers this request; otherwise resume or start the work."""
-    if store := _reusable(path, request, overwrite):
+    """Reuse the file if it answers this request and is not to be replaced; otherwise resume or start the work."""
+    if path.exists() and not overwrite:
+        store = _reused(path, job, request)
         notify(f"Reusing {path}, which holds this same capture.")
         return store
     folder = parts_folder(path)
     with _sole_writer(folder, path):
-        if store := _reusable(path, request, overwrite):
-            return store
-        parts = _claim(folder, request, _cuts(job), overwrite)
+        if path.exists() and not overwrite:
+            return _reused(path, job, request)
+        parts = _claim(folder, job, request, overwrite)
         size = sum(array.size for array in job.arrays)
         todo = [file for file in parts if not _is_whole(file)]
         done = f" Resuming: {len(parts) - len(todo)} of {len(parts)} parts are done." if len(todo) < len(parts) else ""
@@ -62,6 +58,13 @@ def write_store(job: Job, request: dict[str, Any], path: Path, *, overwrite: boo
             _assemble(job, request, parts, temporary)
         _clear(folder)
     return Store(path)
+
+
+def is_rewired(path: Path, request: dict[str, Any]) -> bool:
+    """Whether the file was captured from these weights in another state."""
+    with suppress(StoreError), Store(path) as store:
+        return bool(rewiring(store.meta, request))
+    return False
 
 
 def require_writable(path: Path) -> None:
@@ -87,23 +90,23 @@ def _is_someone_elses(path: Path) -> bool:
     return False
 
 
-def _reusable(path: Path, request: dict[str, Any], overwrite: bool) -> Store | None:
-    if not path.exists():
-        return None
+def _reused(path: Path, job: Job, request: dict[str, Any]) -> Store:
     advice = "Choose another path, or pass overwrite=True (--overwrite) to replace it."
     try:
         store = Store(path)
     except StoreError as error:
-        if overwrite:
-            return None
         raise StoreError(f"{path} exists and cannot be reused. {advice} The cause: {error}") from error
-    if store.meta["request_id"] == digest(request):
-        return store
-    store.close()
-    if not overwrite:
-        changed = format_change(store.meta, request) or differences(store.meta, request)
-        raise StoreError(f"{path} holds a different capture ({changed}). {advice}")
-    return None
+    with ExitStack() as unless_reused:
+        unless_reused.enter_context(store)
+        if store.meta["request_id"] != request_id(request):
+            old = store.meta | {"model": {"wiring": request["model"]["wiring"]} | store.meta["model"]}
+            changed = format_change(old, request) or differences(old, request)
+            raise StoreError(f"{path} holds a different capture ({changed}). {advice}")
+        last = len(job.starts) - 2
+        if changed := rewiring(store.meta, request) or drift(job, (0, last // 2, last), store.stored):
+            raise StaleError(f"{path} holds a different capture ({changed}). {advice}")
+        unless_reused.pop_all()
+    return store
 
 
 @contextmanager
@@ -127,20 +130,34 @@ def _cuts(job: Job) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(edges)]
 
 
-def _claim(folder: Path, request: dict[str, Any], cuts: list[range], overwrite: bool) -> dict[Path, range]:
-    record, name = folder / "request.json", digest(request)[:16]
-    if any(not file.name.startswith(name) for file in folder.glob("*.npz")):
-        if not overwrite:
-            changed = differences(read_record(record), request)
-            raise StoreError(
-                f"{folder} holds part of a different capture ({changed}). Finish that one, "
-                "choose another path, or pass overwrite=True (--overwrite) to discard it."
-            )
+def _claim(folder: Path, job: Job, request: dict[str, Any], overwrite: bool) -> dict[Path, range]:
+    """Each part's file and items. With `overwrite`, only parts that were themselves made with it are kept."""
+    record, name = folder / "request.json", request_id(request)[:16]
+    old, parts = read_record(record), {folder / f"{name}-{cut.start}-{cut.stop}.npz": cut for cut in _cuts(job)}
+    advice = "Finish that one, choose another path, or pass overwrite=True (--overwrite) to discard it."
+    is_another = any(not file.name.startswith(name) for file in folder.glob("*.npz"))
+    if overwrite and (is_another or not old.get("overwrite") or _stale(job, old, request, parts)):
         _clear(folder)
+    elif is_another:
+        raise StoreError(f"{folder} holds part of a different capture ({differences(old, request)}). {advice}")
+    elif not overwrite and (changed := _stale(job, old, request, parts)):
+        raise StaleError(f"{folder} holds part of a different capture ({changed}). {advice}")
     for leftover in folder.glob(".*.tmp"):
         leftover.unlink()
-    write_json(record, request)
-    return {folder / f"{name}-{cut.start}-{cut.stop}.npz": cut for cut in cuts}
+    write_json(record, request | {"overwrite": overwrite})
+    return parts
+
+
+def _stale(job: Job, old: dict[str, Any], request: dict[str, Any], parts: dict[Path, range]) -> str:
+    """Why the finished parts cannot be resumed from; or "". The first item of the first and the last is checked."""
+    done = {job.starts[items.start]: (file, items) for file, items in parts.items() if _is_whole(file)}
+
+    def stored(array: Array, rows: slice) -> np.ndarray:
+        with np.load(done[rows.start][0]) as saved:
+            return saved[array.name][array.of_rows(slice(rows.stop - rows.start))]
+
+    firsts = [items.start for _, items in done.values()]
+    return (rewiring(old, request) or drift(job, (firsts[0], firsts[-1]), stored)) if done else ""
 
 
 def _clear(folder: Path) -> None:
@@ -166,7 +183,7 @@ def _assemble(job: Job, request: dict[str, Any], parts: dict[Path, range], path:
     # Through a Python file, a full disk is an ordinary OSError and no file lock is involved.
     with path.open("w+b") as handle, h5py.File(handle, "w", rdcc_nbytes=0) as file:
         file.attrs["format"], file.attrs["format_version"] = FORMAT, FORMAT_VERSION
-        file["meta"] = json.dumps(request | {"request_id": digest(request), "versions": versions()})
+        file["meta"] = json.dumps(request | {"request_id": request_id(request), "versions": versions()})
         job.write_tables(file)
         datasets = {array: array.create(file, _PART_ROWS) for array in job.arrays}
         for part, items in track(parts.items(), "Writing", unit="part"):
@@ -174,4 +191,4 @@ def _assemble(job: Job, request: dict[str, Any], parts: dict[Path, range], path:
             with np.load(part) as saved:
                 for array, dataset in datasets.items():
                     values = storable(saved[array.name]) if array.dtype == "str" else saved[array.name]
-                    dataset[(*[slice(None)] * array.row_axis, rows)] = values
+                    dataset[array.of_rows(rows)] = values

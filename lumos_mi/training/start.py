@@ -20,6 +20,7 @@ from lumos_mi.models.untrained import random_weights
 END, PAD = "<|endoftext|>", "<|pad|>"
 _HEAD_WIDTH = 32
 _CONTEXT = 2048
+_MOST_LAYERS, _MOST_PARAMETERS = 256, 2_000_000_000
 _COPYING_DEVIATION = 0.07
 
 
@@ -85,6 +86,8 @@ def existing_model(model: Any, *, revision: str | None = None, scratch: bool = F
         loaded = load_model(model, revision=revision, device="cpu" if is_name else None)
         if loaded.backend != "native":
             raise ModelError("Only a name, a folder or a transformers model can be trained.")
+        if hasattr(loaded.hf, "peft_config"):
+            raise ModelError("A model with PEFT adapters cannot be trained here. Call merge_and_unload() on it first.")
         found = loaded.hf, loaded.tokenizer
     hf, tokenizer = found if is_name else copy.deepcopy(found)
     return random_weights(hf.config, seed) if scratch else hf.float(), tokenizer
@@ -142,6 +145,11 @@ class Origin:
         require_at_least("layers", layers, 2)
         if width < _HEAD_WIDTH or width % _HEAD_WIDTH:
             raise InputError(f"The width must be a multiple of {_HEAD_WIDTH}, which is one head's, not {width}.")
+        if layers > _MOST_LAYERS or 12 * layers * width**2 > _MOST_PARAMETERS:
+            raise InputError(
+                f"A new model may have {_MOST_LAYERS} layers and {_MOST_PARAMETERS:,} parameters, and {layers:,} "
+                f"layers of width {width:,} would have about {12 * layers * width**2:,}. Give a smaller size."
+            )
         return cls(architecture, None, True, layers, width)
 
     def build(self, model: Any, vocabulary: Iterable[str], seed: int, *, copies: bool = False) -> tuple[Any, Any]:

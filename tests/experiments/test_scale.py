@@ -166,3 +166,33 @@ def test_unlike_runs_are_never_compared_silently(run, changes, message):
         mi.compare(runs)
     with pytest.warns(mi.LumosWarning, match=message):
         assert message in mi.compare(runs, allow_unlike=True).notes[0]
+
+
+@pytest.mark.parametrize(
+    "changed", ["facts/group/P1.jsonl", "facts/relations.jsonl", "counts/exposure.csv", "model/inner/weights", "t.csv"]
+)
+def test_a_cell_is_run_again_when_any_file_that_it_reads_has_changed(changed, monkeypatch):
+    """The change keeps the file's size and time, as copying an older file over it may."""
+    for name in (
+        "facts/group/P1.jsonl",
+        "facts/relations.jsonl",
+        "counts/exposure.csv",
+        "model/inner/weights",
+        "t.csv",
+    ):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text("old")
+
+    def run_cell(command, **_):
+        return Path(command[-1].removeprefix("--out="), "results.json").touch() or 0
+
+    monkeypatch.setattr("subprocess.call", run_cell)
+    plan = 'models = ["model"]\nflags = {facts = "facts", counts = "counts", templates = "t.csv"}'
+    for expected in ("finished", "skipped"):
+        sweep(plan)
+        assert statuses() == {"model-seed0": expected}
+    before = Path(changed).stat()
+    Path(changed).write_text("new")
+    os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
+    sweep(plan)
+    assert statuses() == {"model-seed0": "finished"}

@@ -22,7 +22,7 @@ def facts_of(pairs=PAIRS):
 
 def spans(text, names, ignore_case):
     word = r"[\w\u0300-\u036f]"
-    patterns = [re.escape(unicodedata.normalize("NFC", name)) for name in names]
+    patterns = [r"\s+".join(map(re.escape, unicodedata.normalize("NFC", name).split())) for name in names]
     return [
         match.span(1)
         for pattern in patterns

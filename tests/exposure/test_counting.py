@@ -34,6 +34,7 @@ def test_counts_on_the_pile_dolma_and_c4(ignore_case):
 
 
 PIECES = [
+    *("\u00a0", "\r\n", "\u2003 "),
     "a",
     "b",
     "A",

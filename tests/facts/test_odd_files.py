@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import lumos_mi as mi
 from lumos_mi.experiments.sweep.file import read_sweep
 from lumos_mi.facts import records
-from lumos_mi.facts.declared import period
+from lumos_mi.facts.dates import period
 from lumos_mi.facts.templates import fill, parse_template
 
 FACTS = (
@@ -177,7 +177,7 @@ def test_limits_are_refused_by_name(monkeypatch):
     for name, message in messages.items():
         with pytest.raises(mi.LumosError, match=message):
             mi.load_facts(name)
-    monkeypatch.setattr(records, "MOST_BYTES", 1 << 20)
+    monkeypatch.setattr("lumos_mi.facts.grids.MOST_BYTES", 1 << 20)
     with pytest.raises(mi.LumosError, match="unpacks to 3 MiB"):
         mi.load_facts("bomb.xlsx")
 
@@ -266,4 +266,5 @@ def test_any_date_is_a_period_or_is_refused(text):
     with suppress(mi.LumosError):
         first, last = period(text, "here")
         assert first <= last
-        assert first.year == last.year == int(text.strip()[:4])
+        assert first.year == last.year
+        assert f"{first.year % 100}".lstrip("0") in text

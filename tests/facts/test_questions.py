@@ -150,7 +150,7 @@ def test_a_cut_off_declares_exposure():
         facts = mi.load_facts(rows, cutoff="2024-03", date_column="Asked On")
     assert [fact.stratum for fact in facts] == ["seen", "unseen", "seen", "unseen", "unknown", "unknown"]
     for bad in ("01/02/2026", "2024-02-30"):
-        with pytest.raises(mi.LumosError, match=r"row 0.*year first"):
+        with pytest.raises(mi.LumosError, match=r"row 0.*(year first|not a date with a year)"):
             mi.load_facts([rows[0] | {"date": bad}], cutoff="2024")
     with pytest.raises(mi.LumosError, match=r"no column 'date'.*asked_on"):
         mi.load_facts(rows, cutoff="2024")

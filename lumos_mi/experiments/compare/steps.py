@@ -4,13 +4,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from lumos_mi.core.errors import InputError, differences, some, warn
-from lumos_mi.core.files import PathLike, digest, read_csv
+from lumos_mi.core.files import PathLike, as_path, digest, read_csv
 from lumos_mi.core.names import ALL
 from lumos_mi.core.settings import takes
 from lumos_mi.experiments.compare.settings import CompareSettings
@@ -64,7 +63,7 @@ def _gather(given: Sequence[PathLike | Run]) -> tuple[dict[str, Run], list[str]]
     for item in given:
         if isinstance(item, Run):
             runs.append(item)
-        elif (summary := Path(item).expanduser() / SUMMARY).exists():
+        elif (summary := as_path(item) / SUMMARY).exists():
             cells = read_csv(summary, ["cell", "status", "problem"])
             missing = cells["status"].isin([FAILED, WAITING])
             runs += [load_run(summary.parent / cell) for cell in cells["cell"][~missing]]

@@ -24,7 +24,7 @@ _diaries = partial(option, None, panel="Diaries")
 
 
 def _read_attributes(path: Path) -> Any:
-    from lumos_mi.facts.records import read_text
+    from lumos_mi.facts.records import MOST_DEPTH, read_text, require_shallow
 
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
@@ -32,9 +32,13 @@ def _read_attributes(path: Path) -> Any:
         return dict(pairs)
 
     try:
-        return json.loads(read_text(path), parse_int=str, parse_float=str, object_pairs_hook=once_each) or []
+        found = json.loads(read_text(path), parse_int=str, parse_float=str, object_pairs_hook=once_each) or []
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+    except RecursionError as error:
+        raise InputError(f"{path}: the JSON is nested more than {MOST_DEPTH} deep.") from error
+    require_shallow(found, str(path))
+    return found
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ import pandas as pd
 from accelerate import PartialState
 
 from lumos_mi.core.errors import StoreError, differences
-from lumos_mi.core.files import PathLike, digest, plain, slug, write_text
+from lumos_mi.core.files import PathLike, as_path, digest, plain, slug, write_text
 from lumos_mi.core.progress import notify
 from lumos_mi.core.settings import takes
 from lumos_mi.experiments.diary import stopping, text
@@ -62,7 +62,7 @@ def diary(model: Any = None, out: PathLike | None = None, *, settings: DiarySett
     """
     given = {name: value for name, value in (vars(settings) | {"model": model}).items() if value is not None}
     benchmark, stage = _benchmark(given), settings.stage
-    folder = Path(out or Path("runs") / f"{slug(benchmark.origin.name)}-diary").expanduser()
+    folder = as_path(out or Path("runs") / f"{slug(benchmark.origin.name)}-diary")
     saved = old if (old := saved_request(folder)).get("command") == "diary" else {}
     if stage in STAGES[2:] and not saved:
         raise StoreError(f"{folder} holds no diaries. Run the stage train first, with the same folder.")

@@ -9,7 +9,8 @@ from lumos_mi.core.settings import takes
 from lumos_mi.experiments.explain.diagnosing import diagnosis_tables, knowing_strata
 from lumos_mi.experiments.explain.settings import ExplainSettings
 from lumos_mi.experiments.explain.testing import Split, in_test_wording, put_to_test
-from lumos_mi.facts.load import FactSource, as_facts
+from lumos_mi.facts.load import as_facts
+from lumos_mi.facts.sources import FactSource
 from lumos_mi.models.loading import as_model
 from lumos_mi.probes.facts import answer_parts, trial_splits
 from lumos_mi.probes.stores import Prober
@@ -55,7 +56,7 @@ def explain(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
 
     saved = settings.saved() | {"stratum": split.stratum}
     request = {"command": "explain", "facts": describe_facts(facts), "settings": saved}
-    with start(out, request, settings, facts.files) as work:
+    with start(out, request, settings, [facts]) as work:
         model = as_model(model)
         model.require_shared_edits()
         work.record(model=model.describe(), format=planned.prompt(model, settings).record())

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.errors import InputError, ModelError, some, suggestion
+from lumos_mi.core.errors import InputError, ModelError, require_texts, some, suggestion
 from lumos_mi.core.text import comparable
 from lumos_mi.experiments.explain.story_figure import plot_story
 from lumos_mi.models.loading import as_model
@@ -23,6 +23,7 @@ from lumos_mi.views.figure import Figure
 def tell(
     tables: dict[str, pd.DataFrame], request: dict[str, Any], subject: str, relation: str | None, model: Any
 ) -> Figure:
+    require_texts(subject=subject, relation=relation)
     model = None if model is None else as_model(model)
     if model is not None and model.describe()["fingerprint"] != request["model"]["fingerprint"]:
         raise InputError(f"This run was made with other weights: {request['model']['name']}'s.")

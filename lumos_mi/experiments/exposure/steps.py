@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from scipy.stats import chi2
 
-from lumos_mi.core.errors import InputError, counted, require_at_least, some, warn
-from lumos_mi.core.files import PathLike
+from lumos_mi.core.errors import InputError, counted, require_at_least, require_texts, some, warn
+from lumos_mi.core.files import PathLike, as_path
 from lumos_mi.core.names import UNKNOWN, UNSEEN
 from lumos_mi.core.progress import notify, size_text, track
 from lumos_mi.core.settings import takes
@@ -28,7 +28,8 @@ from lumos_mi.exposure.tally import COLUMNS
 from lumos_mi.facts.counts import exposure_table, weakest
 from lumos_mi.facts.fact import ExposureSource, changed
 from lumos_mi.facts.factset import FactSet, columns_of
-from lumos_mi.facts.load import FactSource, as_facts
+from lumos_mi.facts.load import as_facts
+from lumos_mi.facts.sources import FactSource
 from lumos_mi.facts.strata import cut_strata, parse_bins, scope_for, strata_table
 from lumos_mi.runs.folder import PARTS, PRIVATE
 from lumos_mi.runs.run import Run, describe_facts
@@ -69,7 +70,7 @@ def count_exposure(
     chosen = _chosen(facts, settings, Rules.window, corpus=list(map(public, patterns)), ignore_case=ignore_case)
     require_at_least("window", chosen["window"], 0)
     rules = Rules(**{name: chosen[name] for name in asdict(Rules())})
-    ours = [] if out is None else [Path(out).expanduser() / name for name in (*REPORT.names, "figures", PARTS, PRIVATE)]
+    ours = [] if out is None else [as_path(out) / name for name in (*REPORT.names, "figures", PARTS, PRIVATE)]
     shards, skipped = find_shards(patterns, ours)
 
     def analyse() -> Analysis:
@@ -80,7 +81,7 @@ def count_exposure(
         return _tabulated(_from_scan(facts, found, skipped, chosen))
 
     request = {"command": "exposure", "facts": describe_facts(facts), "settings": chosen}
-    with start(out, request, settings, (*facts.files, *patterns)) as work:
+    with start(out, request, settings, [facts, *patterns]) as work:
         return work.finish(analyse, depends_on=[shard.version or time.time() for shard in shards])
 
 
@@ -136,12 +137,13 @@ def query_infinigram(
         index: An index's name, or "auto" for the one that fits `model`.
         out: The run folder. Without one, the results are only returned.
     """
+    require_texts(index=index)
     facts, (index, shortfall) = _countable(facts), choose_index(index, settings.model)
     chosen = _chosen(facts, settings, _INFINIGRAM_WINDOW, index=index, url=public(settings.url))
     if not 1 <= chosen["window"] <= 1000:
         raise InputError(f"infini-gram's window must be 1 to 1,000 tokens, not {chosen['window']}.")
     request = {"command": "exposure", "facts": describe_facts(facts), "settings": chosen}
-    with start(out, request, settings, facts.files) as work:
+    with start(out, request, settings, [facts]) as work:
         return work.finish(lambda: _tabulated(_from_infinigram(facts, chosen, settings, shortfall)))
 
 

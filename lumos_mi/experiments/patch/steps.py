@@ -65,7 +65,7 @@ def patch_run(
     request |= {"facts": describe_facts(clean)} if isinstance(clean, FactSet) else {"prompt": clean}
     with suppress(_Checked):
         method(partial(stop), clean, **keywords)
-    with start(out, request, replacing, clean.files if isinstance(clean, FactSet) else ()) as work:
+    with start(out, request, replacing, [clean] if isinstance(clean, FactSet) else ()) as work:
         loaded = as_model(model)
         work.record(model=loaded.describe(), format=loaded.prompt(**asking).record() if "facts" in request else None)
         return work.finish(analyse)

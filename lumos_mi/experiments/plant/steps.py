@@ -10,7 +10,7 @@ import pandas as pd
 from accelerate import PartialState
 
 from lumos_mi.core.errors import InputError, warn
-from lumos_mi.core.files import PathLike, plain, slug, write_csv, write_text
+from lumos_mi.core.files import PathLike, as_path, plain, slug, write_csv, write_text
 from lumos_mi.core.names import DIAGNOSES, NEVER_SEEN, ordered_strata
 from lumos_mi.core.settings import takes
 from lumos_mi.core.stats import rates
@@ -54,7 +54,7 @@ def plant(model: Any = "olmo2", out: PathLike | None = None, *, settings: PlantS
     planting = plan_planting(doses, settings.facts_per_dose, seed, _VERIFYING_TEACHERS if verify else TEACHERS)
     names = {fact.subject for fact in (*planting.facts, *planting.teachers)}
     taught = list(lessons(planting.teachers, names, seed)) if verify else []
-    folder = Path(out or Path("runs") / f"{slug(origin.name)}-planted").expanduser()
+    folder = as_path(out or Path("runs") / f"{slug(origin.name)}-planted")
     facts = replace(planting.facts, source=replace(planting.facts.source, model=str(folder / "model")))
     planting = replace(planting, facts=facts, documents=planting.documents + list(map("".join, taught)))
     studying = StudySettings(pairs=settings.pairs, seed=seed, chat=False)

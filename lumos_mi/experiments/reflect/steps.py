@@ -1,10 +1,8 @@
 """Knowledge states and self-reflection: ask, sample, have the model judge its answers, and probe the judge."""
 
-import json
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,7 @@ import pandas as pd
 
 from lumos_mi.behavior.answers import Drawing, answer, require_room
 from lumos_mi.behavior.prompts import Prompter, Question, posed
-from lumos_mi.core.files import PathLike, digest, write_json
+from lumos_mi.core.files import PathLike, digest, read_record, write_json
 from lumos_mi.core.names import reasons, unpooled
 from lumos_mi.core.progress import track
 from lumos_mi.core.settings import takes
@@ -53,7 +51,7 @@ def reflect(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
     asked, examples = set_aside(given, settings.shots, settings.seed)
     saved = settings.saved() | {"drawing": {mode: asdict(drawing) for mode, drawing in drawings.items()}}
     request = {"command": "reflect", "facts": describe_facts(asked), "settings": saved}
-    with start(out, request, settings, given.files) as work:
+    with start(out, request, settings, [given]) as work:
         model = as_model(model)
         model.require_shared_edits()
         prompt = model.prompt(settings.chat, settings.system, settings.shots, examples)
@@ -81,11 +79,9 @@ def _analyse(
             "commonest_answer": guesses(trials, trials.is_option, None)[:, 1],
         }
     )
-    # There is no telling what a hook did last time.
-    parts = None if request["model"]["user_hooks"] else work.parts
     frames = []
     for mode, drawing in drawings.items():
-        drawn = _answers(model, prompter, questions, mode, drawing, parts, request["model"]).join(about, on="question")
+        drawn = _answers(model, prompter, questions, mode, drawing, work).join(about, on="question")
         frames.append(drawn.join(_judged(model, prompter, questions, drawn, seed)))
     answers = pd.concat(frames, ignore_index=True)
     greedy = per_question(answers)
@@ -109,28 +105,25 @@ def _drawings(settings: ReflectSettings) -> dict[str, Drawing]:
 
 
 def _answers(
-    model: Model,
-    prompter: Prompter,
-    questions: Sequence[Question],
-    mode: str,
-    drawing: Drawing,
-    parts: Path | None,
-    described: dict[str, Any],
+    model: Model, prompter: Prompter, questions: Sequence[Question], mode: str, drawing: Drawing, work: Work
 ) -> pd.DataFrame:
     """Each part is saved under a hash of all that makes it, so no other request can take it for its own."""
-    rows = []
+    rows, described = [], work.request["model"]
+    # There is no telling what a hook did last time.
+    folder = None if described["user_hooks"] else work.parts
     for first in track(range(0, len(questions), _QUESTIONS_PER_PART), f"Answering: {mode}", unit="part"):
-        some, found = questions[first : first + _QUESTIONS_PER_PART], None
-        key = digest([COMPUTED_AS, described, asdict(drawing), some, [prompter.ask(q, 0, mode).text for q in some]])
-        path = parts and parts / f"{mode}-{key}.json"
-        if path:
-            with suppress(OSError, ValueError):
-                found = json.loads(path.read_text(encoding="utf-8"))
-        if found is None:
-            found = answer(model, prompter, some, mode, drawing)
+        some = questions[first : first + _QUESTIONS_PER_PART]
+        prompts = [prompter.ask(question, 0, mode) for question in some]
+        key = digest([COMPUTED_AS, described, asdict(drawing), some, [prompt.text for prompt in prompts]])
+        path, check = folder and folder / f"{mode}-{key}.json", float(model.score(prompts[:1], "A"))
+        part = read_record(path) if path and not work.is_overwriting else {}
+        # One score shows a change in the model that its description does not.
+        if not math.isclose(part.get("check", math.nan), check, rel_tol=1e-3):
+            part = {"check": check, "answers": answer(model, prompter, some, mode, drawing)}
             if path:
-                write_json(path, found)
-        rows += [{"mode": mode, "question": first + n // (drawing.samples + 1)} | row for n, row in enumerate(found)]
+                write_json(path, part)
+        for number, row in enumerate(part["answers"]):
+            rows.append({"mode": mode, "question": first + number // (drawing.samples + 1)} | row)
     return pd.DataFrame(rows).astype({"confidence": float})
 
 

@@ -21,7 +21,8 @@ from lumos_mi.experiments.study import ladder
 from lumos_mi.experiments.study.contrasts import contrast_table, with_onsets
 from lumos_mi.experiments.study.settings import StudySettings
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.facts.load import FactSource, as_facts
+from lumos_mi.facts.load import as_facts
+from lumos_mi.facts.sources import FactSource
 from lumos_mi.facts.strata import strata_table
 from lumos_mi.facts.trials import Trials
 from lumos_mi.models.loading import as_model
@@ -61,7 +62,7 @@ def study(model: Any, facts: FactSource = "cities", out: PathLike | None = None,
     facts = as_facts(facts)
     planned = plan(facts, settings)
     request = {"command": "study", "facts": describe_facts(facts), "settings": settings.saved()}
-    with start(out, request, settings, (*facts.files, settings.store)) as work:
+    with start(out, request, settings, [facts, settings.store]) as work:
         if settings.store is not None:
             require_writable(Path(settings.store).expanduser())
         model = as_model(model)

@@ -4,29 +4,35 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from lumos_mi.core.errors import InputError
 from lumos_mi.core.executor import run_tasks
-from lumos_mi.core.files import read_record, write_csv, write_json
+from lumos_mi.core.files import digest, file_digest, read_record, write_csv, write_json
 from lumos_mi.core.progress import notify
+from lumos_mi.facts.counts import counts_file
+from lumos_mi.facts.published import companions
+from lumos_mi.facts.sources import fact_files
 from lumos_mi.runs.report import RESULTS
 
 SUMMARY = "sweep.csv"
 FINISHED, SKIPPED, FAILED, WAITING = "finished", "skipped", "failed", "waiting"
+_INPUT_FLAGS = ("--model", "--facts", "--counts", "--templates", "--seen", "--unseen", "--attributes")
 _RECORD, _LOG = "cell.json", "cell.log"
 
 
 class Cell(NamedTuple):
-    """`arguments` are the command and its flags, but for --out. `inputs` has the size and time of files they name."""
+    """`arguments` are the command and its flags, but for --out. `inputs` has hashes of the files they name."""
 
     folder: Path
     arguments: Sequence[str]
-    inputs: dict[str, list[int]]
+    inputs: dict[str, str]
 
     @property
     def record(self) -> dict[str, Any]:
@@ -42,13 +48,22 @@ class _Launch(NamedTuple):
     overwrite: bool
 
 
-def _inputs(arguments: Sequence[str]) -> dict[str, list[int]]:
-    found: dict[str, list[int]] = {}
-    for value in filter(None, (argument.partition("=")[2] for argument in arguments)):
-        with suppress(OSError, RuntimeError):
+def _inputs(arguments: Sequence[str], hashed: Callable[[Path], str]) -> dict[str, str]:
+    """For each flag that names an input, a hash of the contents of every file that the cell will read for it."""
+    found = {}
+    for flag, _, value in (argument.partition("=") for argument in arguments):
+        if flag not in _INPUT_FLAGS:
+            continue
+        with suppress(OSError, RuntimeError, InputError):
             path = Path(value).expanduser()
-            stats = [file.stat() for file in (path.iterdir() if path.is_dir() else [path]) if file.is_file()]
-            found |= {value: [sum(s.st_size for s in stats), max(s.st_mtime_ns for s in stats)]} if stats else {}
+            if flag == "--model":
+                files = [file for file in path.rglob("*") if "/." not in f"/{file.relative_to(path).as_posix()}"]
+            elif flag == "--counts":
+                files = [counts_file(path)]
+            else:
+                files = [read for file in fact_files(path) for read in (file, *companions(file))]
+            if hashes := [(os.path.relpath(file, path), hashed(file)) for file in sorted(set(files)) if file.is_file()]:
+                found[value] = digest(hashes)
     return found
 
 
@@ -77,7 +92,8 @@ def run_cells(
     out: Path, commands: Mapping[str, Sequence[str]], *, workers: int, scheduler: str | None, overwrite: bool
 ) -> pd.DataFrame:
     """Run the cells that are not finished. Their statuses are returned, and kept up to date in sweep.csv."""
-    cells = [Cell(out.absolute() / name, arguments, _inputs(arguments)) for name, arguments in commands.items()]
+    hashed = cache(file_digest)
+    cells = [Cell(out.absolute() / name, given, _inputs(given, hashed)) for name, given in commands.items()]
     rows = {cell.folder.name: (SKIPPED if cell.is_finished() else WAITING, 0.0, "") for cell in cells}
     waiting = [cell for cell in cells if rows[cell.folder.name][0] == WAITING]
 

@@ -1,8 +1,9 @@
 """The interface that the three backends share."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class Backend(ABC):
         """Logits from residual states, through the final norm."""
 
     def embed(self, ids: Int[Tensor, "token"]) -> Float[Tensor, "token width"]:
-        return self.hf.get_input_embeddings()(ids[None].to(self.device))[0]
+        return self.hf.get_input_embeddings()(ids[None].to(self.device))[0].detach()
 
     def some_logits(self, states: Float[Tensor, "n d_model"], tokens: list[int]) -> Float[Tensor, "n token"]:
         return torch.cat([self.unembed(part)[:, tokens] for part in states.split(128)])
@@ -51,6 +52,16 @@ class Backend(ABC):
 
     def cannot(self, what: str) -> ModelError:
         return ModelError(f'The {self.name} backend cannot {what}. Load the model with backend="native".')
+
+    def require_visited(self, taps: Taps) -> None:
+        """Each read and write must have been made, once and in its turn."""
+        if taps.visits != (stops := taps.stops()):
+            wrong = [place for place in stops if taps.visits.count(place) != 1] or stops
+            raise ModelError(
+                f"The model did not pass through {wrong[0][1]} at layer {wrong[0][0]} exactly once, in its turn, so a "
+                "read or an edit there would be wrong. A replaced forward must call each of its modules once, as in "
+                "self.mlp(x) and not self.mlp.forward(x)."
+            )
 
     def plain_logits(self, ids: Int[Tensor, "1 token"]) -> Float[Tensor, "token vocab"]:
         """The model's own forward pass, to check the rest against."""
@@ -75,12 +86,16 @@ class Backend(ABC):
     def dtype(self) -> torch.dtype:
         return self.hf.get_input_embeddings().weight.dtype
 
+    @property
+    def is_precise(self) -> bool:
+        """Whether it computes in float32 or better."""
+        return self.dtype.itemsize >= 4 and not torch.is_autocast_enabled(self.device.type)
+
     def has_user_hooks(self) -> bool:
         """Whether someone else's hooks may change the run. transformers' own only record outputs."""
         tables = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
         tables += [table for m in self.hf.modules() for table in (m._forward_hooks, m._forward_pre_hooks)]
-        owners = (getattr(hook, "__module__", None) or "" for table in tables for hook in table.values())
-        return any(owner.split(".")[0] != "transformers" for owner in owners)
+        return not all(_is_idle(hook) for table in tables for hook in table.values())
 
     def weights(self) -> dict[str, Any]:
         """What identifies the weights now."""
@@ -89,16 +104,27 @@ class Backend(ABC):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Evaluation mode without gradients. Each module gets its own mode back."""
+        """Evaluation mode, without gradients or compiled code. Each module gets its own mode back."""
         training = [module for module in self.hf.modules() if module.training]
         try:
             for module in training:
                 module.training = False
-            with torch.no_grad():
+            with torch.no_grad(), _uncompiled():
                 yield
         finally:
             for module in training:
                 module.training = True
+
+
+def _is_idle(hook: Any) -> bool:
+    """Gradient checkpointing leaves a hook behind that only marks the embeddings as needing gradients."""
+    owner = (getattr(hook, "__module__", None) or "").partition(".")[0]
+    return owner == "transformers" or (owner == "peft" and hook.__name__ == "make_inputs_require_grad")
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """Compiled code never calls a hook that was attached after its first run. Nothing is compiled without dynamo."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def readout(hf: Any, family: Family) -> list[nn.Module]:

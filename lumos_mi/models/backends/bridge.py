@@ -39,15 +39,13 @@ class BridgeBackend(Backend):
 
     def forward(self, batch: Batch, taps: Taps) -> None:
         def visit(place: Place, tensor: Tensor, hook: Any) -> Tensor:
-            visited.add(place)
             return taps.visit(*place, tensor)
 
         stops = taps.stops()
-        visited: set[Place] = set()
         hooks = [(SITES[site].hook_name(layer), partial(visit, (layer, site))) for layer, site in stops]
         with self.bridge.hooks(fwd_hooks=hooks):
             self.bridge(torch.from_numpy(batch.ids).to(self.device), stop_at_layer=stops[-1][0] + 1)
-        if missed := set(stops) - visited:
+        if missed := set(stops) - set(taps.visits):
             raise self.cannot(f"reach {min(missed)[1]} on this architecture")
 
     def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:

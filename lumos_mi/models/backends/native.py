@@ -1,6 +1,6 @@
 """The transformers modules themselves, on prefix trees, through ordinary hooks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from lumos_mi.core.errors import ModelError
 from lumos_mi.core.sites import SITES
 from lumos_mi.models.backends.base import Backend, readout, through
 from lumos_mi.models.bands import banded
@@ -33,7 +34,7 @@ class NativeBackend(Backend):
     def __init__(self, hf: Any) -> None:
         super().__init__(hf)
         self.family = family_of(self.config)
-        self.packing_trusted = True
+        self.packing_trusted = self.replay_trusted = True
 
     @property
     def blocks(self) -> nn.ModuleList:
@@ -82,8 +83,18 @@ class NativeBackend(Backend):
         if batch.sees is not None:
             inputs["attention_mask"] = self.mask(batch.sees)
             inputs["position_ids"] = torch.from_numpy(batch.depth)[None].to(self.device)
+        self._require_unshared({site for _, site in taps.stops()})
         with self.hooked(taps, last=taps.stops()[-1]), suppress(_Finished):
             self.hf(**inputs, past_key_values=cache, use_cache=cache is not None)
+
+    def _require_unshared(self, sites: Iterable[str]) -> None:
+        """A hook on a module that two layers share would fire in both."""
+        layers = range(self.config.num_hidden_layers)
+        if len(self.blocks) != len(layers):
+            raise ModelError(f"The model has {len(self.blocks)} blocks, and its config says {len(layers)}.")
+        for site in sites:
+            if len({self.hf.get_submodule(self.family.path(SITES[site], layer)) for layer in layers}) < len(layers):
+                raise ModelError(f"Two layers share the module that gives {site}. Give each a copy of its own.")
 
     def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
         return through(readout(self.hf, self.family), states.to(self.device, self.dtype))
@@ -132,3 +143,4 @@ class NativeBackend(Backend):
                 else:
                     hooks.enter_context(module.register_forward_hook(Hook(after, (layer, site))))
             yield
+        self.require_visited(taps)

@@ -1,0 +1,177 @@
+"""Tables of cells, from CSV, TSV or a workbook: finding the header, and telling rows from what surrounds them."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import dropwhile, zip_longest
+from pathlib import Path
+from statistics import median_high
+from typing import NamedTuple
+
+from lumos_mi.core.errors import InputError, some, warn
+from lumos_mi.core.progress import notify
+from lumos_mi.facts.bad_rows import reject
+from lumos_mi.facts.numbers import Notation, is_number
+from lumos_mi.facts.records import MOST_BYTES, MOST_CHARACTERS, Record, column_key, read_text, too_long
+from lumos_mi.facts.workbook import read_sheets
+
+Rows = list[tuple[list[str], str]]
+_HEADER_WITHIN, _DELIMITERS = 20, ",\t;|"
+_TOTAL = re.compile(r"(?i)(?:(?:grand |sub-?)?totals?|sum|overall|average|mean)\b[^,]{0,30}")
+_UNIT = re.compile(r"(?i)[(\[][^'\"{}\[\]()]*[)\]]|units?:?|text|string|str|number|integer|int|float|date|-+")
+
+
+class Header(NamedTuple):
+    """How to know a table's header.
+
+    Attributes:
+        fits: Whether these keys are a header.
+        expected: What it should have, for errors.
+        guess: The keys for rows that have no header, if their layout gives them.
+    """
+
+    fits: Callable[[Sequence[str]], bool]
+    expected: str
+    guess: Callable[[Sequence[Sequence[str]]], list[str] | None] = lambda _: None
+
+    def find(self, rows: Sequence[Sequence[str]]) -> int | None:
+        """The header's index. It passes over any title above it."""
+        return next((n for n, row in enumerate(rows[:_HEADER_WITHIN]) if self.fits(list(map(column_key, row)))), None)
+
+
+def records_under(keys: list[str], top: str, rows: Rows, advice: str) -> Iterator[Record]:
+    """Empty rows, repeats of the header, and rows of units or totals are passed over."""
+    if repeated := [key for key, count in Counter(keys).items() if key and count > 1]:
+        raise InputError(f"{top}: more than one column is named {some(sorted(repeated))}.")
+    # A first column without a name is a data frame's index.
+    unnamed, lost = [index for index, key in enumerate(keys) if index and not key], []
+    rows = [row for row in rows if any(map(str.strip, row[0])) and list(map(column_key, row[0])) != keys]
+    for cells, place in _without_margins(rows):
+        if any(cell.strip() for cell in cells[len(keys) :]):
+            reject({place: f"{place}: {len(cells)} cells under {len(keys)} columns. {advice}"})
+        elif (longest := max(len(cell.strip()) for cell in cells)) > MOST_CHARACTERS:
+            reject({place: too_long(place, "a value", longest)})
+        else:
+            lost += [f"{cells[at][:40]!r} ({place})" for at in unnamed if at < len(cells) and cells[at].strip()]
+            yield Record({key: cell for key, cell in zip_longest(keys, cells, fillvalue="") if key}, place)
+    if lost:
+        warn(f"Values under a column with no name are left out: {some(lost, 3)}. {advice}")
+
+
+def _without_margins(rows: Rows) -> Rows:
+    """A fact about the company Total has an object, and a row of totals has none."""
+    margins = {index: "totals" for index, (cells, _) in enumerate(rows) if _is_total(cells, index, rows)}
+    if len(rows) > 1 and _is_units(rows[0][0], [cells for cells, _ in rows[1:_HEADER_WITHIN]]):
+        margins[0] = "units"
+    for index, kind in margins.items():
+        notify(f"{rows[index][1]} is taken for a row of {kind}, and is left out.")
+    return [row for index, row in enumerate(rows) if index not in margins]
+
+
+def _is_units(cells: list[str], below: list[list[str]]) -> bool:
+    filled = {at: cell.strip() for at, cell in enumerate(cells) if cell.strip()}
+    columns = [[cell.strip() for cell in column if cell.strip()] for column in zip_longest(*below, fillvalue="")]
+    numeric = {at for at, column in enumerate(columns) if column and all(map(is_number, column))}
+    over_numbers = {at for at in filled.keys() & numeric if not is_number(filled[at])}
+    return bool(over_numbers) and all(at in over_numbers or _UNIT.fullmatch(cell) for at, cell in filled.items())
+
+
+def _is_total(cells: list[str], index: int, rows: Rows) -> bool:
+    """It has numbers and at most a label. It must also leave empty a cell that rows fill, or add up its column."""
+    is_last = index == len(rows) - 1
+    if not index or not (is_last or any(_TOTAL.match(cell.strip()) for cell in cells[:3])):
+        return False
+    words = [cell.strip() for cell in cells if cell.strip() and not is_number(cell.strip())]
+    numbers = [at for at, cell in enumerate(cells) if is_number(cell.strip())]
+    if not numbers or len(words) > 1 or (words and not _TOTAL.fullmatch(words[0])):
+        return False
+    if words and all(sum(map(bool, map(str.strip, row))) > len(numbers) + 1 for row in _neighbours(rows, index)):
+        return True
+    with suppress(ValueError, IndexError):
+        texts = [row[numbers[-1]].strip() for row, _ in rows[: index + 1]]
+        notation = Notation(texts)
+        *parts, whole = (notation.read(text) or 0 for text in texts if is_number(text))
+        return is_last and len(parts) > 1 and abs(sum(parts) - whole) < 1e-6 * whole
+    return False
+
+
+def _neighbours(rows: Rows, index: int) -> list[list[str]]:
+    """Up to three rows above this one that are not totals themselves."""
+    above = (cells for cells, _ in reversed(rows[max(0, index - _HEADER_WITHIN) : index]))
+    return [cells for cells in above if not any(_TOTAL.fullmatch(cell.strip()) for cell in cells[:3])][:3] or [[]]
+
+
+def read_grid(rows: Rows, header: Header, advice: str = "Give that column a name.") -> list[Record] | None:
+    """None if the rows have no such header, and none can be guessed."""
+    if (start := header.find([cells for cells, _ in rows[:_HEADER_WITHIN]])) is not None:
+        return list(records_under(list(map(column_key, rows[start][0])), rows[start][1], rows[start + 1 :], advice))
+    body = list(dropwhile(lambda row: sum(map(bool, row[0])) < 2, rows))
+    keys = header.guess([cells for cells, _ in body if any(cells)]) if body else None
+    return None if keys is None else list(records_under(keys, body[0][1], body, advice))
+
+
+def read_workbook(path: Path, header: Header) -> list[Record]:
+    sheets = read_sheets(path, MOST_BYTES)
+    headed = [name for name, rows in sheets.items() if header.find(rows) is not None]
+    if len(chosen := headed or [name for name, rows in sheets.items() if rows]) == 1:
+        rows = [(cells, f"{path}, sheet {chosen[0]}, row {n}") for n, cells in enumerate(sheets[chosen[0]], 1)]
+        if (records := read_grid(rows, header)) is not None:
+            return records
+    raise InputError(
+        f"{path} must have one sheet whose header has {header.expected}, and has {some(headed) or 'none'}. "
+        f"Its sheets are {some(sheets)}."
+    )
+
+
+def read_delimited(path: Path, header: Header) -> list[Record]:
+    lines = io.StringIO(read_text(path), newline="").readlines()
+    if not any(line.strip() for line in lines):
+        raise InputError(f"{path} is empty.")
+    opening = {mark: [_cells(line, mark) for line in lines[:_HEADER_WITHIN]] for mark in _DELIMITERS}
+    starts = {mark: start for mark, rows in opening.items() if (start := header.find(rows)) is not None}
+    # The header settles the delimiter. Without one, it is the mark that parts every row most.
+    mark = min(starts, key=starts.__getitem__, default="") or max(
+        opening, key=lambda mark: median_high(len(cells) for cells in opening[mark] if any(cells))
+    )
+    advice = f"Put double quotes round a value that holds {mark!r}."
+    is_readable = starts or header.guess([cells for cells in opening[mark] if sum(map(bool, cells)) > 1][:1] or [[]])
+    if (
+        is_readable
+        and (records := read_grid(_rows(path, lines, starts.get(mark, 0), mark), header, advice)) is not None
+    ):
+        return records
+    first = next(line for line in lines if line.strip()).strip()[:120]
+    raise InputError(f"{path} has no header with {header.expected}. Its first line is {first!r}.")
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:MOST_CHARACTERS]], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _rows(path: Path, lines: list[str], start: int, delimiter: str) -> Rows:
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows: Rows = []
+    line, joined = start + 1, []
+    try:
+        for cells in reader:
+            rows.append((cells, f"{path}, line {line}"))
+            end = start + reader.line_num
+            spanned = filter(str.strip, lines[line - 1 : end])
+            if end > line and all(text.count(delimiter) >= len(rows[0][0]) - 1 for text in spanned):
+                joined.append(f"{line} to {end}")
+            line = end + 1
+    except csv.Error as error:
+        place = f"{path}, line {line}"
+        problem = too_long(place, "a value") if "field limit" in str(error) else f"{place}: {error}."
+        raise InputError(
+            f"{problem} A value that starts with a double quote must end with one, and quotes inside it are doubled."
+        ) from error
+    if joined:
+        warn(
+            f"{path}, lines {some(joined, 3)}: double quotes join these into one row, though each looks like a row. "
+            'If a quote is part of a value, write it as in """Heroes".'
+        )
+    return rows

@@ -1,0 +1,116 @@
+"""Published layouts of questions as ordinary rows: ARC, LUMOS, RealTimeQA, TruthfulQA, BIG-bench and MMLU."""
+
+import json
+import re
+from collections.abc import Sequence
+from string import ascii_uppercase as LETTERS
+from typing import Any
+
+from lumos_mi.core.errors import InputError
+from lumos_mi.facts.columns import cell, cells, column, first_of
+from lumos_mi.facts.literals import structure
+from lumos_mi.facts.quizzes import ANSWER, LISTED, QUESTION
+from lumos_mi.facts.records import Record, record_of
+
+# Each option with its score. TruthfulQA's mc1 has one right option, and its mc2 several.
+_SCORED = ("mc1_targets", "mc2_targets", "target_scores")
+_SIGNS = (*_SCORED, "task_sample", "multiple_choice_scores", "mc1_targets_choices", "choices_text", "best_answer")
+
+
+def is_header(keys: Sequence[str]) -> bool:
+    is_nested = first_of(keys, QUESTION) and ("answerkey" in keys or "question_choices" in keys)
+    return bool(first_of(keys, _SIGNS) or is_nested or _is_big_bench(keys))
+
+
+def _is_big_bench(keys: Sequence[str]) -> bool:
+    has_answer = first_of(keys, ("target", "targets", "target_scores"))
+    return bool(first_of(keys, ("input", "inputs")) and has_answer and not column(keys, "subject"))
+
+
+def guess_header(rows: Sequence[Sequence[str]]) -> list[str] | None:
+    """MMLU's files have no header: a question, its options, and the right one's letter."""
+    letters = LETTERS[: max(len(rows[0]) - 2, 0)]
+    fitting = [len(row) == len(rows[0]) and row[-1].strip().upper() in set(letters) for row in rows if row]
+    is_mmlu = 2 <= len(letters) == len(rows[0]) - 2 and fitting[0] and 2 * sum(fitting) > len(rows)
+    return ["question", *letters.lower(), "answer_letter"] if is_mmlu else None
+
+
+def unpacked(record: Record) -> Record:
+    """Any other record stays as it is."""
+    row = Record(values := dict(record.values), record.place)
+    if "task_sample" in values:
+        sample = values.pop("task_sample")
+        try:
+            sample = json.loads(sample, parse_int=str, parse_float=str) if isinstance(sample, str) else sample
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{record.place}: task_sample does not hold valid JSON ({error}).") from error
+        values |= record_of(sample, f"{record.place}, task_sample").values
+        values["answer_letter"] = values.pop("answer", None)
+    if "question_sentence" in values and isinstance(structure(values.get("answer")), list):
+        values["answer_index"] = structure(values.pop("answer"))
+    if isinstance(inner := structure(values.get("question")), dict):
+        del values["question"]
+        values |= record_of(inner, record.place).values
+    if _is_big_bench(list(values)) and not first_of(values, QUESTION):
+        values["question"] = values.pop("input" if "input" in values else "inputs")
+        values["answer"] = values.pop("target" if "target" in values else "targets", None)
+    if first_of(values, QUESTION):
+        _join_columns(values)
+        _unscore(row)
+        _unlabel(row)
+    return row
+
+
+def _join_columns(values: dict[str, Any]) -> None:
+    """Flattening a table makes columns such as choices.text out of the fields of one."""
+    if "question_choices" in values:
+        values["choices"] = values.pop("question_choices")
+    for key, fields in (("choices", ("text", "label")), *((key, ("choices", "labels")) for key in _SCORED)):
+        if all(f"{key}_{field}" in values for field in fields):
+            values[key] = {field: structure(values.pop(f"{key}_{field}")) for field in fields}
+    if scores := structure(values.pop("multiple_choice_scores", None)):
+        values["target_scores"] = {"choices": structure(values.get("multiple_choice_targets")), "labels": scores}
+    values.pop("multiple_choice_targets", None)
+
+
+def _unscore(row: Record) -> None:
+    """Where several options are right, the first is the answer and the others are its aliases."""
+    values = row.values
+    if key := first_of(values, _SCORED):
+        scored = structure(values[key])
+        try:
+            pairs = zip(scored["choices"], scored["labels"], strict=True) if "labels" in scored else scored.items()
+            scores = {str(text).strip(): float(score) for text, score in pairs if score is not None}
+        except (TypeError, ValueError, KeyError, AttributeError):
+            raise InputError(f"{row.place}: {key} must give each option its score, such as 1 or 0.") from None
+        right = [text for text, score in scores.items() if 0 < score == max(scores.values())]
+        options = [text for text in scores if text not in right[1:]]
+    elif "best_answer" in values and "incorrect_answers" in values:
+        right = [cell(row, "best_answer"), *_listed(row, "correct_answers")]
+        options = [right[0], *(text for text in _listed(row, "incorrect_answers") if text not in right)]
+    else:
+        return
+    for used in (*_SCORED, "answer", "best_answer", "correct_answers", "incorrect_answers"):
+        values.pop(used, None)
+    values |= {"options": options, "answer_text": right[:1] or None, "aliases": right[1:]}
+
+
+def _listed(row: Record, key: str) -> list[str]:
+    """TruthfulQA's CSV file parts its answers with semicolons."""
+    is_list = isinstance(structure(row.values.get(key)), list)
+    return list(cells(row, key)) if is_list else [part for part in re.split(r"\s*;\s*", cell(row, key)) if part]
+
+
+def _unlabel(row: Record) -> None:
+    """ARC keeps its options' texts beside their labels: in two lists, or in an object for each option."""
+    values = row.values
+    key, answer = first_of(values, LISTED), first_of(values, ANSWER)
+    listed = structure(values[key]) if key and answer else None
+    if isinstance(listed, list) and listed and all(isinstance(item, dict) and "text" in item for item in listed):
+        listed = {field: [item.get(field) for item in listed] for field in ("text", "label")}
+    if key and answer and isinstance(listed, dict):
+        labels = listed.get("label") if "text" in listed else list(listed)
+        values[key] = listed["text"] if "text" in listed else list(listed.values())
+        if isinstance(labels, list) and (given := cell(row, answer)) in (labels := list(map(str, labels))):
+            del values[answer]
+            values["answer_index"] = labels.index(given)
