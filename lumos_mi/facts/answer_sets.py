@@ -1,8 +1,9 @@
 """Each fact's answer set, from the ways that files give it: in a cell, by reference, or as false statements."""
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +20,9 @@ from lumos_mi.facts.records import Record, keys_of
 
 # Rows that share a long answer set have the same value in this column, and only the first spells the set out.
 REFERENCE = "answer_set_id"
-_TRUTHS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
-_TRUE_OBJECT = ("true_target", "true_object", "correct_object", "correct_answer", "correct_country")
+_TRUTHS: dict[str | float, bool] = {"true": True, "yes": True, "false": False, "no": False, 1: True, 0: False}
+_MARKS = (";", ", ", ",")
+_STATEMENT = ("statement", "claim")
 # "D.C." and "Jr." belong to the name before their comma.
 _SUFFIX = re.compile(r"(?:[A-Z]\.){2,}|(?:Jr|Sr|Inc|Ltd|Co)\.?|LLC")
 
@@ -31,14 +33,19 @@ def with_lists(records: Sequence[Record], key: str | None, answer: str | None) -
         return list(records)
     rights = [str(record.values.get(answer)).strip() for record in records]
     whole = {right for right in rights if "," in right or ";" in right}
-    listed = []
-    for record, right in zip(records, rights, strict=True):
-        text = record.values.get(key)
-        if isinstance(text, str) and "|" not in text and structure(text) is text:
-            found = (parts for mark in (";", ", ", ",") if right in (parts := _parts(text, mark, whole)))
-            record = Record(record.values | {key: next(found, text)}, record.place)
-        listed.append(record)
-    return listed
+    texts = {n: text for n, record in enumerate(records) if _is_plain(text := record.values.get(key))}
+    marks = {
+        n: next((m for m in _MARKS if m in text and rights[n] in _parts(text, m, whole)), "")
+        for n, text in texts.items()
+    }
+    # A list that lacks its answer is parted as most of its column is.
+    usual = next((mark for mark, _ in Counter(marks.values()).most_common(1)), "")
+    lists = {n: _parts(text, marks[n] or usual, whole) for n, text in texts.items() if marks[n] or usual}
+    return [Record(row.values | {key: lists[n]}, row.place) if n in lists else row for n, row in enumerate(records)]
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and "|" not in value and structure(value) is value
 
 
 def _parts(text: str, mark: str, whole: Collection[str]) -> list[str]:
@@ -104,7 +111,7 @@ def truth_column(records: Sequence[Record]) -> str | None:
     keys = keys_of(records)
     if (key := first_of(keys, TRUTH)) is None or key == TRUTH[0]:
         return key
-    labels = [_TRUTHS.get(str(record.values.get(key)).strip().lower()) for record in records]
+    labels = [_truth(record.values.get(key)) for record in records]
     if 2 * labels.count(None) >= len(labels):
         return None
     by_subject = defaultdict(set)
@@ -112,30 +119,41 @@ def truth_column(records: Sequence[Record]) -> str | None:
         by_subject[tuple(str(record.values.get(column(keys, role) or "")) for role in ("subject", "relation"))].add(
             label
         )
-    is_telling = first_of(keys, ("statement", "claim", *_TRUE_OBJECT)) or {True, False} in by_subject.values()
+    is_telling = first_of(keys, _STATEMENT) or _true_object(keys) or {True, False} in by_subject.values()
     return key if key != "label" or is_telling else None
 
 
-def is_true(fact: Fact, key: str) -> bool:
-    if (label := fact.extra.get(key, "").lower()) not in _TRUTHS:
+def _true_object(keys: Iterable[str]) -> str:
+    """Such as true_target, or correct_country."""
+    return next((key for key in keys if key.startswith(("true_", "correct_"))), "")
+
+
+def _truth(label: object) -> bool | None:
+    with suppress(ValueError):
+        return _TRUTHS.get(float(str(label)))
+    return _TRUTHS.get(str(label).strip().lower())
+
+
+def _is_true(fact: Fact, key: str) -> bool:
+    if (truth := _truth(label := fact.extra.get(key, ""))) is None:
         raise InputError(f"{fact.place}: {key} must say whether the row is true, as 1 or 0, and is {label!r}.")
-    return _TRUTHS[label]
+    return truth
 
 
 def without_false(facts: Sequence[Fact], key: str) -> list[Fact]:
     """A false row's object joins its relation's answer set. It gives a fact only if it also names the true object."""
-    labelled = each(lambda fact: (fact, is_true(fact, key)), facts)
+    labelled = each(lambda fact: (fact, _is_true(fact, key)), facts)
     sets: dict[str, set[str]] = defaultdict(set)
     known = {(fact.subject, fact.relation) for fact, true in labelled if true}
     kept, lone = [], []
     for fact, true in labelled:
-        right = fact.object if true else fact.extra.get(first_of(fact.extra, _TRUE_OBJECT) or "", "")
+        right = fact.object if true else fact.extra.get(_true_object(fact.extra), "")
         sets[fact.relation] |= {fact.object, right} - {""}
         if true:
             kept.append(fact)
         elif (fact.subject, fact.relation) not in known and right:
             known.add((fact.subject, fact.relation))
-            extra = {name: value for name, value in fact.extra.items() if name not in (key, "statement", "claim")}
+            extra = fact.extra | {name: "" for name in _STATEMENT if name in fact.extra} | {key: "1"}
             kept.append(replace(fact, object=right, aliases=(), extra=extra))
         elif (fact.subject, fact.relation) not in known:
             lone.append(fact.describe())

@@ -175,13 +175,13 @@ def checked(facts: Sequence[Fact], name: str, *, questions: bool = False) -> lis
 
 def _filled(facts: Sequence[Fact]) -> list[Fact]:
     faults = {
-        fact.place: f"{fact.place}: the {key} {'must be text' if value else 'is empty'}"
+        id(fact): (fact.place, f"{fact.place}: the {key} {'must be text' if value else 'is empty'}")
         for fact in facts
         for key in ("object", "relation", "subject")
         if not isinstance(value := getattr(fact, key), str) or not value.strip()
     }
-    reject(faults, some(faults.values(), 10, "; ") + ".")
-    return [fact for fact in facts if fact.place not in faults]
+    reject(dict(faults.values()), some([problem for _, problem in faults.values()], 10, "; ") + ".")
+    return [fact for fact in facts if id(fact) not in faults]
 
 
 def _without_clashes(facts: Sequence[Fact], questions: bool) -> list[Fact]:
@@ -189,23 +189,24 @@ def _without_clashes(facts: Sequence[Fact], questions: bool) -> list[Fact]:
     claims: dict[Hashable, list[Fact]] = defaultdict(list)
     for fact in facts:
         claims[identity(fact, questions)[:-1]].append(fact)
-    several, clashes = [], {}
+    several: list[str] = []
+    clashes: dict[int, tuple[str, str]] = {}
     for group in (group for group in claims.values() if len(group) > 1):
         if len(firsts := {fact.object: fact for fact in reversed(group)}) > 1:
             several.append(" and ".join(f"{name!r} for {fact.describe()}" for name, fact in reversed(firsts.items())))
             if questions:
                 problem = f"The same question and options have different answers: {several[-1]}."
-                clashes |= dict.fromkeys((fact.place for fact in group), problem)
+                clashes |= {id(fact): (fact.place, problem) for fact in group}
         for name in firsts:
             repeats = [fact for fact in group if fact.object == name and fact.stratum != UNKNOWN]
             if other := next((fact for fact in repeats if fact.stratum != repeats[0].stratum), None):
                 first = repeats[0]
                 problem = f"{other.describe()} is {other.stratum}, but is {first.stratum} at {first.place}. Keep one."
-                clashes |= dict.fromkeys((fact.place for fact in group if fact.object == name), problem)
-    reject(clashes, some(dict.fromkeys(clashes.values()), 3, " "))
+                clashes |= {id(fact): (fact.place, problem) for fact in group if fact.object == name}
+    reject(dict(clashes.values()), some({problem: None for _, problem in clashes.values()}, 3, " "))
     if several and not questions:
         warn(f"Subjects with more than one answer (all are taken as true): {some(several, 3)}.")
-    return [fact for fact in facts if fact.place not in clashes]
+    return [fact for fact in facts if id(fact) not in clashes]
 
 
 def _complete(fact: Fact) -> Fact:

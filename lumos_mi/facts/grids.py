@@ -20,8 +20,9 @@ from lumos_mi.facts.workbook import read_sheets
 
 Rows = list[tuple[list[str], str]]
 _HEADER_WITHIN, _DELIMITERS = 20, ",\t;|"
-_TOTAL = re.compile(r"(?i)(?:(?:grand |sub-?)?totals?|sum|overall|average|mean)\b[^,]{0,30}")
-_UNIT = re.compile(r"(?i)[(\[][^'\"{}\[\]()]*[)\]]|units?:?|text|string|str|number|integer|int|float|date|-+")
+_TOTAL = re.compile(r"(?i)(?:(?:grand |sub-?)?totals?|sum|overall|average|mean)(?: \(.*\)| \w+:|:)?")
+_BRACKETED = re.compile(r"[(\[][^'\"{}\[\]()\d]+[)\]]")
+_UNIT = re.compile(rf"(?i){_BRACKETED.pattern}|units?:?|text|string|str|number|integer|int|float|date|-+")
 
 
 class Header(NamedTuple):
@@ -76,32 +77,37 @@ def _is_units(cells: list[str], below: list[list[str]]) -> bool:
     columns = [[cell.strip() for cell in column if cell.strip()] for column in zip_longest(*below, fillvalue="")]
     numeric = {at for at, column in enumerate(columns) if column and all(map(is_number, column))}
     over_numbers = {at for at in filled.keys() & numeric if not is_number(filled[at])}
-    return bool(over_numbers) and all(at in over_numbers or _UNIT.fullmatch(cell) for at, cell in filled.items())
+    if not over_numbers:
+        return len(filled) > 1 and all(map(_BRACKETED.fullmatch, filled.values()))
+    return all(at in over_numbers or _UNIT.fullmatch(cell) for at, cell in filled.items())
 
 
 def _is_total(cells: list[str], index: int, rows: Rows) -> bool:
-    """It has numbers and at most a label. It must also leave empty a cell that rows fill, or add up its column."""
+    """It has numbers and at most a label, and either lacks a name that the first rows have or adds up its column."""
     is_last = index == len(rows) - 1
-    if not index or not (is_last or any(_TOTAL.match(cell.strip()) for cell in cells[:3])):
+    if not index or not (is_last or any(_TOTAL.fullmatch(cell.strip()) for cell in cells[:3])):
         return False
-    words = [cell.strip() for cell in cells if cell.strip() and not is_number(cell.strip())]
-    numbers = [at for at, cell in enumerate(cells) if is_number(cell.strip())]
+    words, numbers = _words(cells), [at for at, cell in enumerate(cells) if is_number(cell.strip())]
     if not numbers or len(words) > 1 or (words and not _TOTAL.fullmatch(words[0])):
         return False
-    if words and all(sum(map(bool, map(str.strip, row))) > len(numbers) + 1 for row in _neighbours(rows, index)):
+    # The very first row may be one of units.
+    usual = rows[min(1, index - 1)][0]
+    if (
+        words
+        and len(_words(usual)) > 1
+        and any(_words([a]) and not b.strip() for a, b in zip(usual, cells, strict=False))
+    ):
         return True
     with suppress(ValueError, IndexError):
         texts = [row[numbers[-1]].strip() for row, _ in rows[: index + 1]]
         notation = Notation(texts)
         *parts, whole = (notation.read(text) or 0 for text in texts if is_number(text))
-        return is_last and len(parts) > 1 and abs(sum(parts) - whole) < 1e-6 * whole
+        return is_last and bool(_words(usual)) and len(parts) > 1 and abs(sum(parts) - whole) < 1e-6 * whole
     return False
 
 
-def _neighbours(rows: Rows, index: int) -> list[list[str]]:
-    """Up to three rows above this one that are not totals themselves."""
-    above = (cells for cells, _ in reversed(rows[max(0, index - _HEADER_WITHIN) : index]))
-    return [cells for cells in above if not any(_TOTAL.fullmatch(cell.strip()) for cell in cells[:3])][:3] or [[]]
+def _words(cells: list[str]) -> list[str]:
+    return [text for text in map(str.strip, cells) if text and not is_number(text)]
 
 
 def read_grid(rows: Rows, header: Header, advice: str = "Give that column a name.") -> list[Record] | None:

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import dropwhile
+from operator import not_
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
@@ -29,6 +31,7 @@ def _is_big_bench(keys: Sequence[str]) -> bool:
 
 def guess_header(rows: Sequence[Sequence[str]]) -> list[str] | None:
     """MMLU's files have no header: a question, its options, and the right one's letter."""
+    rows = [list(dropwhile(not_, row[::-1]))[::-1] for row in rows]
     letters = LETTERS[: max(len(rows[0]) - 2, 0)]
     fitting = [len(row) == len(rows[0]) and row[-1].strip().upper() in set(letters) for row in rows if row]
     is_mmlu = 2 <= len(letters) == len(rows[0]) - 2 and fitting[0] and 2 * sum(fitting) > len(rows)
@@ -48,7 +51,7 @@ def unpacked(record: Record) -> Record:
         values["answer_letter"] = values.pop("answer", None)
     if "question_sentence" in values and isinstance(structure(values.get("answer")), list):
         values["answer_index"] = structure(values.pop("answer"))
-    if isinstance(inner := structure(values.get("question")), dict):
+    if isinstance(inner := structure(values.get("question")), dict) and first_of(inner, QUESTION):
         del values["question"]
         values |= record_of(inner, record.place).values
     if _is_big_bench(list(values)) and not first_of(values, QUESTION):

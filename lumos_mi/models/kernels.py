@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 # Below this many weights, the call costs more than it saves.
 _SMALLEST = 1 << 16
@@ -29,11 +29,19 @@ def _suits(inputs: Any, weight: Any) -> bool:
 
 
 class _OneDnnLinear(TorchFunctionMode):
+    is_over = False
+
+    def __exit__(self, *details: object) -> None:
+        """After Ctrl-C, garbage collection may end this mode late, when another is on top of torch's stack."""
+        self.is_over = True
+        while isinstance(top := _get_current_function_mode(), _OneDnnLinear) and top.is_over:
+            super().__exit__(*details)
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if kwargs:
-            return func(*args, **kwargs)
+        if kwargs or self.is_over:
+            return func(*args, **(kwargs or {}))
         if func is torch.nn.functional.linear and len(args) == 3 and _suits(args[0], args[1]):
             return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
         # GPT-2 stores its weights transposed and calls addmm.

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,8 @@ from lumos_mi.models.fingerprint import clean_path, tensor_hash
 
 # Their code is known by its name, so that a new version of one does not make every capture stale.
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "transformer_lens", "nnsight")
-# We run in evaluation mode, where the first two do nothing. Dynamic rotary embeddings keep their state in the others.
-_IDLE = ("training", "gradient_checkpointing", "max_seq_len_cached", "inplace")
+# The first two do nothing in evaluation mode, and dynamic rotary embeddings keep their own state in the last.
+_IDLE = ("training", "gradient_checkpointing", "max_seq_len_cached")
 _ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter")
 _DEEPEST = 4
 
@@ -59,5 +60,8 @@ def _described(value: Any, depth: int = 0) -> Any:
     # functools.wraps copies a function's name and module, but not its globals.
     if depth >= _DEEPEST or function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES:
         return function.__qualname__
-    code, held = function.__code__, inspect.getclosurevars(function)
-    return [code.co_code.hex(), *map(inner, (code.co_consts, code.co_names, function.__defaults__, held.nonlocals))]
+    code, outer = function.__code__, []
+    # A variable of the enclosing function may not have a value yet.
+    with suppress(ValueError):
+        outer = [*inspect.getclosurevars(function)[:2]]
+    return [code.co_code.hex(), *map(inner, (code.co_consts, code.co_names, function.__defaults__, *outer))]

@@ -168,9 +168,10 @@ def test_unlike_runs_are_never_compared_silently(run, changes, message):
         assert message in mi.compare(runs, allow_unlike=True).notes[0]
 
 
-@pytest.mark.parametrize(
-    "changed", ["facts/group/P1.jsonl", "facts/relations.jsonl", "counts/exposure.csv", "model/inner/weights", "t.csv"]
-)
+INPUTS = ["facts/group/P1.jsonl", "facts/relations.jsonl", "counts/exposure.csv", "model/inner/weights", "t.csv"]
+
+
+@pytest.mark.parametrize("changed", INPUTS)
 def test_a_cell_is_run_again_when_any_file_that_it_reads_has_changed(changed, monkeypatch):
     """The change keeps the file's size and time, as copying an older file over it may."""
     for name in (

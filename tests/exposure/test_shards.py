@@ -150,7 +150,7 @@ def test_folders_globs_and_urls():
         ):
             run = mi.count_exposure(facts_of(), corpus, out="out", overwrite=True, workers=1)
             assert counts(run) == EXPECTED and run.to_frame()["complete"].all()
-    assert not any(b"hunter2" in path.read_bytes() for path in Path("out").glob("*.*"))
+    assert not any(b"hunter2" in path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_published_layouts_of_questions_in_each_format(row):
 
 @pytest.mark.parametrize("mark", ",;\t")
 def test_a_table_without_a_header(mark):
-    rows = "Frozen water?|steam|ice|B\n\nTwo and two?|4|5|A\n".replace("|", mark)
+    rows = "Frozen water?|steam|ice|B\n\nTwo and two?|4|5|A|\n".replace("|", mark)
     assert brief(read(rows)) == [*QUESTION, ("Two and two?", "4", {"4", "5"})]
     numbered = read("Oslo|x|Norway\nLima|y|Peru\n".replace("|", mark), columns={"subject": 1, "object": 3})
     assert [(fact.subject, fact.object) for fact in numbered] == [("Oslo", "Norway"), ("Lima", "Peru")]
@@ -115,7 +115,7 @@ def test_columns_name_any_field():
     assert (
         brief(read(spread, columns={"question": "q", "options": ["Left", "Right"], "answer_index": "Key"})) == QUESTION
     )
-    with pytest.raises(mi.LumosError, match="no column or field 'item.asks'"):
+    with pytest.raises(mi.LumosError, match=r"no column or field 'item.asks'"):
         mi.load_facts("f.jsonl", columns={"question": "item.asks"})
     with pytest.raises(mi.LumosError, match="Did you mean 'subject'"):
         mi.load_facts("f.jsonl", columns={"subjct": "item"})
@@ -315,3 +315,16 @@ def test_the_shared_cases():
     model, fact = tiny_model(), case("control_tokens.csv")[0]
     (row,) = model.prompt().prompts([Asked(fact.templates[0], fact.subject)])
     assert row.ids.count(model.tokenizer.eos_token_id) == 1
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ["Alien,1979,5\nHeat,1995,9\nTotal Recall,1990,", "Shell,1907,5\nEni,1953,9\nTotal,1924,", "1,1,1\n2,2,2\n3,3,3"],
+)
+def test_facts_that_look_a_little_like_totals_stay(rows):
+    assert len(read(f"subject,object,count\n{rows}\n")) == 3
+
+
+def test_a_list_without_its_answer_is_parted_as_the_rest_of_its_column_is():
+    facts = read("subject\tobject\toptions\na\tx\tx, y\nb\ty\tx, y\nc\tz\tx, y\n", "f.tsv")
+    assert facts[2].answers == ("x", "y", "z")

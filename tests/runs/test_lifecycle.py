@@ -228,6 +228,6 @@ def test_a_capture_outlives_the_version_that_made_it(monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("lumos_mi.") and hasattr(module, "VERSION"):
             monkeypatch.setattr(module, "VERSION", "99.0")
-    monkeypatch.setattr("lumos_mi.store.jobs.FactJob.compute", None)
+    monkeypatch.setattr("lumos_mi.store.writer._assemble", None)
     again = mi.capture(model, toy_facts())
     assert again.path == first.path

@@ -95,7 +95,10 @@ def computed(monkeypatch):
 
     log = Log()
 
-    def compute(job, items):
+    def compute(job, items, *, replies=True):
+        if not replies:
+            # This is one row, computed again to check what is stored.
+            return original(job, items, replies=False)
         if items.start == log.interrupt_at:
             raise KeyboardInterrupt
         log.append(items.start)
@@ -202,8 +205,10 @@ def test_damaged_foreign_and_newer_files():
         with pytest.raises(mi.LumosError, match="is damaged"):
             mi.open_store(name).read("resid_post", 0)
     Path("thesis.h5").write_text("precious")
-    with pytest.raises(mi.LumosError, match="cannot be reused"):
+    with pytest.raises(mi.LumosError, match="never replaces a file of yours"):
         mi.capture(tiny_model(), TEXTS, "thesis.h5")
+    with pytest.raises(mi.LumosError, match="cannot be reused"):
+        mi.capture(tiny_model(), TEXTS, "cut.h5")
     store.close()
     with h5py.File("a.h5", "r+") as file:
         file.attrs["format_version"] = 99

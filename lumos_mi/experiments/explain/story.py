@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.errors import InputError, ModelError, require_texts, some, suggestion
+from lumos_mi.core.errors import InputError, ModelError, require_texts, some, suggestion, warn
 from lumos_mi.core.text import comparable
 from lumos_mi.experiments.explain.story_figure import plot_story
 from lumos_mi.models.loading import as_model
@@ -17,6 +17,7 @@ from lumos_mi.patching.pairs import align
 from lumos_mi.patching.partners import fact_side
 from lumos_mi.patching.patch import patch_examples
 from lumos_mi.prompts.prompt import Asked, Prompt
+from lumos_mi.store.staleness import rewiring
 from lumos_mi.views.figure import Figure
 
 
@@ -25,8 +26,10 @@ def tell(
 ) -> Figure:
     require_texts(subject=subject, relation=relation)
     model = None if model is None else as_model(model)
-    if model is not None and model.describe()["fingerprint"] != request["model"]["fingerprint"]:
+    if model is not None and (now := model.describe())["fingerprint"] != request["model"]["fingerprint"]:
         raise InputError(f"This run was made with other weights: {request['model']['name']}'s.")
+    if model is not None and (changed := rewiring(request, {"model": now})):
+        warn(f"The new panels may not agree with the run, because {changed}.")
     facts = tables["per_diagnosis"]
     found = facts[facts["subject"] == subject]
     found = found if len(found) else facts[facts["subject"].map(comparable) == comparable(subject)]
