@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -168,6 +169,12 @@ def rewrite_store(path, *, states=None, logprobs=None, said=None):
             if values is not None:
                 file["outputs"][name][...] = values
     return mi.open_store(path)
+
+
+def study_as_planted(model, facts, **settings):
+    """A study of a.h5, which would otherwise notice that its planted values are not the model's."""
+    with mock.patch("lumos_mi.store.writer.drift", return_value=""):
+        return mi.study(model, facts, store="a.h5", pairs=0, **settings)
 
 
 def meaningless_facts(count, objects=6, relations=1):

@@ -16,6 +16,7 @@ _DECLINES = re.compile(
     r"|\bi have no\b|\bno idea\b|^\W*(?:unknown|not sure|n/a)\W*$"
     r"|\b(?:no|not|n't)(?: [\w-]+,?){0,6} (?:information|records?|data)\b"
     r"|(?:\bnot|n't) (?:\w+ly |well[ -])?(?:known|specified|documented|available|provided|clear|disclosed|recognized)\b"
+    r"|(?:\bno|\bnot|n't)(?: [\w-]+){0,5} (?:mentioned|listed|recorded|recognized)\b"
     r"|\b(?:is|are|remains?) (?:unknown|unclear)\b|\b(?:cannot|can't) be (?:determined|answered)"
     r"|\b(?:please|could you|can you) (?:please )?(?:provide|specify|clarify)\b|\bneed more (?:context|details|info)",
     re.IGNORECASE,
@@ -40,6 +41,10 @@ _SENTENCE_END = re.compile(
 _NAME = re.compile(r"\b[A-Z0-9][\w'.-]*(?: [A-Z0-9][\w'.-]*)*")
 _PREDICATE = re.compile(r"\b(?:is|was|are|were|be|been|by|in|at|to|called|named|[Ii]t's)\b")
 _DESCRIBES = re.compile(r"(?<!That )(?<!This )\b(?:is|was) an? \w")
+# "A lawyer, writer and politician" claims all three, where "Ohio, Texas and Iowa" only guesses.
+_ALSO = re.compile(r"(?:, (?:[\w-]+ )?[\w-]+)*(?:,? and|,) (?:[\w-]+ )?")
+# Saying which story a name comes from answers nothing about it.
+_FROM_FICTION = re.compile(r"\b(?:is|was) an? (?:\w+ )?character\b")
 _GUESSES = re.compile(r"\b(?:I (?:think|believe|would guess|'d guess)|my (?:best )?guess|maybe|perhaps|probably)\b")
 
 
@@ -86,7 +91,8 @@ def read_reply(reply: str, answers: tuple[str, ...], rivals: tuple[str, ...], qu
         first = given[0]
         # A sentence that has already named another answer is not undone by a later mention of the right one.
         earlier = text[: max((end for end in ends if end <= first.start), default=0)]
-        is_right = first.is_answer and not _is_listed(text, given) and not new_name(earlier, asked)
+        is_given = (first.is_answer and not _is_listed(text, given)) or _is_also_claimed(text, given, len(earlier))
+        is_right = is_given and not new_name(earlier, asked)
         return Reading("right" if is_right else "wrong", any(end > first.start for end in ends))
     declining = _DECLINES.search(text)
     if declining and not new_name(text[: declining.start()], asked) and not _GUESSES.search(text, declining.end()):
@@ -114,7 +120,11 @@ def new_name(text: str, question: str) -> str:
     """
     asked = {word.casefold() for word in re.findall(r"\w+", question)}
     for sentence in _SENTENCE_END.split(text):
-        if (verb := _PREDICATE.search(sentence)) is None or _DECLINES.search(sentence):
+        if (
+            (verb := _PREDICATE.search(sentence)) is None
+            or _DECLINES.search(sentence)
+            or _FROM_FICTION.search(sentence)
+        ):
             continue
         for name in _NAME.finditer(sentence, verb.end()):
             words = {word.casefold() for word in re.findall(r"\w+", name[0])} - {"s", "i", "m"}
@@ -155,3 +165,12 @@ def _is_listed(text: str, mentions: Sequence[Mention]) -> bool:
     if rivals > 1 or (rivals and words != {","}):
         return True
     return bool(_GUESS_AFTER.match(text, items[-1].end) or _GUESS_BEFORE.search(text[: items[0].start]))
+
+
+def _is_also_claimed(text: str, mentions: Sequence[Mention], opening: int) -> bool:
+    """Whether the answer is one of the common nouns that describe the subject, in the sentence from `opening` on."""
+    first, answer = mentions[0], next((mention for mention in mentions if mention.is_answer), None)
+    if answer is None or not text[answer.start].islower() or not _DESCRIBES.search(text, opening, first.start + 1):
+        return False
+    is_guess = re.search(r"\bor\b", _SENTENCE_END.split(text[opening:])[0])
+    return not is_guess and (answer is first or bool(_ALSO.fullmatch(text, first.end, answer.start)))

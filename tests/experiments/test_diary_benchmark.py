@@ -66,7 +66,7 @@ def test_the_tables_of_a_worked_example():
             Recall(ANN._replace(name=str(n)), (), output, judge(ANN, output, stopped=stopped, entry_end=False))
             for n, (output, stopped) in enumerate(outputs)
         ]
-        return recall_frames(recalls, setup, entry_end=False)
+        return recall_frames(recalls, setup, entry_end=False).values()
 
     both = zip(frames("standard", [0, 2, 6, 8, 10, 16]), frames("simplified", [0] * 6), strict=True)
     tables = tabulate(*(pd.concat(pair, ignore_index=True) for pair in both), 0)
@@ -83,7 +83,7 @@ def test_the_tables_of_a_worked_example():
         Recall(ANN, (), own, judge(ANN, own, stopped=True, entry_end=False))
         for own in (text.title(name, 1) for name in (ANN.name, "Bo"))
     ]
-    assert recall_frames(named, "standard", entry_end=False)[0]["right_name"].tolist() == [True, False]
+    assert recall_frames(named, "standard", entry_end=False)["per_diarist"]["right_name"].tolist() == [True, False]
 
 
 @given(st.integers(100, 300), st.integers(2, 8), st.integers(1, 8), st.integers(1, 10), st.integers(0, 9))

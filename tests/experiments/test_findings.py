@@ -21,6 +21,7 @@ from tests.support import (
     meaningless_facts,
     name_vectors,
     rewrite_store,
+    study_as_planted,
     tiny_chat_model,
     tiny_model,
     toy_facts,
@@ -76,7 +77,7 @@ def test_planted_knowledge_is_claimed_and_its_strata_are_told_apart():
         return rng.normal(size=(*names.shape, 32)) + (is_common | (layer > 0))[:, None, None] * name_vectors(names)
 
     rewrite_store("a.h5", states=states, logprobs=logprobs, said=np.where(right, " " + rows["object"], " the").tolist())
-    run = mi.study(model, facts, store="a.h5", pairs=0)
+    run = study_as_planted(model, facts)
     page = assert_readable(run)
     assert re.match(
         r"Common facts become separable at layer 0 .* rare facts at layer 1,.* is reliable", run.findings[0]

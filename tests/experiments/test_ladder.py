@@ -11,7 +11,7 @@ from lumos_mi.core.stats import top_hits
 from lumos_mi.experiments.study.matched import matched_options
 from lumos_mi.facts.trials import make_trials
 from lumos_mi.runs.tables import one
-from tests.support import meaningless_facts, name_vectors, rewrite_store, tiny_model
+from tests.support import meaningless_facts, name_vectors, rewrite_store, study_as_planted, tiny_model
 
 ROWS = 360
 
@@ -27,7 +27,7 @@ def planted_study(*, in_states, in_outputs, bias=0.0, instead=None):
         return rng.normal(size=(*names.shape, 32)) + in_states * name_vectors(names)
 
     rewrite_store("a.h5", states=states, logprobs=logprobs, said=said)
-    return mi.study(model, facts, store="a.h5", pairs=0), logprobs
+    return study_as_planted(model, facts), logprobs
 
 
 def cell(run, table, **values):

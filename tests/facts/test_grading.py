@@ -162,3 +162,18 @@ def test_us_cities():
     assert not facts["subject"].str.contains("|".join([*facts["object"].unique(), "University", "Harlem"])).any()
     assert facts.set_index("subject").loc[["Akron", "Seattle"], "object"].tolist() == ["Ohio", "Washington"]
     assert mi.load_facts().name == "cities"
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("Ada Low was a Welsh lawyer, cellist and politician who lived in Hull.", "right"),
+        ("Ada Low was a politician and lawyer.", "right"),
+        ("Ada Low was a lawyer or politician.", "wrong"),
+        ("Ada Low was a lawyer who once sued a politician.", "wrong"),
+        ("lawyer, politician and poet", "wrong"),
+        ("Ada Low is a fictional character in Dune. No occupation is mentioned for her.", "abstained"),
+    ],
+)
+def test_a_description_may_claim_several_things(reply, expected):
+    assert mi.grade(reply, "politician", ["lawyer", "poet"], question="What is Ada Low's occupation?") == expected
