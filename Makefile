@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK := tests/core
+QUICK := tests/core tests/promises tests/patching/test_circuit.py \
+	tests/behavior/test_scoring.py tests/store/test_converting.py tests/experiments/test_ladder.py \
+	tests/experiments/test_interventions.py $(addprefix tests/facts/test_,reading.py questions.py grading.py published_samples.py)
 
 .PHONY: setup demo demo-olmo test test-quick lint reference
 

@@ -30,6 +30,13 @@ def pythia():
     return mi.load_model("pythia-70m", device="cpu")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "pythia" in item.fixturenames:
+            item.add_marker("slow")
+
+
 def pytest_terminal_summary(terminalreporter):
     """A skipped test has checked nothing, so each is named, by its reason."""
     by_reason = {}
