@@ -33,7 +33,7 @@ def with_lists(records: Sequence[Record], key: str | None, answer: str | None) -
         return list(records)
     rights = [str(record.values.get(answer)).strip() for record in records]
     whole = {right for right in rights if "," in right or ";" in right}
-    texts = {n: text for n, record in enumerate(records) if _is_plain(text := record.values.get(key))}
+    texts = {n: record.values[key] for n, record in enumerate(records) if _is_plain(record.values.get(key))}
     marks = {
         n: next((m for m in _MARKS if m in text and rights[n] in _parts(text, m, whole)), "")
         for n, text in texts.items()

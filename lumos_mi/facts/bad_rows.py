@@ -15,7 +15,8 @@ _OFFER = "To leave such rows out, pass skip_bad=True (--skip-bad)."
 
 @contextmanager
 def collecting(*, skip: bool) -> Iterator[dict[str, str]]:
-    token = _loading.set((skip, skipped := {}))
+    skipped: dict[str, str] = {}
+    token = _loading.set((skip, skipped))
     try:
         yield skipped
     finally:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date, datetime
+from functools import partial
 from typing import get_args
 
 from dateutil.parser import parse
@@ -25,9 +26,10 @@ def _parsed(text: str, order: str) -> Period | None:
         parts = dict(zip(order, numbers.groups(), strict=True))
         if len(parts["d"]) > 2 or len(parts["y"]) < 2 or int(parts["m"]) > 12:
             return None
-    how = {"dayfirst": bool(numbers) and order == "dmy", "yearfirst": bool(numbers) and order == "ymd"}
+    day_first, year_first = (bool(numbers) and order == wanted for wanted in ("dmy", "ymd"))
+    read = partial(parse, text, ignoretz=True, dayfirst=day_first, yearfirst=year_first)
     with suppress(ValueError, ArithmeticError), warnings.catch_warnings(action="ignore"):
-        first, last = (parse(text, default=default, ignoretz=True, **how).date() for default in _DEFAULTS)
+        first, last = (read(default=default).date() for default in _DEFAULTS)
         is_as_ordered = not numbers or (first.month, first.day) == (int(parts["m"]), int(parts["d"]))
         return (first, last) if first.year == last.year >= 1000 and is_as_ordered else None
     return None

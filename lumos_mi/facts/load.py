@@ -17,7 +17,7 @@ from lumos_mi.facts.factset import FactSet, checked
 from lumos_mi.facts.grids import Header
 from lumos_mi.facts.records import column_key
 from lumos_mi.facts.roles import Columns, Roles
-from lumos_mi.facts.sources import FactSource, Reading, read_source
+from lumos_mi.facts.sources import FactSource, TableOptions, read_source
 from lumos_mi.facts.strata import Bins, cut_strata, parse_bins, scope_for
 from lumos_mi.facts.tables import read_records
 from lumos_mi.facts.templates import parse_template
@@ -76,7 +76,7 @@ def load_facts(
     if date_column and cutoff is None:
         raise InputError("A date column needs a cut-off to be set against.")
     source = "cities" if source is None and not lists else source
-    how = Reading(Roles(columns), decimal)
+    how = TableOptions(Roles(columns), decimal)
 
     def read(given: FactSource) -> FactSet:
         found = read_source(given, how, unnamed="fact" if lists else "")
@@ -99,7 +99,7 @@ def load_facts(
 
 def _counted(
     source: FactSource,
-    how: Reading,
+    how: TableOptions,
     counts: CountSource | None,
     count_column: str | None,
     templates: Templates | None,
@@ -108,7 +108,7 @@ def _counted(
 ) -> FactSet:
     count = column_key(count_column) if count_column else None
     cut = None if bins is None else parse_bins(bins)
-    read = read_source(source, how._replace(count=count if counts is None else None))
+    read = read_source(source, how._replace(count_column=count if counts is None else None))
     facts = _reworded(read.facts, templates) if templates else read.facts
     found = replace(read, facts=tuple(checked(facts, read.name, questions=read.questions)))
     if counts is not None:

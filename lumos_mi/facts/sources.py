@@ -38,12 +38,12 @@ _NOT_TABLES = (
 _SHARD = re.compile(r".*-\d{5}-of-\d{5}.*")
 
 
-class Reading(NamedTuple):
-    """How a user's tables are to be read. `count` names their count column."""
+class TableOptions(NamedTuple):
+    """How a user's tables are to be read."""
 
     roles: Roles
     decimal: Decimal | None
-    count: str | None = None
+    count_column: str | None = None
 
 
 class _Part(NamedTuple):
@@ -54,10 +54,10 @@ class _Part(NamedTuple):
     questions: bool = False
 
 
-def read_source(source: FactSource, how: Reading, unnamed: str = "") -> FactSet:
+def read_source(source: FactSource, how: TableOptions, unnamed: str = "") -> FactSet:
     """`unnamed` is the relation of a lone table that names none."""
     if isinstance(source, FactSet) or (isinstance(source, str) and source in BUILT_IN):
-        if how.count:
+        if how.count_column:
             raise InputError("count_column names a column of a file: give that file as counts.")
         if isinstance(source, FactSet):
             return source
@@ -104,7 +104,7 @@ def fact_files(path: Path) -> list[Path]:
     raise InputError(f"{path} holds no CSV, TSV, xlsx, JSON, JSON Lines, Parquet or Arrow files.")
 
 
-def _read_file(path: Path, header: Header, how: Reading, relation: str) -> _Part:
+def _read_file(path: Path, header: Header, how: TableOptions, relation: str) -> _Part:
     if path.suffix.lower() == ".json" and len(found := read_json(path)) == 1 and published.is_lre(found[0][0]):
         return _Part(published.read_lre(found[0][0], path), "count")
     part = _from_records(read_records(path, header), relation, how)
@@ -112,17 +112,17 @@ def _read_file(path: Path, header: Header, how: Reading, relation: str) -> _Part
     return part if is_plain else part._replace(facts=published.with_companions(part.facts, path))
 
 
-def _from_records(records: Sequence[Record], relation: str, how: Reading) -> _Part:
+def _from_records(records: Sequence[Record], relation: str, how: TableOptions) -> _Part:
     rows = each(lambda record: quiz_layouts.unpacked(published.flatten(record)), how.roles.applied(records))
     keys = keys_of(rows)
-    if rows and how.count and how.count not in keys:
-        raise InputError(f"{rows[0].place}: there is no column {how.count!r}. There are: {some(keys, 20)}.")
-    count = how.count or column(keys, "count")
+    if rows and how.count_column and how.count_column not in keys:
+        raise InputError(f"{rows[0].place}: there is no column {how.count_column!r}. There are: {some(keys, 20)}.")
+    count = how.count_column or column(keys, "count")
     rows = with_counts(rows, count, how.decimal)
     for reader in (quizzes, open_questions):
         if rows and reader.holds_questions(rows, keys):
             return _Part(reader.questions_of(rows, count), count or "", True)
-    warn_of_rivals(keys, [] if how.count else ["count"])
+    warn_of_rivals(keys, [] if how.count_column else ["count"])
     rows = answer_sets.with_lists(rows, column(keys, "answers"), column(keys, "object"))
     facts = answer_sets.shared_sets(facts_of(rows, relation, count))
     answer_sets.require_not_aliases(facts, keys)

@@ -91,7 +91,8 @@ def align(model: Model, clean: Side, corrupt: Side) -> Pair:
     """Match tokens by role where the subjects are known, and else by index; never by guesswork."""
     a, b = clean.prompt, corrupt.prompt
     if a.subject and b.subject and _gaps(a) == _gaps(b):
-        aligned, done = [], (0, 0)
+        aligned: list[tuple[int, int]] = []
+        done = (0, 0)
         for (first, stop), (other_first, other_stop) in zip(a.mentions, b.mentions, strict=True):
             # What comes before a mention, and its first token, match from the left, and the rest from the right.
             shorter = min(stop - first, other_stop - other_first)
