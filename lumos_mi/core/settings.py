@@ -113,6 +113,8 @@ def takes(kind: type[Settings]) -> Callable[[Callable[..., Result]], Callable[..
         with_keywords.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         described = "".join(f"\n    {each.name}: {each.metadata['option'].help}" for each in fields(kind))
         with_keywords.__doc__ = inspect.cleandoc(function.__doc__ or "") + described
+        # pdoc would document the wrapped function, which has none of the keywords.
+        del with_keywords.__wrapped__
         return with_keywords
 
     return decorate

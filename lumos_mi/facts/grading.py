@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from lumos_mi.core.errors import InputError
@@ -45,6 +46,8 @@ _DESCRIBES = re.compile(r"(?<!That )(?<!This )\b(?:is|was) an? \w")
 _ALSO = re.compile(r"(?:, (?:[\w-]+ )?[\w-]+)*(?:,? and|,) (?:[\w-]+ )?")
 # Saying which story a name comes from answers nothing about it.
 _FROM_FICTION = re.compile(r"\b(?:is|was) an? (?:\w+ )?character\b")
+_OFFERED = re.compile(r"\b((?:[A-Z]\w* )*\w+),? or (?:the |an? )?(\w+(?: [A-Z]\w*)*)")
+_PAIRED = re.compile(r",? (?:and|or) (?:the |an? )?")
 _GUESSES = re.compile(r"\b(?:I (?:think|believe|would guess|'d guess)|my (?:best )?guess|maybe|perhaps|probably)\b")
 
 
@@ -84,8 +87,7 @@ def _names(given: str | Iterable[str], what: str) -> tuple[str, ...]:
 
 def read_reply(reply: str, answers: tuple[str, ...], rivals: tuple[str, ...], question: str) -> Reading:
     text, asked = readable(reply), readable(question)
-    mentions = [mention for mention in find_mentions(text, answers, rivals) if not _is_echo(text, mention, asked)]
-    given = [mention for mention in mentions if not _is_denied(text, mention)]
+    given = [mention for mention in _offers(text, answers, rivals, asked) if not _is_denied(text, mention)]
     ends = [found.end() for found in _SENTENCE_END.finditer(text)]
     if given:
         first = given[0]
@@ -105,12 +107,45 @@ def read_reply(reply: str, answers: tuple[str, ...], rivals: tuple[str, ...], qu
 def is_unfinished(reply: str, answers: tuple[str, ...], rivals: tuple[str, ...], question: str) -> bool:
     """Whether a reply that the token limit ended had yet to name an answer, or finish a sentence that could be one."""
     text, asked = readable(reply), readable(question)
-    if any(not _is_echo(text, mention, asked) for mention in find_mentions(text, answers, rivals)):
+    if _offers(text, answers, rivals, asked):
         return False
     # The last word may be the start of the right answer.
     whole_words = re.sub(r"(?:[A-Z0-9]\S* )*\S*$", "", text)
     sentences = text[: max((found.end() for found in _SENTENCE_END.finditer(text)), default=0)]
-    return not (new_name(whole_words, asked) or new_name(sentences, asked) or _DESCRIBES.search(sentences))
+    # A statement's verb is in the prompt, and only a common noun can be given by describing the subject.
+    verb = "" if "?" in asked or not asked else "is "
+    is_described = answers[0][0].islower() and _DESCRIBES.search(sentences)
+    return not (new_name(verb + whole_words, asked) or new_name(verb + sentences, asked) or is_described)
+
+
+def _offers(text: str, answers: tuple[str, ...], rivals: tuple[str, ...], question: str) -> list[Mention]:
+    """The answers and rivals that the text names, less those that it only repeats from the question."""
+    found = find_mentions(text, answers + _initials(answers, rivals), rivals + (others := _others(answers, question)))
+    if others:
+        # After "the Sun or the Moon?", a reply that names both together has not chosen yet.
+        pairs = [(a, b) for a, b in pairwise(found) if _PAIRED.fullmatch(text, a.end, b.start)]
+        return [mention for mention in found if not any(mention in pair for pair in pairs)]
+    return [mention for mention in found if not _is_echo(text, mention, question)]
+
+
+def _others(answers: tuple[str, ...], question: str) -> tuple[str, ...]:
+    """The alternative that a question sets against the answer, as in "Is it Lima or Quito?"."""
+    for pair in _OFFERED.finditer(question):
+        if len(others := [name for name in pair.groups() if not find_mentions(name, answers, ())]) == 1:
+            return (others[0],)
+    return ()
+
+
+def _initials(answers: tuple[str, ...], rivals: tuple[str, ...]) -> tuple[str, ...]:
+    """Initials such as "PBS" for "Public Broadcasting Service", unless a rival could be meant."""
+
+    def short(name: str) -> str:
+        return "".join(word[0] for word in name.removeprefix("The ").split() if word[0].isupper())
+
+    if not (found := {initials for name in answers if len(initials := short(name)) >= 3}):
+        return ()
+    others = set(rivals) - set(answers)
+    return tuple(sorted(found - {*others, *map(short, others)}))
 
 
 def new_name(text: str, question: str) -> str:

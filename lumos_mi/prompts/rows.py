@@ -143,7 +143,10 @@ class Row:
         if role == "prompt_last":
             return self.prompt_length - 1
         if self.subject is None:
-            raise InputError(f"The position {role} needs a subject, and none is known for {self.text[:60]!r}.")
+            raise InputError(
+                f"The position {role} needs a subject, and none is known for {self.text[:60]!r}. Only facts have one. "
+                "For a prompt of your own, give the token's index, which model.tokens(prompt) shows."
+            )
         return self.subject[0] if role == "subject_first" else self.subject[1] - 1
 
     @property

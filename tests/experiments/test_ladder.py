@@ -69,7 +69,7 @@ def test_with_nothing_planted_every_rung_is_at_chance():
     for rung in ("spelling", "picks", "picks_corrected", "probe"):
         assert cell(run, "ladder", rung=rung)["value"] == pytest.approx(0.25, abs=0.06)
     assert any("no evidence of hidden knowledge" in finding for finding in run.findings)
-    assert "no layer is shown" in run.findings[0]
+    assert "the data show no layer" in run.findings[0]
     assert not any(run.to_frame(name)["claimed"].any() for name in ("gaps", "onsets", "contrasts", "detected"))
 
 

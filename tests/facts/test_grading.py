@@ -177,3 +177,23 @@ def test_us_cities():
 )
 def test_a_description_may_claim_several_things(reply, expected):
     assert mi.grade(reply, "politician", ["lawyer", "poet"], question="What is Ada Low's occupation?") == expected
+
+
+@pytest.mark.parametrize(
+    "reply, right",
+    [
+        ("The Sun and the Moon differ. The Moon is larger.", "the Moon"),
+        ("The Sun is larger than the Moon.", "the Sun"),
+        ("The Sun or the Moon.", None),
+    ],
+)
+def test_naming_both_of_a_questions_alternatives_chooses_neither(reply, right):
+    for key in ("the Sun", "the Moon"):
+        graded = mi.grade(reply, [key], question="Which is larger, the Sun or the Moon?")
+        assert graded == ("right" if key == right else "wrong")
+
+
+def test_initials_count_unless_a_rival_has_them_too():
+    name = "American Broadcasting Company"
+    assert mi.grade("It aired on ABC.", name, [name, "CBS"]) == "right"
+    assert mi.grade("It aired on ABC.", name, ["Australian Broadcasting Corporation"]) == "wrong"

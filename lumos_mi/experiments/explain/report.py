@@ -67,11 +67,11 @@ def unsaid_finding(tables: Tables, stratum: str) -> Iterator[str]:
     instead = both([f"{words} {count(row[name])}" for name, words in does.items() if row[name]])
     opening = f"Of the {facts_in(stratum, row['n'])} that it does not say, it {instead}"
     if not row["claimed"]:
-        yield f"{opening}, and our tests do not show that it holds the right answer to them inside."
+        yield f"{opening}, and our tests do not find the right answers inside it more often than luck would."
         return
     shares = where(tables["diagnoses"], stratum=stratum)
     top = shares[shares["diagnosis"].isin(DIAGNOSES[:4])].nlargest(1, "count").iloc[0]
-    cause = f"; in {counted(top['count'], 'case')} {_MEANINGS[top['diagnosis']]}" if top["count"] else ""
+    cause = f"; for {top['count']} of the {row['n']}, {_MEANINGS[top['diagnosis']]}" if top["count"] else ""
     yield (
         f"{opening}, yet tests that choose among the set's answers find the right one inside the model for "
         f"{row['true']:.0%} of them, where luck gives {row['wrong']:.0%}{cause}."

@@ -41,7 +41,9 @@ def _tells_apart(pairs: pd.DataFrame) -> bool:
 def swap_findings(cells: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[str]:
     """For a study's sweep, which restores resid_post by role."""
     used = int((~pairs["flagged"]).sum())
-    if used < 2 or not _tells_apart(pairs):
+    if len(pairs) < FEWEST_SUBJECTS:
+        yield f"A finding needs at least {FEWEST_SUBJECTS} pairs, so this figure of {len(pairs)} is only a sketch."
+    elif used < 2 or not _tells_apart(pairs):
         yield (
             f"Over {counted(len(pairs), 'pair')}, swapping the subject is not shown to lower the right answer, so the "
             "figure shows where the subject matters, and not where a fact is recalled."

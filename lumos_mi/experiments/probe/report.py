@@ -25,6 +25,11 @@ from lumos_mi.runs.tables import (
 from lumos_mi.views.curves import plot_curves, plot_separability
 from lumos_mi.views.figure import Figure
 
+_PLACES = {
+    "prompt_last": "the prompt's last token",
+    "subject_last": "the subject's last token",
+    "answer_last": "the end of each completed statement",
+}
 _CONTROLS = {
     "chance": "guessing",
     "shuffled": "a probe trained on shuffled labels",
@@ -35,21 +40,23 @@ _CONTROLS = {
 
 
 def onset_finding(onsets: pd.DataFrame, contrasts: pd.DataFrame, curves: pd.DataFrame, strata: Sequence[str]) -> str:
-    onsets = where(onsets, relation=ALL, against="strongest", position=main_position(onsets))
+    position = main_position(onsets)
+    onsets = where(onsets, relation=ALL, against="strongest", position=position)
     rows = stratum_rows(onsets, strata)
     target = "label" if onsets["probe"].iloc[0] == "label" else "right answer"
     control = _CONTROLS[onsets["control"].iloc[0]]
-    reading = f"a probe (a classifier on the model's hidden states) reads the {target} reliably better than {control}"
+    states = f"hidden state at {_PLACES[position]}" if position in _PLACES else "hidden states"
+    reading = f"a probe (a classifier on the model's {states}) reads the {target} reliably better than {control}"
     found = {name: row for name, row in rows.items() if row["claimed"]}
     if not found:
-        return f"For {both([facts_in(name) for name in rows])}, no layer is shown to be one at which {reading}."
+        return f"For {both([facts_in(name) for name in rows])}, the data show no layer at which {reading}."
     (first, row), *others = found.items()
     last = curves["layer"].max()
     text = f"{facts_in(first)} become separable at layer {layer(row['onset'])} (the last is {last})"
     text += "".join(f" and {facts_in(name)} at layer {layer(other['onset'])}" for name, other in others)
     text = f"{text[0].upper()}{text[1:]}, meaning that from there on {reading}"
     if missing := [name for name in rows if name not in found]:
-        return f"{text}; for {facts_in(missing[0])}, no layer is shown to."
+        return f"{text}; for {facts_in(missing[0])}, the data show no such layer."
     if (gap := one(contrasts, between=" - ".join(rows))) is None:
         return f"{text}."
     low, high = sorted(abs(int(gap[name])) for name in ("low", "high"))

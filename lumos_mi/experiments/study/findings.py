@@ -77,19 +77,28 @@ def _gap_finding(gaps: pd.DataFrame, strata: Sequence[str]) -> str:
     apart = where(gaps, gap="surfacing", is_other_answers=True) if "is_other_answers" in gaps else gaps[:0]
     if (row := one(apart, stratum=strata[0])) is not None:
         found = [text for text in found if "(surfacing gap" not in text]
+        part = "all" if row["other_answers"] >= row["value"] else round(100 * row["other_answers"])
         found.append(
-            f"on {facts_in(strata[0])} the model {_GAPS['surfacing']}, by {points(row)}, but "
-            f"{round(100 * row['other_answers'])} of those points are replies with another answer, such as one from "
-            "outside the set, so this does "
-            "not show that it holds back an answer that it prefers"
+            f"on {facts_in(strata[0])} the model {_GAPS['surfacing']}, by {points(row)}, but {part} of those points "
+            "are replies with another answer, such as one from outside the set, so this does not show that it holds "
+            "back an answer that it prefers"
         )
     if not found:
-        return "No gap is shown between what the model says, what it picks from options, and what a probe can read."
+        return (
+            "The data do not show that the model holds back an answer that it prefers, nor that a probe reads the "
+            "right option more often than the model picks it."
+        )
     return sentence("; ".join(found))
 
 
 def hidden_finding(tables: Tables) -> str:
     shown = claimed(where(tables["gaps"], gap="hidden_knowledge", option_set="sampled", subset=ALL))
+    probes = where(tables["ladder"], rung="probe", option_set="sampled", subset=ALL)
+    if shown.empty and not probes["beats_guessing"].any():
+        return (
+            "There is no evidence of hidden knowledge, but that says little: the probe itself is not shown to beat "
+            "guessing and spelling, and it may need more facts to learn from."
+        )
     if shown.empty:
         return (
             "There is no evidence of hidden knowledge: a probe on the hidden states does not reliably beat what the "
