@@ -1,9 +1,8 @@
 """The grader's agreement with 200 model-labelled replies of OLMo-2-0425-1B-Instruct.
 
-lumos-mi study --model olmo2-1b-instruct --facts popqa_sample.tsv --max-answers 0 --pairs 0 --out runs/popqa
-lumos-mi study --model olmo2-1b-instruct --facts lre --limit 60 --max-answers 0 --pairs 0 --out runs/lre
-python benchmarks/grader.py runs/popqa runs/lre
+python benchmarks/grader.py runs/popqa runs/bear
 
+docs/results.md has the commands that make the two runs, on PopQA and on BEAR.
 grader_labels.csv knows each reply by a hash of its prompt and text, so that it holds none of those sets' data. A reply
 that rounding has changed on another processor has no label, and is left out. It fails below 97%.
 """
@@ -31,7 +30,7 @@ def main() -> None:
     labels = pd.read_csv(Path(__file__).with_name("grader_labels.csv"), dtype=str)
     found = keyed_replies(parser.parse_args().runs).drop_duplicates("key").merge(labels, on="key")
     if found.empty:
-        raise SystemExit("These runs hold none of the labelled replies. See --help for the commands that make them.")
+        raise SystemExit("These runs hold none of the labelled replies. docs/results.md has the commands.")
     misses = found[found["outcome"] != found["label"]]
     result = binomtest(len(found) - len(misses), len(found))
     low, high = result.proportion_ci(method="wilson")
