@@ -42,6 +42,15 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+# What a request knows only by a hash, which would tell a reader nothing.
+_OPAQUE = {name: f"its {name} differ" for name in ("modules", "adapters", "module settings", "buffers")} | {
+    "model fingerprint": "the model fingerprint shows other weights",
+    "model block_fingerprints": "the model fingerprint shows other weights",
+    "model edits": "the model has other edits",
+    "facts fingerprint": "the facts fingerprint shows other facts, or another sample of them",
+}
+
+
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
     """What a new request changes, for a message."""
 
@@ -49,10 +58,12 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
         if isinstance(before, dict) and isinstance(after, dict):
             for key, value in after.items():
                 yield from walk(before.get(key), value, f"{name} {key}")
+        elif before != after and (words := _OPAQUE.get(name.strip().removeprefix("model wiring "))):
+            yield words.replace("its", "the model's") if "wiring" in name else words
         elif before != after:
             yield f"{name.strip()} was {str(before)[:40]}, is now {str(after)[:40]}"
 
-    return some(list(walk(old, new, "")), 4)
+    return some(dict.fromkeys(walk(old, new, "")), 4)
 
 
 def suggestion(value: object, choices: Iterable[object]) -> str:

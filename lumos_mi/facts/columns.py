@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
@@ -31,6 +32,7 @@ COLUMNS = {
 EXPECTED = "a subject and an object column, or a question and its answer (--column ROLE=NAME names any other)"
 
 DATE = ("date", "question_date", "published", "created", "timestamp", "year")
+_MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[ T]00:00:00(?:\.0+)?")
 TRUTH = ("is_true", "truth", "truth_value", "is_correct", "label")
 
 
@@ -56,9 +58,11 @@ def cell(record: Record, key: str | None) -> str:
         raise InputError(f"{record.place}: {key} must be one value, not {str(value)[:60]}.")
     if isinstance(value, bool):
         return json.dumps(value)
-    if len(text := "" if value is None else str(value).strip()) > MOST_CHARACTERS:
+    # pandas holds a missing cell as NaN, and a date as its midnight.
+    is_missing = value is None or (isinstance(value, float) and math.isnan(value))
+    if len(text := "" if is_missing else str(value).strip()) > MOST_CHARACTERS:
         raise InputError(too_long(record.place, str(key), len(text)))
-    return text
+    return date[1] if (date := _MIDNIGHT.fullmatch(text)) else text
 
 
 def loose_text(record: Record, key: str | None) -> str:
@@ -80,6 +84,17 @@ def other_cells(record: Record, used: Collection[str | None]) -> dict[str, str]:
     """The single values that were not read as anything else."""
     others = (key for key, value in record.values.items() if key not in used and not isinstance(value, list | dict))
     return {key: cell(record, key) for key in others}
+
+
+def with_whole_numbers(records: Sequence[Record], key: str | None) -> Sequence[Record]:
+    """One gap makes pandas write a whole column of years as 1969.0, which no model would say."""
+    texts = [loose_text(record, key) for record in records]
+    if key is None or all(texts) or not all(re.fullmatch(r"(?:-?\d+\.0)?", text) for text in texts):
+        return records
+    return [
+        Record(row.values | {key: text[:-2]}, row.place) if text else row
+        for row, text in zip(records, texts, strict=True)
+    ]
 
 
 def with_counts(records: Sequence[Record], key: str | None, decimal: Decimal | None) -> list[Record]:

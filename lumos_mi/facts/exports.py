@@ -42,6 +42,10 @@ def _table_rows(table: Any) -> list[dict[str, Any]]:
     features = about.get("info", {}).get("features", {}).items()
     labels = {key: dict(enumerate(kind["names"])) for key, kind in features if "names" in kind}
     kept = [field.name for field in table.schema if "binary" not in str(field.type) and field.name[:7] != "__index"]
+    for index, field in enumerate(table.schema):
+        # Widened as it is, a 32-bit 3.14 would read 3.140000104904175.
+        if str(field.type) == "float":
+            table = table.set_column(index, field.name, table[index].cast("string").cast("double"))
     rows = table.select(kept).to_pylist(maps_as_pydicts="lossy")
     return [plain(row) | {key: names.get(row[key]) for key, names in labels.items() if key in row} for row in rows]
 
@@ -49,7 +53,8 @@ def _table_rows(table: Any) -> list[dict[str, Any]]:
 def rows_in_memory(source: Any, header: Header) -> list[Any]:
     """The rows of a data frame, a Dataset, an Arrow table, a dict of columns or a list."""
     if isinstance(source, pd.DataFrame):
-        return plain(source)
+        narrow = list(source.select_dtypes("float32"))
+        return plain(source.astype(dict.fromkeys(narrow, str)).astype(dict.fromkeys(narrow, float)))
     if isinstance(source, Mapping):
         if source and all(hasattr(split, "features") for split in source.values()):
             raise InputError(f"This dataset has the splits {some(source)}. Give one, as in dataset[{min(source)!r}].")
@@ -81,8 +86,19 @@ def json_rows(document: Any, header: Header) -> list[Any]:
         return [dict(zip(map(str, columns), row, strict=False)) for row in data]
     if values and all(isinstance(value, dict) and header.fits(list(map(column_key, value))) for value in values):
         return values
+    # pandas saves a frame that is indexed by its subjects like this.
+    if values and all(
+        isinstance(value, dict) and header.fits(["subject", *map(column_key, value)]) for value in values
+    ):
+        return [{"subject": name} | row for name, row in document.items()]
     lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(lists) != 1:
-        return [document]
+        inner = [rows for value in values if isinstance(value, dict) and (rows := json_rows(value, header)) != [value]]
+        return inner[0] if len(inner) == 1 and not lists else [document]
+    if isinstance(prefix := document.get("task_prefix"), str):
+        # A BIG-bench task may ask its question once, before all of its examples.
+        return [
+            row | {"input": f"{prefix.strip()}\n{row.get('input', '')}"} for row in lists[0] if isinstance(row, dict)
+        ]
     has_index = isinstance(schema := document.get("schema"), dict) and schema.get("primaryKey") == ["index"]
     return [{k: v for k, v in row.items() if k != "index"} for row in lists[0]] if has_index else lists[0]

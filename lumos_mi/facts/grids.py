@@ -22,6 +22,8 @@ Rows = list[tuple[list[str], str]]
 _HEADER_WITHIN, _DELIMITERS = 20, ",\t;|"
 _TOTAL = re.compile(r"(?i)(?:(?:grand |sub-?)?totals?|sum|overall|average|mean)(?: \(.*\)| \w+:|:)?")
 _BRACKETED = re.compile(r"[(\[][^'\"{}\[\]()\d]+[)\]]")
+_SYMBOL = re.compile(r"°[CF]|%|[kcm]m[²2]?|[km]g|USD|EUR|years|thousands|millions")
+_FILLERS = ("-", "\u2013", "\u2014", "n/a", "all")
 _UNIT = re.compile(rf"(?i){_BRACKETED.pattern}|units?:?|text|string|str|number|integer|int|float|date|-+")
 
 
@@ -79,6 +81,8 @@ def _is_units(cells: list[str], below: list[list[str]]) -> bool:
     over_numbers = {at for at in filled.keys() & numeric if not is_number(filled[at])}
     if not over_numbers:
         return len(filled) > 1 and all(map(_BRACKETED.fullmatch, filled.values()))
+    if len(below) > 1 and any(_SYMBOL.fullmatch(filled[at]) for at in over_numbers):
+        return True
     return all(at in over_numbers or _UNIT.fullmatch(cell) for at, cell in filled.items())
 
 
@@ -87,6 +91,7 @@ def _is_total(cells: list[str], index: int, rows: Rows) -> bool:
     is_last = index == len(rows) - 1
     if not index or not (is_last or any(_TOTAL.fullmatch(cell.strip()) for cell in cells[:3])):
         return False
+    cells = ["" if cell.strip().casefold() in _FILLERS else cell for cell in cells]
     words, numbers = _words(cells), [at for at, cell in enumerate(cells) if is_number(cell.strip())]
     if not numbers or len(words) > 1 or (words and not _TOTAL.fullmatch(words[0])):
         return False

@@ -16,6 +16,8 @@ from lumos_mi.facts.records import Record, record_of
 
 # Each option with its score. TruthfulQA's mc1 has one right option, and its mc2 several.
 _SCORED = ("mc1_targets", "mc2_targets", "target_scores")
+# On the hub, BIG-bench has its options and its labels written into each question.
+_FRAME = re.compile(r"^\s*Q: |\n +choice: .*|\nA:\s*$")
 _SIGNS = (*_SCORED, "task_sample", "multiple_choice_scores", "mc1_targets_choices", "choices_text", "best_answer")
 
 
@@ -55,7 +57,8 @@ def unpacked(record: Record) -> Record:
         del values["question"]
         values |= record_of(inner, record.place).values
     if _is_big_bench(list(values)) and not first_of(values, QUESTION):
-        values["question"] = values.pop("input" if "input" in values else "inputs")
+        asked = values.pop("input" if "input" in values else "inputs")
+        values["question"] = _FRAME.sub("", asked) if isinstance(asked, str) else asked
         values["answer"] = values.pop("target" if "target" in values else "targets", None)
     if first_of(values, QUESTION):
         _join_columns(values)

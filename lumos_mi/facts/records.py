@@ -16,7 +16,7 @@ from lumos_mi.facts.numbers import Number
 MOST_BYTES, MOST_CHARACTERS, MOST_DEPTH = 1 << 30, 100_000, 64
 
 # Numbers stay as typed: 1.50 may be an answer.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=Number, parse_constant=str)
+_JSON = json.JSONDecoder(parse_int=str, parse_float=Number, parse_constant=lambda name: None if name == "NaN" else name)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ def read_text(path: Path) -> str:
     decoded = UnicodeDammit(read_bytes(path), user_encodings=["utf-8", "windows-1252"])
     if (text := decoded.unicode_markup) is None or "\0" in text:
         raise InputError(
-            f"{path} is not a text file. Save it as xlsx or Parquet, or as CSV, TSV, JSON or JSON Lines in UTF-8."
+            f"{path} is not a text file. If it is compressed, unpack it. Otherwise save it as xlsx or Parquet, or as "
+            "CSV, TSV, JSON or JSON Lines in UTF-8."
         )
     # Nothing in the bytes tells one 8-bit encoding from another, but a reader can.
     if not text.isascii() and not (encoding := str(decoded.original_encoding)).startswith("utf"):
@@ -67,11 +68,10 @@ def read_json(path: Path) -> list[tuple[Any, int]]:
         try:
             value, offset = _JSON.raw_decode(text, found.start())
         except json.JSONDecodeError as error:
-            problem = f"{path}, line {error.lineno}: not valid JSON ({error.msg})."
             if path.suffix.lower() == ".json":
-                raise InputError(problem) from error
+                raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
             # In JSON Lines, the next line is a row of its own.
-            reject({f"{path}, line {line}": problem})
+            reject({f"{path}, line {line}": f"{path}, line {line}: not valid JSON ({error.msg})."})
             offset = text.find("\n", found.start()) % (len(text) + 1)
             continue
         except RecursionError as error:

@@ -13,7 +13,15 @@ from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import Decimal
 from lumos_mi.facts import answer_sets, cities, open_questions, published, quiz_layouts, quizzes
 from lumos_mi.facts.bad_rows import each
-from lumos_mi.facts.columns import EXPECTED, column, facts_of, is_fact_header, warn_of_rivals, with_counts
+from lumos_mi.facts.columns import (
+    EXPECTED,
+    column,
+    facts_of,
+    is_fact_header,
+    warn_of_rivals,
+    with_counts,
+    with_whole_numbers,
+)
 from lumos_mi.facts.exports import rows_in_memory
 from lumos_mi.facts.fact import ExposureSource, Fact
 from lumos_mi.facts.factset import FactSet
@@ -118,7 +126,7 @@ def _from_records(records: Sequence[Record], relation: str, how: TableOptions) -
     if rows and how.count_column and how.count_column not in keys:
         raise InputError(f"{rows[0].place}: there is no column {how.count_column!r}. There are: {some(keys, 20)}.")
     count = how.count_column or column(keys, "count")
-    rows = with_counts(rows, count, how.decimal)
+    rows = with_counts(with_whole_numbers(rows, column(keys, "object")), count, how.decimal)
     for reader in (quizzes, open_questions):
         if rows and reader.holds_questions(rows, keys):
             return _Part(reader.questions_of(rows, count), count or "", True)

@@ -102,7 +102,7 @@ def split_templates(text: str, place: str) -> list[str]:
         return parts
     if objects > 1:
         raise InputError(f'{place}: it is unclear which "|" in {text!r} parts two templates. {advice}')
-    return [text] if parts else []
+    return parts if len(parts) == objects == 1 else [text][: len(parts)]
 
 
 def template_of(prompt: str, subject: str, place: str) -> str:

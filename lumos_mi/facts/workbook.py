@@ -31,7 +31,7 @@ def _shown(cell: Any, formula: Any, place: str) -> str:
         return Number(f"{value:.15g}")
     if isinstance(value, datetime) and value.time() == time():
         return str(value.year) if style.lower() == "yyyy" else value.date().isoformat()
-    return "" if value is None else str(value)
+    return "" if value is None or cell.data_type == "e" else str(value)
 
 
 def read_sheets(path: Path, most_bytes: int) -> dict[str, list[list[str]]]:

@@ -24,7 +24,7 @@ def request_id(request: dict[str, Any]) -> str:
 def rewiring(old: dict[str, Any], new: dict[str, Any]) -> str:
     """How the model has been altered between two requests, for a message; or ""."""
     before, after = old.get("model", {}).get("wiring"), new["model"]["wiring"]
-    return f"the model has changed since: its {differences(before, after)}" if before and before != after else ""
+    return f"the model has changed since: {differences(before, after)}" if before and before != after else ""
 
 
 def drift(job: Job, items: Iterable[int], stored: Stored) -> str:

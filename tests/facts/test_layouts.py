@@ -328,3 +328,47 @@ def test_facts_that_look_a_little_like_totals_stay(rows):
 def test_a_list_without_its_answer_is_parted_as_the_rest_of_its_column_is():
     facts = read("subject\tobject\toptions\na\tx\tx, y\nb\ty\tx, y\nc\tz\tx, y\n", "f.tsv")
     assert facts[2].answers == ("x", "y", "z")
+
+
+@pytest.mark.parametrize("kind", ["frame", "records", "json", "csv", "parquet"])
+def test_a_gap_in_a_pandas_column_is_no_answer_and_changes_no_other(kind):
+    frame = pd.DataFrame({"subject": list("abc"), "object": [1969, None, 1815], "aliases": ["x", None, None]})
+    Path("f.json").write_text(json.dumps(frame.to_dict("records")))
+    frame.to_csv("f.csv"), frame.to_parquet("f.parquet")
+    facts = mi.load_facts({"frame": frame, "records": frame.to_dict("records")}.get(kind, f"f.{kind}"), skip_bad=True)
+    assert [(fact.object, fact.aliases) for fact in facts] == [("1969", ("x",)), ("1815", ())]
+
+
+@pytest.mark.parametrize("kind", ["frame", "parquet"])
+@pytest.mark.parametrize(
+    "dtype, values", [("float32", ["3.14", "2.5"]), ("datetime64[s]", ["1969-07-20", "1815-06-18"])]
+)
+def test_typed_answers_read_as_they_were_written(kind, dtype, values):
+    frame = pd.DataFrame({"subject": list("ab"), "object": pd.Series(values).astype(dtype)})
+    frame.to_parquet("f.parquet")
+    assert [fact.object for fact in mi.load_facts(frame if kind == "frame" else "f.parquet")] == values
+
+
+@pytest.mark.parametrize("last", ["TOTAL,All,12", "Sum,n/a,12", "Total (2 cities),-,12", "Average,-,6"])
+def test_a_totals_row_may_have_a_filler_for_its_object(last):
+    assert len(read(f"subject,object,count\nOslo,Norway,5\nLima,Peru,7\n{last}\n")) == 2
+
+
+def test_a_unit_is_no_answer_and_a_spare_bar_is_no_wording():
+    facts = read("subject,object,template\nElement,°C,\nIron,1538,{subject} melts at {object}|\nTin,232,\n")
+    assert [fact.object for fact in facts] == ["1538", "232"]
+    assert facts[0].templates == ("{subject} melts at {object}",)
+
+
+def test_rows_are_found_in_a_response_and_under_an_index():
+    rows = [{"subject": "Oslo", "object": "Norway"}, {"subject": "Lima", "object": "Peru"}]
+    indexed = pd.DataFrame(rows).set_index("subject").to_json(orient="index")
+    for text in (json.dumps({"response": {"items": rows}}), indexed):
+        assert brief(read(text, "f.json")) == brief(mi.load_facts(rows))
+
+
+def test_big_bench_keeps_its_prefix_and_loses_its_frame():
+    task = {"task_prefix": "Is it so?\n", "examples": [{"input": "Fish fly.", "target_scores": {"Yes": 0, "No": 1}}]}
+    assert read([task], "f.json")[0].subject == "Is it so?\nFish fly."
+    row = {"inputs": "Q: 0+1?\n  choice: 1\n  choice: 9\nA:", "targets": ["1"], "multiple_choice_targets": ["9", "1"]}
+    assert read([row | {"multiple_choice_scores": [0, 1]}], "f.jsonl")[0].subject == "0+1?"

@@ -88,7 +88,10 @@ def test_after_any_change_a_capture_is_fresh_or_refused_with_the_cause(seed):
         fresh = stored(mi.capture(model, TEXTS, "fresh.h5"))
         assert not np.array_equal(fresh, before[0])
         np.testing.assert_array_equal(stored(mi.capture(model, TEXTS)), fresh)
-        with pytest.raises(mi.LumosError, match=r"named\.h5 holds a different capture \(.*(changed since|was)"):
+        with pytest.raises(
+            mi.LumosError,
+            match=r"named\.h5 holds a different capture \(.*(changed since|was|other weights|other edits)",
+        ):
             mi.capture(model, TEXTS, "named.h5")
         np.testing.assert_array_equal(stored(mi.open_store("named.h5")), before[1])
         np.testing.assert_array_equal(stored(mi.capture(model, TEXTS, "named.h5", overwrite=True)), fresh)
@@ -104,7 +107,7 @@ def test_each_state_of_an_adapter_keeps_its_own_file_and_agrees_with_peft():
             paths.append((store.path, store.path.stat().st_mtime_ns))
     assert paths[:2] == paths[2:] and paths[0] != paths[1]
     mi.capture(model, TEXTS, "on.h5")
-    with held.disable_adapter(), pytest.raises(mi.LumosError, match="changed since: its adapters was"):
+    with held.disable_adapter(), pytest.raises(mi.LumosError, match="changed since: its adapters differ"):
         mi.capture(model, TEXTS, "on.h5")
 
 
@@ -149,7 +152,10 @@ def test_a_reflection_notices_the_change_too():
             mi.reflect(model, toy_facts(12), out, samples=0).to_frame("per_answer") for out in ("out", None)
         )
     assert second.equals(fresh) and not first["reply"].equals(fresh["reply"])
-    with CHANGES["activation"](None, blocks_of(model.hf)[0], 0), pytest.raises(mi.LumosError, match="wiring modules"):
+    with (
+        CHANGES["activation"](None, blocks_of(model.hf)[0], 0),
+        pytest.raises(mi.LumosError, match="model's modules differ"),
+    ):
         mi.reflect(model, toy_facts(12), "out", samples=0)
 
 
