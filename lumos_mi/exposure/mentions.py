@@ -22,7 +22,7 @@ _ASCII_WORD = np.array([byte < 128 and is_word(chr(byte)) for byte in range(256)
 # Documents are parted by a NUL, which no name holds. Three more let a character be read at either end.
 _PAD = b"\0\0\0\0"
 _SPACE, _SOFT_HYPHEN = ord(" "), 0xAD
-_AS_SPACES = bytes(_SPACE if byte < 128 and chr(byte).isspace() else byte for byte in range(256))
+_IS_SPACE = np.array([chr(byte).isspace() for byte in range(_SPACE)])
 _WIDE_SPACES = [point for point in range(128, 0x3001) if chr(point).isspace()]
 # A DFA is the fastest automaton, at about 500 bytes for each byte of the names.
 _DFA_UP_TO = 500_000
@@ -69,14 +69,18 @@ class Batch:
 
         A byte's offset in the buffer is its offset here, plus the number of those places up to and including it.
         """
-        spaced = np.frombuffer(bytearray(self.buffer.translate(_AS_SPACES)), np.uint8)
+        spaced, low = self.bytes.copy(), np.flatnonzero(self.bytes < _SPACE)
+        spaced[low[_IS_SPACE[self.bytes[low]]]] = _SPACE
         leads = self._high[np.isin(self.bytes[self._high], (0xC2, 0xE1, 0xE2, 0xE3))]
         points = self._code_points(leads)
         wide, soft = leads[np.isin(points, _WIDE_SPACES)], leads[points == _SOFT_HYPHEN]
         spaced[ranges(wide, np.where(self.bytes[wide] == 0xC2, 2, 3))[0]] = _SPACE
         is_space = spaced == _SPACE
         dropped = np.sort(np.r_[np.flatnonzero(is_space[1:] & is_space[:-1]) + 1, soft, soft + 1])
-        return np.delete(spaced, dropped).tobytes(), dropped - np.arange(len(dropped))
+        # Drops are few, so joining what lies between them is far quicker than a mask over every byte.
+        starts, ends = np.r_[0, dropped + 1], np.r_[dropped, len(spaced)]
+        pieces = map(slice, starts[starts < ends].tolist(), ends[starts < ends].tolist())
+        return b"".join(map(spaced.data.__getitem__, pieces)), dropped - np.arange(len(dropped))
 
     def _code_points(self, leads: Indices) -> Indices:
         """Of the characters of several bytes that start at these offsets."""
