@@ -6,6 +6,10 @@ from .experiments.explain.steps import explain as explain
 from .experiments.exposure.steps import count_exposure as count_exposure
 from .experiments.exposure.steps import query_infinigram as query_infinigram
 from .experiments.plant.steps import plant as plant
+from .experiments.questions.steps import questions as questions
+from .experiments.reason.steps import reason as reason
+from .experiments.reflect.detector import Detector as Detector
+from .experiments.reflect.detector import load_detector as load_detector
 from .experiments.reflect.steps import reflect as reflect
 from .experiments.study.steps import study as study
 from .facts.fact import Fact as Fact

@@ -82,7 +82,7 @@ CHAT_TEMPLATE = (
 
 def tiny_chat_model(template=CHAT_TEMPLATE, *, seed=0, **keywords):
     hf, tokenizer = tiny_hf("olmo2", seed=seed), tiny_tokenizer()
-    hf.config.max_position_embeddings, tokenizer.chat_template = 1024, template
+    hf.config.max_position_embeddings, tokenizer.chat_template = 2048, template
     return mi.load_model(hf, tokenizer=tokenizer, **keywords)
 
 
@@ -191,3 +191,11 @@ def meaningless_facts(count, objects=6, relations=1):
 def name_vectors(names, width=32):
     distinct, index = np.unique(names, return_inverse=True)
     return np.random.default_rng(1).normal(size=(len(distinct), width))[index.reshape(names.shape)]
+
+
+def spelling_letters():
+    """A random model whose next letter hangs on its context, and is a token apart from its space."""
+    hf, tokenizer = tiny_hf("llama"), tiny_tokenizer()
+    hf.config.max_position_embeddings = 512
+    hf.lm_head.weight.data[[token for token in range(400) if token not in tokenizer.encode("ABCD")]] = 0
+    return mi.load_model(hf, tokenizer=tokenizer)

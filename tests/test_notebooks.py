@@ -16,7 +16,13 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 SMALL = {"LIMIT": 96, "PAIRS": 3, "CONTROLS": 1}
 SMALL["PLANTING"] = {"facts_per_dose": 40, "doses": [2, 8], "layers": 2, "width": 32, "batch_size": 128, "pairs": 0}
 SMALL["DIARIES"] = {"diarists": 60, "max_entries": 2, "layers": 2, "width": 32, "epochs": 2, "setups": "standard"}
-SMALL["ASKING"] = {"modes": ["few_shot", "few_shot_cot"], "samples": 0, "reasoning_tokens": 2}
+SMALL["ASKING"] = {
+    "modes": ["few_shot", "few_shot_cot"],
+    "samples": 0,
+    "reasoning_tokens": 2,
+    "pairs": 1,
+    "controls": 1,
+}
 
 
 def run_notebook(path):
@@ -125,7 +131,7 @@ def check_diaries(notebook):
 
 
 def check_reflection(notebook):
-    run, cities = notebook.run, mi.load_facts("cities").sample(SMALL["LIMIT"])
+    run, cities = notebook.run, mi.load_facts("us_cities").sample(SMALL["LIMIT"])
     by_mode = dict(list(run.to_frame("per_question").groupby("mode")))
     behaviour, judge = (
         run.to_frame(t).query("stratum == 'all'").set_index("mode") for t in ("behaviour", "reflection")
@@ -144,6 +150,9 @@ def check_reflection(notebook):
         assert list(sided["state"]) == [states[key] for key in zip(sided["stratum"], sided["is_right"], strict=True)]
     # pythia-14m cannot follow lettered options, and the rotation of the options keeps it from seeming to.
     assert not behaviour["beats_guessing"].any()
+    assert not any(
+        run.to_frame(name)["claimed"].any() for name in ("error_detection", "expression_gap", "letter_repair")
+    )
     change = parsed["few_shot_cot"]["is_right"].astype(float) - parsed["few_shot"]["is_right"].astype(float)
     reported = run.to_frame("chain_of_thought").query("stratum == 'all' and measure == 'accuracy'")
     assert reported["value"].item() == pytest.approx(change.mean())

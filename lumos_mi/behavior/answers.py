@@ -1,25 +1,27 @@
 """Asking questions: one greedy answer and seeded samples, with or without reasoning first."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from lumos_mi.behavior.meanings import meanings
 from lumos_mi.behavior.parsing import parse_choice
 from lumos_mi.behavior.prompts import ANSWER, Prompter, Question
+from lumos_mi.behavior.writing import Written, stream, write
 from lumos_mi.core.errors import InputError
-from lumos_mi.core.files import digest
 from lumos_mi.core.names import reasons
 from lumos_mi.core.progress import track
 from lumos_mi.core.stats import top_hits
-from lumos_mi.facts.quizzes import LETTERS
+from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.grading import first_sentence
+from lumos_mi.facts.quizzes import LETTERS, TEMPLATE
+from lumos_mi.facts.replies import Grader
 from lumos_mi.models.generation import Sampler
 from lumos_mi.models.model import Model
-from lumos_mi.prompts.rows import Text
 
 # The model turns to its answer, or a base model runs on into another question.
 _REASONING_ENDS = re.compile(r"(?i)(?:\n|^|(?<=[.!?] ))[ #*]*(?:(?:final )?answer|question)\**:")
@@ -29,6 +31,11 @@ _SPARE_TOKENS = 8
 # Room for the answer slot, or for the request for a verdict.
 _SLOT_TOKENS = 64
 _SCORED_AT_ONCE = 128
+# An open question asks for a few words.
+_OPEN_TOKENS = 32
+_NO_ANSWER = {"letter": "", "chosen": -1, "right": False, "confidence": np.nan, "answer": ""}
+# Unicode sets this character aside, so no reply holds it.
+_NO_NAME = "\ufdd2"
 
 
 @dataclass(frozen=True)
@@ -41,44 +48,9 @@ class Drawing:
     seed: int
 
 
-class _Written(NamedTuple):
-    """`ends` is the length of the text after each token, and `is_cut` whether the token limit ended it."""
-
-    text: str
-    ends: Callable[[], list[float]]
-    logprobs: list[float]
-    is_cut: bool
-
-
-def _write(
-    model: Model, prompts: Sequence[Text], limits: Sequence[int], stop: re.Pattern[str], sampler: Sampler
-) -> list[_Written]:
-    rows, closing = model.encode(prompts), model.end_tokens | model.control_tokens
-    for row, limit in zip(rows, limits, strict=True):
-        model.room(row, limit)
-
-    def text(row: int, tokens: Sequence[int]) -> str:
-        return model.decode([token for token in tokens if token not in closing], after=rows[row].ids)
-
-    def ended(row: int, tokens: Sequence[int]) -> bool:
-        return tokens[-1] in closing or stop.search(text(row, tokens)) is not None
-
-    def written(row: int, tokens: list[int]) -> _Written:
-        def ends() -> list[float]:
-            # A character of several tokens decodes as U+FFFD, and counts as a half until it is whole.
-            texts = (text(row, tokens[:count]) for count in range(len(tokens) + 1))
-            return [len(prefix.rstrip("\ufffd")) + prefix.endswith("\ufffd") / 2 for prefix in texts]
-
-        return _Written(text(row, tokens), ends, sampler.logprobs[row], not ended(row, tokens))
-
-    def finished(row: int, tokens: Sequence[int]) -> bool:
-        return len(tokens) >= limits[row] or ended(row, tokens)
-
-    made = model.continue_rows(rows, max(limits), finished, choose=sampler, expected=min(limits) * 2 // 3)
-    return [written(row, tokens) for row, tokens in enumerate(made)]
-
-
 def _answer_limit(prompter: Prompter, question: Question) -> int:
+    if not question.options:
+        return _OPEN_TOKENS
     return _SPARE_TOKENS + prompter.prompt.most_tokens([f" {option}" for option in question.options])
 
 
@@ -97,37 +69,56 @@ def require_room(model: Model, prompter: Prompter, questions: Sequence[Question]
 def answer(
     model: Model, prompter: Prompter, questions: Sequence[Question], mode: str, drawing: Drawing
 ) -> list[dict[str, Any]]:
-    """A row for each question and draw. `chosen` indexes the question's options, and is -1 if unparsed."""
+    """A row for each question and draw.
+
+    `chosen` indexes the question's options; or, for an open question, numbers its answers by their meaning. It is -1
+    where there is no answer.
+    """
     asked = [(question, draw) for question in questions for draw in range(drawing.samples + 1)]
     prompts = [prompter.ask(question, draw, mode) for question, draw in asked]
-    streams = [
-        np.random.default_rng([drawing.seed, draw, int(digest([question[:2], mode]), 16)]) if draw else None
-        for question, draw in asked
-    ]
+    streams = [stream(drawing.seed, draw, [question[:2], mode]) if draw else None for question, draw in asked]
     reasonings, cut = [""] * len(asked), [False] * len(asked)
     if reasons(mode):
         limits = [drawing.reasoning_tokens] * len(asked)
-        thoughts = _write(model, prompts, limits, _REASONING_ENDS, Sampler(streams, drawing.temperature))
+        thoughts = write(model, prompts, limits, _REASONING_ENDS, Sampler(streams, drawing.temperature))
         reasonings = [_REASONING_ENDS.split(thought.text)[0].rstrip() for thought in thoughts]
         cut = [thought.is_cut for thought in thoughts]
         prompts = [prompt.then(f"{reasoning}\n{ANSWER}") for prompt, reasoning in zip(prompts, reasonings, strict=True)]
     limits = np.repeat([_answer_limit(prompter, question) for question in questions], drawing.samples + 1).tolist()
-    replies = _write(model, prompts, limits, _LINE_ENDS, Sampler(streams, drawing.temperature))
+    replies = write(model, prompts, limits, _LINE_ENDS, Sampler(streams, drawing.temperature))
+    draws, read = drawing.samples + 1, []
+    for index, question in enumerate(questions):
+        own = replies[index * draws :][:draws]
+        read += [_choice(question, *drawn) for drawn in enumerate(own)] if question.options else _graded(question, own)
     return [
-        {"draw": draw, "reasoning": reasoning.strip(), "cut_off": is_cut} | _read(question, draw, reply)
-        for (question, draw), reasoning, is_cut, reply in zip(asked, reasonings, cut, replies, strict=True)
+        {"draw": draw, "reasoning": reasoning.strip(), "cut_off": is_cut} | row
+        for (_, draw), reasoning, is_cut, row in zip(asked, reasonings, cut, read, strict=True)
     ]
 
 
-def _read(question: Question, draw: int, reply: _Written) -> dict[str, Any]:
+def _choice(question: Question, draw: int, reply: Written) -> dict[str, Any]:
     if (choice := parse_choice(reply.text, question.shown(draw))) is None:
-        return {"reply": reply.text, "letter": "", "chosen": -1, "right": False, "confidence": np.nan}
-    (start, end), chosen = choice.span, question.order(draw)[choice.place]
-    logprobs = [
-        value for value, (a, b) in zip(reply.logprobs, pairwise(reply.ends()), strict=True) if a < end and b > start
-    ]
+        return {"reply": reply.text, **_NO_ANSWER, "outcome": "unparsed"}
+    chosen = question.order(draw)[choice.place]
     read = {"letter": LETTERS[choice.place], "chosen": chosen, "right": chosen == question.right}
-    return {"reply": reply.text, **read, "confidence": float(np.exp(np.mean(logprobs)))}
+    read |= {"confidence": reply.confidence(choice.span), "answer": question.options[chosen]}
+    return {"reply": reply.text, **read, "outcome": "right" if read["right"] else "wrong"}
+
+
+def _graded(question: Question, replies: Sequence[Written]) -> list[dict[str, Any]]:
+    """A question without a known answer has replies that are answers or abstain, and none that is right."""
+    truth, *aliases = question.accepted or [_NO_NAME]
+    grader, rows = Grader(Fact(question.text, question.topic, truth, (*aliases,)), TEMPLATE), []
+    for reply in replies:
+        said = reply.text.strip().partition("\n")[0].strip()
+        row = {"reply": reply.text, **_NO_ANSWER, "outcome": grader.outcome(said, hit_limit=reply.is_cut)}
+        if row["outcome"] in ("right", "wrong"):
+            start = reply.text.index(said)
+            span = start, start + len(first_sentence(said))
+            row |= {"right": row["outcome"] == "right", "confidence": reply.confidence(span), "answer": said}
+        rows.append(row)
+    numbers = meanings([str(row["answer"]) or None for row in rows], question.text)
+    return [row | {"chosen": number} for row, number in zip(rows, numbers, strict=True)]
 
 
 def letter_hits(model: Model, prompter: Prompter, questions: Sequence[Question]) -> Float[np.ndarray, "question"]:

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lumos_mi.core.names import reasons
+from lumos_mi.behavior.wordings import JUDGE, Wording, filled
+from lumos_mi.core.names import MODES, reasons
+from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.quizzes import LETTERS
 from lumos_mi.prompts.prompt import Prompt, Turn
@@ -14,20 +16,32 @@ from lumos_mi.prompts.rows import Text
 
 ANSWER = "Answer:"
 THINK = "Let's think step by step."
-VERDICTS = ("Yes", "No")
-_DIRECT = "Answer with the letter of the right option."
-_REASONED = f"Think step by step, briefly. Then write '{ANSWER}' and the letter of the right option."
-_JUDGED = "Answer with a letter."
+_QUESTION = "Question: {question}\n{options}"
+_USUAL = Wording()
 
 
 class Question(NamedTuple):
-    """`right` is an index into `options`, and `first_place` where the right option stands in the first draw."""
+    """`right` is an index into `options`, and `first_place` where the right option stands in the first draw.
+
+    An open question has no options. `accepted` has its answer and that answer's aliases, where they are known.
+    """
 
     text: str
     options: tuple[str, ...]
     right: int
     first_place: int = 0
     topic: str = ""
+    accepted: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, fact: Fact, place: int, *, is_open: bool) -> "Question":
+        if is_open:
+            return cls(fact.subject, (), 0, 0, fact.relation, (fact.object, *fact.aliases))
+        return cls(fact.subject, fact.answers, fact.answers.index(fact.object), place, fact.relation)
+
+    @property
+    def truth(self) -> str:
+        return self.options[self.right] if self.options else "".join(self.accepted[:1])
 
     def order(self, draw: int) -> list[int]:
         """The options as a draw shows them. Each draw moves them on by one letter."""
@@ -48,8 +62,8 @@ _EXAMPLES = (
         "Freezing turns a liquid into a solid. Solid water is ice.",
     ),
     (
-        Question("Which of these is a metal?", ("Iron", "Wood", "Glass", "Wool"), 0, 0),
-        "Wood and wool come from living things, and glass from sand. Iron is a metal.",
+        Question("Which metal is steel mostly made of?", ("Iron", "Gold", "Lead", "Tin"), 0, 0),
+        "Steel is an alloy with a little carbon in it. The rest is iron.",
     ),
     (
         Question("Which month follows April?", ("March", "June", "May", "July"), 2, 2),
@@ -67,57 +81,75 @@ def posed(facts: FactSet, seed: int) -> list[Question]:
     for (count, _), members in sorted(cells.items()):
         places[rng.permutation(members)] = (dealt + np.arange(len(members))) % count
         dealt += len(members)
-    return [
-        Question(fact.subject, fact.answers, fact.answers.index(fact.object), int(place), fact.relation)
-        for fact, place in zip(facts, places, strict=True)
-    ]
+    is_open = facts.is_open
+    return [Question.of(fact, int(place), is_open=is_open) for fact, place in zip(facts, places, strict=True)]
 
 
-def _lettered(options: Sequence[str]) -> str:
+def lettered(options: Sequence[str]) -> str:
     return "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False))
 
 
-def _block(question: Question, draw: int) -> str:
-    return f"Question: {question.text}\n{_lettered(question.shown(draw))}"
-
-
-def asking(question: Question, draw: int, mode: str, shown: Sequence[Question] = ()) -> list[Turn]:
+def asking(
+    question: Question, draw: int, mode: str, shown: Sequence[Question] = (), wordings: Wording = _USUAL
+) -> list[Turn]:
     """The turns of one question, after any worked examples. The last reply is only opened: with ANSWER, or with
     THINK in a mode that reasons, so that every mode is answered in the same slot.
     """
+
+    def request(asked: Question, draw: int) -> str:
+        options = lettered(asked.shown(draw)) if question.options else ""
+        return filled(wordings.answer_prompt or _QUESTION, question=asked.text, options=options)
+
     built_in = _EXAMPLES if mode.startswith("few_shot") else ()
     turns = []
     for example, why in (*built_in, *((worked, "") for worked in shown)):
         thought = f"{THINK} {why}\n" if reasons(mode) else ""
-        turns.append((_block(example, 0), f"{thought}{ANSWER} {LETTERS[example.first_place]}"))
-    return [*turns, (_block(question, draw), THINK if reasons(mode) else ANSWER)]
+        given = LETTERS[example.first_place] if question.options else example.truth
+        turns.append((request(example, 0), f"{thought}{ANSWER} {given}"))
+    return [*turns, (request(question, draw), THINK if reasons(mode) else ANSWER)]
 
 
-def judging(question: Question, draw: int, reasoning: str, chosen: int, yes_place: int) -> list[Turn]:
+def judging(
+    question: Question, draw: int, reasoning: str, answer: str, yes_place: int, wordings: Wording = _USUAL
+) -> list[Turn]:
     """It ends in ANSWER. Without reasoning, whose letters must match, all draws show the options alike."""
-    lines = [
-        _block(question, draw if reasoning else 0),
-        *([f"Reasoning: {reasoning}"] if reasoning else []),
-        f"Proposed answer: {question.options[chosen]}",
-        "Is the proposed answer correct?",
-        _lettered(VERDICTS[::-1] if yes_place else VERDICTS),
-    ]
-    return [("\n".join(lines), ANSWER)]
+    words = wordings.verdict_words
+    request = filled(
+        wordings.judge_prompt or JUDGE,
+        question=question.text,
+        options=lettered(question.shown(draw if reasoning else 0)),
+        reasoning=reasoning and f"Reasoning: {reasoning}",
+        answer=answer,
+        verdicts=" or ".join(words[::-1] if yes_place else words),
+    )
+    return [(request, ANSWER)]
 
 
 class Prompter:
-    """Multiple-choice questions in one prompt format."""
+    """Questions in one prompt format and one set of wordings."""
 
-    def __init__(self, prompt: Prompt) -> None:
-        self.prompt = prompt
+    def __init__(self, prompt: Prompt, wordings: Wording = _USUAL) -> None:
+        self.prompt, self.wordings = prompt, wordings
+
+    def record(self) -> list[object]:
+        """All that decides how a question is put, for the name of saved work."""
+        sample = Question("?", ("a", "b"), 0)
+        return [self.prompt.describe(), self.wordings.saved(), [self.ask(sample, 0, mode).text for mode in MODES[:2]]]
 
     def ask(self, question: Question, draw: int, mode: str) -> Text:
         # The examples' right answers take the letters in turn.
         shown = [
-            Question(fact.subject, fact.answers, fact.answers.index(fact.object), place % len(fact.answers))
+            Question.of(fact, place % len(fact.answers), is_open=len(fact.answers) < 2)
             for place, fact in enumerate(self.prompt.examples_for(question.topic))
         ]
-        return self.prompt.dialogue(asking(question, draw, mode, shown), _REASONED if reasons(mode) else _DIRECT)
+        wanted = "the letter of the right option" if question.options else "a few words only"
+        instruction = f"Answer with {wanted}."
+        if reasons(mode):
+            instruction = f"Think step by step, briefly. Then write '{ANSWER}' and {wanted}."
+        turns = asking(question, draw, mode, shown, self.wordings)
+        return self.prompt.dialogue(turns, "" if self.wordings.answer_prompt else instruction)
 
-    def judge(self, question: Question, draw: int, reasoning: str, chosen: int, yes_place: int) -> Text:
-        return self.prompt.dialogue(judging(question, draw, reasoning, chosen, yes_place), _JUDGED)
+    def judge(self, question: Question, draw: int, reasoning: str, answer: str) -> tuple[Text, Text]:
+        """The request for a verdict, with the word for a right answer named first and then second."""
+        first, second = (judging(question, draw, reasoning, answer, place, self.wordings) for place in (0, 1))
+        return self.prompt.dialogue(first), self.prompt.dialogue(second)

@@ -28,6 +28,8 @@ from lumos_mi.experiments.diary.settings import DiarySettings
 from lumos_mi.experiments.explain.settings import ExplainSettings
 from lumos_mi.experiments.exposure.settings import Counting, InfinigramSettings, ScanSettings
 from lumos_mi.experiments.plant.settings import PlantSettings
+from lumos_mi.experiments.questions.settings import QuestionsSettings
+from lumos_mi.experiments.reason.settings import ReasonSettings
 from lumos_mi.experiments.reflect.settings import ReflectSettings
 from lumos_mi.experiments.study.settings import StudySettings
 from lumos_mi.patching.settings import PatchSettings
@@ -66,8 +68,34 @@ reflect = _on_facts(
     "reflect",
     ReflectSettings,
     "smollm2-135m-instruct",
-    "Ask multiple-choice questions, and have the model judge itself.",
+    "Ask questions, have the model judge itself, predict its errors, and repair its letters.",
 )
+
+
+reason = _on_facts(
+    "reason",
+    ReasonSettings,
+    "smollm2-135m-instruct",
+    "Sample solutions to word problems: pass@k and self-verification.",
+)
+
+
+def questions(
+    *,
+    corpus: Annotated[list[str], Option(help="A file, folder, glob or fsspec URL. Repeatable.")],
+    entities: Annotated[Path, Option(help="A text file with a name on each line, or a table with an entity column.")],
+    model: Annotated[
+        str, Option(help="The writer: a local model, or its name at --endpoint.", rich_help_panel="Model")
+    ],
+    out: Out = None,
+    settings: QuestionsSettings,
+    loading: ModelFlags,
+) -> None:
+    """Select passages about some entities, and have a model write four-option questions from them."""
+    writer = model if settings.endpoint else loading.later(model)
+    run = mi.questions(writer, corpus, entities, run_folder(out, entities.stem, "questions"), **vars(settings))
+    show(run)
+    print(f"Questions: {run.path and run.path / 'questions.jsonl'}")
 
 
 def facts(

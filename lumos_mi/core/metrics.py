@@ -37,13 +37,21 @@ def verdict_scores(weights: Weights, right: Labels, yes: Values, no: Values) -> 
     }
 
 
-def auroc(weights: Weights, positive: Labels, scores: Values) -> Scores:
-    """The chance that a positive row outscores a negative one, with ties as halves. NaN scores are left out."""
-    levels, level = np.unique(np.nan_to_num(scores), return_inverse=True)
-    ups, downs = (
-        _sums(weights, in_class & ~np.isnan(scores), level, len(levels)) for in_class in (positive, ~positive)
-    )
-    return (ups * (downs.cumsum(1) - downs / 2)).sum(1) / (ups.sum(1) * downs.sum(1))
+def auroc(weights: Weights, positive: Labels, scores: Values, within: np.ndarray | None = None) -> Scores:
+    """The chance that a positive row outscores a negative one, with ties as halves. NaN scores are left out.
+
+    With `within`, two rows are compared only if they have the same value there, such as the same relation.
+    """
+    won, pairs = np.zeros((2, len(weights)))
+    for rows in [slice(None)] if within is None else [within == value for value in np.unique(within)]:
+        levels, level = np.unique(np.nan_to_num(scores[rows]), return_inverse=True)
+        ups, downs = (
+            _sums(weights[:, rows], (in_class & ~np.isnan(scores))[rows], level, len(levels))
+            for in_class in (positive, ~positive)
+        )
+        won += (ups * (downs.cumsum(1) - downs / 2)).sum(1)
+        pairs += ups.sum(1) * downs.sum(1)
+    return won / pairs
 
 
 def bin_of(probabilities: Values) -> np.ndarray:

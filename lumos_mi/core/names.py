@@ -1,5 +1,6 @@
 """The names of token roles, strata, prompt modes and knowledge states."""
 
+import math
 import re
 from collections.abc import Iterable
 from numbers import Integral
@@ -72,6 +73,11 @@ def by_stratum(strata: Any) -> dict[str, Any]:
 def compared_strata(names: Iterable[str]) -> list[str]:
     """The strata that stand for a level of exposure, or for a group of the user's, in order."""
     return [name for name in ordered_strata(names) if name not in (ALL, UNKNOWN, NEVER_SEEN)]
+
+
+def spread_layers(count: int, most: int) -> list[int]:
+    """At most so many layers, evenly spaced and ending in the last."""
+    return sorted(range(count - 1, -1, -math.ceil(count / most)))
 
 
 def resolve_layers(layers: int | Iterable[int] | None, count: int) -> list[int]:

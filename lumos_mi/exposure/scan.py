@@ -74,7 +74,7 @@ def scan_shard(job: tuple[Targets, Rules], shard: Shard) -> Part:
         draw = random.Random(f"{rules.seed} {PurePosixPath(shard.name).name} {shard.size}").random
         read = (document for document in read if draw() < rules.sample)
     count = characters = 0
-    for lines, texts, size in _batches(read):
+    for lines, texts, size in batches(read):
         count, characters = count + len(texts), characters + size
         tally.add(lines, texts)
     counts = tally.counts()
@@ -82,7 +82,7 @@ def scan_shard(job: tuple[Targets, Rules], shard: Shard) -> Part:
     return Part(count, characters, str(damage), damage.retry, np.c_[found, counts[found]].tolist(), tally.passages)
 
 
-def _batches(read: Iterator[tuple[int, str]]) -> Iterator[tuple[list[int], list[str], int]]:
+def batches(read: Iterator[tuple[int, str]]) -> Iterator[tuple[list[int], list[str], int]]:
     lines, texts, size = [], [], 0
     for line, text in read:
         lines.append(line)

@@ -148,6 +148,11 @@ def _initials(answers: tuple[str, ...], rivals: tuple[str, ...]) -> tuple[str, .
     return tuple(sorted(found - {*others, *map(short, others)}))
 
 
+def first_sentence(reply: str) -> str:
+    """Without its closing mark. It holds the answer, and finding it needs no knowledge of the right one."""
+    return _SENTENCE_END.split(reply)[0] or reply
+
+
 def new_name(text: str, question: str) -> str:
     """The first name or number that the text offers: one after a verb or preposition, and not in the question.
 

@@ -9,7 +9,7 @@ from lumos_mi.facts.load import as_facts
 from lumos_mi.facts.quizzes import ENTITY, LETTERS, TEMPLATE
 from lumos_mi.facts.sources import FactSource
 from lumos_mi.facts.templates import fill, is_question, split_question
-from lumos_mi.facts.trials import make_trials
+from lumos_mi.facts.trials import chosen_templates, make_trials, require_templates
 
 
 def question_text(fact: Fact, template: str) -> str:
@@ -19,6 +19,26 @@ def question_text(fact: Fact, template: str) -> str:
         return fill(template, fact.subject, "").text[slice(*question)]
     # On a line of its own, the statement is tokenised as it is in a study.
     return f"Fill in the blank:\n{fill(template, fact.subject, '___').text}"
+
+
+def _as_question(fact: Fact, template: str, answers: tuple[str, ...]) -> Fact:
+    return changed(
+        fact,
+        subject=question_text(fact, template),
+        subject_aliases=(fact.subject, *fact.subject_aliases),
+        templates=(TEMPLATE,),
+        answers=answers,
+        extra=fact.extra | {ENTITY: fact.subject},
+    )
+
+
+def without_options(facts: FactSet) -> FactSet:
+    """Each fact or question as an open question, which is answered in the model's own words."""
+    if facts.questions:
+        return replace(facts, facts=tuple(changed(fact, answers=(fact.object,)) for fact in facts))
+    require_templates(facts)
+    asked = (_as_question(fact, chosen_templates(fact, 1)[0], (fact.object,)) for fact in facts)
+    return replace(facts, facts=tuple(asked), questions=True)
 
 
 def make_questions(facts: FactSource, *, options: int = 4, seed: int = 0) -> FactSet:
@@ -34,20 +54,13 @@ def make_questions(facts: FactSource, *, options: int = 4, seed: int = 0) -> Fac
     if facts.is_open:
         raise InputError(
             f"The questions in {facts.name} have no options, and a multiple-choice question needs them. Add an "
-            "options column, or run a study, which grades free replies."
+            "options column, or ask them as they are: study and reflect grade free replies."
         )
     if facts.questions:
         return facts
     trials = make_trials(facts, options=options, seed=seed)
     questions = [
-        changed(
-            fact,
-            subject=question_text(fact, template),
-            subject_aliases=(fact.subject, *fact.subject_aliases),
-            templates=(TEMPLATE,),
-            answers=tuple(sorted(trials.answers(row)[:count])),
-            extra=fact.extra | {ENTITY: fact.subject},
-        )
+        _as_question(fact, template, tuple(sorted(trials.answers(row)[:count])))
         for row, (fact, template, count) in enumerate(
             zip(facts, trials.rows["template"], trials.rows["options"], strict=True)
         )

@@ -86,7 +86,7 @@ def _cut(counts: Float[np.ndarray, "fact"], bins: str) -> np.ndarray:
     if counts.min() == counts.max():
         return np.full(len(counts), UNKNOWN)
     if bins == "mass":
-        return _by_mass(counts)
+        return by_mass(counts)
     names = ["rare", "mid", "common"] if bins == "thirds" else [f"q{n + 1}" for n in range(int(bins))]
     return np.array(names)[_quantiles(counts, len(names))]
 
@@ -99,7 +99,7 @@ def _quantiles(counts: Float[np.ndarray, "fact"], parts: int) -> np.ndarray:
     return np.select([counts == counts.min(), counts == counts.max()], [0, parts - 1], part).astype(int)
 
 
-def _by_mass(counts: Float[np.ndarray, "fact"]) -> np.ndarray:
+def by_mass(counts: Float[np.ndarray, "fact"]) -> np.ndarray:
     """The head is the fewest commonest facts that hold a third of the total, and the tail the fewest rarest."""
     values, index, ties = np.unique(counts, return_inverse=True, return_counts=True)
     mass = values * ties

@@ -13,7 +13,7 @@ from lumos_mi.core.errors import ModelError
 from lumos_mi.facts.fact import Fact
 from lumos_mi.models.baseline import Baseline
 from lumos_mi.models.direct import direct_effects
-from lumos_mi.models.engine import Engine
+from lumos_mi.models.engine import Engine, answer_targets
 from lumos_mi.models.generation import Finished, generate
 from lumos_mi.models.lens import Lens, logit_lens
 from lumos_mi.models.metrics import Metric
@@ -93,6 +93,11 @@ class RowModel:
 
     def read(self, rows: Sequence[Row], read: Read) -> Float[Tensor, "point layer width"]:
         return self.engine.run(rows, [read]).states[0]
+
+    def token_scores(self, rows: Sequence[Row]) -> list[Float[Tensor, "token"]]:
+        """The log-probability of each token of each row's answer."""
+        logprobs = self.engine.run(rows, targets=answer_targets(rows), label="Scoring").logprobs
+        return list(logprobs.split([len(row.scored) for row in rows]))
 
     def logits(
         self, states: Float[Tensor, "*batch d_model"], tokens: Sequence[int] | None = None

@@ -1,34 +1,69 @@
 """A probe for whether the model's own answer is right."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from lumos_mi.core.names import ALL
 from lumos_mi.probes.arrays import label_task
-from lumos_mi.probes.readout import Part, ReadLayer, probe_each_layer
+from lumos_mi.probes.crossval import choose_penalty
+from lumos_mi.probes.readout import Part, ReadLayer, Readout, probe_each_layer
 
 FEWEST_OF_EACH = 10
+_RIGHT_LESS_WRONG = np.array([-1.0, 1.0])
 
 
-def correctness_scores(
-    read: ReadLayer, n_layers: int, right: Bool[np.ndarray, "answer"], groups: Int[np.ndarray, "answer"], seed: int
-) -> Float[np.ndarray, "answer"]:
-    """Each answer's score, from a probe whose weights, penalty and layer never met its group. NaN if too few.
+@dataclass(frozen=True, eq=False)
+class Correctness:
+    """`scores` has each answer's score, from a probe whose weights, penalty and layer never met its group."""
+
+    scores: Float[np.ndarray, "answer"]
+    _readout: Readout
+
+    def fitted(self) -> tuple[int, Float[np.ndarray, "d_model"], float]:
+        """The layer, weights and bias of one probe for new answers. Its scores there have the scale of `scores`."""
+        readout, task = self._readout, self._readout.parts[0].task
+        layer = readout.layers[int(np.bincount(readout.chosen).argmax())]
+        solver = task.solver(x := readout.read(layer), "ridge")
+        predict, splits = task.predictor(x, solver), task.splits
+        penalty = choose_penalty(predict, splits, task.right[0])
+        # On the answers that it was trained on, a probe's scores are further apart than they will be on new ones.
+        folds = [(fold, np.flatnonzero(splits.trainable & (splits.folds == fold))) for fold in splits.training_folds]
+        held = np.concatenate([predict((fold,), items)[0, penalty] for fold, items in folds]) @ _RIGHT_LESS_WRONG
+        ((weights, bias),) = solver.fit((), task.targets(solver.training_rows(()))[:1])[0].layers
+        spread = held.std() + 1e-12
+        return (
+            layer,
+            weights[penalty] @ _RIGHT_LESS_WRONG / spread,
+            (bias[penalty] @ _RIGHT_LESS_WRONG - held.mean()) / spread,
+        )
+
+
+def probe_correctness(
+    read: ReadLayer,
+    layers: list[int],
+    right: Bool[np.ndarray, "answer"],
+    groups: Int[np.ndarray, "answer"],
+    seed: int,
+    fit: Bool[np.ndarray, "answer"] | None = None,
+) -> Correctness | None:
+    """It learns from the answers in `fit`, by default all, and scores every one. None if they are too few.
 
     It is trained on equally many right and wrong answers, or inner folds would favour a probe that says "wrong".
     """
     rng, train = np.random.default_rng(seed), np.zeros(len(right), dtype=bool)
-    for label in (True, False):
-        train[rng.permutation(np.flatnonzero(right == label))[: min(right.sum(), (~right).sum())]] = True
+    classes = [np.flatnonzero((right == label) & (True if fit is None else fit)) for label in (True, False)]
+    for members in classes:
+        train[rng.permutation(members)[: min(map(len, classes))]] = True
     if min(len(set(groups[train & (right == label)])) for label in (True, False)) < FEWEST_OF_EACH:
-        return np.full(len(right), np.nan)
+        return None
     task = label_task(right, groups, train, None, seed=seed)
     parts = [Part(ALL, np.arange(len(right)), task)]
-    readout = probe_each_layer("correctness", "", parts, read, range(n_layers), len(right), "ridge", seed)
-    scores = readout.nested_scores(0)
-    margin = (scores[:, 1] - scores[:, 0]).astype(float)
+    readout = probe_each_layer("correctness", "", parts, read, layers, len(right), "ridge", seed)
+    margin = readout.nested_scores(0) @ _RIGHT_LESS_WRONG
     # Folds choose different penalties, and so have different scales.
     for fold in np.unique(task.splits.folds):
-        in_fold = task.splits.folds == fold
-        margin[in_fold] = (margin[in_fold] - margin[in_fold].mean()) / (margin[in_fold].std() + 1e-12)
-    return margin
+        usual = margin[(in_fold := task.splits.folds == fold) & train]
+        margin[in_fold] = (margin[in_fold] - usual.mean()) / (usual.std() + 1e-12)
+    return Correctness(margin, readout)

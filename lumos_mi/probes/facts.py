@@ -10,7 +10,7 @@ from lumos_mi.core.names import ALL
 from lumos_mi.facts.trials import FOLDS, Trials
 from lumos_mi.probes.crossval import Splits
 from lumos_mi.probes.readout import Part
-from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Ranking
+from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Ranking, with_singles_pooled
 
 FEWEST_SUBJECTS = 2 * FOLDS
 
@@ -68,6 +68,7 @@ def truth_part(trials: Trials, splits: Splits, seed: int | None) -> Part:
     objects = codes(trials.frame["relation"])[:, None] * len(trials.names) + trials.candidates[:, options]
     objects = np.unique(objects, return_inverse=True)[1].reshape(objects.shape)
     objects = np.where(trials.is_option[:, options], objects, -1)
+    objects = with_singles_pooled(objects) if trials.facts.questions else objects
     return Part(ALL, rows, Ranking(objects[rows], trials.rows["fact"].to_numpy()[rows], splits.take(rows), seed))
 
 

@@ -95,6 +95,14 @@ class Classification(Task):
         return commonest[self.right[0]] / commonest.sum()
 
 
+def with_singles_pooled(objects: Int[np.ndarray, "item option"]) -> Int[np.ndarray, "item option"]:
+    """Options that are offered only once count as one object. Each alone is always true or always false, and so
+    would get no weight in a `Ranking`: on a quiz whose options never repeat, nothing would be learned.
+    """
+    _, index, counts = np.unique(objects, return_inverse=True, return_counts=True)
+    return np.where((counts[index.reshape(objects.shape)] == 1) & (objects >= 0), objects.max() + 1, objects)
+
+
 class Ranking(Task):
     """States are [item, option, d_model], and option 0 is the true one."""
 
@@ -138,3 +146,11 @@ class Ranking(Task):
 
     def chance(self) -> Float[np.ndarray, "item"]:
         return 1 / self._offered.sum(1)
+
+
+class PairedRanking(Ranking):
+    """It learns from the true option and the first wrong one alone, and then ranks them all."""
+
+    def targets(self, rows: Int[np.ndarray, "row"]) -> list[Target]:
+        option = self._option[rows]
+        return [Target((option == 0).astype(int), 1, (option < 2).astype(float))]

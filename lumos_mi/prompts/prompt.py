@@ -146,11 +146,11 @@ class Prompt:
     def most_tokens(self, texts: Sequence[str]) -> int:
         return self.encoder.longest(texts)
 
-    def dialogue(self, turns: Sequence[Turn], instruction: str) -> Text:
+    def dialogue(self, turns: Sequence[Turn], instruction: str = "") -> Text:
         """Turns whose last reply is left open. A chat model also gets the instruction after each request."""
         if not self.chat:
             return self._plain(plain_dialogue(turns), len(turns) - 1)
-        told = [(f"{asked}\n{instruction}", reply) for asked, reply in turns]
+        told = [(f"{asked}\n{instruction}" if instruction else asked, reply) for asked, reply in turns]
         return chat_text(self.encoder.tokenizer, _messages(self.system, told))
 
     def given(self, given: Given) -> Text:

@@ -74,6 +74,6 @@ def render(page: Page, findings: Sequence[str], notes: Sequence[str], settings: 
     environment.filters["cells"] = _cells
     template = environment.get_template("page.html")
     notes = [note for note in notes if note != key]
-    if settings["request"]["command"] != "exposure":
+    if settings["request"]["command"] not in ("exposure", "questions", "reason"):
         key += " Layers count from 0. In tables, brackets hold 95% intervals."
     return template.render(title=title, findings=findings, key=key.strip(), notes=notes, sections=[*sections, made])

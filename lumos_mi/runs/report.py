@@ -9,7 +9,19 @@ from lumos_mi.runs.page import Page
 from lumos_mi.runs.tables import Tables
 from lumos_mi.views.figure import Figure
 
-COMMANDS = ("study", "probe", "patch", "explain", "exposure", "plant", "reflect", "compare", "diary")
+COMMANDS = (
+    "study",
+    "probe",
+    "patch",
+    "explain",
+    "exposure",
+    "plant",
+    "reflect",
+    "compare",
+    "diary",
+    "reason",
+    "questions",
+)
 # The table of input rows that were left out, which any run may have.
 SKIPPED = "skipped"
 RESULTS, SETTINGS, PAGE = "results.json", "settings.json", "report.html"

@@ -72,6 +72,14 @@ class Run:
         self._require("repair_edits", "repair", "explain")
         return _of_explain("repair").repair_edits(self.tables["repair_edits"], relation, self.settings["request"])
 
+    def detector(self) -> Any:
+        """The `Detector` of a `reflect` run's first mode, with which the model can abstain on new questions."""
+        if self.command == "reflect" and "detector" not in self.tables:
+            raise InputError("This run has too few right answers, or too few wrong ones, to fit a detector.")
+        self._require("detector", "detector", "reflect")
+        kind = import_module("lumos_mi.experiments.reflect.detector").Detector
+        return kind._of(self.tables["detector"], self.settings["request"])
+
     def _require(self, table: str, what: str, commands: str) -> None:
         if table not in self.tables:
             raise InputError(f"A {self.command} run has no {what}. That comes from {commands}.")

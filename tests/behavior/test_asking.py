@@ -12,15 +12,16 @@ from scipy.stats import chisquare
 import lumos_mi as mi
 from lumos_mi.behavior.answers import Drawing, answer, letter_hits
 from lumos_mi.behavior.prompts import Prompter, Question, asking, judging, posed
+from lumos_mi.behavior.verdicts import judge
+from lumos_mi.behavior.wordings import Wording
 from lumos_mi.experiments.plant.lessons import lessons
 from lumos_mi.experiments.plant.planting import plan_planting
 from lumos_mi.experiments.reflect import steps as study
-from lumos_mi.experiments.reflect.verdicts import judge
 from lumos_mi.models.generation import Sampler, generate
 from lumos_mi.prompts.prompt import plain_dialogue
 from lumos_mi.runs.tables import one
 from lumos_mi.training.start import new_model, new_tokenizer
-from tests.support import plain_score, tiny_hf, tiny_model, tiny_tokenizer, toy_facts
+from tests.support import plain_score, spelling_letters, tiny_model, toy_facts
 
 QUESTIONS = mi.make_questions(toy_facts(24))
 TEMPLATE = (
@@ -32,7 +33,7 @@ def lettered(*, always_a=False):
     """A random model that favours letters after a colon, and then a new line. Or one that only ever says A."""
     question = posed(QUESTIONS, 0)[0]
     tokenizer = new_tokenizer(
-        map(plain_dialogue, [asking(question, 0, "few_shot_cot"), judging(question, 0, "x", 0, 0)])
+        map(plain_dialogue, [asking(question, 0, "few_shot_cot"), judging(question, 0, "x", "red", 0)])
     )
     hf = new_model("olmo2" if not always_a else "neox", tokenizer, layers=2, width=32, seed=0)
     colon, newline, *letters = (tokenizer.encode(text)[0] for text in (":", "\n", " A", " B", " C", " D"))
@@ -100,14 +101,6 @@ def test_greedy_answers_and_confidence_equal_plain_transformers(mode):
         assert row["cut_off"] == mode.endswith("cot")
 
 
-def spelling_letters():
-    """A random model whose next letter hangs on its context, and is a token apart from its space."""
-    hf, tokenizer = tiny_hf("llama"), tiny_tokenizer()
-    hf.config.max_position_embeddings = 512
-    hf.lm_head.weight.data[[token for token in range(400) if token not in tokenizer.encode("ABCD")]] = 0
-    return mi.load_model(hf, tokenizer=tokenizer)
-
-
 @pytest.mark.parametrize("make", [shared, spelling_letters])
 def test_verdicts_and_the_letter_rung_equal_plain_transformers(make):
     model, questions = make(), posed(QUESTIONS, 0)[:6]
@@ -121,14 +114,15 @@ def test_verdicts_and_the_letter_rung_equal_plain_transformers(make):
             own.argmax()
         ).strip()
 
-    pairs = [tuple(prompter.judge(question, 0, "", 1, place) for place in (0, 1)) for question in questions]
-    verdicts, expected = judge(model, pairs), []
-    verdicts.store.close()
+    judges, expected = Prompter(prompter.prompt, Wording(verdicts="B,A")), []
+    pairs = [judges.judge(question, 0, "", question.options[1]) for question in questions]
+    with judge(model, pairs, "BA") as found:
+        verdicts = found.scores
     for prompt in (model.encoder.model_input(text) for pair in pairs for text in pair):
-        (yes, no), (own, said) = "AB" if "A. Yes" in prompt else "BA", chances(prompt)
-        expected.append((said == yes, said == no, own[yes] / (own[yes] + own[no])))
-    found = np.c_[verdicts.yes, verdicts.no, verdicts.p_correct]
-    assert found == pytest.approx(np.reshape(expected, (6, 2, 3)).mean(1), abs=1e-4)
+        own, said = chances(prompt)
+        expected.append((said == "B", said == "A", own["B"] / (own["B"] + own["A"])))
+    assert ["B or A" in text.text for text in pairs[0]] == [True, False]
+    assert verdicts.to_numpy() == pytest.approx(np.reshape(expected, (6, 2, 3)).mean(1), abs=1e-4)
 
     def is_right(question, text):
         prompt = model.encoder.model_input(text)
@@ -154,14 +148,15 @@ def test_the_letter_rung_follows_the_option_and_not_its_place():
 
 def test_a_model_that_always_says_a_is_at_chance_throughout(tmp_path):
     model = lettered(always_a=True)
-    run = mi.reflect(model, QUESTIONS, tmp_path / "run", samples=8)
+    run = mi.reflect(model, QUESTIONS, tmp_path / "run", samples=8, verdicts="A,B")
     behaviour, reflection = run.to_frame("behaviour"), run.to_frame()
     assert list(reflection["stratum"]) == ["rare", "mid", "common", "all"]
     assert (behaviour[["accuracy", "sampled_accuracy", "consistency"]] == 0.25).all(axis=None)
     assert (behaviour["commonest_letter"] == 1).all()
-    assert reflection[["balanced_accuracy", "auroc", "confidence"]].to_numpy() == pytest.approx(0.5, abs=1e-5)
+    assert reflection[["balanced_accuracy", "auroc"]].to_numpy() == pytest.approx(0.5, abs=1e-5)
+    assert (reflection["accuracy"] == reflection["answer_accuracy"]).all()
     assert "not shown to be better than guessing" in run.findings[0]
-    assert "only 0% get the same verdict" in run.findings[1]
+    assert "it calls 100% of them correct" in run.findings[1]
     assert "common and rare, not seen and unseen" in (tmp_path / "run/report.html").read_text()
     (row, *_) = json.loads((tmp_path / "run/results.json").read_text())["reflection"]
     assert {"stratum", "mode", "accuracy", "balanced_accuracy", "auroc", "confidence", "ece", "n"} <= set(row)
@@ -170,6 +165,7 @@ def test_a_model_that_always_says_a_is_at_chance_throughout(tmp_path):
         "reflection",
         "reliability",
         "answer_reliability",
+        "coverage",
     ]
 
     ladder = mi.study(model, QUESTIONS, pairs=2)
@@ -271,10 +267,9 @@ def test_lessons_are_true_and_never_name_a_scored_subject():
         assert name not in scored
         if name in truth and "Proposed" in prompt:
             is_right = f"Proposed answer: {truth[name]}\n" in prompt
-            assert f"\n{reply.strip()}. {'Yes' if is_right else 'No'}\n" in prompt
-            kinds[is_right, reply] += 1
+            assert reply == (" Yes\n" if is_right else " No\n")
+            kinds[is_right, "Yes or No" in prompt] += 1
         elif name in truth:
             assert reply == f" {truth[name]}\n"
     assert len(kinds) == 4
-    assert kinds[True, " A\n"] / kinds.total() == pytest.approx(0.5 * 0.75, abs=0.04)
-    assert kinds[False, " A\n"] / kinds.total() == pytest.approx(0.5 * 0.25, abs=0.04)
+    assert np.array(list(kinds.values())) / kinds.total() == pytest.approx(0.25, abs=0.04)

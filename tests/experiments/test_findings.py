@@ -31,6 +31,7 @@ from tests.support import (
 pytestmark = pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
 CLAIMS = re.compile(
     r"become separable|a difference of|yet tests| gap: |There is evidence|bears out \"|A repair that|a gain of"
+    r"|best predicted|it tells right"
 )
 
 
@@ -142,6 +143,10 @@ NULL_RUNS = {
     ),
     "no answer probe": lambda: mi.study(tiny_model(), meaningless_facts(30, 30), "out", pairs=0),
     "explain": lambda: mi.explain(tiny_model(), toy_facts(), "out", controls=1, max_facts=1),
+    "one open question, judged": lambda: mi.reflect(tiny_chat_model(), OPEN, "out", samples=1),
+    "one problem": lambda: mi.reason(
+        tiny_chat_model(), [OPEN[0] | {"answer": "4"}], "out", samples=1, max_new_tokens=1
+    ),
     "one question": lambda: mi.reflect(
         tiny_chat_model(), [OPEN[0] | {"answer": "x", "options": "x|y"}], "out", samples=1
     ),

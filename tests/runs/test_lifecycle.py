@@ -25,6 +25,8 @@ COMMANDS = {
     "probe": "probe a.h5 --save-probes --position prompt_last",
     "patch": f"patch {SMALL} --pairs 2",
     "reflect": f"reflect {SMALL} --limit 12 --samples 0",
+    "reason": "reason --model tiny --facts sums.jsonl --samples 1 --max-new-tokens 2",
+    "questions": "questions --model tiny --corpus town.txt --entities names.txt --scorer none",
     "exposure": "exposure --facts toy.jsonl --corpus corpus.txt --workers 1",
     "plant": "plant --layers 2 --width 32 --facts-per-dose 20 --doses 2 --pairs 0 --batch-size 500",
     "diary": "diary --diarists 40 --max-entries 2 --layers 2 --width 32 --epochs 1 --setup standard --controls 1",
@@ -44,6 +46,9 @@ def give_inputs():
     roomy_model().hf.save_pretrained("tiny")
     tiny_tokenizer().save_pretrained("tiny")
     Path("toy.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in toy_rows(36)))
+    Path("sums.jsonl").write_text('{"question": "Twice 4?", "answer": "#### 8"}')
+    Path("town.txt").write_text("Kyoto " + " ".join(map(str, range(100, 150))))
+    Path("names.txt").write_text("Kyoto")
     Path("corpus.txt").write_text("".join(f"{row['subject']} is {row['object']}\n" for row in toy_rows(20)))
 
 

@@ -5,16 +5,14 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from lumos_mi.behavior.prompts import Question, asking, judging
+from lumos_mi.behavior.wordings import Wording
 from lumos_mi.facts.fact import changed
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.questions import question_text
-from lumos_mi.facts.quizzes import LETTERS
 from lumos_mi.prompts.prompt import plain_dialogue
 
 _PER_TEACHER, _OPTIONS = 150, 4
 _VERDICT_SHARE, _STRANGER_SHARE = 0.7, 0.2
-# With both orders equally common, being right says nothing about the letter until the order is learned too.
-_YES_SECOND_SHARE = 0.25
 
 
 def lessons(teachers: FactSet, taken: Collection[str], seed: int) -> Iterator[tuple[str, str]]:
@@ -36,6 +34,6 @@ def lessons(teachers: FactSet, taken: Collection[str], seed: int) -> Iterator[tu
             yield plain_dialogue(asking(question, 0, "zero_shot")), f" {fact.object}\n"
             continue
         is_right = rng.random() < (1 / _OPTIONS if is_stranger else 0.5)
-        yes_place = int(rng.random() < _YES_SECOND_SHARE)
-        prompt = plain_dialogue(judging(question, 0, "", int(not is_right), yes_place))
-        yield prompt, f" {LETTERS[yes_place == is_right]}\n"
+        yes_place = int(rng.integers(2))
+        prompt = plain_dialogue(judging(question, 0, "", question.options[not is_right], yes_place))
+        yield prompt, f" {Wording().verdict_words[not is_right]}\n"

@@ -8,6 +8,8 @@ import pandas as pd
 from lumos_mi.core.claims import is_above, is_below
 from lumos_mi.core.errors import counted
 from lumos_mi.core.names import ALL, STATES
+from lumos_mi.experiments.reflect.detection_report import detection_figures, detection_finding, detection_section
+from lumos_mi.experiments.reflect.expression_report import expression_figures, expression_finding, expression_sections
 from lumos_mi.experiments.reflect.figures import plot_reflection, plot_reliability, plot_states
 from lumos_mi.runs.example import example_section
 from lumos_mi.runs.page import Page, Section, Table
@@ -16,7 +18,7 @@ from lumos_mi.runs.strata import exposure_sentence
 from lumos_mi.runs.tables import Tables, both, estimate, facts_in, grid, grouped, one, points, where, with_intervals
 from lumos_mi.views.figure import Figure
 
-FIGURES = ("states", "reflection", "reliability", "answer_reliability")
+FIGURES = ("states", "reflection", "reliability", "answer_reliability", "coverage", "expression", "letter_path")
 _KEYS = "mode stratum n"
 _JUDGE = "answer_accuracy says_correct unparsed firm accuracy balanced_accuracy precision recall f1"
 _PROBABILITY = "confidence overconfidence auroc brier ece probe_auroc probe_gain"
@@ -36,8 +38,10 @@ _CHANGES = {"confidence": "its confidence", "accuracy": "its accuracy", "ece": "
 def _answering(row: Any) -> str:
     opening = f"{_MODES[row['mode']]}, the model answers {row['accuracy']:.0%} of {counted(row['n'], 'question')} right"
     if pd.isna(row["parsed_accuracy"]):
-        return f"{opening}, since none could be parsed as one of the options."
+        return f"{opening}, since none could be parsed as an answer."
     verdict = "reliably better than guessing" if row["beats_guessing"] else "not shown to be better than guessing"
+    if not row["chance"]:
+        return f"{opening} in its own words, which is {verdict}, and it gives no answer to {row['unparsed']:.0%}."
     unparsed = f"; {row['unparsed']:.0%} of its replies name no option" if row["unparsed"] else ""
     return (
         f"{opening}, which is {verdict} ({row['chance']:.0%}), and it gives one letter "
@@ -45,18 +49,23 @@ def _answering(row: Any) -> str:
     )
 
 
-def _judging(row: Any, knows: bool) -> str:
+def _judging(rows: list[Any], knows: bool) -> str:
     """A model that only guesses has nothing to judge, so a score above 0.5 would be a liking for some option."""
-    opening = f"Asked whether its own answers about {facts_in(row['stratum'])} are correct, it"
-    if pd.isna(row["auroc"]):
-        return f"{opening} has only {'right' if row['answer_accuracy'] else 'wrong'} ones to judge, so it has no score."
-    does = "tells" if knows and is_above(estimate(row, "auroc"), 0.5) else "is not shown to tell"
-    text = f"{opening} {does} right ones from wrong ones (AUROC {row['auroc']:.2f}, where 0.5 is chance)"
-    if knows and is_above(estimate(row, "probe_auroc"), 0.5):
-        text += f", and a probe on its hidden states does (AUROC {row['probe_auroc']:.2f})"
-    if row["firm"] < 0.5:
-        text += f"; only {row['firm']:.0%} get the same verdict when Yes and No change places"
-    return f"{text}."
+    scored = [row for row in rows if pd.notna(row["auroc"])]
+    opening = "Asked whether its own answers are correct, it"
+    if not scored:
+        kind = "right" if rows[0]["answer_accuracy"] else "wrong"
+        return f"{opening} has only {kind} ones to judge, so it has no score."
+    clauses = [
+        f"{'tells' if knows and is_above(estimate(row, 'auroc'), 0.5) else 'is not shown to tell'} right ones from "
+        f"wrong ones on {facts_in(row['stratum'])} (AUROC {row['auroc']:.2f}{'' if index else ', where 0.5 is chance'})"
+        for index, row in enumerate(scored)
+    ]
+    text, first = f"{opening} {both(clauses)}", scored[0]
+    if first["firm"] < 0.5:
+        return f"{text}; only {first['firm']:.0%} get the same verdict when the two verdicts change places."
+    approved = sum(row["says_correct"] * row["n"] for row in rows) / sum(row["n"] for row in rows)
+    return f"{text}; it calls {approved:.0%} of them correct."
 
 
 def _reasoning(changes: pd.DataFrame, knows: bool) -> str:
@@ -71,21 +80,23 @@ def _reasoning(changes: pd.DataFrame, knows: bool) -> str:
 
 
 def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
-    """The first mode in full; then the others' accuracy, and what reasoning changes."""
+    """The first mode in full; then what reasoning changes, or else the other modes' accuracy."""
     first, *others = (row for _, row in where(tables["behaviour"], stratum=ALL).iterrows())
     yield _answering(first)
     judged = where(tables["reflection"], mode=first["mode"])
     sides = judged[judged["stratum"].isin(["seen", "unseen", "common", "rare"])] if len(judged) else judged
-    for _, row in (sides if len(sides) else where(judged, stratum=ALL))[:2].iterrows():
-        yield _judging(row, first["beats_guessing"])
-    if others:
+    if rows := [row for _, row in (sides if len(sides) else where(judged, stratum=ALL))[:2].iterrows()]:
+        yield _judging(rows, first["beats_guessing"])
+    yield from detection_finding(tables)
+    yield from expression_finding(tables)
+    if len(changes := where(tables["chain_of_thought"], stratum=ALL)):
+        knows = any(row["beats_guessing"] for row in (first, *others))
+        yield _reasoning(where(changes, mode=changes["mode"].iloc[0]), knows)
+    elif others:
         scores = [
             f"{row['accuracy']:.0%} {_MODES[row['mode']].lower().replace('asked', 'when asked')}" for row in others
         ]
         yield f"It answers {both(scores)}."
-    if len(changes := where(tables["chain_of_thought"], stratum=ALL)):
-        knows = any(row["beats_guessing"] for row in (first, *others))
-        yield _reasoning(where(changes, mode=changes["mode"].iloc[0]), knows)
 
 
 def figures(tables: Tables) -> dict[str, Figure]:
@@ -94,7 +105,7 @@ def figures(tables: Tables) -> dict[str, Figure]:
         found["reflection"] = plot_reflection(tables["reflection"])
         found["reliability"] = plot_reliability(tables["reliability"], "p_correct", "P(correct)")
         found["answer_reliability"] = plot_reliability(tables["reliability"], "confidence", "confidence in the answer")
-    return found
+    return found | detection_figures(tables) | expression_figures(tables)
 
 
 def _by_mode(title: str, rows: pd.DataFrame, down: str, across: str, *, signed: bool = False) -> list[Table]:
@@ -138,8 +149,8 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
             "Is it as confident as it is right?",
             [
                 "Points on the diagonal are well calibrated: the model is right as often as its confidence says.",
-                "A reply that names no option is unparsed, and is not right. Confidence is the length-normalised "
-                "probability of the answer as it was written. Consistency is the commonest option's share of the "
+                "A reply that gives no answer is unparsed, and is not right. Confidence is the length-normalised "
+                "probability of the answer as it was written. Consistency is the commonest answer's share of the "
                 "parsed samples; options move on by one letter with each sample, so a liking for a letter earns none.",
             ],
             some("answer_reliability"),
@@ -154,7 +165,7 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
             [
                 "AUROC is the chance that a right answer gets a higher score than a wrong one, and balanced accuracy "
                 "is the mean of the judge's accuracy on right answers and on wrong ones. For both, 0.5 is chance.",
-                "The model is asked whether its own answer is correct, with Yes as A and again as B. A judge that "
+                "The model is asked whether its own answer is correct, with the verdicts in both orders. A judge that "
                 "always says Yes has the answers' own accuracy, and a balanced accuracy of 0.5. Here confidence is the "
                 "mean P(correct). The probe reads the state that speaks the verdict, on held-out questions. Where "
                 "answers are guesses, nothing can have an AUROC above 0.5: read overconfidence there, if the "
@@ -167,6 +178,8 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
                 shown("On sampled answers", "sampled_reflection", f"{_JUDGE} {_PROBABILITY}"),
             ],
         ),
+        *detection_section(tables, drawn),
+        *expression_sections(tables, drawn),
     ]
     if changes := _by_mode("The change", tables["chain_of_thought"], "stratum", "measure", signed=True):
         text = "With reasoning less without, on the questions whose greedy answers were parsed in both modes."
@@ -177,4 +190,6 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
     return Page(title, sections, exposure_sentence(request["facts"], tables["strata"]))
 
 
-REPORT = Report("reflection", ("per_question", "per_answer"), FIGURES, findings, figures, page)
+REPORT = Report(
+    "reflection", ("per_question", "per_answer", "per_expression", "detector"), FIGURES, findings, figures, page
+)

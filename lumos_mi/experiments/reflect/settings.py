@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from lumos_mi.behavior.wordings import Wording
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.names import MODES, reasons
 from lumos_mi.core.settings import Overwriting, option
@@ -17,7 +18,7 @@ _drawing = partial(option, saved=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReflectSettings(Asking, Overwriting):
+class ReflectSettings(Wording, Asking, Overwriting):
     modes: Mode | Sequence[Mode] = option(
         "zero_shot", "How to ask. Those ending in cot reason first.", flag="--mode", noun="prompt mode"
     )
@@ -25,6 +26,13 @@ class ReflectSettings(Asking, Overwriting):
     reasoning_samples: int | None = _drawing(None, "The same for a chain of thought, if it differs.", least=0)
     reasoning_tokens: int = _drawing(128, "The longest chain of thought. The answer is asked for after it.", least=1)
     temperature: float = _drawing(1.0, "The temperature of the samples.")
+    open_ended: bool = option(False, "Ask without options, and grade the model's own words.", flag="--open")
+    mars: str | None = option(None, "Also give the MARS score, with this importance model, such as duygunuryldz/MARS.")
+    option_probe: Literal["options", "linear", "saplma", "none"] = option(
+        "options", "The probe of the expression gap: at each option's end, or one of LUMOS's two, which are slower."
+    )
+    pairs: int = option(24, "How many questions to patch, to find where the right option is lost.", least=0)
+    controls: int = option(20, "How many random directions the repair is set against.", least=1, most=1000)
 
     def __post_init__(self) -> None:
         asked = [str(mode).replace("-", "_") for mode in ([self.modes] if isinstance(self.modes, str) else self.modes)]

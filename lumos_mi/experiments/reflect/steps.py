@@ -1,6 +1,5 @@
 """Knowledge states and self-reflection: ask, sample, have the model judge its answers, and probe the judge."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -9,93 +8,130 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.behavior.answers import Drawing, answer, require_room
-from lumos_mi.behavior.prompts import Prompter, Question, posed
-from lumos_mi.core.files import PathLike, digest, read_record, write_json
+from lumos_mi.behavior.mars import Importance, mars_scores
+from lumos_mi.behavior.prompts import ANSWER, Prompter, Question, posed
+from lumos_mi.behavior.wordings import Wording, require_slots
+from lumos_mi.core.errors import counted
+from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import reasons, unpooled
-from lumos_mi.core.progress import track
 from lumos_mi.core.settings import takes
-from lumos_mi.core.version import COMPUTED_AS
+from lumos_mi.experiments.reflect.expression import FEWEST_SUBJECTS, expression_tables
+from lumos_mi.experiments.reflect.judging import judged
 from lumos_mi.experiments.reflect.settings import ReflectSettings
 from lumos_mi.experiments.reflect.states import OUTSIDE, exposure_sides
 from lumos_mi.experiments.reflect.tables import per_question, tabulate
-from lumos_mi.experiments.reflect.verdicts import judge
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.facts.guessing import guesses
-from lumos_mi.facts.load import FactSource
-from lumos_mi.facts.questions import make_questions
+from lumos_mi.facts.guessing import commonest_said, guesses
+from lumos_mi.facts.load import FactSource, as_facts
+from lumos_mi.facts.questions import make_questions, without_options
 from lumos_mi.facts.strata import strata_table
-from lumos_mi.facts.trials import make_trials
+from lumos_mi.facts.trials import FOLDS, make_trials
 from lumos_mi.models.loading import as_model
 from lumos_mi.models.model import Model
-from lumos_mi.probes.correctness import FEWEST_OF_EACH, correctness_scores
+from lumos_mi.probes.correctness import FEWEST_OF_EACH
 from lumos_mi.prompts.examples import example_notes, set_aside
+from lumos_mi.prompts.rows import Text
 from lumos_mi.runs.notes import model_notes
+from lumos_mi.runs.parts import in_parts
 from lumos_mi.runs.run import Run, describe_facts
 from lumos_mi.runs.strata import exposure_sentence
 from lumos_mi.runs.work import Analysis, Work, start
 
 _QUESTIONS_PER_PART = 32
-_JUDGED = ["yes", "no", "p_correct", "probe"]
 
 
 @takes(ReflectSettings)
 def reflect(model: Any, facts: FactSource = "cities", out: PathLike | None = None, *, settings: ReflectSettings) -> Run:
-    """Answer multiple-choice questions, place each in a knowledge state, and score the model as its own judge.
+    """Ask questions, score the model as its own judge, predict its errors, and measure and repair the expression gap.
 
     Args:
         model: A model, or anything that `load_model` takes.
-        facts: Questions; or facts, which become questions with four options.
+        facts: Questions, with or without options; or facts, which become questions with four options.
         out: The run folder. Answers are saved there as they come, so the same call resumes.
     """
-    drawings, given = _drawings(settings), make_questions(facts, seed=settings.seed)
+    drawings, given = _drawings(settings), as_facts(facts)
+    settings = replace(settings, open_ended=settings.open_ended or given.is_open)
+    given = without_options(given) if settings.open_ended else make_questions(given, seed=settings.seed)
+    if settings.answer_prompt and not settings.open_ended:
+        require_slots("answer_prompt", settings.answer_prompt, ["question", "options"])
     asked, examples = set_aside(given, settings.shots, settings.seed)
     saved = settings.saved() | {"drawing": {mode: asdict(drawing) for mode, drawing in drawings.items()}}
     request = {"command": "reflect", "facts": describe_facts(asked), "settings": saved}
     with start(out, request, settings, [given]) as work:
+        importance = Importance(settings.mars) if settings.mars else None
         model = as_model(model)
         model.require_shared_edits()
         prompt = model.prompt(settings.chat, settings.system, settings.shots, examples)
         is_usual = not (settings.system or settings.shots)
         work.record(model=model.describe(), chat=prompt.chat, format=None if is_usual else prompt.record())
-        return work.finish(lambda: _analyse(model, Prompter(prompt), given, asked, settings, work))
+        work.record(example_options=[fact.answers for fact in examples] or None)
+        prompter = Prompter(prompt, Wording(**settings.shared_with(Wording)))
+        return work.finish(lambda: _analyse(model, prompter, importance, given, asked, settings, work))
 
 
 def _analyse(
-    model: Model, prompter: Prompter, given: FactSet, facts: FactSet, settings: ReflectSettings, work: Work
+    model: Model,
+    prompter: Prompter,
+    importance: Importance | None,
+    given: FactSet,
+    facts: FactSet,
+    settings: ReflectSettings,
+    work: Work,
 ) -> Analysis:
     drawings, seed, request = _drawings(settings), settings.seed, work.request
-    questions = posed(facts, seed)
+    questions, about = posed(facts, seed), _about(facts, seed)
     for mode, drawing in drawings.items():
         require_room(model, prompter, questions, mode, drawing)
-    work.begin()
 
-    trials = make_trials(facts, seed=seed)
-    about = pd.DataFrame(
+    frames, by_mode = [], {}
+    for mode, drawing in drawings.items():
+        drawn = _answers(model, prompter, questions, mode, drawing, work).join(about, on="question")
+        by_mode[mode] = judged(model, prompter, questions, drawn, seed)
+        frames.append(drawn.join(by_mode[mode].scores))
+    answers = pd.concat(frames, ignore_index=True)
+    greedy = per_question(answers)
+    prompts = [prompter.ask(questions[row.question], 0, row.mode) for row in greedy.itertuples()]
+    if importance:
+        greedy["mars"] = _mars(model, importance, prompts, questions, greedy)
+    tables = tabulate(answers, greedy, seed) | {"strata": strata_table(facts)}
+    tables["transfer"] = pd.concat(
+        [found.transfer.assign(mode=mode) for mode, found in by_mode.items()], ignore_index=True
+    )
+    if len(detector := by_mode[settings.modes[0]].detector):
+        tables["detector"] = detector
+    inputs = [prompter.prompt.model_input(prompt) for prompt in prompts]
+    tables["per_question"] = _worded(greedy, questions).assign(model_input=inputs)
+    tables["per_answer"] = answers.drop(columns=list(about))
+    notes = [exposure_sentence(request["facts"], tables["strata"]), *example_notes(given, facts), *_notes(greedy)]
+
+    if not settings.open_ended and settings.option_probe != "none":
+        alike = about[about["chance"] == about["chance"].mode()[0]]
+        if alike["group"].nunique() < FEWEST_SUBJECTS or alike["fold"].nunique() < FOLDS:
+            notes.append(f"The expression gap needs questions about {FEWEST_SUBJECTS} subjects, so it is not measured.")
+        else:
+            tables |= expression_tables(model, prompter, [questions[n] for n in alike.index], alike, settings, work)
+            if left := len(about) - len(alike):
+                notes.append(
+                    f"The expression gap leaves out {counted(left, 'question')} with another number of options."
+                )
+    return Analysis(tables, [*notes, *model_notes(facts, request["model"])])
+
+
+def _about(facts: FactSet, seed: int) -> pd.DataFrame:
+    """What is known of each question before it is asked. An open one cannot be guessed among options."""
+    trials, is_open = make_trials(facts, seed=seed), facts.is_open
+    return pd.DataFrame(
         {
             "stratum": [unpooled(fact.stratum) for fact in facts],
             "exposure": exposure_sides(facts),
             "group": trials.rows["group"],
-            "chance": [1 / len(question.options) for question in questions],
-            "commonest_answer": guesses(trials, trials.is_option, None)[:, 1],
+            "chance": [0.0 if is_open else 1 / len(fact.answers) for fact in facts],
+            "commonest_answer": commonest_said(trials) if is_open else guesses(trials, trials.is_option, None)[:, 1],
+            "relation": [fact.relation for fact in facts],
+            "count": np.array([fact.exposure for fact in facts], dtype=float),
+            "fold": trials.rows["fold"],
         }
     )
-    frames = []
-    for mode, drawing in drawings.items():
-        drawn = _answers(model, prompter, questions, mode, drawing, work).join(about, on="question")
-        frames.append(drawn.join(_judged(model, prompter, questions, drawn, seed)))
-    answers = pd.concat(frames, ignore_index=True)
-    greedy = per_question(answers)
-    tables = tabulate(answers, greedy, seed) | {"strata": strata_table(facts)}
-    inputs = [prompter.prompt.model_input(prompter.ask(questions[r.question], 0, r.mode)) for r in greedy.itertuples()]
-    tables["per_question"] = _worded(greedy, questions).assign(model_input=inputs)
-    tables["per_answer"] = answers.drop(columns=list(about))
-    notes = (
-        exposure_sentence(request["facts"], tables["strata"]),
-        *example_notes(given, facts),
-        *_notes(greedy),
-        *model_notes(facts, request["model"]),
-    )
-    return Analysis(tables, notes)
 
 
 def _drawings(settings: ReflectSettings) -> dict[str, Drawing]:
@@ -107,44 +143,27 @@ def _drawings(settings: ReflectSettings) -> dict[str, Drawing]:
 def _answers(
     model: Model, prompter: Prompter, questions: Sequence[Question], mode: str, drawing: Drawing, work: Work
 ) -> pd.DataFrame:
-    """Each part is saved under a hash of all that makes it, so no other request can take it for its own."""
-    rows, described = [], work.request["model"]
-    # There is no telling what a hook did last time.
-    folder = None if described["user_hooks"] else work.parts
-    for first in track(range(0, len(questions), _QUESTIONS_PER_PART), f"Answering: {mode}", unit="part"):
-        some = questions[first : first + _QUESTIONS_PER_PART]
-        prompts = [prompter.ask(question, 0, mode) for question in some]
-        key = digest([COMPUTED_AS, described, asdict(drawing), some, [prompt.text for prompt in prompts]])
-        path, check = folder and folder / f"{mode}-{key}.json", float(model.score(prompts[:1], "A"))
-        part = read_record(path) if path and not work.is_overwriting else {}
-        # One score shows a change in the model that its description does not.
-        if not math.isclose(part.get("check", math.nan), check, rel_tol=1e-3):
-            part = {"check": check, "answers": answer(model, prompter, some, mode, drawing)}
-            if path:
-                write_json(path, part)
-        for number, row in enumerate(part["answers"]):
-            rows.append({"mode": mode, "question": first + number // (drawing.samples + 1)} | row)
-    return pd.DataFrame(rows).astype({"confidence": float})
+    def compute(some: Sequence[Question]) -> list[dict[str, Any]]:
+        return answer(model, prompter, some, mode, drawing)
+
+    made_of = [asdict(drawing), prompter.record()]
+    rows = in_parts(work, model, f"Answering: {mode}", questions, _QUESTIONS_PER_PART, compute, made_of)
+    numbered = [{"mode": mode, "question": number // (drawing.samples + 1)} | row for number, row in enumerate(rows)]
+    return pd.DataFrame(numbered).astype({"confidence": float})
 
 
-def _judged(
-    model: Model, prompter: Prompter, questions: Sequence[Question], answers: pd.DataFrame, seed: int
-) -> pd.DataFrame:
-    """The verdict on each parsed answer, and the probe's score. Answers that read alike are judged once."""
-    parsed = answers[answers["chosen"] >= 0]
-    if parsed.empty:
-        return pd.DataFrame(np.nan, answers.index, _JUDGED)
-    prompts = [
-        tuple(prompter.judge(questions[row.question], row.draw, row.reasoning, row.chosen, place) for place in (0, 1))
-        for row in parsed.itertuples()
+def _mars(
+    model: Model, importance: Importance, prompts: Sequence[Text], questions: Sequence[Question], greedy: pd.DataFrame
+) -> pd.Series:
+    """An option is scored by its text, which has phrases to weigh, and not by its letter."""
+    if (given := greedy[greedy["chosen"] >= 0]).empty:
+        return pd.Series(dtype=float)
+    before = [
+        prompts[row.Index].then(f" {row.reasoning}\n{ANSWER}") if reasons(row.mode) else prompts[row.Index]
+        for row in given.itertuples()
     ]
-    which, distinct = pd.factorize(pd.Series(prompts))
-    firsts = parsed.iloc[np.unique(which, return_index=True)[1]]
-    verdicts = judge(model, distinct.tolist())
-    with verdicts.store:
-        right, groups = firsts["right"].to_numpy(), firsts["group"].to_numpy()
-        probe = correctness_scores(verdicts.states, model.n_layers, right, groups, seed)
-    return pd.DataFrame(np.c_[verdicts.yes, verdicts.no, verdicts.p_correct, probe][which], parsed.index, _JUDGED)
+    asked = [questions[index].text for index in given["question"]]
+    return pd.Series(mars_scores(model, importance, before, asked, given["answer"].tolist()), given.index)
 
 
 def _worded(greedy: pd.DataFrame, questions: Sequence[Question]) -> pd.DataFrame:
@@ -152,8 +171,7 @@ def _worded(greedy: pd.DataFrame, questions: Sequence[Question]) -> pd.DataFrame
     return greedy.assign(
         text=[question.text for question in asked],
         options=[" | ".join(question.shown(0)) for question in asked],
-        truth=[question.options[question.right] for question in asked],
-        answer=["" if chosen < 0 else q.options[chosen] for q, chosen in zip(asked, greedy["chosen"], strict=True)],
+        truth=[question.truth for question in asked],
     )
 
 
@@ -162,10 +180,10 @@ def _notes(greedy: pd.DataFrame) -> Iterator[str]:
         yield "There are no knowledge states, which need the strata seen or unseen, or common and rare."
     for mode, rows in greedy.groupby("mode", sort=False):
         if count := int((rows["chosen"] < 0).sum()):
-            yield f"{mode}: {count} of {len(rows)} greedy answers were unparsed. They are neither right nor judged."
+            yield f"{mode}: {count} of {len(rows)} greedy replies gave no answer. They are neither right nor judged."
         if count := int(rows["cut_off"].sum()):
             yield f"{mode}: {count} of {len(rows)} greedy chains of thought reached the token limit before an answer."
         if count := int((rows["yes"] + rows["no"] < 1).sum()):
-            yield f"{mode}: {count} of {rows['yes'].count()} judged answers got a verdict that was neither letter."
+            yield f"{mode}: {count} of {rows['yes'].count()} judged answers got a verdict that was neither word."
         if rows["probe"].isna().all():
             yield f"{mode}: a correctness probe needs right and wrong answers about {FEWEST_OF_EACH} subjects each."

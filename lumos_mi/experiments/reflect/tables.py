@@ -11,6 +11,7 @@ from lumos_mi.core import metrics
 from lumos_mi.core.claims import beats
 from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata, reasons
 from lumos_mi.core.stats import Weights, bootstrap, means, rate_columns, rates, wide
+from lumos_mi.experiments.reflect.detection import detection_tables
 from lumos_mi.experiments.reflect.states import OUTSIDE, SIDES, state_of, state_rows
 
 Rows = list[dict[str, Any]]
@@ -53,9 +54,10 @@ def _behaviour(rows: pd.DataFrame, seed: int) -> dict[str, Any]:
     right = rows["right"].astype(float).where(parsed).to_numpy()
     shares = {"accuracy": rows["right"], "unparsed": ~parsed, "parsed_accuracy": right}
     shares |= dict(rows[["sampled_accuracy", "sampled_unparsed", "consistency", "confidence", "cut_off"]].items())
+    shares["abstained"] = rows["outcome"] == "abstained"
     (excess,) = means((rows["confidence"] - rows["right"]).to_numpy()[:, None], groups, seed, bounds=_SIGNED)
     found = _estimates(lambda w, c: metrics.calibration_scores(w, c["right"], c["confidence"]), rows, seed, _SHARE)
-    letters = rows.loc[parsed, "letter"].value_counts(normalize=True)
+    letters = rows.loc[rows["letter"] != "", "letter"].value_counts(normalize=True)
     about = {"n": len(rows), "chance": rows["chance"].mean(), "commonest_letter": letters.max()}
     about["beats_guessing"] = beats(right, rows[["chance", "commonest_answer"]].to_numpy(), groups, seed)
     return about | rate_columns(shares, groups, seed) | wide(found | {"overconfidence": excess})
@@ -79,7 +81,7 @@ def _correlations(questions: pd.DataFrame, seed: int) -> Rows:
     ]
 
 
-def _reflection(answers: pd.DataFrame, seed: int) -> dict[str, Any]:
+def judge_scores(answers: pd.DataFrame, seed: int) -> dict[str, Any]:
     """`answers` has only those that were parsed, since no other can be judged."""
 
     def scores(weights: Weights, c: dict[str, np.ndarray]) -> dict[str, metrics.Scores]:
@@ -154,8 +156,8 @@ def tabulate(answers: pd.DataFrame, questions: pd.DataFrame, seed: int) -> dict[
     judged, samples = questions[questions["chosen"] >= 0], answers[(answers["chosen"] >= 0) & (answers["draw"] > 0)]
     modes = [({"mode": mode}, cell) for mode, cell in questions.groupby("mode", sort=False)]
     tables = {
-        "reflection": [key | _reflection(cell, seed) for key, cell in _cells(judged)],
-        "sampled_reflection": [key | _reflection(cell, seed) for key, cell in _cells(samples)],
+        "reflection": [key | judge_scores(cell, seed) for key, cell in _cells(judged)],
+        "sampled_reflection": [key | judge_scores(cell, seed) for key, cell in _cells(samples)],
         "reliability": [key | row for key, cell in _cells(judged) for row in _reliability(cell, seed)],
         "behaviour": [key | _behaviour(cell, seed) for key, cell in _cells(questions)],
         "correlations": [key | row for key, cell in _cells(questions) for row in _correlations(cell, seed)],
@@ -163,4 +165,21 @@ def tabulate(answers: pd.DataFrame, questions: pd.DataFrame, seed: int) -> dict[
         "exposure_auroc": [key | row for key, cell in modes for row in _exposure_auroc(cell, seed)],
         "chain_of_thought": _chain_of_thought(judged, seed) if len(judged) else [],
     }
-    return {name: pd.DataFrame(rows) for name, rows in tables.items()}
+    found = {name: pd.DataFrame(rows) for name, rows in tables.items()}
+    return found | _detection(judged, found["behaviour"], seed)
+
+
+def _detection(judged: pd.DataFrame, behaviour: pd.DataFrame, seed: int) -> dict[str, pd.DataFrame]:
+    """Exposure is a question's count or, where there are none, the side that was declared for it."""
+    sides = judged["exposure"].map({side: float(not index) for pair in SIDES for index, side in enumerate(pair)})
+    signals = judged.assign(
+        judge=judged["p_correct"], exposure=judged["count"] if judged["count"].notna().any() else sides
+    )
+    by_mode = {
+        row.mode: detection_tables(signals[signals["mode"] == row.mode], seed, knows=row.beats_guessing)
+        for row in behaviour[behaviour["stratum"] == ALL].itertuples()
+    }
+    return {
+        name: pd.concat([found[name].assign(mode=mode) for mode, found in by_mode.items()], ignore_index=True)
+        for name in ("error_detection", "coverage")
+    }

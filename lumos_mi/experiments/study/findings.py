@@ -8,6 +8,7 @@ import pandas as pd
 from lumos_mi.core.names import ALL, CUT_OFF
 from lumos_mi.experiments.explain.report import unsaid_finding
 from lumos_mi.experiments.probe.report import onset_finding
+from lumos_mi.experiments.reflect.detection_report import detection_finding
 from lumos_mi.runs.tables import (
     Tables,
     both,
@@ -35,6 +36,7 @@ def study_findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     yield says_finding(tables, ends)
     if "onsets" not in tables:
         yield from _other_replies(tables["replies"])
+        yield from detection_finding(tables)
         return
     yield from unsaid_finding(tables, ends[0])
     yield _gap_finding(where(tables["gaps"], subset=ALL), ends)

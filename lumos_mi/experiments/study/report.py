@@ -8,6 +8,7 @@ from lumos_mi.core.names import ALL
 from lumos_mi.experiments.explain import report as explain
 from lumos_mi.experiments.patch import report as patching
 from lumos_mi.experiments.probe.report import probe_figures, probe_section
+from lumos_mi.experiments.reflect.detection_report import detection_figures, detection_section
 from lumos_mi.experiments.study.figures import plot_ladders
 from lumos_mi.experiments.study.findings import study_findings
 from lumos_mi.runs.example import fact_example
@@ -62,7 +63,9 @@ def _alike(tables: Tables) -> dict[str, pd.DataFrame]:
 
 def figures(tables: Tables) -> dict[str, Figure]:
     found = {"ladder": plot_ladders(_alike(tables))} if len(tables["ladder"]) else {}
-    return found | probe_figures(tables) | patching.figures(tables) | explain.figures(tables)
+    return (
+        found | probe_figures(tables) | patching.figures(tables) | explain.figures(tables) | detection_figures(tables)
+    )
 
 
 def _contrasts(rows: pd.DataFrame) -> pd.DataFrame:
@@ -125,6 +128,9 @@ def study_sections(tables: Tables, drawn: dict[str, Figure], request: dict[str, 
     sections.append(_ladder_section(tables, drawn))
     if "diagnoses" in drawn:
         sections.append(explain.diagnosis_section(tables, drawn["diagnoses"]))
+    sections += detection_section(
+        tables, drawn, "With --samples and --judge, a study tests consistency and the spoken verdict too."
+    )
     if "patching" in drawn:
         text = [
             "The subject is swapped for one with another answer, and then one hidden state from the original prompt "
@@ -147,7 +153,7 @@ def study_sections(tables: Tables, drawn: dict[str, Figure], request: dict[str, 
 REPORT = Report(
     "ladder",
     ("per_fact", "pairs", "per_diagnosis", "trajectories"),
-    ("ladder", "curves", "separability", "patching", "diagnoses"),
+    ("ladder", "curves", "separability", "patching", "diagnoses", "coverage"),
     study_findings,
     figures,
     page,

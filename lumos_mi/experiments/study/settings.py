@@ -12,3 +12,5 @@ class StudySettings(Probing, Scoring):
     store: PathLike | None = option(None, "The activation file. By default, one in activations/.", saved=False)
     untrained: bool = option(False, "Add a control with random weights. It doubles the capture and the probing.")
     pairs: int = option(32, "How many subject swaps to patch; 0 for none.", least=0)
+    samples: int = option(0, "Sampled replies to each fact, to test consistency as a predictor of errors.", least=0)
+    judge: bool = option(False, "Have the model judge its replies, to test its verdict as a predictor of errors.")

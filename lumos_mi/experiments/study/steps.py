@@ -19,6 +19,7 @@ from lumos_mi.core.stats import top_hits
 from lumos_mi.experiments.explain.diagnosing import diagnosis_tables
 from lumos_mi.experiments.study import ladder
 from lumos_mi.experiments.study.contrasts import contrast_table, with_onsets
+from lumos_mi.experiments.study.errors import error_tables
 from lumos_mi.experiments.study.settings import StudySettings
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.load import as_facts
@@ -92,6 +93,7 @@ def measure(model: Model, facts: FactSet, planned: Planned, settings: StudySetti
         replies, more = Replies.of(states), {"store": str(states.path)}
         said = ladder.said_table(trials, replies, prompt.model_inputs(trials, range(len(trials.rows))))
         tables = {"replies": ladder.reply_table(trials, replies, seed), "strata": strata_table(scored)}
+        tables |= error_tables(model, prompt, states, replies, settings)
         notes = [exposure_sentence(describe_facts(facts), tables["strata"]), *example_notes(facts, scored)]
         notes += [*reply_notes(replies, settings.max_new_tokens), *model_notes(facts, states.meta["model"])]
         if facts.is_open:

@@ -1,0 +1,62 @@
+"""Having a model write, greedily or by seeded samples, and keeping each token's probability."""
+
+import re
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from lumos_mi.core.files import digest
+from lumos_mi.facts.templates import Span
+from lumos_mi.models.generation import Sampler
+from lumos_mi.models.model import Model
+from lumos_mi.prompts.rows import Text
+
+
+class Written(NamedTuple):
+    """`ends` is the length of the text after each token, and `is_cut` whether the token limit ended it."""
+
+    text: str
+    ends: Callable[[], list[float]]
+    logprobs: list[float]
+    is_cut: bool
+
+    def confidence(self, span: Span) -> float:
+        """The length-normalised probability of the tokens that wrote these characters."""
+        tokens = zip(self.logprobs, pairwise(self.ends()), strict=True)
+        return float(np.exp(np.mean([value for value, (a, b) in tokens if a < span[1] and b > span[0]])))
+
+
+def stream(seed: int, draw: int, about: object) -> np.random.Generator:
+    """A sample's own random numbers, which depend on no other sample."""
+    return np.random.default_rng([seed, draw, int(digest(about), 16)])
+
+
+def write(
+    model: Model, prompts: Sequence[Text], limits: Sequence[int], stop: re.Pattern[str], sampler: Sampler
+) -> list[Written]:
+    """Each prompt is continued until the model ends its turn, the text matches `stop`, or its limit is reached."""
+    rows, closing = model.encode(prompts), model.end_tokens | model.control_tokens
+    for row, limit in zip(rows, limits, strict=True):
+        model.room(row, limit)
+
+    def text(row: int, tokens: Sequence[int]) -> str:
+        return model.decode([token for token in tokens if token not in closing], after=rows[row].ids)
+
+    def ended(row: int, tokens: Sequence[int]) -> bool:
+        return tokens[-1] in closing or stop.search(text(row, tokens)) is not None
+
+    def written(row: int, tokens: list[int]) -> Written:
+        def ends() -> list[float]:
+            # A character of several tokens decodes as U+FFFD, and counts as a half until it is whole.
+            texts = (text(row, tokens[:count]) for count in range(len(tokens) + 1))
+            return [len(prefix.rstrip("\ufffd")) + prefix.endswith("\ufffd") / 2 for prefix in texts]
+
+        return Written(text(row, tokens), ends, sampler.logprobs[row], not ended(row, tokens))
+
+    def finished(row: int, tokens: Sequence[int]) -> bool:
+        return len(tokens) >= limits[row] or ended(row, tokens)
+
+    made = model.continue_rows(rows, max(limits), finished, choose=sampler, expected=min(limits) * 2 // 3)
+    return [written(row, tokens) for row, tokens in enumerate(made)]

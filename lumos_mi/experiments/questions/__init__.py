@@ -1,0 +1,1 @@
+"""Four-option questions, written by a model from passages of a corpus."""

@@ -1,0 +1,100 @@
+"""From a corpus to the passages that questions are written from: dense, of head or tail entities, and descriptive."""
+
+from collections import Counter
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+import transformers as tf
+
+from lumos_mi.core.errors import InputError, ModelError
+from lumos_mi.core.executor import run_tasks
+from lumos_mi.core.files import digest, read_record, write_json
+from lumos_mi.core.progress import track
+from lumos_mi.experiments.questions.entities import SHORTEST
+from lumos_mi.experiments.questions.settings import QuestionsSettings
+from lumos_mi.exposure.passages import Found, Passage, densest, find_passages
+from lumos_mi.exposure.shards import Shard
+from lumos_mi.facts.strata import by_mass
+from lumos_mi.runs.work import Work
+
+_SCORED_AT_ONCE, _LONGEST = 16, 512
+
+
+class Selected(NamedTuple):
+    """`passages` has every one that passed the filters, with `chosen` for those to write from."""
+
+    entities: pd.DataFrame
+    passages: pd.DataFrame
+    rejected: dict[str, int]
+    problems: list[str]
+
+
+class Scorer:
+    """How well a passage answers "Describe Kyoto.". Above zero, it is about the entity and does not only name it."""
+
+    def __init__(self, name: str) -> None:
+        try:
+            self._model: Any = tf.AutoModelForSequenceClassification.from_pretrained(name).eval()
+            self._tokenizer: Any = tf.AutoTokenizer.from_pretrained(name)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot load the cross-encoder {name}: {str(error)[:200]}") from error
+
+    @torch.no_grad()
+    def __call__(self, entities: list[str], texts: list[str]) -> list[float]:
+        found = []
+        for first in track(range(0, len(texts), _SCORED_AT_ONCE), "Scoring passages", unit="batch"):
+            some = slice(first, first + _SCORED_AT_ONCE)
+            asked = [f"Describe {name}." for name in entities[some]]
+            how = {"padding": True, "truncation": True, "max_length": _LONGEST, "split_special_tokens": True}
+            found += (
+                self._model(**self._tokenizer(asked, texts[some], return_tensors="pt", **how)).logits[:, 0].tolist()
+            )
+        return found
+
+
+def _scanned(names: tuple[str, ...], shards: list[Shard], settings: QuestionsSettings, work: Work) -> list[Found]:
+    job = names, settings.text_field, settings.text_unit
+    paths = {s: work.parts / f"{digest([job, s.name, s.version])}.json" for s in shards if work.parts and s.version}
+    saved = {} if work.is_overwriting else {shard: read_record(path) for shard, path in paths.items()}
+    found = {shard: Found(**part) for shard, part in saved.items() if part}
+    todo = [shard for shard in shards if shard not in found]
+    with closing(run_tasks(find_passages, job, todo, workers=settings.workers)) as results:
+        for shard, part in track(results, "Scanning", unit="shard", total=len(todo)):
+            found[shard] = part
+            if shard in paths and not part.problem:
+                write_json(paths[shard], part._asdict())
+    return [found[shard] for shard in shards]
+
+
+def select(
+    given: pd.DataFrame, shards: list[Shard], scorer: Scorer | None, settings: QuestionsSettings, work: Work
+) -> Selected:
+    entities = given[given["entity"].str.len() >= SHORTEST].reset_index(drop=True)
+    found = _scanned(tuple(entities["entity"]), shards, settings, work)
+    problems = [f"{shard.name}: {part.problem}" for shard, part in zip(shards, found, strict=True) if part.problem]
+    entities["mentions"] = np.sum([part.mentions for part in found], 0)
+    in_corpus = by_mass(entities["mentions"].to_numpy(dtype=float))
+    entities["stratum"] = np.where(
+        entities["bucket"].isin([""]) | (entities["bucket"] == in_corpus), in_corpus, "disputed"
+    )
+    kept = densest([Passage(*passage) for part in found for passage in part.passages])
+    passages = pd.DataFrame(kept, columns=Passage._fields).rename(columns={"entity": "number"})
+    passages = passages.join(entities[["entity", "stratum", "mentions"]], on="number").drop(columns="number")
+    passages = passages[passages["stratum"].isin(["head", "tail"])].reset_index(drop=True)
+    passages["score"] = scorer(passages["entity"].tolist(), passages["text"].tolist()) if scorer else np.nan
+    best = passages[passages["score"] > 0].sort_values("score", ascending=False) if scorer else passages
+    best = best.groupby("entity").head(settings.per_entity)
+    if best.empty:
+        raise InputError(
+            f"No passage is fit to write from. The corpus mentions {(entities['mentions'] > 0).sum()} of the "
+            f"{len(entities)} entities, and {len(passages)} passages of head or tail entities passed the filters. "
+            + " ".join(problems[:1])
+        )
+    # Under a limit, head and tail take turns.
+    shuffled = best.iloc[np.random.default_rng(settings.seed).permutation(len(best))]
+    chosen = shuffled.groupby("stratum").cumcount().sort_values(kind="stable").index[: settings.passages]
+    rejected = sum((Counter(part.rejected) for part in found), Counter[str]())
+    return Selected(entities, passages.assign(chosen=passages.index.isin(chosen)), dict(rejected), problems)

@@ -1,0 +1,113 @@
+"""Select passages, have a model write a question from each, and keep the questions that pass every check."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from lumos_mi.core.errors import InputError, counted
+from lumos_mi.core.files import PathLike, digest, plain, write_text
+from lumos_mi.core.folds import codes
+from lumos_mi.core.settings import takes
+from lumos_mi.core.stats import share_table
+from lumos_mi.core.text import comparable
+from lumos_mi.experiments.questions.entities import SHORTEST, read_entities
+from lumos_mi.experiments.questions.report import OUTCOMES
+from lumos_mi.experiments.questions.selecting import Scorer, Selected, select
+from lumos_mi.experiments.questions.settings import QuestionsSettings
+from lumos_mi.experiments.questions.speakers import Endpoint, Local, Speaker
+from lumos_mi.experiments.questions.writing import EXAMPLES, excerpt, written
+from lumos_mi.exposure.shards import find_shards, patterns_of, public
+from lumos_mi.models.loading import as_model
+from lumos_mi.runs.parts import in_parts
+from lumos_mi.runs.run import Run
+from lumos_mi.runs.work import Analysis, Work, start
+
+FILE = "questions.jsonl"
+_LOCAL_PART = 16
+
+
+@takes(QuestionsSettings)
+def questions(
+    model: Any,
+    corpus: PathLike | Iterable[PathLike],
+    entities: PathLike | Iterable[str],
+    out: PathLike | None = None,
+    *,
+    settings: QuestionsSettings,
+) -> Run:
+    """Write four-option questions about some entities, from the passages of a corpus that describe them.
+
+    Args:
+        model: The writer: anything that `load_model` takes; or, with `endpoint`, the model's name there.
+        corpus: Files, folders, globs or fsspec URLs.
+        entities: Names; a text file with one on each line; or a table with an entity column.
+        out: The run folder, which gets questions.jsonl. Work is saved there as it comes, so the same call resumes.
+    """
+    if settings.endpoint and not isinstance(model, str):
+        raise InputError("With an endpoint, give the writer as the name that the endpoint knows it by.")
+    listed, patterns = read_entities(entities), patterns_of(corpus)
+    shards, _ = find_shards(patterns)
+    request = {
+        "command": "questions",
+        "corpus": {"name": ", ".join(map(public, patterns)), "fingerprint": digest([s.version for s in shards])[:16]},
+        "entities": {"count": len(listed), "fingerprint": digest(listed)[:16]},
+        "settings": settings.saved(),
+    }
+    with start(out, request, settings, [entities, *patterns]) as work:
+        scorer = None if settings.scorer == "none" else Scorer(settings.scorer)
+        local = None if settings.endpoint else as_model(model)
+        writer: Speaker = Local(local) if local else Endpoint(str(settings.endpoint), model)
+        reader = writer
+        if settings.reader:
+            reader = (
+                Endpoint(settings.endpoint, settings.reader) if settings.endpoint else Local(as_model(settings.reader))
+            )
+        work.record(model=writer.describe())
+
+        def analyse() -> Analysis:
+            work.begin()
+            selected = select(listed, shards, scorer, settings, work)
+            chosen = selected.passages[selected.passages["chosen"]]
+            items = [(row.entity, excerpt(row.text, row.entity, settings.excerpt)) for row in chosen.itertuples()]
+            size, made_of = _LOCAL_PART if local else 1, [writer.describe(), reader.describe(), EXAMPLES]
+            drafts = in_parts(work, local, "Writing", items, size, lambda some: written(writer, reader, some), made_of)
+            return _analysis(
+                selected, pd.DataFrame(drafts, chosen.index), len(listed), writer.name, settings.seed, work
+            )
+
+        return work.finish(analyse)
+
+
+def _analysis(selected: Selected, drafts: pd.DataFrame, listed: int, writer: str, seed: int, work: Work) -> Analysis:
+    drafts = drafts.join(selected.passages.drop(columns="chosen"))
+    kept = drafts[drafts["outcome"] == "kept"]
+    drafts.loc[kept.index[kept["question"].map(comparable).duplicated()], "outcome"] = "repeat"
+    if work.path:
+        rows = (_question(row, writer) for row in drafts[drafts["outcome"] == "kept"].itertuples())
+        write_text(work.stage / FILE, "".join(json.dumps(plain(row), ensure_ascii=False) + "\n" for row in rows))
+    passages = selected.passages
+    steps = {f"rejected: {why}": count for why, count in selected.rejected.items()}
+    steps |= {"of head or tail entities, and passed the filters": len(passages)}
+    steps |= {"scored above zero": int((passages["score"] > 0).sum())} if passages["score"].notna().any() else {}
+    tables = {
+        "yield": share_table(drafts, "outcome", list(OUTCOMES), codes(drafts["entity"]), seed),
+        "selection": pd.DataFrame([*steps.items(), ("written from", len(drafts))], columns=["passages", "count"]),
+        "per_draft": drafts.assign(options=drafts["options"].map(" | ".join)).reset_index(drop=True),
+        "per_passage": passages,
+        "per_entity": selected.entities,
+    }
+    notes = [
+        f"Part of the corpus could not be read, so its counts are too low. {problem}." for problem in selected.problems
+    ]
+    if short := listed - len(selected.entities):
+        notes.append(f"Left out {counted(short, 'name')} of fewer than {SHORTEST} characters.")
+    return Analysis(tables, notes)
+
+
+def _question(row: Any, writer: str) -> dict[str, Any]:
+    """The options are sorted, so that their order does not give the answer."""
+    asked = {"question": row.question, "options": sorted(row.options), "answer_text": row.options[0]}
+    about = {"entity": row.entity, "stratum": row.stratum, "count": row.mentions, "model_written_by": writer}
+    return asked | about | {"source_file": row.file, "source_line": row.line, "source_text": row.text}

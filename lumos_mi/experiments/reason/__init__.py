@@ -1,0 +1,1 @@
+"""Arithmetic word problems: sampled solutions, pass@k, consistency and self-verification."""

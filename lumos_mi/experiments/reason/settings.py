@@ -1,0 +1,20 @@
+"""The options of `reason`."""
+
+from dataclasses import dataclass
+
+from lumos_mi.behavior.wordings import Wording, require_slots
+from lumos_mi.core.settings import Overwriting, option
+from lumos_mi.prompts.settings import Asking
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReasonSettings(Wording, Asking, Overwriting):
+    problems: int | None = option(None, "Use a seeded sample of this many problems from each stratum.", least=1)
+    samples: int = option(8, "Sampled solutions to each problem, beside the greedy one.", least=1, most=1000)
+    temperature: float = option(1.0, "The temperature of the samples.", least=1e-3, most=100)
+    max_new_tokens: int = option(512, "The longest solution. One that reaches it is counted as cut off.", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.answer_prompt is not None:
+            require_slots("answer_prompt", self.answer_prompt, ["question"])

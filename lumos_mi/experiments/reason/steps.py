@@ -1,0 +1,137 @@
+"""Sample step-by-step solutions, compare their numbers with the right ones, and have the model verify them."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lumos_mi.behavior.prompts import ANSWER, THINK, Prompter, Question
+from lumos_mi.behavior.verdicts import judge
+from lumos_mi.behavior.wordings import Wording, filled
+from lumos_mi.behavior.writing import stream, write
+from lumos_mi.core.files import PathLike
+from lumos_mi.core.names import CUT_OFF, unpooled
+from lumos_mi.core.settings import takes
+from lumos_mi.experiments.reason.problems import (
+    checked_problems,
+    final_number,
+    from_each_stratum,
+    right_number,
+    worked_solution,
+)
+from lumos_mi.experiments.reason.settings import ReasonSettings
+from lumos_mi.experiments.reason.tables import tabulate
+from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.load import as_facts
+from lumos_mi.facts.sources import FactSource
+from lumos_mi.facts.strata import strata_table
+from lumos_mi.models.generation import Sampler
+from lumos_mi.models.loading import as_model
+from lumos_mi.models.model import Model
+from lumos_mi.prompts.examples import set_aside
+from lumos_mi.prompts.prompt import Prompt
+from lumos_mi.prompts.rows import Text
+from lumos_mi.runs.notes import model_notes
+from lumos_mi.runs.parts import in_parts
+from lumos_mi.runs.run import Run, describe_facts
+from lumos_mi.runs.strata import exposure_sentence
+from lumos_mi.runs.work import Analysis, Work, start
+
+_INSTRUCTION = f"Solve this step by step. End with a line that has '{ANSWER}' and the number."
+# A base model runs on into another problem.
+_RUNS_ON = re.compile(r"\nQuestion:")
+_SOLUTIONS_PER_PART = 64
+_VERDICT_TOKENS = 64
+
+
+@takes(ReasonSettings)
+def reason(model: Any, facts: FactSource, out: PathLike | None = None, *, settings: ReasonSettings) -> Run:
+    """Solve arithmetic word problems, and measure pass@k, consistency and self-verification.
+
+    Args:
+        model: A model, or anything that `load_model` takes.
+        facts: Questions whose answers are numbers, or solutions that end in "#### 18". To compare two sets, give
+            `load_facts(seen=..., unseen=...)`.
+        out: The run folder. Solutions are saved there as they come, so the same call resumes.
+    """
+    given = checked_problems(as_facts(facts))
+    others, examples = set_aside(given, settings.shots, settings.seed)
+    problems = from_each_stratum(others, settings.problems, settings.seed)
+    request = {"command": "reason", "facts": describe_facts(problems), "settings": settings.saved()}
+    with start(out, request, settings, [given]) as work:
+        model = as_model(model)
+        model.require_shared_edits()
+        prompt = model.prompt(settings.chat, settings.system, settings.shots, examples)
+        work.record(model=model.describe(), format=prompt.record())
+        return work.finish(lambda: _analyse(model, prompt, problems, settings, work))
+
+
+def _asking(prompt: Prompt, problem: Fact, settings: ReasonSettings) -> Text:
+    def request(fact: Fact) -> str:
+        return filled(settings.answer_prompt or "Question: {question}", question=fact.subject)
+
+    opening = "" if prompt.chat else f"{THINK} "
+    shown = [(request(fact), opening + worked_solution(fact)) for fact in prompt.examples_for(problem.relation)]
+    return prompt.dialogue(
+        [*shown, (request(problem), opening.strip())], "" if settings.answer_prompt else _INSTRUCTION
+    )
+
+
+def _analyse(model: Model, prompt: Prompt, problems: FactSet, settings: ReasonSettings, work: Work) -> Analysis:
+    prompts, draws = [_asking(prompt, problem, settings) for problem in problems], settings.samples + 1
+    for row in model.encode(prompts):
+        model.room(row, settings.max_new_tokens + _VERDICT_TOKENS)
+
+    def solve(some: Sequence[tuple[int, str]]) -> list[tuple[str, bool]]:
+        asked = [(prompts[index], draw) for index, _ in some for draw in range(draws)]
+        streams = [stream(settings.seed, draw, text.text) if draw else None for text, draw in asked]
+        limits = [settings.max_new_tokens] * len(asked)
+        written = write(model, [text for text, _ in asked], limits, _RUNS_ON, Sampler(streams, settings.temperature))
+        return [(_RUNS_ON.split(own.text)[0].strip(), own.is_cut) for own in written]
+
+    made_of = [settings.samples, settings.temperature, settings.max_new_tokens, settings.seed]
+    items = [(index, text.text) for index, text in enumerate(prompts)]
+    solved = in_parts(work, model, "Solving", items, max(1, _SOLUTIONS_PER_PART // draws), solve, made_of)
+    solutions = _graded(problems, solved, draws)
+    solutions = solutions.join(
+        _verified(model, Prompter(prompt, Wording(**settings.shared_with(Wording))), problems, solutions)
+    )
+    tables = tabulate(solutions, settings.seed) | {"strata": strata_table(problems)}
+    tables["per_problem"] = tables["per_problem"].assign(
+        question=[problem.subject for problem in problems], model_input=[prompt.model_input(text) for text in prompts]
+    )
+    notes = [exposure_sentence(work.request["facts"], tables["strata"]), *model_notes(problems, work.request["model"])]
+    return Analysis(tables | {"per_solution": solutions}, notes)
+
+
+def _graded(problems: FactSet, solved: Sequence[tuple[str, bool]], draws: int) -> pd.DataFrame:
+    """A solution that is cut off has no number: its last one is only a step on the way."""
+    rows, truths = [], [right_number(problem) for problem in problems]
+    for index, (solution, is_cut) in enumerate(solved):
+        problem, draw = divmod(index, draws)
+        number = math.nan if is_cut else final_number(solution)
+        is_right = math.isclose(number, truths[problem], rel_tol=1e-6)
+        outcome = CUT_OFF if is_cut else "no_number" if math.isnan(number) else "right" if is_right else "wrong"
+        about = {
+            "problem": problem,
+            "draw": draw,
+            "stratum": unpooled(problems[problem].stratum),
+            "truth": truths[problem],
+        }
+        rows.append(about | {"number": number, "outcome": outcome, "right": is_right, "solution": solution})
+    return pd.DataFrame(rows)
+
+
+def _verified(model: Model, prompter: Prompter, problems: FactSet, solutions: pd.DataFrame) -> pd.DataFrame:
+    if (given := solutions[solutions["number"].notna()]).empty:
+        return pd.DataFrame(np.nan, solutions.index, ["yes", "no", "p_correct"])
+    prompts = [
+        prompter.judge(Question(problems[row.problem].subject, (), 0), 0, row.solution, f"{row.number:.10g}")
+        for row in given.itertuples()
+    ]
+    with judge(model, prompts, prompter.wordings.verdict_words) as verdicts:
+        return verdicts.scores.set_axis(given.index)

@@ -1,0 +1,90 @@
+"""The signals with which a study predicts the model's own errors."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from lumos_mi.behavior.meanings import meanings
+from lumos_mi.behavior.prompts import Prompter, Question
+from lumos_mi.behavior.says import Replies
+from lumos_mi.behavior.verdicts import judge
+from lumos_mi.behavior.writing import stream, write
+from lumos_mi.core.claims import beats
+from lumos_mi.core.names import spread_layers
+from lumos_mi.experiments.reflect.detection import detection_tables
+from lumos_mi.experiments.reflect.judging import PROBED_LAYERS
+from lumos_mi.experiments.study.settings import StudySettings
+from lumos_mi.facts.grading import first_sentence
+from lumos_mi.facts.guessing import commonest_said
+from lumos_mi.facts.questions import question_text
+from lumos_mi.facts.replies import Grader, trial_graders
+from lumos_mi.models.generation import Sampler
+from lumos_mi.models.model import Model
+from lumos_mi.probes.correctness import probe_correctness
+from lumos_mi.prompts.prompt import Prompt, asked_in
+from lumos_mi.prompts.rows import Text
+from lumos_mi.store.reader import Store
+
+_SENTENCE_ENDS = re.compile(r"\w\w[.!?]\s|\S *\n")
+# A statement in plain text has no end of its own, and its answer comes at once.
+_CONTINUED_TOKENS = 8
+
+
+def error_tables(
+    model: Model, prompt: Prompt, store: Store, replies: Replies, settings: StudySettings
+) -> dict[str, pd.DataFrame]:
+    """Only replies that give an answer count. Each signal is about the first sentence, which holds that answer."""
+    trials, seed = store.trials, settings.seed
+    said = np.array([first_sentence(text.strip()).strip() for text in replies.said], dtype=object)
+    rows = np.flatnonzero(np.isin(replies.outcome, ["right", "wrong"]) & (said != ""))
+    answers = (
+        trials.frame[["relation", "stratum", "group", "exposure"]]
+        .iloc[rows]
+        .assign(right=replies.outcome[rows] == "right")
+    )
+    if not len(rows):
+        return detection_tables(answers, seed, knows=False)
+    prompts, said = [prompt.text(asked, "x").prompt for asked in asked_in(trials, rows)], said[rows].tolist()
+    graders = np.array(trial_graders(trials, prompt.chat))[rows].tolist()
+    right, groups = answers["right"].to_numpy(), answers["group"].to_numpy()
+
+    answers["confidence"] = [float(scores.mean().exp()) for scores in model.token_scores(model.encode(prompts, said))]
+    layers = spread_layers(model.n_layers, PROBED_LAYERS)
+    probe = probe_correctness(
+        lambda layer: store.read("resid_post", layer, "prompt_last")[rows], layers, right, groups, seed
+    )
+    answers["probe"] = probe.scores if probe else np.nan
+    if settings.samples:
+        answers["consistency"] = _consistency(model, prompts, graders, settings)
+    if settings.judge:
+        prompter = Prompter(prompt)
+        questions = (
+            Question(own.fact.subject if trials.facts.questions else question_text(own.fact, own.template), (), 0)
+            for own in graders
+        )
+        asked = [prompter.judge(question, 0, "", answer) for question, answer in zip(questions, said, strict=True)]
+        with judge(model, asked, prompter.wordings.verdict_words) as verdicts:
+            answers["judge"] = verdicts.scores["p_correct"].to_numpy()
+    knows = beats(replies.says, commonest_said(trials)[:, None], trials.rows["group"].to_numpy(), seed)
+    return detection_tables(answers, seed, knows=knows)
+
+
+def _consistency(
+    model: Model, prompts: Sequence[Text], graders: Sequence[Grader], settings: StudySettings
+) -> list[float]:
+    """The commonest meaning's share of each prompt's samples."""
+    draws = [
+        (text, grader, draw) for text, grader in zip(prompts, graders, strict=True) for draw in range(settings.samples)
+    ]
+    sampler = Sampler([stream(settings.seed, draw, text.text) for text, _, draw in draws], 1.0)
+    limits = [settings.max_new_tokens if grader.is_reply else _CONTINUED_TOKENS for _, grader, _ in draws]
+    samples = write(model, [text for text, *_ in draws], limits, _SENTENCE_ENDS, sampler)
+    said = np.array([first_sentence(sample.text.strip()) or "." for sample in samples], dtype=object).reshape(
+        len(prompts), -1
+    )
+    return [
+        np.bincount(meanings(own.tolist(), text.own_words)).max() / len(own)
+        for own, text in zip(said, prompts, strict=True)
+    ]
