@@ -1,5 +1,6 @@
 """Word problems in GSM8K's format, and the number that a solution arrives at."""
 
+import logging
 import math
 import re
 from dataclasses import replace
@@ -16,6 +17,9 @@ from lumos_mi.facts.factset import FactSet
 _MARK = "####"
 _FINAL = re.compile(r"(?i)(?:####|\banswer\**:)\**\s*(?=.*\d)(.+)")
 _LONGEST_TAIL = 400
+
+# math-verify's timeout works only in the main thread. We bound the text instead, so its warning does not apply.
+logging.getLogger("math_verify.parser").addFilter(lambda record: "Timeout is disabled" not in record.getMessage())
 
 
 def final_number(solution: str) -> float:
