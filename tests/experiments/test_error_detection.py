@@ -20,6 +20,7 @@ from lumos_mi.behavior.prompts import Prompter, Question
 from lumos_mi.behavior.wordings import Wording
 from lumos_mi.core.metrics import auroc
 from lumos_mi.experiments.reflect.detection import detection_tables
+from lumos_mi.experiments.reflect.detection_report import detection_finding
 from lumos_mi.experiments.study import errors
 from lumos_mi.runs.tables import one, where
 from lumos_mi.training.start import new_model, new_tokenizer
@@ -41,18 +42,35 @@ def test_knowing_which_relation_is_easy_is_not_self_knowledge():
     rng, easy = np.random.default_rng(0), np.arange(600) % 2
     right = rng.random(600) < 0.15 + 0.7 * easy
     answers = pd.DataFrame({"right": right, "relation": easy, "stratum": "unknown", "group": np.arange(600)})
+    answers["answer"] = rng.choice(["Lima", "Quito", "Cusco"], 600)
     answers = answers.assign(
         confidence=0.2 + 0.5 * easy + 0.1 * rng.random(600), probe=2.0 * right + rng.normal(size=600)
     )
     tables = detection_tables(answers, 0, knows=True)
     found = tables["error_detection"].set_index("signal")
     assert roc_auc_score(right, answers["confidence"]) > 0.8 > 0.6 > found["auroc"]["confidence"]
-    assert found["claimed"].to_dict() == {"confidence": False, "probe": True, "probe_and_confidence": True}
+    assert list(found.index[found["claimed"]]) == ["probe", "probe_and_confidence"]
+    assert "perhaps" not in next(detection_finding(tables))
     assert found["adds_to_confidence"]["probe_and_confidence"]
     assert not detection_tables(answers, 0, knows=False)["error_detection"]["claimed"].any()
     half, whole = (one(tables["coverage"], signal="probe", wanted=share) for share in (0.5, 1.0))
     assert half["value"] == pytest.approx(right[answers["probe"] > answers["probe"].median()].mean(), abs=0.02)
     assert (whole["coverage"], whole["value"]) == (1, right.mean())
+
+
+def test_a_probe_that_only_knows_which_answers_tend_to_be_right_is_found_out():
+    rng, is_safe = np.random.default_rng(0), np.arange(600) % 2
+    right = rng.random(600) < 0.15 + 0.7 * is_safe
+    answers = pd.DataFrame({"right": right, "relation": "job", "stratum": "unknown", "group": np.arange(600)}).assign(
+        answer=np.where(is_safe, rng.choice(["politician", "Politician"], 600), "lawyer"),
+        confidence=rng.random(600),
+        probe=2.0 * is_safe + rng.normal(scale=0.3, size=600),
+    )
+    tables = detection_tables(answers, 0, knows=True)
+    found, same = (tables[name].set_index("signal")["auroc"] for name in ("error_detection", "same_answer"))
+    assert found["answer_alone"] == pytest.approx(roc_auc_score(right, is_safe), abs=0.04)
+    assert found["probe"] > 0.8 > 0.6 > same["probe"]
+    assert "perhaps only by learning which answers" in next(detection_finding(tables))
 
 
 def test_answers_that_mean_the_same_count_as_one():
@@ -116,7 +134,8 @@ def test_a_study_has_every_signal_and_plain_transformers_confidence(monkeypatch)
     rows = [row | {"count": n % 7, "judge": "mine"} for n, row in enumerate(colours(THINGS[::2]))]
     run = mi.study(model, rows, samples=2, judge=True)
     found = where(run.to_frame("error_detection"), stratum="all").set_index("signal")["auroc"]
-    assert set(found.index) == {"confidence", "consistency", "judge", "probe", "probe_and_confidence", "exposure"}
+    baselines = {"exposure", "answer_alone"}
+    assert set(found.index) == {"confidence", "consistency", "judge", "probe", "probe_and_confidence", *baselines}
     assert found["probe"] > 0.9
     assert found["exposure"] == pytest.approx(roc_auc_score(given[0]["right"], [row["count"] for row in rows]))
     prompt, answer = map(model.tokenizer.encode, (run.to_frame("per_fact")["model_input"][0], " red"))

@@ -13,10 +13,15 @@ from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above
 from lumos_mi.core.folds import assign_folds, codes
 from lumos_mi.core.names import ALL, by_stratum
 from lumos_mi.core.stats import Weights, bootstrap, rates
+from lumos_mi.core.text import comparable
 from lumos_mi.facts.trials import FOLDS
 
+TABLES = ("error_detection", "same_answer", "coverage")
 BOTH = "probe_and_confidence"
-SIGNALS = ("confidence", "mars", "consistency", "judge", "probe", BOTH, "exposure")
+# These two read nothing from the model but the words of its answer.
+BASELINES = ("exposure", "answer_alone")
+SIGNALS = ("confidence", "mars", "consistency", "judge", "probe", BOTH, *BASELINES)
+_CLAIMS = ("claimed", "adds_to_confidence")
 _COVERAGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 
 
@@ -31,22 +36,39 @@ def with_both(answers: pd.DataFrame) -> pd.DataFrame:
     return answers.assign(**{BOTH: answers["probe"] + (sure - sure.mean()) / (sure.std() + 1e-12)})
 
 
+def _track_record(answers: pd.DataFrame, seed: int) -> Float[np.ndarray, "answer"]:
+    """How much more often than its relation's other answers the same answer was right, in the other folds."""
+    folds, record = assign_folds(answers["group"].to_numpy(), [], FOLDS, seed), np.zeros(len(answers))
+    for fold in range(FOLDS):
+        others = answers[folds != fold]
+        excess = (others["right"] - others.groupby("relation")["right"].transform("mean")).groupby(others["same"])
+        record[folds == fold] = answers["same"][folds == fold].map(excess.sum() / (excess.size() + 1)).fillna(0)
+    return record
+
+
 def detection_tables(answers: pd.DataFrame, seed: int, *, knows: bool) -> dict[str, pd.DataFrame]:
-    """`answers` has a row for each greedy answer: its `right`, `relation`, `stratum`, `group` and some signals.
+    """`answers` has a row for each greedy answer: its `answer`, `right`, `relation`, `stratum`, `group` and signals.
 
     Nothing is claimed unless the model `knows` something: among guesses, a signal can only show a liking for an answer.
     """
     if answers.empty:
-        return {"error_detection": pd.DataFrame(), "coverage": pd.DataFrame()}
+        return {name: pd.DataFrame() for name in TABLES}
     answers = with_both(answers.astype({"right": bool}))
+    answers["same"] = codes(list(zip(answers["relation"], answers["answer"].map(comparable), strict=True)))
+    if answers["group"].nunique() >= FOLDS:
+        answers["answer_alone"] = _track_record(answers, seed)
     signals = [name for name in SIGNALS if name in answers and answers[name].notna().any()]
     found = [
-        {"stratum": stratum} | row | {name: row[name] and knows for name in ("claimed", "adds_to_confidence")}
+        {"stratum": stratum} | row | {name: row[name] and knows for name in _CLAIMS}
         for stratum, chosen in by_stratum(answers["stratum"].to_numpy()).items()
         for row in aurocs(answers[chosen], signals, seed)
     ]
+    # A probe may only have learned that some answers tend to be right. Among equal answers, that earns it nothing.
+    read = [name for name in signals if name != "answer_alone"]
+    among_same = aurocs(answers.assign(relation=answers["same"]), read, seed)
+    same = [row | {name: row[name] and knows for name in _CLAIMS} for row in among_same]
     curves = [{"stratum": ALL, "signal": name} | row for name in signals for row in _coverage(answers, name, seed)]
-    return {"error_detection": pd.DataFrame(found), "coverage": pd.DataFrame(curves)}
+    return {name: pd.DataFrame(rows) for name, rows in zip(TABLES, (found, same, curves), strict=True)}
 
 
 def aurocs(answers: pd.DataFrame, signals: list[str], seed: int) -> Iterator[dict[str, Any]]:

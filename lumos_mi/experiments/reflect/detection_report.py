@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from lumos_mi.core.names import ALL
-from lumos_mi.experiments.reflect.detection import BOTH
+from lumos_mi.experiments.reflect.detection import BASELINES, BOTH
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.tables import Tables, estimate, grid, interval, one, where, with_intervals
 from lumos_mi.views.figure import Figure, band, new_figure, tidy
@@ -18,6 +18,7 @@ _SIGNALS = {
     "probe": ("a probe on its hidden states", "A classifier on the hidden states, trained on other subjects."),
     BOTH: ("a probe together with its confidence", "The sum of those two, each scaled to the same spread."),
     "exposure": ("the fact's exposure", "How often the fact was met in training, or the proxy for that."),
+    "answer_alone": ("its answer alone", "A control: how often the same answer was right about other subjects."),
 }
 
 
@@ -30,8 +31,11 @@ def detection_finding(tables: Tables) -> Iterator[str]:
     rows = where(_first_mode(tables, "error_detection"), stratum=ALL)
     if (plain := one(rows, signal="confidence")) is None or pd.isna(plain["auroc"]):
         return
-    if (shown := where(rows[rows["signal"] != "exposure"], claimed=True)).empty:
-        yield "No signal from the model, not even its confidence, is shown to predict which of its answers are wrong."
+    if (shown := where(rows[~rows["signal"].isin(BASELINES)], claimed=True)).empty:
+        yield (
+            "No signal from the model is shown to predict which of its answers are wrong: that needs answers that beat "
+            "guessing, and an AUROC reliably above 0.5."
+        )
         return
     best = shown.loc[shown["auroc"].idxmax()]
     text = (
@@ -41,6 +45,9 @@ def detection_finding(tables: Tables) -> Iterator[str]:
     if (both := one(rows, signal=BOTH)) is not None:
         adds = "adds" if both["adds_to_confidence"] else "is not shown to add"
         text += f", and a probe {adds} to plain confidence ({both['auroc']:.2f} with it, {plain['auroc']:.2f} without)"
+        same = one(_first_mode(tables, "same_answer"), signal=BOTH)
+        if both["adds_to_confidence"] and not (same is not None and same["adds_to_confidence"]):
+            text += ", though perhaps only by learning which answers tend to be right"
     yield f"{text}."
 
 
@@ -64,6 +71,9 @@ def detection_section(tables: Tables, drawn: dict[str, Figure], *more: str) -> l
         Table("AUROC", grid(rows, "stratum", "signal", cell=lambda row: interval(row, "auroc")), folded=False),
         Table("Each AUROC less that of confidence", gains.drop(columns="confidence")),
     ]
+    if len(same := _first_mode(tables, "same_answer")):
+        cells = grid(same.assign(stratum=ALL), "stratum", "signal", cell=lambda row: interval(row, "auroc"))
+        shown.append(Table("AUROC among questions that got the same answer", cells))
     if len(transfer := _first_mode(tables, "transfer")):
         measures = with_intervals(transfer, "fitted_on scored_on n", "auroc accuracy expected_accuracy")
         shown.append(Table("A detector that has met only well-known facts, on those and on the others", measures))

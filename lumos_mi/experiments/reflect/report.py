@@ -41,7 +41,8 @@ def _answering(row: Any) -> str:
         return f"{opening}, since none could be parsed as an answer."
     verdict = "reliably better than guessing" if row["beats_guessing"] else "not shown to be better than guessing"
     if not row["chance"]:
-        return f"{opening} in its own words, which is {verdict}, and it gives no answer to {row['unparsed']:.0%}."
+        silent = f", and it gives no answer to {row['unparsed']:.0%}" if row["unparsed"] else ""
+        return f"{opening} in its own words, which is {verdict} the commonest answer every time{silent}."
     unparsed = f"; {row['unparsed']:.0%} of its replies name no option" if row["unparsed"] else ""
     return (
         f"{opening}, which is {verdict} ({row['chance']:.0%}), and it gives one letter "

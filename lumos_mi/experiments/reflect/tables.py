@@ -11,7 +11,7 @@ from lumos_mi.core import metrics
 from lumos_mi.core.claims import beats
 from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata, reasons
 from lumos_mi.core.stats import Weights, bootstrap, means, rate_columns, rates, wide
-from lumos_mi.experiments.reflect.detection import detection_tables
+from lumos_mi.experiments.reflect.detection import TABLES, detection_tables
 from lumos_mi.experiments.reflect.states import OUTSIDE, SIDES, state_of, state_rows
 
 Rows = list[dict[str, Any]]
@@ -181,5 +181,5 @@ def _detection(judged: pd.DataFrame, behaviour: pd.DataFrame, seed: int) -> dict
     }
     return {
         name: pd.concat([found[name].assign(mode=mode) for mode, found in by_mode.items()], ignore_index=True)
-        for name in ("error_detection", "coverage")
+        for name in TABLES
     }

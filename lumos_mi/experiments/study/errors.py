@@ -50,6 +50,7 @@ def error_tables(
     graders = np.array(trial_graders(trials, prompt.chat))[rows].tolist()
     right, groups = answers["right"].to_numpy(), answers["group"].to_numpy()
 
+    answers["answer"] = said
     answers["confidence"] = [float(scores.mean().exp()) for scores in model.token_scores(model.encode(prompts, said))]
     layers = spread_layers(model.n_layers, PROBED_LAYERS)
     probe = probe_correctness(
