@@ -24,7 +24,7 @@ def in_parts(
     """What `compute` makes of each `size` items, end to end. Its results must be plain data.
 
     Each part is saved under a hash of all that makes it, so no other request can take it for its own. `model` is None
-    where the work is another machine's.
+    where no studied model does the work, as with an endpoint.
     """
     work.begin()
     # There is no telling what a hook did last time. One score shows a change that a description does not.

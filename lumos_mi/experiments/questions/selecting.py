@@ -1,6 +1,7 @@
 """From a corpus to the passages that questions are written from: dense, of head or tail entities, and descriptive."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from lumos_mi.experiments.questions.settings import QuestionsSettings
 from lumos_mi.exposure.passages import Found, Passage, densest, find_passages
 from lumos_mi.exposure.shards import Shard
 from lumos_mi.facts.strata import by_mass
+from lumos_mi.models.kernels import fast_linear
+from lumos_mi.runs.parts import in_parts
 from lumos_mi.runs.work import Work
 
 _SCORED_AT_ONCE, _LONGEST = 16, 512
@@ -43,16 +46,12 @@ class Scorer:
             raise ModelError(f"Cannot load the cross-encoder {name}: {str(error)[:200]}") from error
 
     @torch.no_grad()
-    def __call__(self, entities: list[str], texts: list[str]) -> list[float]:
-        found = []
-        for first in track(range(0, len(texts), _SCORED_AT_ONCE), "Scoring passages", unit="batch"):
-            some = slice(first, first + _SCORED_AT_ONCE)
-            asked = [f"Describe {name}." for name in entities[some]]
-            how = {"padding": True, "truncation": True, "max_length": _LONGEST, "split_special_tokens": True}
-            found += (
-                self._model(**self._tokenizer(asked, texts[some], return_tensors="pt", **how)).logits[:, 0].tolist()
-            )
-        return found
+    def __call__(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
+        """Each pair is an entity and a passage."""
+        asked, texts = [f"Describe {name}." for name, _ in pairs], [text for _, text in pairs]
+        how = {"padding": True, "truncation": True, "max_length": _LONGEST, "split_special_tokens": True}
+        with fast_linear(self._model.device):
+            return list(self._model(**self._tokenizer(asked, texts, return_tensors="pt", **how)).logits[:, 0].tolist())
 
 
 def _scanned(names: tuple[str, ...], shards: list[Shard], settings: QuestionsSettings, work: Work) -> list[Found]:
@@ -84,7 +83,10 @@ def select(
     passages = pd.DataFrame(kept, columns=Passage._fields).rename(columns={"entity": "number"})
     passages = passages.join(entities[["entity", "stratum", "mentions"]], on="number").drop(columns="number")
     passages = passages[passages["stratum"].isin(["head", "tail"])].reset_index(drop=True)
-    passages["score"] = scorer(passages["entity"].tolist(), passages["text"].tolist()) if scorer else np.nan
+    pairs = list(zip(passages["entity"], passages["text"], strict=True))
+    passages["score"] = (
+        in_parts(work, None, "Scoring passages", pairs, _SCORED_AT_ONCE, scorer, settings.scorer) if scorer else np.nan
+    )
     best = passages[passages["score"] > 0].sort_values("score", ascending=False) if scorer else passages
     best = best.groupby("entity").head(settings.per_entity)
     if best.empty:

@@ -13,7 +13,8 @@ from lumos_mi.models.model import Model
 from lumos_mi.prompts.prompt import Turn
 
 RETRIES = 6
-_PARAGRAPH_ENDS = re.compile(r"\S\s*\n(?:Passage|Right answer):")
+# A draft is whole after its third wrong answer, or when another begins.
+_DRAFT_ENDS = re.compile(r"\S\s*\n(?:Passage|Right answer):|(?:Wrong answer.*\n){3}")
 
 
 class Speaker(Protocol):
@@ -36,7 +37,7 @@ class Local:
         if not dialogues:
             return []
         prompts = [self._model.prompt().dialogue(turns) for turns in dialogues]
-        written = write(self._model, prompts, [most] * len(prompts), _PARAGRAPH_ENDS, Sampler([None] * len(prompts), 1))
+        written = write(self._model, prompts, [most] * len(prompts), _DRAFT_ENDS, Sampler([None] * len(prompts), 1))
         # A line that the limit cut short may look whole.
         whole = [own.text.rpartition("\n")[0] or own.text if own.is_cut else own.text for own in written]
         return [turns[-1][1] + text for turns, text in zip(dialogues, whole, strict=True)]

@@ -25,7 +25,7 @@ from lumos_mi.runs.run import Run
 from lumos_mi.runs.work import Analysis, Work, start
 
 FILE = "questions.jsonl"
-_LOCAL_PART = 16
+_LOCAL_PART = 48
 
 
 @takes(QuestionsSettings)
