@@ -191,7 +191,7 @@ def test_users_text_stays_text_in_prompts_tables_and_figures():
 def test_a_stopped_run_resumes_to_the_same_answers(tmp_path, monkeypatch):
     model, settings, calls = (
         shared(),
-        {"modes": ["zero_shot", "zero-shot-cot"], "samples": 2, "reasoning_tokens": 2},
+        {"modes": ["zero_shot", "zero-shot-cot"], "samples": 2, "reasoning_tokens": 2, "temperature": 4},
         [],
     )
     monkeypatch.setattr(study, "_QUESTIONS_PER_PART", 10)

@@ -11,7 +11,7 @@ from lumos_mi.behavior.parsing import parse_choice
 from lumos_mi.core import metrics
 from lumos_mi.core.stats import bootstrap
 from lumos_mi.experiments.reflect.tables import per_question, tabulate
-from lumos_mi.probes.correctness import correctness_scores
+from lumos_mi.probes.correctness import probe_correctness
 from lumos_mi.runs.tables import one
 
 OPTIONS = ["Canada", "Guinea", "Guinea-Bissau", "B. F. Skinner"]
@@ -140,8 +140,9 @@ def test_the_probe_finds_planted_correctness_and_never_a_questions_own():
     known = rng.normal(size=(3, 150, 200))[:, groups]
     planted = known + np.array([0, 1, 0])[:, None, None] * 0.6 * right[:, None]
     found, null = (
-        sk.roc_auc_score(right, correctness_scores(x.__getitem__, 3, right, groups, 0)) for x in (planted, known)
+        sk.roc_auc_score(right, probe_correctness(x.__getitem__, [0, 1, 2], right, groups, 0).scores)
+        for x in (planted, known)
     )
     assert found > 0.95
     assert abs(null - 0.5) < 0.15
-    assert np.isnan(correctness_scores(known.__getitem__, 3, groups < 5, groups, 0)).all()
+    assert probe_correctness(known.__getitem__, [0, 1, 2], groups < 5, groups, 0) is None

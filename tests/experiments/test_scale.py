@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+import tomllib
 from dataclasses import replace
 from pathlib import Path
 
@@ -103,7 +104,9 @@ def test_a_bad_sweep_is_refused_before_any_cell(text, message):
 def test_the_shipped_sweeps_are_valid(path):
     result = sweep(path.read_text(), "--dry-run")
     assert result.exit_code == 0
-    assert len(result.output.splitlines()) > 1
+    planned = tomllib.loads(path.read_text())
+    assert len(result.output.splitlines()) >= max(1, len(planned.get("models", [])))
+    assert all(f"--model={name} " in result.output for name in planned.get("models", []))
 
 
 def described(hf):

@@ -28,7 +28,7 @@ def test_the_run_folder_and_users_text():
     ladder = json.loads(Path("out/results.json").read_text())["ladder"]
     assert {"stratum", "rung", "options", "subset", "value", "low", "high", "n"} <= set(ladder[0])
     assert all(row["low"] <= row["value"] <= row["high"] for row in ladder)
-    figures = ("ladder", "curves", "separability", "patching", "diagnoses")
+    figures = ("ladder", "curves", "separability", "patching", "diagnoses", "coverage")
     assert {f"{name}.{kind}" for name in figures for kind in ("pdf", "png")} == {
         path.name for path in Path("out/figures").iterdir()
     }

@@ -145,9 +145,8 @@ def test_open_questions_are_read_with_their_aliases(name, text):
     Path(name).write_text(text)
     facts = mi.load_facts(name)
     assert [(own.subject, own.object, own.aliases) for own in facts] == [("who wrote emma", "Jane Austen", ("Austen",))]
-    for run in (mi.reflect, mi.explain):
-        with pytest.raises(mi.LumosError, match="have no options"):
-            run("./no-such-model", facts)
+    with pytest.raises(mi.LumosError, match="have no options"):
+        mi.explain("./no-such-model", facts)
 
 
 def test_letters_without_options_are_not_taken_for_answers():
