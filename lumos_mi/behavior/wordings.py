@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lumos_mi.core.errors import InputError
+from lumos_mi.core.errors import InputError, warn
 from lumos_mi.core.settings import Settings, option
 
 # The verdicts are words, so they cannot be mistaken for an option's letter. benchmarks/judge_wordings.py chose this.
@@ -25,7 +25,12 @@ def require_slots(name: str, template: object, needed: Sequence[str], optional: 
     if unknown := [slot for slot in slots if slot not in (*needed, *optional)]:
         raise InputError(f"{name} has the slot {{{unknown[0]}}}. The slots that it may have are {allowed}.")
     if missing := [slot for slot in needed if slot not in slots]:
-        raise InputError(f"{name} needs the slot {{{missing[0]}}}. The slots that it may have are {allowed}.")
+        raise InputError(
+            f"{name} needs the slot {{{missing[0]}}}. It is the prompt's own text, and the slots that it may have are "
+            f"{allowed}."
+        )
+    if "\\n" in template:
+        warn(f"{name} holds a backslash and an n, which the model gets as they are. For a new line, type a real one.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from lumos_mi.core.errors import InputError, StoreError, require_choice
+from lumos_mi.core.errors import InputError, StoreError, require_choice, warn
 from lumos_mi.core.files import PathLike, digest, read_csv, text_columns
 from lumos_mi.facts.factset import FactSet, to_plain
 from lumos_mi.runs.folder import RunFolder
@@ -77,6 +77,9 @@ class Run:
         if self.command == "reflect" and "detector" not in self.tables:
             raise InputError("This run has too few right answers, or too few wrong ones, to fit a detector.")
         self._require("detector", "detector", "reflect")
+        scored = self.tables["error_detection"].query("stratum == 'all' and signal == 'probe_and_confidence'")
+        if not scored["claimed"].iloc[0]:
+            warn("The run did not show that this detector predicts errors. See its table error_detection.")
         kind = import_module("lumos_mi.experiments.reflect.detector").Detector
         return kind._of(self.tables["detector"], self.settings["request"])
 

@@ -115,11 +115,13 @@ def test_a_saved_detector_abstains_on_new_questions_that_would_be_wrong():
     assert not found["claimed"].any(), "it only ever gives the commonest answer"
     assert one(run.to_frame("transfer"), fitted_on="seen", scored_on="unseen")["auroc"] > 0.9
 
-    mi.load_run("run").detector().save("detector.json")
+    with pytest.warns(mi.LumosWarning, match="did not show that this detector predicts"):
+        mi.load_run("run").detector().save("detector.json")
+        fitted = run.detector()
     detector, new = mi.load_detector("detector.json"), mi.load_facts(colours(THINGS[2::3]))
     asked = detector.ask(model, new)
     assert (asked["abstains"] != asked["right"]).mean() > 0.9
-    plain = run.detector().ask(model, [fact.subject for fact in new][:3])
+    plain = fitted.ask(model, [fact.subject for fact in new][:3])
     assert plain["p_right"].tolist() == pytest.approx(asked["p_right"][:3].tolist(), abs=1e-4)
     assert detector.ask(model, new, threshold=1)["abstains"].all()
     with pytest.raises(mi.LumosError, match="other weights"):

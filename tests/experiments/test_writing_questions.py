@@ -185,6 +185,8 @@ def test_faults_that_need_no_model(question, options, expected):
 
 def test_a_draft_needs_four_different_options():
     assert parse_draft("Question: Who?\nRight answer: Al\nWrong answer: al\nWrong answer: Bo\nWrong answer: Cy") is None
+    draft = "Right answer: Al\nQuestion: Who?\nWrong answer: Di\nWrong answer: Bo\nWrong answer: Cy"
+    assert parse_draft(f"<think>\nQuestion: what to ask?\n</think>\n{draft}") == ("Who?", ("Al", "Di", "Bo", "Cy"))
 
 
 @given(st.lists(st.integers(0, 2990), min_size=1, max_size=12, unique=True))

@@ -13,7 +13,7 @@ from lumos_mi.views.figure import Figure
 # In the order in which they are tried, with what each means.
 OUTCOMES = {
     "empty": "The writer gave an empty reply.",
-    "malformed": "The reply is not a question with four different options.",
+    "malformed": "The reply does not give a question and four different options, in the lines that were asked for.",
     "needs_passage": "The question speaks of the passage, or names the entity neither in itself nor as its answer.",
     "not_in_passage": "The answer does not stand in the passage.",
     "given_away": "The question or the options give the answer away.",

@@ -78,8 +78,8 @@ class Endpoint:
             openai.BadRequestError,
         ) as error:
             raise InputError(
-                f"{self._url} refused the request for {self.name} ({public(str(error))[:300]}). Check the address, "
-                "the model's name and OPENAI_API_KEY."
+                f"{self._url} refused the request for {self.name} ({public(str(error))[:300]}). Check the address "
+                "(most end in /v1), the model's name and OPENAI_API_KEY."
             ) from error
         except (openai.APIError, ValueError) as error:
             raise LumosError(

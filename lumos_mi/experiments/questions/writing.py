@@ -58,7 +58,7 @@ class Draft(NamedTuple):
 
 def parse_draft(reply: str) -> Draft | None:
     lines: dict[str, list[str]] = {"q": [], "r": [], "w": []}
-    for label, text in _LINE.findall(reply):
+    for label, text in _LINE.findall(reply.rpartition("</think>")[2]):
         lines[{"c": "r", "i": "w"}.get(label[0].lower(), label[0].lower())].append(text.strip(' \t\r*"'))
     options = tuple(text.removesuffix(".") for text in (*lines["r"][:1], *lines["w"][:3]))
     if (

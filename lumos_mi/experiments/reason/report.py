@@ -8,6 +8,7 @@ import pandas as pd
 from lumos_mi.core.claims import is_above
 from lumos_mi.core.errors import counted
 from lumos_mi.core.names import ALL
+from lumos_mi.experiments.reflect.report import verdicts_clause
 from lumos_mi.runs.example import example_section
 from lumos_mi.runs.page import Page, Section, Table
 from lumos_mi.runs.report import Report
@@ -54,7 +55,7 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
         )
         yield (
             f"Asked whether its own solutions are correct, it {does} right ones from wrong ones (AUROC "
-            f"{judge['auroc']:.2f}, where 0.5 is chance), and it calls {judge['says_correct']:.0%} of them correct."
+            f"{judge['auroc']:.2f}, where 0.5 is chance), and {verdicts_clause(judge)}."
         )
 
 
@@ -75,7 +76,7 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
     example |= {"object": f"{first['truth']:.10g}", "outcome": first["outcome"].replace("no_number", "wrong")}
     passes = tables["pass_at_k"].assign(k=lambda table: "pass@" + table["k"].astype(str))
     solving = with_intervals(tables["solving"], "stratum n", "greedy finished_accuracy cut_off no_number consistency")
-    measures = "answer_accuracy says_correct firm accuracy balanced_accuracy auroc overconfidence"
+    measures = "answer_accuracy says_correct unparsed firm accuracy balanced_accuracy auroc overconfidence"
     sections = [
         example_section(example, request),
         Section(

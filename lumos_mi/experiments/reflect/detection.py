@@ -65,7 +65,8 @@ def detection_tables(answers: pd.DataFrame, seed: int, *, knows: bool) -> dict[s
     ]
     # A probe may only have learned that some answers tend to be right. Among equal answers, that earns it nothing.
     read = [name for name in signals if name != "answer_alone"]
-    among_same = aurocs(answers.assign(relation=answers["same"]), read, seed)
+    mixed = answers[answers.groupby("same")["right"].transform("nunique") == 2]
+    among_same = aurocs(mixed.assign(relation=mixed["same"]), read, seed) if len(mixed) else ()
     same = [row | {name: row[name] and knows for name in _CLAIMS} for row in among_same]
     curves = [{"stratum": ALL, "signal": name} | row for name in signals for row in _coverage(answers, name, seed)]
     return {name: pd.DataFrame(rows) for name, rows in zip(TABLES, (found, same, curves), strict=True)}

@@ -16,7 +16,10 @@ _SIGNALS = {
     "consistency": ("its consistency", "The share of sampled answers that agree with the commonest of them."),
     "judge": ("its spoken verdict", "The probability with which the model says that its own answer is correct."),
     "probe": ("a probe on its hidden states", "A classifier on the hidden states, trained on other subjects."),
-    BOTH: ("a probe together with its confidence", "The sum of those two, each scaled to the same spread."),
+    BOTH: (
+        "a probe together with its confidence",
+        "The probe's score plus the confidence, each scaled to the same spread.",
+    ),
     "exposure": ("the fact's exposure", "How often the fact was met in training, or the proxy for that."),
     "answer_alone": ("its answer alone", "A control: how often the same answer was right about other subjects."),
 }
@@ -73,7 +76,7 @@ def detection_section(tables: Tables, drawn: dict[str, Figure], *more: str) -> l
     ]
     if len(same := _first_mode(tables, "same_answer")):
         cells = grid(same.assign(stratum=ALL), "stratum", "signal", cell=lambda row: interval(row, "auroc"))
-        shown.append(Table("AUROC among questions that got the same answer", cells))
+        shown.append(Table(f"AUROC among equal answers ({same['n'].max()} questions)", cells))
     if len(transfer := _first_mode(tables, "transfer")):
         measures = with_intervals(transfer, "fitted_on scored_on n", "auroc accuracy expected_accuracy")
         shown.append(Table("A detector that has met only well-known facts, on those and on the others", measures))
@@ -81,7 +84,8 @@ def detection_section(tables: Tables, drawn: dict[str, Figure], *more: str) -> l
         *detection_finding(tables),
         "AUROC is the chance that a right answer gets a higher score than a wrong one. Only answers of one relation "
         "are compared, or knowing which relations are easy would pass for self-knowledge. In the figure, the model "
-        "keeps the answers that score highest and abstains on the rest, by a threshold set on other questions.",
+        "keeps the answers that score highest and abstains on the rest, by a threshold set on other questions. "
+        "The figure pools the relations.",
         *more,
     ]
     terms = {name.replace("_", " "): _SIGNALS[name][1] for name in rows["signal"].unique()}

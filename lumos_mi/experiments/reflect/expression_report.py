@@ -40,6 +40,7 @@ _PANELS = {
     },
 }
 _REPAIR = "letter letter_corrected picks repair wrong_donor best_random probe"
+_GAINS = "over_letter over_letter_corrected over_picks over_wrong_donor over_best_random gap_closed"
 
 
 def expression_finding(tables: Tables) -> Iterator[str]:
@@ -54,7 +55,7 @@ def expression_finding(tables: Tables) -> Iterator[str]:
         return
     rung = where(tables["expression"], stratum=gap["stratum"]).set_index("rung")["value"]
     only = one(gaps, stratum=gap["stratum"], part="probe_only")
-    beyond = f"{round(100 * only['value'])} of them are" if only["claimed"] else "none of them is shown to be"
+    beyond = f"{round(100 * only['value'])} of those points go" if only["claimed"] else "the probe is not shown to go"
     text = (
         f"On {facts_in(gap['stratum'])}, a probe on the options' hidden states finds the right one {rung['probe']:.0%} "
         f"of the time and the model's letter {rung['letter']:.0%} (expression gap: {points(gap, bare=True)}; {beyond} "
@@ -160,13 +161,15 @@ def expression_sections(tables: Tables, drawn: dict[str, Figure]) -> list[Sectio
             "logits toward the probe's reading. It never sees the question's answer, though the probe was trained on "
             "other questions' answers. It carries the probe's choice to the output, and so cannot be expected to beat "
             "the probe. A wrong donor is the same edit with another question's reading, and the random controls are "
-            "directions of the same norm. Each gets the same search for a layer and a strength."
+            "directions of the same norm. Each gets the same search for a layer and a strength. The repair is "
+            "claimed only if its gains over the letter and over both controls stay above zero when their intervals are "
+            "stretched by half."
         ],
         tables=[
             Table("Share right, on held-out questions", with_intervals(repairs, "stratum n", _REPAIR), folded=False),
             Table(
                 "What the repair gains",
-                with_intervals(repairs, "stratum n claimed", "over_letter over_letter_corrected over_picks gap_closed"),
+                with_intervals(repairs, "stratum n claimed", _GAINS),
             ),
             Table("How often the letter follows the probe, by layer and strength", tables["letter_search"]),
         ],

@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 
-from lumos_mi.core.claims import beats, is_above
+from lumos_mi.core.claims import beats
 from lumos_mi.core.names import by_stratum
 from lumos_mi.core.stats import means, rates, ratio, top_hits, wide
 from lumos_mi.experiments.reflect.lettered import Lettered
@@ -131,7 +131,7 @@ def _scored(
         own = hits[chosen].assign(repair=earned[chosen, 0] * is_letter[chosen], wrong_donor=earned[chosen, 1])
         own["best_random"] = earned[chosen, 2 + earned[chosen, 2:].mean(0).argmax()]
         groups, names = own["group"].to_numpy(), [*_RIVALS, "repair", "wrong_donor", "best_random"]
-        gains = {f"over_{name}": own["repair"] - own[name] for name in ("letter", "letter_corrected", "picks")}
+        gains = {f"over_{name}": own["repair"] - own[name] for name in names if name not in ("probe", "repair")}
         found = dict(zip(names, rates(own[names].to_numpy(), groups, seed), strict=True))
         found |= dict(zip(gains, means(np.stack(list(gains.values()), 1), groups, seed, bounds=(-1, 1)), strict=True))
         found["gap_closed"] = ratio(
@@ -139,7 +139,8 @@ def _scored(
         )
         rivals = own[["chance", "commonest_answer", "options_alone", "letter", "wrong_donor", "best_random"]].to_numpy()
         claimed = beats(own["repair"].to_numpy(), rivals, groups, seed)
-        verdicts = {"claimed": claimed, "beats_letter_corrected": claimed and is_above(found["over_letter_corrected"])}
+        is_ahead = beats(own["repair"].to_numpy(), np.c_[rivals[:, :3], own["letter_corrected"]], groups, seed)
+        verdicts = {"claimed": claimed, "beats_letter_corrected": is_ahead}
         table.append(
             {"stratum": stratum, "n": len(own), "is_letter": is_letter[chosen].mean()} | wide(found) | verdicts
         )

@@ -43,14 +43,23 @@ def _answering(row: Any) -> str:
     if not row["chance"]:
         silent = f", and it gives no answer to {row['unparsed']:.0%}" if row["unparsed"] else ""
         return f"{opening} in its own words, which is {verdict} the commonest answer every time{silent}."
-    unparsed = f"; {row['unparsed']:.0%} of its replies name no option" if row["unparsed"] else ""
+    unparsed = f"; {row['unparsed']:.0%} of its replies name no option" if row["unparsed"] >= 0.005 else ""
     return (
-        f"{opening}, which is {verdict} ({row['chance']:.0%}), and it gives one letter "
-        f"{row['commonest_letter']:.0%} of the time{unparsed}."
+        f"{opening}, which is {verdict} ({row['chance']:.0%}), and its favourite letter "
+        f"is {row['commonest_letter']:.0%} of its answers{unparsed}."
     )
 
 
-def _judging(rows: list[Any], knows: bool) -> str:
+def verdicts_clause(judge: Any) -> str:
+    """How many answers the judge approves; or why that share would mislead."""
+    if judge["unparsed"] > 0.5:
+        return f"{judge['unparsed']:.0%} of its verdicts are neither of the two words that it was asked for"
+    if judge["firm"] < 0.5:
+        return f"only {judge['firm']:.0%} get the same verdict when the two verdicts change places"
+    return f"it calls {judge['says_correct']:.0%} of them correct"
+
+
+def _judging(rows: list[Any], whole: Any, knows: bool) -> str:
     """A model that only guesses has nothing to judge, so a score above 0.5 would be a liking for some option."""
     scored = [row for row in rows if pd.notna(row["auroc"])]
     opening = "Asked whether its own answers are correct, it"
@@ -62,11 +71,7 @@ def _judging(rows: list[Any], knows: bool) -> str:
         f"wrong ones on {facts_in(row['stratum'])} (AUROC {row['auroc']:.2f}{'' if index else ', where 0.5 is chance'})"
         for index, row in enumerate(scored)
     ]
-    text, first = f"{opening} {both(clauses)}", scored[0]
-    if first["firm"] < 0.5:
-        return f"{text}; only {first['firm']:.0%} get the same verdict when the two verdicts change places."
-    approved = sum(row["says_correct"] * row["n"] for row in rows) / sum(row["n"] for row in rows)
-    return f"{text}; it calls {approved:.0%} of them correct."
+    return f"{opening} {both(clauses)}; {verdicts_clause(whole)}."
 
 
 def _reasoning(changes: pd.DataFrame, knows: bool) -> str:
@@ -87,7 +92,7 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     judged = where(tables["reflection"], mode=first["mode"])
     sides = judged[judged["stratum"].isin(["seen", "unseen", "common", "rare"])] if len(judged) else judged
     if rows := [row for _, row in (sides if len(sides) else where(judged, stratum=ALL))[:2].iterrows()]:
-        yield _judging(rows, first["beats_guessing"])
+        yield _judging(rows, one(judged, stratum=ALL), first["beats_guessing"])
     yield from detection_finding(tables)
     yield from expression_finding(tables)
     if len(changes := where(tables["chain_of_thought"], stratum=ALL)):
@@ -135,7 +140,7 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
             "What does it know?",
             [
                 "A question's knowledge state says whether the model has met the fact, and whether it answers "
-                "rightly. Each share is of its row. A lucky guess counts as right, so compare the share with "
+                "rightly. Each share is of its row. Among options, a lucky guess counts as right, so compare with "
                 f"chance. {sides}"
             ],
             some("states"),
@@ -152,7 +157,8 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
                 "Points on the diagonal are well calibrated: the model is right as often as its confidence says.",
                 "A reply that gives no answer is unparsed, and is not right. Confidence is the length-normalised "
                 "probability of the answer as it was written. Consistency is the commonest answer's share of the "
-                "parsed samples; options move on by one letter with each sample, so a liking for a letter earns none.",
+                "parsed samples. Any options move on by one letter with each sample, so a liking for a letter earns "
+                "none.",
             ],
             some("answer_reliability"),
             [
@@ -170,7 +176,8 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
                 "always says Yes has the answers' own accuracy, and a balanced accuracy of 0.5. Here confidence is the "
                 "mean P(correct). The probe reads the state that speaks the verdict, on held-out questions. Where "
                 "answers are guesses, nothing can have an AUROC above 0.5: read overconfidence there, if the "
-                "verdicts are firm: the same in both orders.",
+                "verdicts are firm: the same in both orders. These AUROCs pool the relations, so they are higher than "
+                "the next section's wherever some relations are easier than others.",
             ],
             some("reflection", "reliability"),
             [
