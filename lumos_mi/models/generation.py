@@ -18,6 +18,9 @@ from lumos_mi.prompts.rows import Row
 Finished = Callable[[int, Sequence[int]], bool]
 # Given rows, how many tokens they have made so far, and their logits.
 Choose = Callable[[Sequence[int], int, Float[Tensor, "row vocab"]], list[int]]
+# A step costs nearly as much for one row as for forty, and most rows end long before the limit. So after this many
+# tokens, and after each doubling of that, the rows that go on are gathered from all trees into new ones.
+_FIRST_LEG = 192
 
 
 def _likeliest(rows: Sequence[int], step: int, logits: Float[Tensor, "row vocab"]) -> list[int]:
@@ -83,10 +86,16 @@ def generate(
             tokens.clear()
         if cache and isinstance(backend, NativeBackend) and backend.can_pack(max(len(r.ids) for r in rows) + most):
             written = [*engine.edit_writes([row.extended([0] * most) for row in rows]), *writes]
-            # Steps add one node a row, so larger trees than usual keep their matrix products efficient.
-            cap = engine.node_cap * min(2 + expected // 20, 6)
-            for tree in trees([row.ids for row in rows], written, cap, expected):
-                _grow(engine, backend, tree, rows, made, written, advance)
+            going, done = set(range(len(rows))), 0
+            while going:
+                steps = max(done, _FIRST_LEG)
+                growth = min(expected, steps * 2 // 3)
+                # Steps add one node a row, so larger trees than usual keep their matrix products efficient.
+                cap = engine.node_cap * min(2 + growth // 20, 6)
+                so_far = [(*row.ids, *made[n]) if n in going else () for n, row in enumerate(rows)]
+                going, done = set(), done + steps
+                for tree in trees(so_far, written, cap, growth):
+                    going.update(_grow(engine, backend, tree, steps, made, written, advance))
             return made
         active = list(range(len(rows)))
         while active:
@@ -122,14 +131,15 @@ def _grow(
     engine: Engine,
     backend: NativeBackend,
     batch: Batch,
-    rows: Sequence[Row],
+    steps: int,
     made: list[list[int]],
     writes: Sequence[Write],
     advance: Callable[[Sequence[int], Float[Tensor, "row d_model"]], list[int]],
-) -> None:
+) -> list[int]:
+    """Give each row up to `steps` more tokens, and say which rows would go on."""
     cache = Cache(layer_class_to_replicate=_RoomyLayer)
-    depth = np.array([len(rows[row].ids) - 1 for row in batch.rows])
-    while True:
+    depth = (batch.slots >= 0).sum(1) - 1
+    for _ in range(steps):
         assert batch.sees is not None
         ends = batch.slots[np.arange(len(depth)), depth]
         taps = taps_for(batch, writes)
@@ -137,9 +147,10 @@ def _grow(
         backend.forward(batch, taps, cache)
         going = advance(batch.rows.tolist(), taps.found[engine.last_place][0])
         if not going:
-            return
+            return []
         active, depth, order = batch.rows[going], depth[going] + 1, np.arange(len(going))
         slots = np.full((len(active), depth.max() + 1), -1)
         slots[order, depth] = order
         sees = np.hstack([batch.sees[ends[going]], np.eye(len(active), dtype=bool)])
         batch = Batch(np.array([[made[row][-1] for row in active]]), active, slots, depth, sees)
+    return list(batch.rows.tolist())

@@ -52,6 +52,22 @@ def lettered(*, always_a=False):
 shared = cache(lettered)
 
 
+def test_gathering_long_rows_into_new_trees_changes_no_sample(monkeypatch):
+    model, lengths = tiny_model("olmo2"), [1, 2, 3, 4, 5, 8, 9, 13] * 2
+    rows = model.encoder.encode(["Paris is in"] * 8 + ["The capital of Peru is"] * 8)
+
+    def drawn(**how):
+        sampler = Sampler([np.random.default_rng(n) for n in range(16)], 1.0)
+        made = generate(model.engine, rows, 12, lambda row, tokens: len(tokens) == lengths[row], choose=sampler, **how)
+        return made, np.concatenate(sampler.logprobs)
+
+    monkeypatch.setattr("lumos_mi.models.generation._FIRST_LEG", 2)
+    (made, logprobs), (expected, plain) = drawn(expected=8), drawn(cache=False)
+    assert made == expected
+    assert list(map(len, made)) == [min(length, 12) for length in lengths]
+    assert logprobs == pytest.approx(plain, abs=1e-4)
+
+
 def test_samples_follow_the_models_own_distribution():
     model = tiny_model("llama")
     (row,), count = model.encoder.encode(["Paris is in"]), 3000

@@ -91,7 +91,7 @@ def test_what_is_written_is_what_enters_the_stream():
 
 @pytest.mark.parametrize(("backend", "cache"), [("native", True), ("native", False), ("transformer_lens", True)])
 @pytest.mark.parametrize("position", [2, "prompt_last", "all", "generated"])
-def test_edits_hold_during_generation(position, backend, cache):
+def test_edits_hold_during_generation(position, backend, cache, monkeypatch):
     hf, model, expected = tiny_hf("olmo2"), tiny_model(backend=backend), []
     for text in TEXTS:
         ids = model.tokenizer.encode(text)
@@ -101,6 +101,8 @@ def test_edits_hold_during_generation(position, backend, cache):
         expected.append(model.tokenizer.decode([token for token in made[0, len(ids) :] if token != 0]))
     assert model.generate(TEXTS, 5) != expected
     with model.edit(Edit.add(VECTOR, layer=0, position=position)):
+        assert model.generate(TEXTS, 5, cache=cache) == expected
+        monkeypatch.setattr("lumos_mi.models.generation._FIRST_LEG", 1)
         assert model.generate(TEXTS, 5, cache=cache) == expected
 
 

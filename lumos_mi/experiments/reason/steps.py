@@ -44,7 +44,7 @@ from lumos_mi.runs.work import Analysis, Work, start
 _INSTRUCTION = f"Solve this step by step. End with a line that has '{ANSWER}' and the number."
 # A base model runs on into another problem.
 _RUNS_ON = re.compile(r"\nQuestion:")
-_SOLUTIONS_PER_PART = 64
+_SOLUTIONS_PER_PART = 200
 _VERDICT_TOKENS = 64
 
 
