@@ -2,8 +2,8 @@
 
 python benchmarks/judge_wordings.py BEAR bear_wikipedia_counts.csv arc_easy/validation.jsonl
 
-Each question is judged with its right option and with one wrong one. The BEAR facts are common ones. Of their relations,
-docs/results.md uses only P20, and it uses ARC-Easy's training split and not this one.
+Each question is judged with its right option and with one wrong one. The BEAR facts are common ones. Of their
+relations, docs/results.md uses only P20, and it uses ARC-Easy's training split and not this one.
 """
 
 import argparse
