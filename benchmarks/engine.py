@@ -84,7 +84,7 @@ def shares(model: Any, repeats: int) -> None:
             layer(states)
 
     def fast_products() -> None:
-        with fast_linear(torch.device("cpu")):
+        with fast_linear(torch.device("cpu"), layer.in_features):
             products()
 
     paths = {

@@ -50,7 +50,7 @@ class Scorer:
         """Each pair is an entity and a passage."""
         asked, texts = [f"Describe {name}." for name, _ in pairs], [text for _, text in pairs]
         how = {"padding": True, "truncation": True, "max_length": _LONGEST, "split_special_tokens": True}
-        with fast_linear(self._model.device):
+        with fast_linear(self._model.device, self._model.config.hidden_size):
             return list(self._model(**self._tokenizer(asked, texts, return_tensors="pt", **how)).logits[:, 0].tolist())
 
 

@@ -58,7 +58,7 @@ class NativeBackend(Backend):
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with super().running(), fast_linear(self.device):
+            with super().running(), fast_linear(self.device, self.config.hidden_size):
                 yield
         except BaseException:
             # Ctrl-C can come between attaching a hook and noting it down, or in the midst of removing them.
