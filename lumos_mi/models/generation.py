@@ -1,29 +1,30 @@
 """Generation. On the native backend, new tokens grow on the prompts' tree and share its cache."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from transformers import Cache, DynamicLayer
 
 from lumos_mi.models.backends.native import NativeBackend
-from lumos_mi.models.engine import Engine, taps_for
+from lumos_mi.models.engine import Engine
+from lumos_mi.models.growing import Growing
 from lumos_mi.models.packing import Batch, trees
 from lumos_mi.models.passes import Read, Write, points
 from lumos_mi.prompts.rows import Row
 
 Finished = Callable[[int, Sequence[int]], bool]
-# Given rows, how many tokens they have made so far, and their logits.
-Choose = Callable[[Sequence[int], int, Float[Tensor, "row vocab"]], list[int]]
-# A step costs nearly as much for one row as for forty, and most rows end long before the limit. So after this many
-# tokens, and after each doubling of that, the rows that go on are gathered from all trees into new ones.
-_FIRST_LEG = 192
+# Given rows, how many tokens each has made so far, and their logits.
+Choose = Callable[[Sequence[int], Sequence[int], Float[Tensor, "row vocab"]], list[int]]
+# Rows that are expected to make this many tokens join a few at a time.
+_ROLLING_GROWTH = 40
+# Most rows end long before a generous limit, so no more room than this is kept for one.
+_MOST_GROWTH = 128
 
 
-def _likeliest(rows: Sequence[int], step: int, logits: Float[Tensor, "row vocab"]) -> list[int]:
+def _likeliest(rows: Sequence[int], steps: Sequence[int], logits: Float[Tensor, "row vocab"]) -> list[int]:
     return logits.argmax(-1).tolist()
 
 
@@ -39,10 +40,10 @@ class Sampler:
         self._drawn: list[list[float]] = [[] for _ in streams]
         self.logprobs: list[list[float]] = [[] for _ in streams]
 
-    def __call__(self, rows: Sequence[int], step: int, logits: Float[Tensor, "row vocab"]) -> list[int]:
+    def __call__(self, rows: Sequence[int], steps: Sequence[int], logits: Float[Tensor, "row vocab"]) -> list[int]:
         logprobs = logits.float().log_softmax(-1).cpu()
         tokens = logprobs.argmax(-1).tolist()
-        for index, row in enumerate(rows):
+        for index, (row, step) in enumerate(zip(rows, steps, strict=True)):
             if (stream := self._streams[row]) is not None:
                 if step == len(self._drawn[row]):
                     self._drawn[row].append(stream.random())
@@ -76,7 +77,8 @@ def generate(
             logits = engine.backend.unembed(states[part])
             if len(bad := (~logits.amax(-1).isfinite()).nonzero()):
                 raise engine.not_finite("logits", rows[active[part][int(bad[0])]])
-            for row, token in zip(active[part], choose(active[part], len(made[active[start]]), logits), strict=True):
+            tokens = choose(active[part], [len(made[row]) for row in active[part]], logits)
+            for row, token in zip(active[part], tokens, strict=True):
                 made[row].append(token)
         return [i for i, row in enumerate(active) if not finished(row, made[row]) and len(made[row]) < most]
 
@@ -86,16 +88,7 @@ def generate(
             tokens.clear()
         if cache and isinstance(backend, NativeBackend) and backend.can_pack(max(len(r.ids) for r in rows) + most):
             written = [*engine.edit_writes([row.extended([0] * most) for row in rows]), *writes]
-            going, done = set(range(len(rows))), 0
-            while going:
-                steps = max(done, _FIRST_LEG)
-                growth = min(expected, steps * 2 // 3)
-                # Steps add one node a row, so larger trees than usual keep their matrix products efficient.
-                cap = engine.node_cap * min(2 + growth // 20, 6)
-                so_far = [(*row.ids, *made[n]) if n in going else () for n, row in enumerate(rows)]
-                going, done = set(), done + steps
-                for tree in trees(so_far, written, cap, growth):
-                    going.update(_grow(engine, backend, tree, steps, made, written, advance))
+            _grow(engine, backend, rows, made, written, advance, min(expected, _MOST_GROWTH))
             return made
         active = list(range(len(rows)))
         while active:
@@ -109,48 +102,43 @@ def generate(
         return engine.shrinking(attempt)
 
 
-class _RoomyLayer(DynamicLayer):
-    """One layer's keys and values, with room to grow. transformers' own copies them all at every step."""
-
-    def update(self, keys: Tensor, values: Tensor, *rest: Any, **more: Any) -> tuple[Tensor, Tensor]:
-        if not self.is_initialized:
-            self.lazy_initialization(keys, values)
-            self._room = [keys[:, :, :0], values[:, :, :0]]
-        start = self.get_seq_length()
-        end = start + keys.shape[2]
-        if end > self._room[0].shape[2]:
-            spare = end + end // 2 - start
-            self._room = [torch.nn.functional.pad(room[:, :, :start], (0, 0, 0, spare)) for room in self._room]
-        for room, new in zip(self._room, (keys, values), strict=True):
-            room[:, :, start:end] = new
-        self.keys, self.values = (room[:, :, :end] for room in self._room)
-        return self.keys, self.values
-
-
 def _grow(
     engine: Engine,
     backend: NativeBackend,
-    batch: Batch,
-    steps: int,
+    rows: Sequence[Row],
     made: list[list[int]],
     writes: Sequence[Write],
     advance: Callable[[Sequence[int], Float[Tensor, "row d_model"]], list[int]],
-) -> list[int]:
-    """Give each row up to `steps` more tokens, and say which rows would go on."""
-    cache = Cache(layer_class_to_replicate=_RoomyLayer)
-    depth = (batch.slots >= 0).sum(1) - 1
-    for _ in range(steps):
-        assert batch.sees is not None
-        ends = batch.slots[np.arange(len(depth)), depth]
-        taps = taps_for(batch, writes)
-        taps.wanted[engine.last_place].append(ends)
-        backend.forward(batch, taps, cache)
-        going = advance(batch.rows.tolist(), taps.found[engine.last_place][0])
-        if not going:
-            return []
-        active, depth, order = batch.rows[going], depth[going] + 1, np.arange(len(going))
-        slots = np.full((len(active), depth.max() + 1), -1)
-        slots[order, depth] = order
-        sees = np.hstack([batch.sees[ends[going]], np.eye(len(active), dtype=bool)])
-        batch = Batch(np.array([[made[row][-1] for row in active]]), active, slots, depth, sees)
-    return list(batch.rows.tolist())
+    growth: int,
+) -> None:
+    """A step costs nearly as much for one row as for forty, so waiting rows take the place of those that end.
+
+    The cache holds about `cap` nodes, if each row makes `growth` tokens. If they make far more, some go back to wait.
+    """
+    cap = engine.node_cap * min(2 + growth // 20, 6)
+
+    def trees_of(chosen: set[int]) -> Iterator[Batch]:
+        so_far = [(*row.ids, *made[n]) if n in chosen else () for n, row in enumerate(rows)]
+        return trees(so_far, writes, cap if growth < _ROLLING_GROWTH else max(cap // 4, 1), growth)
+
+    def still_to_come(some: Iterable[int]) -> int:
+        return sum(max(growth - len(made[row]), 0) for row in some)
+
+    growing = Growing(backend, writes, engine.last_place, cap // 4)
+    waiting = trees_of(set(range(len(rows))))
+    tree = next(waiting, None)
+    while tree is not None or len(growing.rows):
+        joining = None
+        if tree is not None:
+            needed = growing.keys_in_use + tree.ids.size + still_to_come([*growing.rows, *tree.rows])
+            if needed <= cap or not len(growing.rows):
+                joining, tree = tree, None
+        states = growing.step(joining)
+        active = growing.rows.tolist()
+        going = advance(active, states)
+        if len(going) > 1 and sum(len(made[active[i]]) for i in going) > cap:
+            going, later = going[: len(going) // 2], going[len(going) // 2 :]
+            waiting = chain(waiting, trees_of({active[i] for i in later}))
+        growing.go_on(going, [made[active[i]][-1] for i in going])
+        if tree is None:
+            tree = next(waiting, None)

@@ -52,7 +52,8 @@ def lettered(*, always_a=False):
 shared = cache(lettered)
 
 
-def test_gathering_long_rows_into_new_trees_changes_no_sample(monkeypatch):
+@pytest.mark.parametrize(("node_cap", "expected_length"), [(1, 1), (12, 1), (20, 4), (40, 8)])
+def test_rows_that_join_late_or_go_back_to_wait_get_the_same_samples(monkeypatch, node_cap, expected_length):
     model, lengths = tiny_model("olmo2"), [1, 2, 3, 4, 5, 8, 9, 13] * 2
     rows = model.encoder.encode(["Paris is in"] * 8 + ["The capital of Peru is"] * 8)
 
@@ -61,8 +62,9 @@ def test_gathering_long_rows_into_new_trees_changes_no_sample(monkeypatch):
         made = generate(model.engine, rows, 12, lambda row, tokens: len(tokens) == lengths[row], choose=sampler, **how)
         return made, np.concatenate(sampler.logprobs)
 
-    monkeypatch.setattr("lumos_mi.models.generation._FIRST_LEG", 2)
-    (made, logprobs), (expected, plain) = drawn(expected=8), drawn(cache=False)
+    monkeypatch.setattr(type(model.engine), "node_cap", node_cap)
+    monkeypatch.setattr("lumos_mi.models.generation._ROLLING_GROWTH", 1)
+    (made, logprobs), (expected, plain) = drawn(expected=expected_length), drawn(cache=False)
     assert made == expected
     assert list(map(len, made)) == [min(length, 12) for length in lengths]
     assert logprobs == pytest.approx(plain, abs=1e-4)

@@ -8,6 +8,7 @@ import torch
 
 import lumos_mi as mi
 from lumos_mi import Edit
+from lumos_mi.models.packing import trees
 from lumos_mi.models.taps import Taps
 from tests.patching.oracle import states_of, touching
 from tests.support import (
@@ -102,7 +103,9 @@ def test_edits_hold_during_generation(position, backend, cache, monkeypatch):
     assert model.generate(TEXTS, 5) != expected
     with model.edit(Edit.add(VECTOR, layer=0, position=position)):
         assert model.generate(TEXTS, 5, cache=cache) == expected
-        monkeypatch.setattr("lumos_mi.models.generation._FIRST_LEG", 1)
+        # So small a cache sends rows back to wait, and their edits must fall on them again.
+        monkeypatch.setattr(type(model.engine), "node_cap", 2)
+        monkeypatch.setattr("lumos_mi.models.generation.trees", lambda *given: trees(*given[:2], cap=1000))
         assert model.generate(TEXTS, 5, cache=cache) == expected
 
 
