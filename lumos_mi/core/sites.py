@@ -5,7 +5,7 @@ from typing import Literal
 
 from lumos_mi.core.errors import require_choice
 
-SiteName = Literal["resid_pre", "z", "attn_out", "resid_mid", "mlp_out", "resid_post"]
+SiteName = Literal["resid_pre", "z", "attn_out", "resid_mid", "cross_z", "cross_attn_out", "mlp_out", "resid_post"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Site:
         is_input: Whether the state is that module's input, rather than its output.
         parts: What the state is made of, side by side, if it has parts that can be changed one at a time.
         hook: TransformerLens's name for it within a block, where that is not "hook_" and the name.
+        is_cross: Whether it belongs to a decoder's attention to an encoder.
     """
 
     name: str
@@ -24,6 +25,7 @@ class Site:
     is_input: bool = False
     parts: Literal["head"] | None = None
     hook: str | None = None
+    is_cross: bool = False
 
     @staticmethod
     def named(name: str) -> "Site":
@@ -49,6 +51,8 @@ SITES = {
         Site("z", "z", is_input=True, parts="head", hook="attn.hook_z"),
         Site("attn_out", "attn_out"),
         Site("resid_mid"),
+        Site("cross_z", "cross_z", is_input=True, parts="head", hook="cross_attn.hook_z", is_cross=True),
+        Site("cross_attn_out", "cross_attn_out", is_cross=True),
         Site("mlp_out", "mlp_out"),
         Site("resid_post"),
     )

@@ -36,6 +36,9 @@ def check_model(engine: Engine, ids: list[int]) -> None:
     backend = engine.backend
     if backend.has_user_hooks():
         return
+    if backend.encoder_layers:
+        _check_two_stacks(engine, ids)
+        return
     other = ids[:2] + ids[:1:-1]
     rows = [Row(tuple(row), "the check made on loading", (), len(row)) for row in (ids, other)]
     at = points((row, position) for row in range(2) for position in range(len(ids)))
@@ -71,6 +74,18 @@ def check_model(engine: Engine, ids: list[int]) -> None:
         reason = "resid_pre + attn_out + mlp_out does not add up to resid_post on it"
         backend.missing |= dict.fromkeys(ADDITIVE_SITES, reason)
         warn(f"Only resid_pre, resid_post and z can be used on this model: {reason}.")
+
+
+def _check_two_stacks(engine: Engine, ids: list[int]) -> None:
+    backend = engine.backend
+    whole = (*ids, *backend.separator, *ids)
+    at = points((0, position) for position in range(len(ids) + 1, len(whole)))
+    row = Row(whole, "the check made on loading", (), len(whole))
+    (states,) = engine.run([row], [Read("resid_post", [engine.n_layers - 1], at)]).states
+    with backend.running():
+        plain, ours = backend.plain_logits(torch.tensor([whole])).float(), backend.unembed(states[:, 0]).float()
+    if ((ours - plain).std(-1) > (0.01 if backend.is_precise else 0.5) * plain.std(-1) + 1e-6).any():
+        raise ModelError("The last layer's states do not unembed to this T5's own logits, so scores would be wrong.")
 
 
 def _replays(engine: Engine, row: Row, tolerance: float) -> bool:

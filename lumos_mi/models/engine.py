@@ -43,7 +43,7 @@ class Engine:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         config = backend.config
-        self.n_layers: int = config.num_hidden_layers
+        self.n_layers = backend.n_layers
         self.d_model: int = config.hidden_size
         self.n_heads: int = config.num_attention_heads
         self.d_head: int = getattr(config, "head_dim", None) or self.d_model // self.n_heads
@@ -141,6 +141,7 @@ class Engine:
     ) -> Outputs:
         writes = [*self.edit_writes(rows), *writes]
         targets = targets or Targets(points([]), np.zeros(0, dtype=int))
+        self.backend.require_predictions(rows, targets.at)
         states = [
             torch.empty((len(read.at), len(read.layers), self.width(read.site)), dtype=self.result_dtype)
             for read in reads

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lumos_mi.core.errors import ModelError
-from lumos_mi.core.sites import Site
+from lumos_mi.core.sites import SITES, Site
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,13 @@ def family_of(config: Any) -> Family:
 
 def missing_sites(config: Any, *, parallel: bool = False) -> dict[str, str]:
     """The sites that this model lacks, each with the reason."""
+    missing = {name: "it has no encoder to attend to" for name, site in SITES.items() if site.is_cross}
     if not getattr(config, "do_layer_norm_before", True):
         reason = "it normalises the stream after each addition, so the stream is not a sum of its parts"
-        return dict.fromkeys(ADDITIVE_SITES, reason)
+        return missing | dict.fromkeys(ADDITIVE_SITES, reason)
     if parallel or getattr(config, "use_parallel_residual", False):
-        return {
+        return missing | {
             "resid_mid": "its attention and MLP both read resid_pre and run in parallel, so no state lies "
             "between them. Use resid_pre, attn_out, mlp_out or resid_post"
         }
-    return {}
+    return missing

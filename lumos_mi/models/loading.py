@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from lumos_mi.core.errors import ModelError, require_choice, require_texts, some, suggestion, warn
 from lumos_mi.models.aliases import ALIASES, resolve_alias
@@ -18,6 +18,7 @@ from lumos_mi.models.backends.bridge import BridgeBackend, build_bridge
 from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.backends.remote import RemoteBackend, build_remote
 from lumos_mi.models.backends.traced import TracedBackend, build_envoy
+from lumos_mi.models.backends.two_stacks import TwoStackBackend
 from lumos_mi.models.checks import check_model, check_tokenizer
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.failures import explained
@@ -41,7 +42,7 @@ def load_model(
     tokenizer: Any = None,
     remote: bool | str = False,
 ) -> Model:
-    """Load a decoder-only language model, and check it against the family table.
+    """Load a decoder-only language model or a T5, and check it against the family table.
 
     Args:
         model: An alias such as "pythia-160m" or "olmo2-7b", a hub id, a folder, or a model already loaded
@@ -74,7 +75,7 @@ def load_model(
             )
         name = _locate(os.fspath(model))
         with explained(name, revision):
-            _require_decoder(AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False), backend)
+            _require_supported(AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False), "nnsight")
         runner = RemoteBackend(build_remote(name, revision, _tokenizer(name, revision)), remote)
     elif isinstance(model, str | os.PathLike):
         name = _locate(os.fspath(model))
@@ -95,7 +96,7 @@ def load_model(
     if not remote and runner.device.type == "cpu" and runner.dtype.itemsize < 4:
         warn(f"The model is {runner.dtype} on a CPU, which is imprecise and often far slower than float32.")
 
-    encoder = Encoder(tokenizer, bos, getattr(runner.config, "max_position_embeddings", None))
+    encoder = Encoder(tokenizer, bos, getattr(runner.config, "max_position_embeddings", None), runner.separator)
     check_tokenizer(tokenizer, runner.config)
     engine = Engine(runner)
     ids = tokenizer.encode("The capital of France is Paris.", add_special_tokens=False)
@@ -149,10 +150,9 @@ def _download(name: str, revision: str | None, device: str, dtype: torch.dtype, 
         spill = tempfile.TemporaryDirectory(prefix="lumos_mi-")
         placement["offload_folder"] = spill.name
     with explained(name, revision):
-        _require_decoder(AutoConfig.from_pretrained(name, **where), backend)
-        hf, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, output_loading_info=True, **placement, **where
-        )
+        _require_supported(config := AutoConfig.from_pretrained(name, **where), backend)
+        kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        hf, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True, **placement, **where)
     if device == "auto":
         weakref.finalize(hf, spill.cleanup)
     if report["missing_keys"]:
@@ -182,17 +182,20 @@ def _own_tokenizer(model: Any, runner: Backend) -> Any:
     return held
 
 
-def _require_decoder(config: Any, backend: str | None) -> None:
-    if config.is_encoder_decoder:
+def _require_supported(config: Any, backend: str | None) -> None:
+    if config.is_encoder_decoder and (config.model_type != "t5" or backend not in (None, "native")):
         raise ModelError(
-            f"{config.name_or_path or 'This'} is an encoder-decoder ({config.model_type}); only decoder-only models "
-            "load, such as pythia-160m."
+            f"{config.name_or_path or 'This'} is an encoder-decoder ({config.model_type}). Of those, only T5 and "
+            "Flan-T5 load, and only on the native backend."
         )
-    if backend != "transformer_lens":
+    if backend != "transformer_lens" and not config.is_encoder_decoder:
         family_of(config)
 
 
 def _wrap(hf: Any, backend: str | None, *, ours: bool) -> Backend:
+    if hf.config.is_encoder_decoder:
+        _require_supported(hf.config, backend)
+        return TwoStackBackend(hf)
     if backend == "transformer_lens":
         return BridgeBackend(build_bridge(hf, ours=ours))
     return TracedBackend(build_envoy(hf)) if backend == "nnsight" else NativeBackend(hf)
@@ -217,7 +220,7 @@ def _adopt(model: Any, backend: str | None) -> Backend:
             f"Cannot use a {type(model).__name__}. Give a name, a folder, a transformers causal language model "
             "(AutoModelForCausalLM), a TransformerBridge or an nnsight model."
         )
-    _require_decoder(model.config, backend)
+    _require_supported(model.config, backend)
     if any(name.endswith("_original_component") for name, _ in model.named_modules()):
         raise ModelError("TransformerLens has rewritten this model's modules. Pass its TransformerBridge instead.")
     return _wrap(model, backend, ours=False)

@@ -31,7 +31,7 @@ class RowModel:
         self.engine, self.encoder, self.name = engine, encoder, name
         self.n_layers, self.d_model = engine.n_layers, engine.d_model
         self.n_heads, self.d_head = engine.n_heads, engine.d_head
-        self.backend = engine.backend.name
+        self.backend, self.encoder_layers = engine.backend.name, engine.backend.encoder_layers
 
     def width(self, site: str) -> int:
         """The size of one state at a site. It raises an error if the model has no such site."""
@@ -91,8 +91,8 @@ class RowModel:
             vectors = self.engine.backend.embed(torch.tensor([token for span in spans for token in span])).float().cpu()
         return torch.stack([part.mean(0) for part in vectors.split([len(span) for span in spans])])
 
-    def read(self, rows: Sequence[Row], read: Read) -> Float[Tensor, "point layer width"]:
-        return self.engine.run(rows, [read]).states[0]
+    def read(self, rows: Sequence[Row], read: Read, writes: Sequence[Write] = ()) -> Float[Tensor, "point layer width"]:
+        return self.engine.run(rows, [read], writes=writes).states[0]
 
     def token_scores(self, rows: Sequence[Row]) -> list[Float[Tensor, "token"]]:
         """The log-probability of each token of each row's answer."""

@@ -57,7 +57,7 @@ def encode_trials(
 ) -> EncodedTrials:
     wordings = asked_in(trials, rows)
     texts = [
-        [prompt.text(wording, answer) for answer in trials.answers(row)]
+        [prompt.text(wording, answer).parted(prompt.encoder.separator) for answer in trials.answers(row)]
         for row, wording in zip(rows, wordings, strict=True)
     ]
     asked = [trial for trial, group in enumerate(texts) if group[0].asking]

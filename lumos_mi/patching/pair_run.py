@@ -86,8 +86,10 @@ class PairRun:
 
         aligned = [(a, b) if restoring else (b, a) for a, b in pair.aligned]
         aligned = [(source, target) for source, target in aligned if self.target.is_among(target, grid.positions)]
-        # Until the runs part they are the same, and a patch changes nothing. Edits may tell them apart sooner.
-        same = 0 if model.is_edited else shared_length(pair.clean.prompt.ids, pair.corrupt.prompt.ids)
+        # Until the runs part they are the same, and a patch changes nothing. Edits may tell them apart sooner,
+        # and so does an encoder, which reads both ways.
+        parts_at_once = model.is_edited or model.encoder_layers > 0
+        same = 0 if parts_at_once else shared_length(pair.clean.prompt.ids, pair.corrupt.prompt.ids)
         same = min(same, pair.clean.prompt.subject_tokens()[0]) if self._noise else same
         self._moved = [(source, target) for source, target in aligned if max(source, target) >= same]
         self.covered = np.zeros(model.n_heads if grid.by_head else self.target.prompt.prompt_length, dtype=bool)

@@ -18,11 +18,15 @@ from lumos_mi.prompts.rows import Format, Row, Text
 class Encoder:
     """A tokenizer, with one rule for the leading token and one for where an answer begins."""
 
-    def __init__(self, tokenizer: Any, bos: bool | None, context: int | None) -> None:
+    def __init__(self, tokenizer: Any, bos: bool | None, context: int | None, separator: Sequence[int] = ()) -> None:
+        """`separator` is the tokens between an encoder-decoder's input and its output."""
         if not getattr(tokenizer, "is_fast", False):
             raise ModelError("The tokenizer must be a fast one, since spans come from its character offsets.")
         self.tokenizer = tokenizer
-        self._context = context
+        self._context, self.separator = context, "".join(tokenizer.convert_ids_to_tokens(list(separator)))
+        if separator and bos:
+            raise ModelError("An encoder-decoder's input has no leading token. Leave bos unset.")
+        bos = False if separator else bos
         if not (forced := leading_token(tokenizer)) and bos:
             raise ModelError("bos=True needs a BOS or end-of-text token, and this tokenizer has neither.")
         bare, wrapped = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
@@ -63,7 +67,7 @@ class Encoder:
 
     def encode(self, prompts: Sequence[Given]) -> list[Row]:
         """A row for each text. Where it has an answer, a token that straddles prompt and answer is the answer's."""
-        texts, rows = [self.text(given) for given in prompts], []
+        texts, rows = [self.text(given).parted(self.separator) for given in prompts], []
         control = self.control_tokens if any(text.literal for text in texts) else set()
         for index, (text, tokens) in enumerate(zip(texts, self._tokenise([t.text for t in texts]), strict=True)):
             ids, offsets = tokens if control.isdisjoint(tokens[0]) else self._keep_literal(text, *tokens, control)
@@ -120,7 +124,7 @@ class Encoder:
 
     def model_input(self, text: Text) -> str:
         """The exact text that is tokenised, with its leading token spelled out."""
-        return self.decode(text.leading) + text.text
+        return self.decode(text.leading) + text.parted(self.separator).text
 
     def longest(self, texts: Sequence[str]) -> int:
         """The most tokens that one of these texts takes."""

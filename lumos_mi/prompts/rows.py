@@ -1,5 +1,6 @@
 """A prompt at its two stages: a `Text` with spans of characters, and a `Row` with spans of tokens."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -92,6 +93,28 @@ class Text:
     def until_answer_ends(self) -> "Text":
         return self if self.answer is None else replace(self, text=self.text[: self.answer[1]])
 
+    def parted(self, separator: str) -> "Text":
+        """For an encoder-decoder, the text with a separator after its prompt. A raw text may bring its own."""
+        found = (match.start() for match in re.finditer(re.escape(separator), self.text))
+        if not separator or any(not any(a <= start < b for a, b in self.literal) for start in found):
+            return self
+        at = len(self.text) if self.asking is None else self.asking
+
+        def moved(span: Span) -> Span:
+            return span[0] + len(separator) * (span[0] >= at), span[1] + len(separator) * (span[1] > at)
+
+        halves = ((max(a, low), min(b, high)) for a, b in self.literal for low, high in ((0, at), (at, len(self.text))))
+        return replace(
+            self,
+            text=self.text[:at] + separator + self.text[at:],
+            literal=tuple(moved(span) for span in halves if span[0] < span[1]),
+            asking=self.asking and at + len(separator),
+            earlier=tuple(map(moved, self.earlier)),
+            subject=self.subject and moved(self.subject),
+            answer=self.answer and moved(self.answer),
+            statement=self.statement and moved(self.statement),
+        )
+
     def then(self, more: str) -> "Text":
         """The text with more words after it. They are literal if any part of the text is."""
         literal = (*self.literal, (len(self.text), len(self.text) + len(more))) if self.literal else ()
@@ -156,6 +179,10 @@ class Row:
     @property
     def scored(self) -> range:
         return range(self.prompt_length if self.scored_from is None else self.scored_from, len(self.ids))
+
+    def until(self, position: int) -> "Row":
+        """The row as the model has it when it predicts the token after this one."""
+        return replace(self, ids=self.ids[: position + 1])
 
     def extended(self, tokens: Sequence[int]) -> "Row":
         return replace(self, ids=(*self.ids, *tokens))

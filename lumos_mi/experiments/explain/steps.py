@@ -58,6 +58,8 @@ def explain(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
     request = {"command": "explain", "facts": describe_facts(facts), "settings": saved}
     with start(out, request, settings, [facts]) as work:
         model = as_model(model)
+        if model.encoder_layers:
+            raise InputError(f"{model.name} is an encoder-decoder, and the diagnoses need a decoder-only model.")
         model.require_shared_edits()
         work.record(model=model.describe(), format=planned.prompt(model, settings).record())
         return work.finish(analyse)

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -14,7 +14,9 @@ from lumos_mi.core.errors import ModelError
 from lumos_mi.models.families import Family, missing_sites
 from lumos_mi.models.fingerprint import identify, parameter_hashes
 from lumos_mi.models.packing import Batch
+from lumos_mi.models.passes import Points
 from lumos_mi.models.taps import Taps
+from lumos_mi.prompts.rows import Row
 
 
 class Backend(ABC):
@@ -23,13 +25,18 @@ class Backend(ABC):
     Attributes:
         hf: The transformers model that holds the weights.
         missing: Sites that the model lacks, with the reason.
+        encoder_layers: How many of the layers are an encoder's.
+        separator: The tokens that part an encoder-decoder's input from its output.
     """
 
     name: str
+    encoder_layers = 0
+    separator: tuple[int, ...] = ()
 
     def __init__(self, hf: Any) -> None:
         self.hf = hf
         self.config = hf.config.get_text_config()
+        self.n_layers: int = self.config.num_hidden_layers
         self.missing = missing_sites(self.config)
 
     @abstractmethod
@@ -52,6 +59,9 @@ class Backend(ABC):
 
     def cannot(self, what: str) -> ModelError:
         return ModelError(f'The {self.name} backend cannot {what}. Load the model with backend="native".')
+
+    def require_predictions(self, rows: Sequence[Row], at: Points) -> None:  # noqa: B027 (a decoder predicts everywhere)
+        """Refuse points whose states predict no next token."""
 
     def require_visited(self, taps: Taps) -> None:
         """Each read and write must have been made, once and in its turn."""

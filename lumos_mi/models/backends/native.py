@@ -20,12 +20,26 @@ from lumos_mi.models.packing import Batch
 from lumos_mi.models.taps import Place, Taps
 
 
-class _Finished(Exception):
+class Finished(Exception):
     """Raised from the last hook, to skip the layers that nothing needs."""
 
 
 class Hook(partial[Any]):
     """Marks a hook as ours, so that one which an interrupt has left on the model can be found."""
+
+
+@contextmanager
+def without_stray_hooks(hf: nn.Module) -> Iterator[None]:
+    """Ctrl-C can come between attaching a hook and noting it down, or in the midst of removing them."""
+    try:
+        yield
+    except BaseException:
+        for module in hf.modules():
+            for table in (module._forward_hooks, module._forward_pre_hooks):
+                for key in [key for key, hook in table.items() if isinstance(hook, Hook)]:
+                    del table[key]
+                    module._forward_pre_hooks_with_kwargs.pop(key, None)
+        raise
 
 
 class NativeBackend(Backend):
@@ -57,20 +71,8 @@ class NativeBackend(Backend):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        try:
-            with super().running(), fast_linear(self.device, self.config.hidden_size):
-                yield
-        except BaseException:
-            # Ctrl-C can come between attaching a hook and noting it down, or in the midst of removing them.
-            self._remove_our_hooks()
-            raise
-
-    def _remove_our_hooks(self) -> None:
-        for module in self.hf.modules():
-            for table in (module._forward_hooks, module._forward_pre_hooks):
-                for key in [key for key, hook in table.items() if isinstance(hook, Hook)]:
-                    del table[key]
-                    module._forward_pre_hooks_with_kwargs.pop(key, None)
+        with without_stray_hooks(self.hf), super().running(), fast_linear(self.device, self.config.hidden_size):
+            yield
 
     def mask(self, sees: Bool[np.ndarray, "node key"]) -> Float[Tensor, "1 1 node key"]:
         """An additive mask. Eager attention misreads a boolean one, and Pythia outgrows a finite constant."""
@@ -84,7 +86,7 @@ class NativeBackend(Backend):
             inputs["attention_mask"] = self.mask(batch.sees)
             inputs["position_ids"] = torch.from_numpy(batch.depth)[None].to(self.device)
         self._require_unshared({site for _, site in taps.stops()})
-        with self.hooked(taps, last=taps.stops()[-1]), suppress(_Finished):
+        with self.hooked(taps, last=taps.stops()[-1]), suppress(Finished):
             self.hf(**inputs, past_key_values=cache, use_cache=cache is not None)
 
     def _require_unshared(self, sites: Iterable[str]) -> None:
@@ -126,7 +128,7 @@ class NativeBackend(Backend):
         def visit(place: Place, tensor: Tensor) -> Tensor:
             tensor = taps.visit(*place, tensor)
             if place == last:
-                raise _Finished
+                raise Finished
             return tensor
 
         def before(place: Place, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

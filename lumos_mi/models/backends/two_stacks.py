@@ -1,0 +1,138 @@
+"""T5, seen as one stack of layers over one row of tokens.
+
+A row is the input, the end-of-text token, the decoder's start token and the output. The encoder's blocks are the first
+layers and run on the input, and the decoder's follow and run on the output. A layer leaves the other tokens as they
+are: their stream is unchanged, its sublayers add zero to them, and nothing can be written to them.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from lumos_mi.core.errors import InputError, ModelError
+from lumos_mi.core.sites import SITES
+from lumos_mi.models.backends.base import Backend
+from lumos_mi.models.backends.native import Finished, Hook, without_stray_hooks
+from lumos_mi.models.packing import Batch
+from lumos_mi.models.passes import Points
+from lumos_mi.models.taps import Change, Place, Taps
+from lumos_mi.prompts.rows import Row
+
+# Within a block. The last sublayer is the MLP in both stacks.
+_SUBLAYERS = {"z": 0, "attn_out": 0, "cross_z": 1, "cross_attn_out": 1, "mlp_out": -1}
+
+
+class TwoStackBackend(Backend):
+    name = "native"
+
+    def __init__(self, hf: Any) -> None:
+        super().__init__(hf)
+        self.blocks = [*hf.encoder.block, *hf.decoder.block]
+        self.n_layers, self.encoder_layers = len(self.blocks), len(hf.encoder.block)
+        self.separator = self.config.eos_token_id, self.config.decoder_start_token_id
+        self.missing = {"resid_mid": "its decoder has two attention sublayers. Use attn_out or cross_attn_out"}
+
+    def cannot(self, what: str) -> ModelError:
+        return ModelError(f"lumos_mi cannot {what} in an encoder-decoder.")
+
+    def input_length(self, ids: Sequence[int]) -> int:
+        for index in range(1, len(ids)):
+            if (ids[index - 1], ids[index]) == self.separator:
+                return index
+        raise InputError("A row for an encoder-decoder needs its decoder's start token. Make rows with model.encode.")
+
+    def require_predictions(self, rows: Sequence[Row], at: Points) -> None:
+        if any(position < self.input_length(rows[row].ids) for row, position in at.tolist()):
+            raise self.cannot("score the words of the input, as a whole statement would need,")
+
+    def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
+        normed = self.hf.decoder.final_layer_norm(states.to(self.device, self.dtype))
+        return self.hf.lm_head(normed * self.config.d_model**-0.5 if self.config.scale_decoder_outputs else normed)
+
+    def plain_logits(self, ids: Int[Tensor, "1 token"]) -> Float[Tensor, "output vocab"]:
+        cut, ids = self.input_length(ids[0].tolist()), ids.to(self.device)
+        return self.hf(input_ids=ids[:, :cut], decoder_input_ids=ids[:, cut:], use_cache=False).logits[0]
+
+    def forward(self, batch: Batch, taps: Taps) -> None:
+        ids = torch.from_numpy(batch.ids).to(self.device)
+        cuts = torch.tensor([self.input_length(row) for row in batch.ids.tolist()], device=self.device)
+        is_input = torch.arange(ids.shape[1], device=self.device) < cuts[:, None]
+        encoder, decoder = _Stack(is_input), _Stack(~is_input)
+        stream, stops = self.hf.get_input_embeddings()(ids), taps.stops()
+
+        def stack_of(layer: int) -> _Stack:
+            return encoder if layer < self.encoder_layers else decoder
+
+        def visit(place: Place, own: Tensor) -> Tensor:
+            stack, is_residual = stack_of(place[0]), SITES[place[1]].is_residual
+            rest = stream if is_residual else own.new_zeros(*ids.shape, own.shape[-1])
+            own = stack.taken(taps.visit(*place, stack.placed(own, rest)))
+            if place == stops[-1]:
+                raise Finished
+            return own
+
+        def before(place: Place, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            return visit(place, args[0]), *args[1:]
+
+        def after(place: Place, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+            return (visit(place, output[0]), *output[1:]) if isinstance(output, tuple) else visit(place, output)
+
+        def absent(place: Place, module: nn.Module, args: tuple[Any, ...]) -> None:
+            width = self.config.num_heads * self.config.d_kv if SITES[place[1]].parts else self.config.d_model
+            visit(place, args[0].new_zeros(*args[0].shape[:2], width))
+
+        def keep_encoded(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+            nonlocal stream
+            stream = encoder.placed(output[0], stream)
+
+        for place, changes in taps.changes.items():
+            changes[:] = [stack_of(place[0]).narrowed(change) for change in changes]
+        with without_stray_hooks(self.hf), ExitStack() as hooks, suppress(Finished):
+            for place in stops:
+                if SITES[place[1]].is_cross and place[0] < self.encoder_layers:
+                    handle = self.blocks[place[0]].layer[-1].register_forward_pre_hook(Hook(absent, place))
+                elif SITES[place[1]].is_input:
+                    handle = self._module(*place).register_forward_pre_hook(Hook(before, place))
+                else:
+                    handle = self._module(*place).register_forward_hook(Hook(after, place))
+                hooks.enter_context(handle)
+            hooks.enter_context(self.hf.encoder.block[-1].register_forward_hook(Hook(keep_encoded)))
+            given = {"input_ids": encoder.taken(ids), "attention_mask": encoder.filled}
+            self.hf(**given, decoder_input_ids=decoder.taken(ids), use_cache=False)
+        self.require_visited(taps)
+
+    def _module(self, layer: int, site: str) -> nn.Module:
+        if SITES[site].is_residual:
+            return self.blocks[layer]
+        inner = next(self.blocks[layer].layer[_SUBLAYERS[site]].children())
+        return inner.o if SITES[site].parts else inner
+
+
+class _Stack:
+    """Moves states between whole rows and one stack's own tokens, which are padded on the right."""
+
+    def __init__(self, own: Bool[Tensor, "row position"]) -> None:
+        self._own, lengths = own, own.sum(1)
+        self.filled = torch.arange(int(lengths.max()), device=own.device) < lengths[:, None]
+
+    def taken(self, whole: Tensor) -> Tensor:
+        part = whole.new_zeros(*self.filled.shape, *whole.shape[2:])
+        part[self.filled] = whole[self._own]
+        return part
+
+    def placed(self, part: Tensor, rest: Tensor) -> Tensor:
+        whole = rest.to(part, copy=True)
+        whole[self._own] = part[self.filled]
+        return whole
+
+    def narrowed(self, change: Change) -> Change:
+        kept: Bool[np.ndarray, "n"] = self._own.flatten().cpu().numpy()[change.slots]
+        has_each = change.values is not None and len(change.values) == len(kept)
+        values = change.values[torch.from_numpy(kept)] if change.values is not None and has_each else change.values
+        return replace(change, slots=change.slots[kept], values=values)
