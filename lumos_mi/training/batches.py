@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
@@ -22,6 +23,32 @@ class Example(NamedTuple):
     @property
     def scored(self) -> int:
         return len(self.ids) - self.first_scored
+
+
+class Mix(NamedTuple):
+    """How a training departs from meeting every example once an epoch.
+
+    Attributes:
+        weights: How often each example is drawn, relative to the others.
+        late: Further examples, of which `late_per_step` join each step once `late_from` of the steps are over.
+    """
+
+    weights: Sequence[float] = ()
+    late: Sequence[Example] = ()
+    late_per_step: int = 0
+    late_from: float = 0.0
+
+    def order(self, count: int, rng: np.random.Generator) -> Int[np.ndarray, "example"]:
+        """One epoch. Draws are evenly spaced, so any run of neighbouring examples gets its share to within one."""
+        if not self.weights:
+            return rng.permutation(count)
+        edges = np.cumsum(self.weights) * count / np.sum(self.weights)
+        return rng.permutation(np.searchsorted(edges[:-1], np.arange(count) + rng.random(), side="right"))
+
+    def late_examples(self, seed: int) -> Iterator[Example]:
+        rng = np.random.default_rng([seed, 0, 1])
+        while self.late:
+            yield from (self.late[index] for index in rng.permutation(len(self.late)))
 
 
 def of_like_length(batch: Sequence[Example]) -> Iterator[list[Example]]:

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from lumos_mi.core.errors import StoreError, warn
 from lumos_mi.core.files import atomic, write_json
 
 FORMAT_VERSION = 1
-_RECORD = "training.json"
+_RECORD, _SNAPSHOTS = "training.json", "snapshots"
 
 History = list[dict[str, float]]
 
@@ -88,6 +88,27 @@ def load_checkpoint(folder: Path, key: str, hf: Any, optimizer: Any) -> Progress
     return Progress(record["step"], record["history"], best)
 
 
+def _snapshots_so_far(target: Path, key: str) -> Path:
+    return target.with_name(f".{target.name}.{key[:12]}.{_SNAPSHOTS}")
+
+
+def save_snapshot(target: Path, key: str, hf: Any, step: int) -> None:
+    """Keep the weights as they are now. `save_model` takes them into the model's folder."""
+    with atomic(_snapshots_so_far(target, key) / f"step{step}.safetensors") as temporary:
+        try:
+            save_file({name: weight.detach().cpu().contiguous() for name, weight in hf.named_parameters()}, temporary)
+        except SafetensorError as error:
+            raise StoreError(f"Could not write {temporary}: {error}. Run the same command again to go on.") from error
+
+
+def through_snapshots(folder: Path, hf: Any) -> Iterator[int]:
+    """Give `hf` the weights of each of a saved model's snapshots in turn, and yield its step."""
+    files = {int(file.stem.removeprefix("step")): file for file in (folder / _SNAPSHOTS).glob("step*.safetensors")}
+    for step in sorted(files):
+        hf.load_state_dict(load_file(files[step]), strict=False)
+        yield step
+
+
 def read_history(folder: Path) -> History:
     return json.loads((folder / _RECORD).read_text(encoding="utf-8"))["history"]
 
@@ -113,7 +134,10 @@ def save_model(folder: Path, key: str, hf: Any, tokenizer: Any, recipe: dict[str
             hf.save_pretrained(temporary)
             tokenizer.save_pretrained(temporary)
             write_json(temporary / _RECORD, record)
+            if (snapshots := _snapshots_so_far(folder, key)).exists():
+                shutil.copytree(snapshots, temporary / _SNAPSHOTS, ignore=shutil.ignore_patterns(".*"))
             shutil.rmtree(folder, ignore_errors=True)
             temporary.replace(folder)
+            shutil.rmtree(snapshots, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise StoreError(f"Could not write {folder}: {error}. Run the same command again to go on.") from error

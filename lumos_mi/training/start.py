@@ -2,8 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +11,6 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from lumos_mi.core.errors import InputError, ModelError, require_at_least
-from lumos_mi.models.aliases import resolve_alias
-from lumos_mi.models.failures import explained
 from lumos_mi.models.loading import load_model
 from lumos_mi.models.untrained import random_weights
 
@@ -54,8 +51,8 @@ def architecture_of(model: Any) -> str | None:
     return key if key in ARCHITECTURES else None
 
 
-def new_tokenizer(vocabulary: Iterable[str]) -> Any:
-    """Byte-level BPE in which every word of `vocabulary` is one token. Any other text can still be spelled."""
+def new_tokenizer(vocabulary: Iterable[str], phrases: Sequence[str] = ()) -> Any:
+    """Byte-level BPE in which every word of `vocabulary`, and each phrase, is one token. Any text can be spelled."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -65,44 +62,40 @@ def new_tokenizer(vocabulary: Iterable[str]) -> Any:
         vocab_size=10**6, special_tokens=[END, PAD], initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(sorted(set(vocabulary)), trainer)
+    tokenizer.add_tokens(list(phrases))
     return tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=END, eos_token=END, pad_token=PAD)
 
 
-def new_model(architecture: str, tokenizer: Any, *, layers: int, width: int, seed: int, copies: bool = False) -> Any:
-    """`copies` suits a model that must repeat a word which training never had it repeat. T5 does already."""
+def new_model(
+    architecture: str, tokenizer: Any, *, layers: int, width: int, seed: int, copies: bool = False, joins: bool = False
+) -> Any:
+    """`copies` suits a model that must repeat a word which training never had it repeat. T5 does already.
+
+    `joins` suits one that must look a fact up from two words together.
+    """
     tokens = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
     config = ARCHITECTURES[architecture](layers, width, vocab_size=len(tokenizer), **tokens)
     if copies and not config.is_encoder_decoder:
         # An unembedding of its own would learn only the words that were repeated.
         config.tie_word_embeddings = True
         setattr(config, "init_std" if architecture == "opt" else "initializer_range", _COPYING_DEVIATION)
+    if joins and architecture == "neox":
+        # Run in parallel, as in Pythia, the first MLP would see only its own token.
+        config.use_parallel_residual = False
+        config.rope_parameters["partial_rotary_factor"] = 1.0
     return random_weights(config, seed)
 
 
 def existing_model(model: Any, *, revision: str | None = None, scratch: bool = False, seed: int = 0) -> tuple[Any, Any]:
-    """A model and its tokenizer: what `load_model` takes, or an encoder-decoder's name. A loaded model is copied."""
+    """The transformers model and the tokenizer of anything that `load_model` takes. A loaded model is copied."""
     is_name = isinstance(model, str | os.PathLike)
-    if not (found := is_name and _encoder_decoder(resolve_alias(os.fspath(model)), revision)):
-        loaded = load_model(model, revision=revision, device="cpu" if is_name else None)
-        if loaded.backend != "native":
-            raise ModelError("Only a name, a folder or a transformers model can be trained.")
-        if hasattr(loaded.hf, "peft_config"):
-            raise ModelError("A model with PEFT adapters cannot be trained here. Call merge_and_unload() on it first.")
-        found = loaded.hf, loaded.tokenizer
-    hf, tokenizer = found if is_name else copy.deepcopy(found)
+    loaded = load_model(model, revision=revision, device="cpu" if is_name else None)
+    if loaded.backend != "native":
+        raise ModelError("Only a name, a folder or a transformers model can be trained.")
+    if hasattr(loaded.hf, "peft_config"):
+        raise ModelError("A model with PEFT adapters cannot be trained here. Call merge_and_unload() on it first.")
+    hf, tokenizer = (loaded.hf, loaded.tokenizer) if is_name else copy.deepcopy((loaded.hf, loaded.tokenizer))
     return random_weights(hf.config, seed) if scratch else hf.float(), tokenizer
-
-
-def _encoder_decoder(name: str, revision: str | None) -> tuple[Any, Any] | None:
-    where, config = {"revision": revision, "trust_remote_code": False}, None
-    with suppress(OSError, ValueError):
-        # If the name is wrong, `load_model` says how.
-        config = tf.AutoConfig.from_pretrained(name, **where)
-    if config is None or not config.is_encoder_decoder:
-        return None
-    with explained(name, revision):
-        hf = tf.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32, **where)
-        return hf, tf.AutoTokenizer.from_pretrained(name, **where)
 
 
 def add_token(hf: Any, tokenizer: Any, token: str, seed: int) -> None:
@@ -152,11 +145,11 @@ class Origin:
             )
         return cls(architecture, None, True, layers, width)
 
-    def build(self, model: Any, vocabulary: Iterable[str], seed: int, *, copies: bool = False) -> tuple[Any, Any]:
-        """The model and its tokenizer."""
+    def build(
+        self, model: Any, vocabulary: Iterable[str], seed: int, phrases: Sequence[str] = (), **suits: bool
+    ) -> tuple[Any, Any]:
+        """The model and its tokenizer. `suits` are `new_model`'s."""
         if self.layers is None or self.width is None:
             return existing_model(model, revision=self.revision, scratch=self.scratch, seed=seed)
-        tokenizer = new_tokenizer(vocabulary)
-        return new_model(
-            self.name, tokenizer, layers=self.layers, width=self.width, seed=seed, copies=copies
-        ), tokenizer
+        tokenizer = new_tokenizer(vocabulary, phrases)
+        return new_model(self.name, tokenizer, layers=self.layers, width=self.width, seed=seed, **suits), tokenizer

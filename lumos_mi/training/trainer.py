@@ -17,7 +17,7 @@ from lumos_mi.core.files import digest
 from lumos_mi.core.progress import notify, track
 from lumos_mi.models.fingerprint import parameter_hashes
 from lumos_mi.training import checkpoints
-from lumos_mi.training.batches import Example
+from lumos_mi.training.batches import Example, Mix
 from lumos_mi.training.loss import SummedLoss
 from lumos_mi.training.update import Updater
 
@@ -48,12 +48,19 @@ class Recipe:
         rising, falling = (step + 1) / max(self.warmup * steps, 1), (steps - step) / max(self.cooldown * steps, 1)
         return self.learning_rate * min(rising, falling, 1)
 
-    def batches(self, examples: Sequence[Example]) -> Iterator[list[Example]]:
-        """Every example exactly once an epoch."""
+    def steps(self, examples: Sequence[Example]) -> int:
+        return self.epochs * math.ceil(len(examples) / self.batch_size)
+
+    def batches(self, examples: Sequence[Example], mix: Mix | None = None) -> Iterator[list[Example]]:
+        """Every example exactly once an epoch, unless `mix` says otherwise."""
+        mix, step = mix or Mix(), 0
+        late = mix.late_examples(self.seed)
         for epoch in range(self.epochs):
-            order = np.random.default_rng([self.seed, epoch]).permutation(len(examples))
+            order = mix.order(len(examples), np.random.default_rng([self.seed, epoch]))
             for start in range(0, len(order), self.batch_size):
-                yield [examples[index] for index in order[start : start + self.batch_size]]
+                joining = mix.late_per_step if step >= mix.late_from * self.steps(examples) else 0
+                yield [*(examples[index] for index in order[start : start + self.batch_size]), *islice(late, joining)]
+                step += 1
 
 
 def train(
@@ -65,15 +72,20 @@ def train(
     validate: Callable[[], float] | None = None,
     *,
     staged: Path | None = None,
+    mix: Mix | None = None,
+    snapshots: bool = False,
 ) -> checkpoints.History:
     """Train `hf`, save it to `folder`, and return the mean loss of a token along the way.
 
     `validate` scores `hf` ten times, and the weights that score highest are saved: the last of any that tie.
+    With `snapshots`, the weights at each of those ten times are saved too.
     A folder that holds this very training is left as it is, and so is `hf`: load the result from the folder.
     With `staged`, a newly trained model is saved there instead, and `folder` stays as it is.
     Under `accelerate launch`, processes share each batch, so their number does not change the result.
     """
-    key = digest([parameter_hashes(hf), hf.config.model_type, examples, asdict(recipe), validate is None])
+    # A plain training keeps the key that it has in users' saved checkpoints.
+    extras = [mix, snapshots] if mix or snapshots else []
+    key = digest([parameter_hashes(hf), hf.config.model_type, examples, asdict(recipe), validate is None, *extras])
     target = staged or folder
     if (history := checkpoints.finished(target if target.exists() else folder, key)) is not None:
         notify(f"Reusing the model that was trained for {folder}.")
@@ -90,10 +102,10 @@ def train(
     model, optimizer = accelerator.prepare(SummedLoss(hf), adam)
     updater = Updater(accelerator, model, optimizer)
 
-    steps = recipe.epochs * math.ceil(len(examples) / recipe.batch_size)
-    batches: Iterator[tuple[int, list[Example]]] = islice(enumerate(recipe.batches(examples)), done, None)
+    steps = recipe.steps(examples)
+    batches: Iterator[tuple[int, list[Example]]] = islice(enumerate(recipe.batches(examples, mix)), done, None)
     if accelerator.is_main_process:
-        tokens = recipe.epochs * sum(len(example.ids) for example in examples)
+        tokens = sum(len(example.ids) for batch in recipe.batches(examples, mix) for example in batch)
         notify(f"Training on {tokens:,} tokens in {steps:,} steps{f', from step {done:,}' if done else ''}.")
         batches = track(batches, "Training", unit="step", total=steps - done)
     saved, stretch = time.monotonic(), math.ceil(steps / _RECORDS)
@@ -114,6 +126,8 @@ def train(
             is_due = progress.step % (5 * stretch) == 0 or progress.step == steps
             if validate and is_due and accelerator.is_main_process:
                 _validate(hf, validate, progress)
+            if snapshots and is_due and accelerator.is_main_process:
+                checkpoints.save_snapshot(target, key, hf, progress.step)
             if accelerator.is_main_process and time.monotonic() - saved >= CHECKPOINT_SECONDS:
                 checkpoints.save_checkpoint(folder, target, key, hf, adam, progress)
                 saved = time.monotonic()

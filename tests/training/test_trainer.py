@@ -17,7 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lumos_mi as mi
 from lumos_mi.training import start, trainer
-from lumos_mi.training.batches import Example, collate, of_like_length
+from lumos_mi.training.batches import Example, Mix, collate, of_like_length
+from lumos_mi.training.checkpoints import through_snapshots
 from lumos_mi.training.loss import SummedLoss
 from lumos_mi.training.trainer import Recipe, train
 from tests.support import tiny_hf, tiny_tokenizer
@@ -174,3 +175,28 @@ def test_what_a_killed_training_left_half_written_is_cleared():
         Path(name).write_text("half a checkpoint")
     trained("m")
     assert [path.name for path in Path().iterdir()] == ["m"]
+
+
+def test_snapshots_hold_the_weights_of_their_step_even_after_an_interruption(monkeypatch):
+    def run(folder):
+        hf, seen = tiny_hf("pythia"), []
+
+        def validate():
+            seen.append(hf.get_input_embeddings().weight.detach().clone())
+            if folder == "broken" and len(seen) == 2 and not stops:
+                stops.append(None)
+                raise KeyboardInterrupt
+            return 0.0
+
+        train(hf, tiny_tokenizer(), EXAMPLES, RECIPE, Path(folder), validate, mix=mix, snapshots=True)
+        kept = {step: hf.get_input_embeddings().weight.clone() for step in through_snapshots(Path(folder), hf)}
+        return seen, kept
+
+    stops, mix = [], Mix(list(range(1, 42)), EXAMPLES[:3], 2, 0.5)
+    monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
+    seen, whole = run("whole")
+    with pytest.raises(KeyboardInterrupt):
+        run("broken")
+    _, resumed = run("broken")
+    assert list(whole) == list(resumed) == [5, 10, 12] and sorted(map(str, Path().iterdir())) == ["broken", "whole"]
+    assert all(map(torch.equal, seen * 2, [*whole.values(), *resumed.values()]))
