@@ -5,6 +5,7 @@ from .experiments.diary.steps import diary as diary
 from .experiments.explain.steps import explain as explain
 from .experiments.exposure.steps import count_exposure as count_exposure
 from .experiments.exposure.steps import query_infinigram as query_infinigram
+from .experiments.lists.steps import lists as lists
 from .experiments.plant.steps import plant as plant
 from .experiments.questions.steps import questions as questions
 from .experiments.reason.steps import reason as reason

@@ -16,6 +16,7 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 SMALL = {"LIMIT": 96, "PAIRS": 3, "CONTROLS": 1}
 SMALL["PLANTING"] = {"facts_per_dose": 40, "doses": [2, 8], "layers": 2, "width": 32, "batch_size": 128, "pairs": 0}
 SMALL["DIARIES"] = {"diarists": 60, "max_entries": 2, "layers": 2, "width": 32, "epochs": 2, "setups": "standard"}
+SMALL["LISTS"] = {"limit": 6, "max_new_tokens": 6, "shots": 1}
 SMALL["ASKING"] = {
     "modes": ["few_shot", "few_shot_cot"],
     "samples": 0,
@@ -124,10 +125,15 @@ def check_diaries(notebook):
     assert table.to_numpy() == pytest.approx(expected.to_numpy())
 
     # The saved model, asked through the public interface, begins the recall that was scored.
-    model, diarist = mi.load_model(run.path / "model-standard"), rows.query("split == 'test'").iloc[0]
+    model, diarist = mi.load_model(run.path / "model-standard", bos=True), rows.query("split == 'test'").iloc[0]
     (opening,) = model.generate(f"Recall all of {diarist['name']}'s diary entries, in order.", 4)
     assert opening.strip()
     assert diarist["recalled"].strip().startswith(opening.strip())
+
+    lists = notebook.lists.to_frame("per_list")
+    borders = {row["subject"]: row["objects"] for row in notebook.borders}
+    assert sorted(borders["Peru"]) == ["Bolivia", "Brazil", "Chile", "Colombia", "Ecuador"]
+    assert [truth.split(" | ") for truth in lists["truth"]] == [borders[subject] for subject in lists["subject"]]
 
 
 def check_reflection(notebook):

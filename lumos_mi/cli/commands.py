@@ -27,6 +27,7 @@ from lumos_mi.experiments.compare.settings import CompareSettings
 from lumos_mi.experiments.diary.settings import DiarySettings
 from lumos_mi.experiments.explain.settings import ExplainSettings
 from lumos_mi.experiments.exposure.settings import Counting, InfinigramSettings, ScanSettings
+from lumos_mi.experiments.lists.settings import ListsSettings
 from lumos_mi.experiments.plant.settings import PlantSettings
 from lumos_mi.experiments.questions.settings import QuestionsSettings
 from lumos_mi.experiments.reason.settings import ReasonSettings
@@ -234,11 +235,24 @@ def diary(
     show(mi.diary(model, out, **vars(settings)))
 
 
+def lists(
+    *,
+    facts: Annotated[Path, Option(help="A file or folder of subjects, each with a list of objects.")],
+    model: Model = "olmo2-1b-instruct",
+    out: Out = None,
+    settings: ListsSettings,
+    loading: ModelFlags,
+) -> None:
+    """Ask for every member of real sets, score the lists, and find out what makes the model stop."""
+    folder = run_folder(out, model, facts.resolve().stem, "lists")
+    show(mi.lists(loading.later(model), facts, folder, **vars(settings)))
+
+
 def compare(
     *,
     runs: Annotated[list[Path], Argument(help="Run folders, or a sweep's folder.")],
     out: Out = None,
     settings: CompareSettings,
 ) -> None:
-    """Plot gaps and onset depth against model size or training step. No model is loaded."""
+    """Plot gaps, onset depth or scores against model size or training step. No model is loaded."""
     show(mi.compare(runs, run_folder(out, runs[0].resolve().name, "compared"), **vars(settings)))

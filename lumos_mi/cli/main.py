@@ -27,7 +27,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name in "study facts capture probe patch explain exposure plant reflect reason questions diary compare".split():  # noqa: SIM905
+_COMMANDS = "study facts capture probe patch explain exposure plant reflect reason questions diary lists compare"
+for name in _COMMANDS.split():
     app.command()(with_flags(getattr(commands, name)))
 app.command()(sweep)
 

@@ -12,7 +12,7 @@ from typer import Option
 
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.names import DateOrder, Decimal
-from lumos_mi.core.settings import Settings, choices_of, option
+from lumos_mi.core.settings import Reading, Settings, choices_of, option
 
 if TYPE_CHECKING:
     from lumos_mi.facts.factset import FactSet
@@ -43,24 +43,8 @@ class ModelFlags(Settings):
         return partial(load_model, name, **vars(self))
 
 
-def _columns(given: list[str]) -> dict[str, list[str]]:
-    columns: dict[str, list[str]] = {}
-    for role, sign, name in (pair.partition("=") for pair in given):
-        if not sign:
-            raise InputError(f"--column takes ROLE=NAME, such as subject=name, not {role!r}.")
-        columns.setdefault(role, []).append(name)
-    return columns
-
-
 @dataclass(frozen=True, kw_only=True)
-class SubsetFlags(Settings):
-    columns: Any = _facts(
-        "ROLE=NAME, such as subject=name or options=question.choices.text.",
-        flag="--column",
-        flag_type=list[str],
-        parse=_columns,
-    )
-    skip_bad: bool = option(False, "Leave out rows that cannot be read, and list them in skipped.csv.", panel="Facts")
+class SubsetFlags(Reading):
     decimal: Decimal | None = _facts("The mark before decimals in counts, where the file does not settle it.")
     relation: Sequence[str] | None = _facts("Keep only this relation.")
     limit: int | None = _facts("Use a seeded, balanced sample of this many facts.", least=1)

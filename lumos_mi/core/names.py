@@ -28,6 +28,9 @@ OUTCOMES = ("right", "wrong", "abstained", CUT_OFF)
 # The most tokens of a reply, unless the user gives another limit.
 REPLY_TOKENS = 48
 
+# Where only the best layer matters, probes try this many.
+PROBED_LAYERS = 8
+
 # The working memory of a batch, beyond the weights.
 DEFAULT_MEMORY_MB = 1024
 

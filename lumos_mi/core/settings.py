@@ -98,6 +98,31 @@ class Overwriting(Settings):
     overwrite: bool = option(False, "Replace different results at the same path. Your own files stay.", saved=False)
 
 
+def _columns(given: list[str]) -> dict[str, list[str]]:
+    columns: dict[str, list[str]] = {}
+    for role, sign, name in (pair.partition("=") for pair in given):
+        if not sign:
+            raise InputError(f"--column takes ROLE=NAME, such as subject=name, not {role!r}.")
+        columns.setdefault(role, []).append(name)
+    return columns
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading(Settings):
+    columns: Any = option(
+        None,
+        "ROLE=NAME, such as subject=name or options=question.choices.text. In Python, a dict.",
+        flag="--column",
+        flag_type=list[str],
+        parse=_columns,
+        saved=False,
+        panel="Facts",
+    )
+    skip_bad: bool = option(
+        False, "Leave out rows that cannot be read, and list them in skipped.csv.", saved=False, panel="Facts"
+    )
+
+
 def takes(kind: type[Settings]) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
     """Give a function a documented keyword for each field of `kind`, in place of its last parameter, `settings`."""
 

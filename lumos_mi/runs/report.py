@@ -21,6 +21,7 @@ COMMANDS = (
     "diary",
     "reason",
     "questions",
+    "lists",
 )
 # The table of input rows that were left out, which any run may have.
 SKIPPED = "skipped"

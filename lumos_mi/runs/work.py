@@ -64,6 +64,7 @@ class Work:
     """A run under way. `request` says what was asked for, and grows as the model and the prompt become known.
 
     Attributes:
+        skipped: The place and the problem of each row of the input that was left out.
         is_overwriting: Whether the run has begun anew with `overwrite`, and so must use no parts of an earlier one.
     """
 
@@ -79,7 +80,7 @@ class Work:
         self._folder, self._settings, self._is_first = folder, settings, is_first
         self._report, self._started, self._has_begun = report_of(request["command"]), time.monotonic(), False
         sets = [given for given in inputs if isinstance(given, FactSet)]
-        self._skipped = [row for facts in sets for row in facts.skipped]
+        self.skipped = [row for facts in sets for row in facts.skipped]
         inputs = [*inputs, *(file for facts in sets for file in facts.files)]
         self._inputs: set[str] = set()
         self.is_overwriting = False
@@ -93,7 +94,7 @@ class Work:
             raise StoreError(
                 f"This run reads {folder.path / min(needed)}, and would replace it. Choose another folder."
             )
-        folder.require_ours([*self._report.names, *([f"{SKIPPED}.csv"] if self._skipped else [])], folder.made())
+        folder.require_ours([*self._report.names, *([f"{SKIPPED}.csv"] if self.skipped else [])], folder.made())
         self.record()
 
     def record(self, **more: Any) -> None:
@@ -153,7 +154,7 @@ class Work:
         """
         if (folder := self._folder) is None:
             return self._worded(self._analysed(analyse))
-        key, record = digest([VERSION, self.request, self._skipped, depends_on]), folder.private / _TABLES
+        key, record = digest([VERSION, self.request, self.skipped, depends_on]), folder.private / _TABLES
         # There is no telling what a user's hook did last time.
         if (saved := read_record(record)).get("key") == key and not self.request.get("model", {}).get("user_hooks"):
             notify(f"The tables in {folder.path} were finished before, so only the report is made.")
@@ -173,9 +174,9 @@ class Work:
 
     def _analysed(self, analyse: Callable[[], Analysis]) -> Run:
         tables, notes, more = analyse()
-        if self._skipped:
-            tables = tables | {SKIPPED: pd.DataFrame(self._skipped, columns=["place", "problem"])}
-            notes = [*notes, f"Left out {counted(len(self._skipped), 'row')} of the input, as {SKIPPED}.csv lists."]
+        if self.skipped:
+            tables = tables | {SKIPPED: pd.DataFrame(self.skipped, columns=["place", "problem"])}
+            notes = [*notes, f"Left out {counted(len(self.skipped), 'row')} of the input, as {SKIPPED}.csv lists."]
         settings = {"request": plain(self.request), "versions": versions()}
         settings["finished"] = datetime.now(UTC).isoformat(timespec="seconds")
         settings |= {"seconds": round(time.monotonic() - self._started, 1), **(more or {})}

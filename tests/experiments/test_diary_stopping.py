@@ -17,13 +17,17 @@ from lumos_mi.training import start
 from tests.support import blocks_of, plain_states
 
 
-def random_model(entry_end):
+def random_model(entry_end, architecture="olmo2", *, compact=False):
     design = Design(40, 3, 2, 0.2, 0.2, entry_end=entry_end)
     people = generate(design)
-    tokenizer = start.new_tokenizer(text.vocabulary(design, people))
-    hf = start.new_model("olmo2", tokenizer, layers=2, width=32, seed=0).eval()
+    tokenizer = start.new_tokenizer(text.vocabulary(design, people), text.phrases(design) if compact else ())
+    hf = start.new_model(architecture, tokenizer, layers=2, width=32, seed=0).eval()
     start.add_token(hf, tokenizer, text.ENTRY, 0)
-    return mi.load_model(hf, tokenizer=tokenizer, bos=True), Language(tokenizer, hf.config, design, people), people
+    return (
+        mi.load_model(hf, tokenizer=tokenizer, bos=architecture != "t5"),
+        Language(tokenizer, hf.config, design, people),
+        people,
+    )
 
 
 @pytest.mark.parametrize("entry_end", [True, False])
@@ -33,7 +37,7 @@ def test_boundaries_are_where_training_decides_and_margins_are_the_real_logits(e
     taught = [example.ids for example in language.examples(people[:6], "standard") if example.first_scored > 1]
     assert len(found.rows) == 12
     for row in found.rows.itertuples():
-        context, ids = found.contexts[row.diarist], taught[row.diarist]
+        context, ids = found.contexts[row.text], taught[row.text]
         name, title, boundary = (context.position(place, row.entry) for place in contexts.POSITIONS)
         assert ids[boundary + 1] == (language.stop if row.is_last else language.go_on)
         assert language.decode(ids[title + 1 : title + 2]) == f" {row.entry}"
@@ -67,16 +71,28 @@ def test_patches_equal_plain_hooks(entry_end):
     assert covered == list(range(target.entries[0].name[1], target.entries[0].boundary + 1))
 
 
+def test_an_encoder_decoders_margins_are_its_real_logits():
+    model, language, people = random_model(True, "t5")
+    found = boundaries.gather(model, language, contexts.forced(model, language, people[:6]))
+    taught = [own for own in language.examples(people[:6], "standard") if own.ids[-1] == language.stop]
+    assert len(found.rows) == 12
+    for row in found.rows.itertuples():
+        ids, _, source = taught[row.text]
+        boundary = [index for index, token in enumerate(ids) if token == language.entry][row.entry - 1]
+        logits = model.hf(torch.tensor([source]), decoder_input_ids=torch.tensor([ids])).logits[0, boundary]
+        assert row.margin == pytest.approx((logits[language.stop] - logits[language.go_on]).item(), abs=1e-4)
+
+
 def test_probes_find_a_planted_gap_and_gain_nothing_from_position():
     rng = np.random.default_rng(0)
     table = [(n, ("train", "validation", "test")[n % 3], k, n % 4 + 1) for n in range(360) for k in range(1, n % 4 + 2)]
-    rows = pd.DataFrame(table, columns=["diarist", "split", "entry", "count"]).eval("is_last = entry == count")
+    rows = pd.DataFrame(table, columns=["text", "split", "entry", "count"]).eval("is_last = entry == count")
     position = np.eye(8)[rows["entry"]][:, None] * 5 + rng.normal(size=(len(rows), 2, 8))
     knowing = position + 6 * np.einsum("r,l,d->rld", rows["is_last"], [0, 1], np.eye(8)[0])
     lens = rng.normal(size=(len(rows), 2))
     states = {"name": position, "title": position, "boundary": knowing}
     tables = boundaries.probe_tables(
-        boundaries.Boundaries([], rows.assign(margin=lens[:, -1]), states, lens, lens[:, :1]), 4, 0
+        boundaries.EntryEnds([], rows.assign(margin=lens[:, -1]), states, lens, lens[:, :1]), 4, 0
     )
     probes = pd.DataFrame(tables["stop_probes"]).query("position != 'boundary'")
     assert (probes["low"] < probes["chance"]).all() and set(probes["n"]) == {120 + 90 + 60}
@@ -87,7 +103,8 @@ def test_probes_find_a_planted_gap_and_gain_nothing_from_position():
 @pytest.mark.renders
 def test_a_run_in_stages_on_a_model_that_learns():
     size = {"diarists": 120, "max_entries": 3, "max_attributes": 1, "validation": 0.2, "test": 0.25, "layers": 2}
-    mi.diary(out="out", stage="generate", setups="simplified", **size, width=64, epochs=50, batch_size=16)
+    size |= {"preset": "laptop", "width": 64, "epochs": 50, "batch_size": 16, "checkpoints": True}
+    mi.diary(out="out", stage="generate", setups="simplified", **size)
     assert not Path("out/model-simplified").exists()
     mi.diary(out="out", stage="train")
     run = mi.diary(out="out", stage="analyse", pairs=4, controls=2)
@@ -99,6 +116,11 @@ def test_a_run_in_stages_on_a_model_that_learns():
     assert copied[["effect", "flipped", "control"]].to_numpy() == pytest.approx(np.array([[1, 1, 0]] * 2), abs=1e-4)
     steered = run.to_frame("steering")["value"]
     assert steered.iloc[0] < steered.iloc[3] < steered.iloc[-1]
+    assert scores["name_only_count_accuracy"].notna().all()
+    followed, final = run.to_frame("over_training").set_index("step"), run.to_frame("failures").iloc[0]
+    kept = run.to_frame("training").dropna(subset="validation").set_index("step")["validation"][::-1].idxmax()
+    assert followed["count_accuracy"].iloc[0] < 0.6 and final["count_accuracy"] == scores["count_accuracy"]["test"]
+    assert followed.loc[kept, "count_accuracy"] == final["count_accuracy"]
     assert mi.diary(out="out", stage="evaluate").findings == run.findings and "<img" in run._repr_html_()
     with pytest.raises(mi.LumosError, match="epochs was 50"):
         mi.diary(out="out", stage="evaluate", epochs=2, overwrite=True)

@@ -30,6 +30,7 @@ COMMANDS = {
     "exposure": "exposure --facts toy.jsonl --corpus corpus.txt --workers 1",
     "plant": "plant --layers 2 --width 32 --facts-per-dose 20 --doses 2 --pairs 0 --batch-size 500",
     "diary": "diary --diarists 40 --max-entries 2 --layers 2 --width 32 --epochs 1 --setup standard --controls 1",
+    "lists": "lists --model tiny --facts toy.jsonl --question {subject}? --limit 4 --max-new-tokens 4 --controls 1",
     "compare": "compare a b",
 }
 

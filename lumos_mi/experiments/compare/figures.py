@@ -24,6 +24,8 @@ def _lines(rows: pd.DataFrame, by: str) -> pd.Series:
 def plot_comparison(comparison: pd.DataFrame, measures: Sequence[str]) -> Figure:
     """A point for each run. A line joins the means over seeds: of each model by step, or of each revision by size."""
     by, strata = comparison["by"].iloc[0], few_strata(comparison["stratum"])
+    if "diarists" in comparison:
+        strata = list(comparison.sort_values("diarists")["stratum"].unique())
     rows = comparison[comparison["x"].notna()]
     rows = rows.assign(line=_lines(rows, by))
     lines, columns = list(rows["line"].unique()), min(3 + (len(measures) % 4 == 0), len(measures))

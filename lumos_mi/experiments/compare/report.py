@@ -33,6 +33,9 @@ def _measures(comparison: pd.DataFrame) -> dict[str, list[str]]:
 def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     """The two ends of the axis, without a claim of a trend: the runs' intervals are not paired."""
     comparison = tables["comparison"].dropna(subset="x").sort_values(["x", "model", "seed"])
+    if "diarists" in comparison:
+        yield from _diary_findings(comparison)
+        return
     by = {"parameters": "size", "step": "training step"}[tables["comparison"]["by"].iloc[0]]
     stratum, groups = few_strata(comparison["stratum"])[0], _measures(tables["comparison"])
     yield f"These are the two ends of {len(tables['runs'])} runs ordered by {by}, on {facts_in(stratum)}."
@@ -45,6 +48,16 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
         if cells:
             words = _MEANINGS.get(measure, f'The score "{measure.replace("_", " ")}"')
             yield f"{words}{scope} is {some(cells, 6)}."
+
+
+def _diary_findings(comparison: pd.DataFrame) -> Iterator[str]:
+    for stratum, rows in comparison.sort_values("diarists", kind="stable").groupby("stratum", sort=False):
+        named = where(rows, measure="name_only_count_accuracy").set_index("run")["value"]
+        cells = [
+            f"{_cell(row)} for {row['model']} with {row['parameters']:,} parameters (name only {named[row['run']]:.2f})"
+            for _, row in where(rows, measure="count_accuracy").iterrows()
+        ]
+        yield f"Count accuracy on test diarists ({stratum}) is {some(cells, 6, '; ')}."
 
 
 def _cell(row: Any) -> str:
@@ -64,8 +77,10 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
         "Each point is one run, with its own 95% interval. Onset depth is the share of the layers that have run when "
         "the probe first beats chance, or the strongest control. It depends on the number of facts."
     )
+    are_diaries = "diarists" in tables["runs"]
+    text = text.partition(" Onset")[0] if are_diaries else text
     shown = [
-        Table(f"On {facts_in(str(stratum))}", grid(rows, "run", "measure", cell=_cell))
+        Table(str(stratum) if are_diaries else f"On {facts_in(str(stratum))}", grid(rows, "run", "measure", cell=_cell))
         for stratum, rows in tables["comparison"].groupby("stratum", sort=False)
     ]
     sections = [

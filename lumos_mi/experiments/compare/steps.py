@@ -12,6 +12,7 @@ from lumos_mi.core.errors import InputError, differences, some, warn
 from lumos_mi.core.files import PathLike, as_path, digest, read_csv
 from lumos_mi.core.names import ALL
 from lumos_mi.core.settings import takes
+from lumos_mi.experiments.compare import diaries
 from lumos_mi.experiments.compare.settings import CompareSettings
 from lumos_mi.experiments.reflect.settings import ReflectSettings
 from lumos_mi.experiments.study.settings import StudySettings
@@ -30,18 +31,19 @@ _STEP = re.compile(r"step[-_]?(\d+)")
 def compare(
     runs: PathLike | Sequence[PathLike | Run], out: PathLike | None = None, *, settings: CompareSettings
 ) -> Run:
-    """Set the gaps and onset depth of `study` or `plant` runs, or the scores of `reflect` runs, side by side.
+    """Set the gaps and onset depth of `study` or `plant` runs, or `reflect` or `diary` scores, side by side.
 
     Args:
         runs: Runs, their folders, or a sweep's folder.
         out: The comparison's own folder. Without one, the results are only returned.
     """
     found, notes = _gather([runs] if isinstance(runs, str | os.PathLike | Run) else runs)
-    if unlike := list(_unlike(found)):
+    are_diaries = next(iter(found.values())).command == "diary"
+    if unlike := list(diaries.unlike(found) if are_diaries else _unlike(found)):
         if not settings.allow_unlike:
             raise InputError(f"{unlike[0]} To compare them all the same, pass allow_unlike=True (--allow-unlike).")
         notes += unlike
-    notes += _same_weights(found)
+    notes += [] if are_diaries else _same_weights(found)
     table = pd.DataFrame([{"run": name} | _about(run) for name, run in found.items()]).astype({"step": float})
     by = settings.by or ("step" if table["step"].nunique() > 1 else "parameters")
     if by == "step":
@@ -73,9 +75,9 @@ def _gather(given: Sequence[PathLike | Run]) -> tuple[dict[str, Run], list[str]]
             runs.append(load_run(item))
     runs = list({run.path.resolve() if run.path else id(run): run for run in runs}.values())
     commands = sorted({run.command for run in runs})
-    if len(runs) < 2 or commands not in (["study"], ["plant"], ["reflect"]):
+    if len(runs) < 2 or commands not in (["study"], ["plant"], ["reflect"], ["diary"]):
         raise InputError(
-            f"Give two or more finished runs of study, of plant or of reflect. "
+            f"Give two or more finished runs of study, of plant, of reflect or of diary. "
             f"These are {len(runs)}, of {some(commands) or 'none'}."
         )
     names = [run.path.name if run.path else run.settings["request"]["model"]["name"] for run in runs]
@@ -84,6 +86,8 @@ def _gather(given: Sequence[PathLike | Run]) -> tuple[dict[str, Run], list[str]]
 
 
 def _about(run: Run) -> dict[str, Any]:
+    if run.command == "diary":
+        return diaries.about(run)
     request = run.settings["request"]
     model, step = request["model"], _STEP.search(request["model"]["revision"] or "")
     start = request.get("start", {})
@@ -165,6 +169,8 @@ def _step_notes(table: pd.DataFrame) -> Iterator[str]:
 
 
 def _measures(run: Run) -> pd.DataFrame:
+    if run.command == "diary":
+        return pd.DataFrame(diaries.measures(run), columns=_ESTIMATE)
     if run.command == "reflect":
         return pd.DataFrame(_reflections(run.tables), columns=_ESTIMATE)
     tables, layers = run.tables, run.settings["request"]["model"]["layers"]

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Bool, Float
 
 from lumos_mi.core.stats import means, rate_columns, rates, wide
@@ -15,24 +14,18 @@ from lumos_mi.experiments.diary.recall import Language
 from lumos_mi.experiments.diary.world import TEST, TRAINED
 from lumos_mi.facts.trials import FOLDS
 from lumos_mi.models.model import Model
+from lumos_mi.models.passes import Read, points
 from lumos_mi.probes.arrays import label_task
 from lumos_mi.probes.readout import Part, Readout, probe_each_layer
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS
-from lumos_mi.store.capture import capture
+from lumos_mi.stopping.boundaries import Boundaries, States
 
-States = Float[np.ndarray, "row layer d_model"]
 Table = list[dict[str, Any]]
 
 
-def stop_margins(model: Model, language: Language, states: Any) -> Float[np.ndarray, "*batch"]:
-    """The logit of stopping less that of going on, from states [..., d_model] through the final norm."""
-    logits = model.logits(torch.as_tensor(states), [language.stop, language.go_on])
-    return (logits[..., 0] - logits[..., 1]).double().numpy()
-
-
 @dataclass(frozen=True, eq=False)
-class Boundaries:
-    """`rows` has `diarist` (an index into `contexts`), `name`, `split`, `entry`, `count`, `is_last` and `margin`.
+class EntryEnds:
+    """`rows` is as `Boundaries` has it, with `name`, `split`, `entry` and `count`. `text` indexes the contexts.
 
     `embedded` is each name's mean input embedding: what a probe could know before any layer has run.
     """
@@ -43,36 +36,38 @@ class Boundaries:
     lens: Float[np.ndarray, "row layer"]
     embedded: Float[np.ndarray, "row width"]
 
+    def shared(self, model: Model, language: Language) -> Boundaries:
+        texts = [context.row for context in self.contexts]
+        return Boundaries(model, language.decision, texts, self.rows, self.states["boundary"])
 
-def gather(model: Model, language: Language, contexts: Sequence[Context]) -> Boundaries | None:
-    """None if no context has a whole entry. The store holds each text that ends at a position, once."""
+
+def gather(model: Model, language: Language, contexts: Sequence[Context]) -> EntryEnds | None:
+    """None if no context has a whole entry."""
     table = [
-        (index, context.diarist.name, context.diarist.split, number, len(context.diarist.entries))
+        (index, context.diarist.name, context.diarist.split, number, len(context.diarist.entries), entry.boundary)
         for index, context in enumerate(contexts)
-        for number in range(1, len(context.entries) + 1)
+        for number, entry in enumerate(context.entries, 1)
     ]
     if not table:
         return None
-    rows = pd.DataFrame(table, columns=["diarist", "name", "split", "entry", "count"])
-    prefixes = [
-        contexts[index].text_to(contexts[index].position(place, number))
-        for place in POSITIONS
-        for index, _, _, number, _ in table
-    ]
-    which, texts = pd.factorize(pd.Series(prefixes))
-    with capture(model, texts.tolist()) as store:
-        states = np.stack([store.read("resid_post", layer) for layer in store.layers], axis=1)
-    by_place = dict(zip(POSITIONS, np.split(states[which], len(POSITIONS)), strict=True))
-    lens = stop_margins(model, language, by_place["boundary"])
-    embedded = model.embed([context.row.ids[slice(*context.name)] for context in contexts]).numpy()[rows["diarist"]]
-    rows = rows.assign(is_last=rows["entry"] == rows["count"], margin=lens[:, -1])
-    return Boundaries(contexts, rows, by_place, lens, embedded)
+    rows = pd.DataFrame(table, columns=["text", "name", "split", "entry", "count", "position"])
+    at = points(
+        (index, contexts[index].position(place, number)) for place in POSITIONS for index, _, _, number, *_ in table
+    )
+    states = model.read([context.row for context in contexts], Read("resid_post", range(model.n_layers), at)).numpy()
+    by_place = dict(zip(POSITIONS, np.split(states, len(POSITIONS)), strict=True))
+    lens = language.decision.margins(model, by_place["boundary"])
+    embedded = model.embed([context.row.ids[slice(*context.name)] for context in contexts]).numpy()[rows["text"]]
+    rows = rows.assign(
+        is_last=rows["entry"] == rows["count"], margin=lens[:, -1], subject=rows["text"], kind=rows["entry"]
+    )
+    return EntryEnds(contexts, rows, by_place, lens, embedded)
 
 
-def margin_rows(found: Boundaries, seed: int) -> Iterator[dict[str, Any]]:
+def margin_rows(found: EntryEnds, seed: int) -> Iterator[dict[str, Any]]:
     """The test diarists' mean margin by layer, for each entry number, apart for those who should stop there."""
     for (entry, is_last), rows in found.rows[found.rows["split"] == TEST].groupby(["entry", "is_last"]):
-        for layer, estimate in enumerate(means(found.lens[rows.index], rows["diarist"].to_numpy(), seed)):
+        for layer, estimate in enumerate(means(found.lens[rows.index], rows["text"].to_numpy(), seed)):
             yield {"entry": entry, "is_last": is_last, "layer": layer} | estimate._asdict()
 
 
@@ -83,7 +78,7 @@ def _parts(rows: pd.DataFrame, target: str, trainable: Bool[np.ndarray, "row"], 
         sizes = alike.loc[trainable[alike.index], target].value_counts().reindex(alike[target].unique(), fill_value=0)
         if len(sizes) > 1 and sizes.min() >= FEWEST_PER_CLASS and sizes.sum() >= 2 * FOLDS:
             items = alike.index.to_numpy()
-            task = label_task(alike[target].to_numpy(), alike["diarist"].to_numpy(), trainable[items], None, seed=seed)
+            task = label_task(alike[target].to_numpy(), alike["text"].to_numpy(), trainable[items], None, seed=seed)
             parts.append(Part(str(entry), items, task))
     return parts
 
@@ -94,7 +89,7 @@ def _sweep(parts: Sequence[Part], states: States, seed: int) -> Readout:
     )
 
 
-def probe_tables(found: Boundaries, highest: int, seed: int) -> dict[str, Table]:
+def probe_tables(found: EntryEnds, highest: int, seed: int) -> dict[str, Table]:
     """`stop_curves`, `stop_probes` and `stop_gaps`. Only test diarists are scored, by probes that never saw them."""
     tables: dict[str, Table] = {"stop_curves": [], "stop_probes": [], "stop_gaps": []}
     rows = found.rows
@@ -103,7 +98,7 @@ def probe_tables(found: Boundaries, highest: int, seed: int) -> dict[str, Table]
         for target in ("is_last", "count"):
             parts = _parts(rows, target, trainable, highest, seed)
             scored = np.array([row for part in parts for row in part.rows if rows["split"][row] == TEST], dtype=int)
-            groups = rows["diarist"].to_numpy()[scored]
+            groups = rows["text"].to_numpy()[scored]
             if not len(scored):
                 continue
             embedding = _sweep(parts, found.embedded[:, None], seed).nested[scored].mean()
@@ -123,7 +118,7 @@ def probe_tables(found: Boundaries, highest: int, seed: int) -> dict[str, Table]
 
 
 def _gaps(
-    found: Boundaries, parts: list[Part], readout: Readout, scored: np.ndarray, fitted_on: str, seed: int
+    found: EntryEnds, parts: list[Part], readout: Readout, scored: np.ndarray, fitted_on: str, seed: int
 ) -> Table:
     """The probe beside the model's decision at the same boundaries, and beside a probe fed that decision's margin."""
     rows = found.rows.iloc[scored]
@@ -133,7 +128,7 @@ def _gaps(
             "acted": ((rows["margin"] > 0) == rows["is_last"]).to_numpy(dtype=float),
             "recalibrated": _sweep(parts, found.lens[:, -1:, None], seed).nested[scored],
         },
-        index=rows["diarist"],
+        index=rows["text"],
     )
     table = []
     # A count is right only if the decision is right at every boundary.

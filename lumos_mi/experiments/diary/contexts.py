@@ -1,7 +1,7 @@
 """A question with an answer after it, true or the model's own, and the places in it that matter for stopping."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lumos_mi.experiments.diary import text
 from lumos_mi.experiments.diary.recall import Language, Recall
@@ -13,6 +13,11 @@ from lumos_mi.prompts.rows import Row
 
 FORCED, GENERATED = ("teacher_forced", "self_generated")
 POSITIONS = ("name", "title", "boundary")
+PLACES = ("name", "question_end", "title_name", "title", "number", "contents", "boundary")
+# The mechanism is traced at these groups of places. A name's mentions can stand in for each other, so they go together.
+GROUPS = {"names": ("name", "title_name")} | {
+    place: (place,) for place in PLACES if place not in ("name", "title_name")
+}
 ROLES = ("question_name", "title_names", "title_ends", "contents", "boundary")
 
 
@@ -36,9 +41,10 @@ class Context:
     entries: tuple[Entry, ...]
 
     def position(self, place: str, number: int) -> int:
-        """The name's last token in the question, the token before entry `number`'s number, or its boundary."""
+        """The last token of one of PLACES, in the question or in entry `number`. A title ends before its number."""
         entry = self.entries[number - 1]
-        return {"name": self.name[1] - 1, "title": entry.title, "boundary": entry.boundary}[place]
+        ends = self.name[1], self.row.prompt_length, entry.name[1], entry.title + 1, *entry.contents, entry.boundary + 1
+        return ends[PLACES.index(place)] - 1
 
     def text_to(self, position: int) -> str:
         return self.row.text[: self.row.offsets[position][1]]
@@ -68,9 +74,10 @@ def forced(model: Model, language: Language, diarists: Sequence[Diarist]) -> lis
 def generated(model: Model, language: Language, recalls: Sequence[Recall]) -> list[Context]:
     """Entries end where the output's text no longer encodes to the tokens that were generated."""
     diarists, found = [recall.diarist for recall in recalls], []
-    contexts = _contexts(model, language, diarists, [recall.text for recall in recalls])
-    for context, asked, recall in zip(contexts, language.questions(diarists), recalls, strict=True):
-        real, ids = (*asked, *recall.ids), context.row.ids
+    # Some tokenizers drop or add spaces in decoding.
+    answers = [text.ENTRY.join(piece and f" {piece}" for piece in pieces_of(recall.text)) for recall in recalls]
+    for context, recall in zip(_contexts(model, language, diarists, answers), recalls, strict=True):
+        real, ids = (*context.row.prompt.ids, *recall.ids), context.row.ids
         same = tuple(entry for entry in context.entries if ids[: entry.boundary + 1] == real[: entry.boundary + 1])
         found.append(Context(context.diarist, context.row, context.name, same))
     return found
@@ -79,18 +86,19 @@ def generated(model: Model, language: Language, recalls: Sequence[Recall]) -> li
 def _contexts(
     model: Model, language: Language, diarists: Sequence[Diarist], answers: Sequence[str]
 ) -> Iterator[Context]:
-    questions = [text.question(diarist.name) for diarist in diarists]
-    rows = model.encode([question + answer for question, answer in zip(questions, answers, strict=True)])
+    questions = model.encode([text.question(diarist.name) for diarist in diarists])
+    rows = model.encode([question.text + answer for question, answer in zip(questions, answers, strict=True)])
     for diarist, row, question in zip(diarists, rows, questions, strict=True):
-        named = question.index(diarist.name)
-        entries = tuple(_entries(row, len(question), entry_end=language.design.entry_end))[: len(diarist.entries)]
-        yield Context(diarist, row, row.tokens_in((named, named + len(diarist.name))), entries)
+        named = question.text.index(diarist.name)
+        entries = tuple(_entries(row, len(question.text), entry_end=language.design.entry_end))[: len(diarist.entries)]
+        name = row.tokens_in((named, named + len(diarist.name)))
+        yield Context(diarist, replace(row, prompt_length=len(question.ids)), name, entries)
 
 
 def _entries(row: Row, start: int, *, entry_end: bool) -> Iterator[Entry]:
     pieces = row.text[start:].split(text.ENTRY)
     for piece in pieces[:-1] if entry_end else pieces:
-        if piece != f" {pieces_of(piece)[0]}" or not is_entry(piece[1:]):
+        if not is_entry(piece[1:]):
             return
         stop, name_end = piece.index("."), piece.index("'s diary entry")
         end = start + len(piece)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from lumos_mi.core.progress import track
 from lumos_mi.core.stats import means, rates
-from lumos_mi.experiments.diary.boundaries import Boundaries, stop_margins
+from lumos_mi.experiments.diary.boundaries import EntryEnds
 from lumos_mi.experiments.diary.contexts import ROLES, Context
 from lumos_mi.experiments.diary.recall import Language
 from lumos_mi.experiments.diary.score import is_entry, pieces_of
@@ -28,17 +28,17 @@ class Trio(NamedTuple):
     control: Context
 
 
-def choose_trios(found: Boundaries, count: int, seed: int, *, target_stops: bool) -> list[Trio]:
+def choose_trios(found: EntryEnds, count: int, seed: int, *, target_stops: bool) -> list[Trio]:
     """Test diarists whose own decision there is right, and clear. No diarist is a target twice."""
     rows = found.rows[found.rows["split"] == TEST].sample(frac=1, random_state=seed)
     rows = rows[np.where(rows["is_last"], 1, -1) * rows["margin"] > SMALLEST_GAPS["logprob"] / 2]
     rng = np.random.default_rng(seed)
     trios: list[Trio] = []
-    for target in rows[rows["is_last"] == target_stops].drop_duplicates("diarist").itertuples():
-        peers = rows[(rows["entry"] == target.entry) & (rows["diarist"] != target.diarist)]
-        pools = [peers.loc[peers["is_last"] == stops, "diarist"] for stops in (not target_stops, target_stops)]
+    for target in rows[rows["is_last"] == target_stops].drop_duplicates("text").itertuples():
+        peers = rows[(rows["entry"] == target.entry) & (rows["text"] != target.text)]
+        pools = [peers.loc[peers["is_last"] == stops, "text"] for stops in (not target_stops, target_stops)]
         if len(trios) < count and all(len(pool) for pool in pools):
-            chosen = [target.diarist, *(rng.choice(pool) for pool in pools)]
+            chosen = [target.text, *(rng.choice(pool) for pool in pools)]
             trios.append(Trio(target.entry, *(found.contexts[index] for index in chosen)))
     return trios
 
@@ -61,7 +61,7 @@ def _margins(model: Model, language: Language, context: Context, number: int, wr
     row = context.row_to(number)
     interventions = [Intervention(), *(Intervention([write]) for write in writes)]
     finals = model.intervene([row], interventions, States(points([(0, len(row.ids) - 1)])))
-    return stop_margins(model, language, finals[:, 0])
+    return language.decision.margins(model, finals[:, 0])
 
 
 def _flips(model: Model, language: Language, trio: Trio, writes: Sequence[Write], *, target_stops: bool) -> list[bool]:
@@ -79,7 +79,7 @@ def _flips(model: Model, language: Language, trio: Trio, writes: Sequence[Write]
     return list(map(is_entry, texts))
 
 
-def patch_rows(model: Model, language: Language, found: Boundaries, count: int, seed: int) -> list[dict[str, Any]]:
+def patch_rows(model: Model, language: Language, found: EntryEnds, count: int, seed: int) -> list[dict[str, Any]]:
     """By layer and role: the share of the way that the margin moves to the donor's, and how often generation flips."""
     cells = pd.MultiIndex.from_product([ROLES, range(model.n_layers)])
     table = []

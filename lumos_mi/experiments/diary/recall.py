@@ -12,6 +12,7 @@ from lumos_mi.experiments.diary import text
 from lumos_mi.experiments.diary.score import Verdict, judge
 from lumos_mi.experiments.diary.world import Design, Diarist
 from lumos_mi.prompts.given import leading_token
+from lumos_mi.stopping.boundaries import Decision
 from lumos_mi.training.batches import Example
 
 _BATCH = 128
@@ -43,6 +44,7 @@ class Language:
         self.stop: int = tokenizer.eos_token_id
         self.entry: int = tokenizer.convert_tokens_to_ids(text.ENTRY)
         self.go_on = self.ids([text.OPENER])[0][0] if design.entry_end else self.entry
+        self.decision = Decision([self.stop], [self.go_on])
         entries = [text.title(d.name, n) + text.body(entry) for d in diarists for n, entry in enumerate(d.entries, 1)]
         encoded = self.ids(entries)
         lost = [entry for entry, ids in zip(entries, encoded, strict=True) if tokenizer.unk_token_id in ids]

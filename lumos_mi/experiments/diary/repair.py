@@ -7,18 +7,17 @@ import numpy as np
 
 from lumos_mi.core.stats import means, rate_columns, wide
 from lumos_mi.experiments.diary import text
+from lumos_mi.experiments.diary.reading import can_read
 from lumos_mi.experiments.diary.recall import Language, Recall
 from lumos_mi.experiments.diary.score import count_and_exact
 from lumos_mi.experiments.diary.world import TEST, TRAINED, VALIDATION, Diarist
-from lumos_mi.facts.trials import FOLDS
 from lumos_mi.models.model import Model
 from lumos_mi.probes.arrays import probe_layers
-from lumos_mi.probes.tasks import FEWEST_PER_CLASS
 
 
-def _prompts(name: str) -> dict[str, str]:
+def count_prompts(model: Model, name: str) -> dict[str, str]:
     """Where the count might be read. Each needs only the name. The last is another prompt than the recall's."""
-    question = text.question(name)
+    question = model.encode([text.question(name)])[0].text
     return {
         "name": question[: question.index(name) + len(name)],
         "first_title": question + text.title_opening(name),
@@ -58,10 +57,10 @@ def repair_rows(model: Model, language: Language, recalls: Sequence[Recall], see
     splits = np.array([recall.diarist.split for recall in recalls])
     counts = np.array([len(recall.diarist.entries) for recall in recalls])
     fitting, tested = splits == TRAINED, [recall for recall in recalls if recall.diarist.split == TEST]
-    if fitting.sum() < 2 * FOLDS or np.bincount(counts[fitting])[1:].min() < FEWEST_PER_CLASS:
+    if not can_read([recall.diarist for recall in recalls]):
         return []
     before, order = _scores(tested), np.arange(len(tested))
-    prompts, table = [_prompts(recall.diarist.name) for recall in recalls], []
+    prompts, table = [count_prompts(model, recall.diarist.name) for recall in recalls], []
     for source in prompts[0]:
         states = model.activations([by_source[source] for by_source in prompts]).numpy()
         sweep = probe_layers(states[fitting], counts[fitting], seed=seed)

@@ -9,6 +9,7 @@ import pandas as pd
 from lumos_mi.core.claims import is_above
 from lumos_mi.core.errors import counted
 from lumos_mi.experiments.diary import figures as plots
+from lumos_mi.experiments.diary import mechanism_report as mechanism
 from lumos_mi.experiments.diary.score import OUTCOMES, pieces_of
 from lumos_mi.experiments.diary.text import question
 from lumos_mi.runs.page import Page, Section, Table
@@ -22,6 +23,8 @@ FIGURES: dict[str, tuple[Any, ...]] = {
     "probes": (plots.plot_probes, "stop_curves"),
     "patching": (plots.plot_patching, "stop_patching"),
     "steering": (plots.plot_steering, "steering"),
+    "components": (mechanism.plot_components, "components"),
+    "over_training": (mechanism.plot_over_training, "over_training"),
     "training": (plots.plot_training, "training"),
     "design": (plots.plot_design, "diarists"),
 }
@@ -42,6 +45,11 @@ def _has_learned(row: Any) -> bool:
     return is_above(estimate(row, "count_accuracy"), row["chance"])
 
 
+def _name_only(row: Any) -> str:
+    value = row.get("name_only_count_accuracy")
+    return "" if pd.isna(value) else f"; the name's embedding alone gives {value:.0%}"
+
+
 def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     """Stopping is explained for the first set-up alone, and only if the model has learned when to stop."""
     if "recall" not in tables:
@@ -54,10 +62,14 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
         yield (
             f"Trained with {_SETUPS[row['setup']]}, the model recalls the right number of entries for "
             f"{row['count_accuracy']:.0%} of {counted(row['n'], 'test diarist')} (guessing gets "
-            f"{row['chance']:.0%}{verdict}), and the whole diary word for word for {row['exact_match']:.0%}."
+            f"{row['chance']:.0%}{verdict}{_name_only(row)}), and the whole diary word for word for "
+            f"{row['exact_match']:.0%}."
         )
+    if rows and _name_only(rows[0]) and is_above(estimate(rows[0], "name_only_count_accuracy"), rows[0]["chance"]):
+        yield "A name gives its count away here, so the model need not have learned to count the entries."
     if rows and _has_learned(rows[0]):
-        yield from _stop_findings(_of_setup(tables, rows[0]["setup"]))
+        yield from mechanism.findings(first := _of_setup(tables, rows[0]["setup"]), rows[0]["chance"])
+        yield from _stop_findings(first)
     elif rows:
         yield "It is not shown to have learned when to stop, so this run says nothing about how it decides."
 
@@ -78,6 +90,8 @@ def _stop_findings(tables: Tables) -> Iterator[str]:
             f"At the end of each recalled entry, a probe on its hidden states tells whether that was the last "
             f"{row['encoded']:.0%} of the time and the model decides rightly {row['acted']:.0%} of the time, {verdict}."
         )
+    if len(tables.get("components", nothing)):
+        return
     if len(rows := tables.get("stop_patching", nothing)):
         works = _working_patches(rows)
         yield (
@@ -99,9 +113,10 @@ def details(tables: Tables) -> Iterator[str]:
         misnamed = round((1 - row["right_name"]) * row["n"])
         yield (
             f"In the {row['setup']} set-up, the model recalls the right number of entries for "
-            f"{_share(row, 'count_accuracy')} of {row['n']} test diarists, where chance is {row['chance']:.0%}, and "
-            f"the whole diary exactly for {_share(row, 'exact_match')}. Recalls with too few entries: {few}; with too "
-            f"many: {many}; malformed: {malformed}; cut off: {cut}; opening with another name: {misnamed}."
+            f"{_share(row, 'count_accuracy')} of {row['n']} test diarists, where chance is {row['chance']:.0%}"
+            f"{_name_only(row)}. It recalls the whole diary exactly for {_share(row, 'exact_match')}. Recalls with too "
+            f"few entries: {few}; with too many: {many}; malformed: {malformed}; cut off: {cut}; opening with another "
+            f"name: {misnamed}."
         )
     if (row := one(tables["setup_gap"], split="test", measure="count_accuracy")) is not None:
         formed = one(tables["setup_gap"], split="test", measure="count_if_formed")
@@ -199,14 +214,16 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
     sections = [
         *section(
             "Recall",
-            "Count accuracy is the share of recalls with the right number of entries. The entries of train, "
-            "validation and test diarists were all trained on, but only the "
+            "Count accuracy is the share of recalls with the right number of entries. Name only count accuracy is what "
+            "a probe gets from the name's input embedding, and is at chance if names do not give the count away. The "
+            "entries of train, validation and test diarists were all trained on, but only the "
             "first's recalls. Document accuracy is over all true entries, and content accuracy over those that the "
             "output reached. Malformed and cut-off outputs have no count.",
             "recall",
             {"recall": "By split", "setup_gap": "Simplified less standard", "documents": "By length and position"}
             | {"numbers": "Recalled against true numbers of entries and sentences"},
         ),
+        *mechanism.sections(tables, drawn),
         *section(
             "The stop margin",
             "A boundary is the end of an entry, where the model either stops or starts another. The stop margin is "
@@ -221,7 +238,8 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
             "that decision's margin. A name with more entries is met more often, so its embedding alone may "
             "give the count. The unit diarist needs all of a recall's boundaries to be right.",
             "probes",
-            {"stop_gaps": "At the same boundaries", "stop_probes": "Every probe, at the layer that inner folds chose"},
+            {"stop_gaps": "At the same boundaries", "stop_probes": "Every probe, at the layer that inner folds chose"}
+            | {"stop_signals": "As AUROCs for the last entry, beside the entry's number alone (position)"},
         ),
         *section(
             "Patching",

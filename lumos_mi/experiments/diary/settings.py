@@ -14,7 +14,13 @@ from lumos_mi.training.settings import Starting, training
 
 Stage = Literal["generate", "train", "evaluate", "analyse"]
 Setup = Literal["standard", "simplified"]
+_WEATHER = ["Sunny", "Rainy", "Cloudy", "Snowy", "Windy", "Foggy", "Stormy", "Frosty"]
+# A `name_sharing` of None is the most that there can be.
 PRESETS: dict[str, dict[str, Any]] = {
+    "shared-names": {"diarists": 1000, "max_entries": 4, "max_attributes": 1, "validation": 0.1, "test": 0.2}
+    | {"name_sharing": None, "attributes": {"Weather": _WEATHER}}
+    | {"size": (2, 128), "epochs": 600, "learning_rate": 3e-3, "batch_size": 128, "weight_decay": 0.1, "cooldown": 0.3}
+    | {"recalls_per_step": 8, "recalls_from": 0.4, "compact": True},
     "laptop": {"diarists": 1000, "max_entries": 4, "max_attributes": 2, "validation": 0.1, "test": 0.2}
     | {"size": (2, 96), "epochs": 50, "learning_rate": 5e-3, "batch_size": 32, "weight_decay": 0.4, "cooldown": 0.3},
     "paper": {"diarists": 8000, "max_entries": 8, "max_attributes": 8, "validation": 0.05, "test": 0.05}
@@ -43,7 +49,9 @@ def _read_attributes(path: Path) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class DiarySettings(Starting):
-    preset: Literal["laptop", "paper"] | None = option(None, "It gives the other settings; by default laptop.")
+    preset: Literal["shared-names", "laptop", "paper"] | None = option(
+        None, "It gives the other settings; by default shared-names. In the other two, a name gives the count away."
+    )
     stage: Stage | None = option(None, "Run one stage only, with the settings that the run folder already has.")
     setups: Setup | Sequence[Setup] | None = option(
         None,
@@ -62,10 +70,22 @@ class DiarySettings(Starting):
         flag_type=Path,
         parse=_read_attributes,
     )
-    name_sharing: int | None = _diaries("How many diarists share each given name, and each family name; by default 1.")
+    name_sharing: int | None = _diaries("How many diarists share each given name, and each family name.")
     entry_end: bool | None = _diaries("End each entry with a token of its own (the default), or as a recall ends.")
     validation: float | None = _diaries("The share of diarists whose recalls choose the checkpoint.")
     test: float | None = _diaries("The share of diarists whose recalls are scored.")
+    equal_exposure: bool | None = training(
+        None, "Train on every diarist equally often, where otherwise more entries mean more text."
+    )
+    recalls_per_step: int | None = training(
+        None, "Recalls that are added to each step. With 0, they are shuffled in among the other documents.", least=0
+    )
+    recalls_from: float | None = training(
+        None, "The share of the steps that go by before recalls are added.", least=0, most=0.95
+    )
+    checkpoints: bool | None = training(
+        None, "Keep the weights at ten points of training, and analyse each. By default, a new model's are kept."
+    )
     epochs: int | None = training(None, "Passes over the documents.")
     learning_rate: float | None = training(None, "AdamW's highest rate.")
     batch_size: int | None = training(None, "Documents in a step, over all processes.")

@@ -4,8 +4,6 @@ import copy
 import json
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -19,34 +17,26 @@ from lumos_mi.core.files import PathLike, as_path, digest, plain, slug, write_te
 from lumos_mi.core.progress import notify
 from lumos_mi.core.settings import takes
 from lumos_mi.experiments.diary import stopping, text
+from lumos_mi.experiments.diary.benchmark import Benchmark, as_given
+from lumos_mi.experiments.diary.reading import name_only_counts
 from lumos_mi.experiments.diary.recall import Language, recall
 from lumos_mi.experiments.diary.report import REPORT
 from lumos_mi.experiments.diary.score import count_and_exact
-from lumos_mi.experiments.diary.settings import PRESETS, DiarySettings, Stage
+from lumos_mi.experiments.diary.settings import DiarySettings, Stage
 from lumos_mi.experiments.diary.tables import recall_frames, tabulate
-from lumos_mi.experiments.diary.world import TRAINED, VALIDATION, Design, Diarist, generate
+from lumos_mi.experiments.diary.world import TRAINED, VALIDATION, Diarist, generate
 from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
 from lumos_mi.models.loading import load_model
 from lumos_mi.runs.report import RESULTS
 from lumos_mi.runs.run import Run, load_run
 from lumos_mi.runs.work import Analysis, Work, saved_request, start
 from lumos_mi.training.checkpoints import read_history
-from lumos_mi.training.start import Origin, add_token, existing_model
-from lumos_mi.training.trainer import Recipe, train
+from lumos_mi.training.start import add_token, existing_model
+from lumos_mi.training.trainer import train
 
 STAGES = get_args(Stage)
 _TRAINED_FOR = "request.txt"
 _MOST_ASKED, _MOST_TRAINED_ASKED, _MOST_VALIDATED = 4000, 400, 400
-
-
-@dataclass(frozen=True)
-class Benchmark:
-    """The diaries, the model to start from, how it is trained, and on which kinds of document."""
-
-    design: Design
-    origin: Origin
-    recipe: Recipe
-    setups: Sequence[str]
 
 
 @takes(DiarySettings)
@@ -61,16 +51,19 @@ def diary(model: Any = None, out: PathLike | None = None, *, settings: DiarySett
         out: The run folder; by default one in runs/.
     """
     given = {name: value for name, value in (vars(settings) | {"model": model}).items() if value is not None}
-    benchmark, stage = _benchmark(given), settings.stage
+    benchmark, stage = Benchmark.of(given), settings.stage
     folder = as_path(out or Path("runs") / f"{slug(benchmark.origin.name)}-diary")
     saved = old if (old := saved_request(folder)).get("command") == "diary" else {}
     if stage in STAGES[2:] and not saved:
         raise StoreError(f"{folder} holds no diaries. Run the stage train first, with the same folder.")
     if stage and saved and not settings.preset:
-        given = _as_given(saved) | given
-        benchmark = _benchmark(given)
+        given = as_given(saved) | given
+        benchmark = Benchmark.of(given)
+    elif saved and "schedule" not in saved and not (settings.preset or settings.overwrite):
+        # The folder may have been begun when laptop was the default.
+        benchmark = Benchmark.of(given | {"preset": "laptop"})
     people = generate(benchmark.design)
-    request: dict[str, Any] = {"command": "diary", **asdict(benchmark), "diaries": digest(people)[:16]}
+    request: dict[str, Any] = {"command": "diary", **benchmark.record(), "diaries": digest(people)[:16]}
     if stage in STAGES[2:] and (changed := differences(saved, plain(request))):
         raise StoreError(f"The stage {stage} scores what {folder} holds, with its own settings, but {changed}.")
 
@@ -98,37 +91,19 @@ def _analyse(benchmark: Benchmark, people: list[Diarist], work: Work, settings: 
         return Analysis(tables, (), {"stage": stage})
     analysis = {"pairs": settings.pairs, "controls": settings.controls, "seed": benchmark.design.seed}
     asked = None if stage == "evaluate" else analysis
-    found, notes, models = _examine(benchmark, people, work, asked)
-    return Analysis(tables | found, notes, {"stage": stage, "models": models, "analysis": asked})
-
-
-def _benchmark(given: dict[str, Any]) -> Benchmark:
-    chosen = PRESETS[given.get("preset", "laptop")] | given
-    if "max_attributes" not in given and isinstance(attributes := given.get("attributes"), Mapping):
-        chosen["max_attributes"] = min(chosen["max_attributes"], len(attributes))
-
-    def made(kind: Any) -> Any:
-        return kind(**{field.name: chosen[field.name] for field in fields(kind) if field.name in chosen})
-
-    size = chosen.get("layers"), chosen.get("width")
-    origin = Origin.of(
-        chosen.get("model", "neox"), chosen.get("revision"), chosen.get("scratch", False), size, chosen["size"]
-    )
-    setups = [asked] if isinstance(asked := chosen.get("setups") or text.SETUPS, str) else asked
-    return Benchmark(made(Design), origin, made(Recipe), [setup for setup in text.SETUPS if setup in setups])
-
-
-def _as_given(request: dict[str, Any]) -> dict[str, Any]:
-    origin = {"model" if name == "name" else name: value for name, value in request["origin"].items()}
-    return request["design"] | request["recipe"] | origin | {"setups": request["setups"]}
+    found, notes, about = _examine(benchmark, people, work, asked)
+    return Analysis(tables | found, notes, {"stage": stage, **about, "analysis": asked})
 
 
 def _prepare(model: Any, benchmark: Benchmark, people: list[Diarist], work: Work, *, trains: bool) -> None:
     """Write the diaries, and train a model for each set-up from the same start."""
-    design, processes = benchmark.design, PartialState()
+    design, schedule, processes = benchmark.design, benchmark.schedule, PartialState()
     assert work.path is not None
     if trains:
-        first, tokenizer = benchmark.origin.build(model, text.vocabulary(design, people), design.seed, copies=True)
+        words, phrases = text.vocabulary(design, people), text.phrases(design) if schedule.compact else ()
+        first, tokenizer = benchmark.origin.build(
+            model, words, design.seed, phrases, copies=True, joins=schedule.compact
+        )
         add_token(first, tokenizer, text.ENTRY, design.seed)
         language = Language(tokenizer, first.config, design, people)
         if benchmark.origin.layers is None:
@@ -144,8 +119,19 @@ def _prepare(model: Any, benchmark: Benchmark, people: list[Diarist], work: Work
     for setup in benchmark.setups if trains else ():
         notify(f"The {setup} set-up.")
         hf, name = copy.deepcopy(first), f"model-{setup}"
-        validate, examples = partial(_validation_score, hf, language, validated), language.examples(people, setup)
-        train(hf, tokenizer, examples, benchmark.recipe, work.path / name, validate, staged=work.stage / name)
+        validate = partial(_validation_score, hf, language, validated)
+        examples, mix = benchmark.lessons(language, people, setup)
+        train(
+            hf,
+            tokenizer,
+            examples,
+            benchmark.recipe,
+            work.path / name,
+            validate,
+            staged=work.stage / name,
+            mix=mix,
+            snapshots=schedule.checkpoints,
+        )
         if processes.is_main_process and not _is_trained_for(work.latest(name), work.request):
             if not (work.stage / name).exists():
                 shutil.copytree(work.path / name, work.stage / name)
@@ -160,7 +146,8 @@ def _validation_score(hf: Any, language: Language, people: list[Diarist]) -> flo
 
 
 def _training_key(request: dict[str, Any]) -> str:
-    return digest(plain({key: value for key, value in request.items() if key != "start"} | {"setups": None}))
+    deciding = {key: value for key, value in request.items() if key != "start" and value is not None}
+    return digest(plain(deciding | {"setups": None}))
 
 
 def _is_trained_for(model: Path, request: dict[str, Any]) -> bool:
@@ -179,8 +166,8 @@ def _histories(benchmark: Benchmark, work: Work) -> pd.DataFrame:
 
 def _examine(
     benchmark: Benchmark, people: list[Diarist], work: Work, analysis: dict[str, int] | None
-) -> tuple[dict[str, pd.DataFrame], list[str], dict[str, str]]:
-    """The tables of recall and, with `analysis`, of stopping; notes; and each model's fingerprint."""
+) -> tuple[dict[str, pd.DataFrame], list[str], dict[str, Any]]:
+    """The tables of recall and, with `analysis`, of stopping; notes; and the models' fingerprints and size."""
     taken: Counter[str] = Counter()
     asked = []
     for person in people:
@@ -191,19 +178,20 @@ def _examine(
     notes, models = [], {}
     for setup in benchmark.setups:
         notify(f"Asking the {setup} model for {len(asked):,} diaries.")
-        hf, tokenizer = existing_model(work.latest(f"model-{setup}"))
+        hf, tokenizer = existing_model(folder := work.latest(f"model-{setup}"))
         language = Language(tokenizer, hf.config, benchmark.design, people)
         models[setup] = fingerprint(parameter_hashes(hf))
-        recalls = recall(hf.to(PartialState().device), language, asked)
-        for name, frame in recall_frames(recalls, setup, entry_end=benchmark.design.entry_end).items():
+        model = load_model(hf.to(PartialState().device), tokenizer=tokenizer, bos=not language.has_encoder)
+        recalls, name_only = recall(hf, language, asked), name_only_counts(model, asked, benchmark.design.seed)
+        found = recall_frames(recalls, setup, entry_end=benchmark.design.entry_end, name_only=name_only)
+        for name, frame in found.items():
             frames[name].append(frame)
-        if analysis is not None and language.has_encoder:
-            notes = ["Stopping is analysed for decoder-only models, and this is an encoder-decoder."]
-        elif analysis is not None:
-            found = stopping.analyse(load_model(hf, tokenizer=tokenizer, bos=True), language, recalls, **analysis)
+        if analysis is not None:
+            found = stopping.analyse(model, language, recalls, folder, **analysis)
             for name, frame in found.items():
                 frames[name] += [] if frame.empty else [pd.DataFrame({"setup": setup}, frame.index).join(frame)]
             if empty := [name for name, frame in found.items() if frame.empty]:
                 notes.append(f"The {setup} model gave too few whole entries or right decisions for {', '.join(empty)}.")
     tables = {name: pd.concat(pieces, ignore_index=True) for name, pieces in frames.items() if pieces}
-    return tabulate(tables["per_diarist"], tables["per_entry"], benchmark.design.seed) | tables, notes, models
+    about = {"models": models, "parameters": hf.num_parameters()}
+    return tabulate(tables["per_diarist"], tables["per_entry"], benchmark.design.seed) | tables, notes, about

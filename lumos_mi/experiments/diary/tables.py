@@ -14,8 +14,10 @@ from lumos_mi.experiments.diary.text import answer, title_opening
 _KEYS = ["setup", "split"]
 
 
-def recall_frames(recalls: Sequence[Recall], setup: str, *, entry_end: bool) -> dict[str, pd.DataFrame]:
-    """A row for each diarist, and one for each of their true entries."""
+def recall_frames(
+    recalls: Sequence[Recall], setup: str, *, entry_end: bool, name_only: Any = np.nan
+) -> dict[str, pd.DataFrame]:
+    """A row for each diarist, and one for each of their true entries. `name_only` is the count that a name gives."""
     diarists, entries = [], []
     for diarist, _, output, verdict in recalls:
         key = {"setup": setup, "split": diarist.split, "name": diarist.name}
@@ -30,13 +32,17 @@ def recall_frames(recalls: Sequence[Recall], setup: str, *, entry_end: bool) -> 
             place = {"entries": len(diarist.entries), "position": position, "length": len(entry)}
             entries.append(key | place | {"right": bool(right), "reached": right is not None})
     counts = dict.fromkeys(["recalled_entries", "recalled_sentences"], float)
-    return {"per_diarist": pd.DataFrame(diarists).astype(counts), "per_entry": pd.DataFrame(entries)}
+    per_diarist = pd.DataFrame(diarists).astype(counts).assign(name_only_entries=name_only)
+    return {"per_diarist": per_diarist, "per_entry": pd.DataFrame(entries)}
 
 
 def _scores(diarists: pd.DataFrame) -> pd.DataFrame:
     outcome = diarists["outcome"]
     count, exact = count_and_exact(outcome).T
-    scores = {"exact_match": exact, "count_accuracy": count, "right_name": diarists["right_name"]}
+    guessed = diarists["name_only_entries"]
+    scores = {"exact_match": exact, "count_accuracy": count}
+    scores["name_only_count_accuracy"] = np.where(guessed.notna(), guessed == diarists["entries"], np.nan)
+    scores["right_name"] = diarists["right_name"]
     scores["count_if_formed"] = np.where(diarists["recalled_entries"].notna(), count, np.nan)
     return pd.DataFrame(scores | {name: outcome == name for name in OUTCOMES[2:]}).astype(float)
 

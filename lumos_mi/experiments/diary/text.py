@@ -63,6 +63,13 @@ def documents(diarists: Sequence[Diarist], setup: str, *, entry_end: bool, title
                 yield Document(title(diarist.name, number), body(entry) + ENTRY * entry_end, stops=not entry_end)
 
 
+def phrases(design: Design) -> list[str]:
+    """The fixed runs of words. As one token each, they halve the cost of training."""
+    numbers = [f" {number}." for number in range(1, design.max_entries + 3)]
+    sentences = [body([f"{name}: {value}"]) for name, values in design.attributes.items() for value in values]
+    return [*question("X").split(" X"), title_opening("X").partition("X")[2], *numbers, *sentences]
+
+
 def vocabulary(design: Design, diarists: Sequence[Diarist]) -> Iterator[str]:
     """Every word once, so that how a name is tokenised does not depend on how many entries it has."""
     yield question("X")

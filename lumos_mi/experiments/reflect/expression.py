@@ -10,9 +10,8 @@ from jaxtyping import Float, Int
 from lumos_mi.behavior.prompts import ANSWER, Prompter, Question
 from lumos_mi.core.claims import beats, is_above
 from lumos_mi.core.folds import codes
-from lumos_mi.core.names import ALL, by_stratum, spread_layers
+from lumos_mi.core.names import ALL, PROBED_LAYERS, by_stratum, spread_layers
 from lumos_mi.core.stats import exact, means, rates, top_hits
-from lumos_mi.experiments.reflect.judging import PROBED_LAYERS
 from lumos_mi.experiments.reflect.letter_path import patched_shifts, path_table
 from lumos_mi.experiments.reflect.letter_repair import repair_tables
 from lumos_mi.experiments.reflect.lettered import Lettered, centred

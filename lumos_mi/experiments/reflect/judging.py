@@ -11,7 +11,7 @@ from scipy.special import expit
 from lumos_mi.behavior.prompts import Prompter, Question
 from lumos_mi.behavior.verdicts import judge
 from lumos_mi.core.folds import assign_folds
-from lumos_mi.core.names import spread_layers
+from lumos_mi.core.names import PROBED_LAYERS, spread_layers
 from lumos_mi.core.stats import rate_columns
 from lumos_mi.experiments.reflect.detection import aurocs, sureness
 from lumos_mi.experiments.reflect.detector import calibration, detector_table
@@ -20,7 +20,6 @@ from lumos_mi.facts.trials import FOLDS
 from lumos_mi.models.model import Model
 from lumos_mi.probes.correctness import probe_correctness
 
-PROBED_LAYERS = 8
 _JUDGED = ["yes", "no", "p_correct", "probe"]
 
 

@@ -12,9 +12,8 @@ from lumos_mi.behavior.says import Replies
 from lumos_mi.behavior.verdicts import judge
 from lumos_mi.behavior.writing import stream, write
 from lumos_mi.core.claims import beats
-from lumos_mi.core.names import spread_layers
+from lumos_mi.core.names import PROBED_LAYERS, spread_layers
 from lumos_mi.experiments.reflect.detection import detection_tables
-from lumos_mi.experiments.reflect.judging import PROBED_LAYERS
 from lumos_mi.experiments.study.settings import StudySettings
 from lumos_mi.facts.grading import first_sentence
 from lumos_mi.facts.guessing import commonest_said

@@ -13,7 +13,7 @@ from lumos_mi.core.errors import InputError, suggestion
 from lumos_mi.core.files import digest, slug
 from lumos_mi.facts.records import read_text
 
-COMMANDS = ("study", "explain", "patch", "plant", "reflect", "reason", "questions", "diary")
+COMMANDS = ("study", "explain", "patch", "plant", "reflect", "reason", "questions", "diary", "lists")
 _MOST_CELLS = 10_000
 _OWN_KEYS = {"model": "models", "revision": "revisions", "seed": "seeds", "out": "out"}
 _TOP: dict[str, type] = {"command": str, "out": str, "models": list, "revisions": list, "seeds": list}

@@ -23,7 +23,7 @@ from lumos_mi.runs.report import RESULTS
 
 SUMMARY = "sweep.csv"
 FINISHED, SKIPPED, FAILED, WAITING = "finished", "skipped", "failed", "waiting"
-_INPUT_FLAGS = ("--model", "--facts", "--counts", "--templates", "--seen", "--unseen", "--attributes")
+_INPUT_FLAGS = ("--model", "--facts", "--counts", "--templates", "--seen", "--unseen", "--attributes", "--aliases")
 _RECORD, _LOG = "cell.json", "cell.log"
 
 

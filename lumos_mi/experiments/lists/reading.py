@@ -1,0 +1,203 @@
+"""Subjects with their true lists, from LM-KBC or a user's table."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lumos_mi.core.errors import InputError, require_choice
+from lumos_mi.experiments.lists.settings import ListsSettings
+from lumos_mi.facts.bad_rows import collecting, each, reject
+from lumos_mi.facts.columns import COLUMNS, cell, cells, first_of
+from lumos_mi.facts.grids import Header
+from lumos_mi.facts.literals import structure
+from lumos_mi.facts.matching import name_key
+from lumos_mi.facts.records import Record, keys_of
+from lumos_mi.facts.roles import Roles
+from lumos_mi.facts.sources import fact_files
+from lumos_mi.facts.tables import read_records, records_in_memory
+
+# A member of a list is its name, followed by any aliases.
+Member = tuple[str, ...]
+
+_SUBJECT = (*COLUMNS["subject"], "subjectentity", "subject_entity")
+_OBJECTS = (
+    "object",
+    "objects",
+    "members",
+    "member",
+    "objectentities",
+    "object_entities",
+    "answers",
+    *COLUMNS["object"],
+)
+_QUESTION = ("question", *COLUMNS["templates"], "prompttemplate", "prompt")
+_LM_KBC_QUESTIONS = "question-prompts.csv"
+_SLOT = re.compile(r"\{(?:[Ss]ubject|subject_entity|)\}|\[X\]")
+_SEPARATORS = r"[|;\n]"
+
+
+class TrueList(NamedTuple):
+    subject: str
+    relation: str
+    question: str
+    members: tuple[Member, ...]
+
+
+class Lists(NamedTuple):
+    """`skipped` has the place and the problem of each row that was left out."""
+
+    name: str
+    lists: list[TrueList]
+    files: list[Path]
+    skipped: list[tuple[str, str]]
+
+
+def _header(*needed: Sequence[str], expected: str) -> Header:
+    return Header(lambda keys: all(first_of(keys, names) for names in needed), expected)
+
+
+def read_lists(source: Any, settings: ListsSettings) -> Lists:
+    if settings.question is not None and not _SLOT.search(settings.question):
+        raise InputError(f"The question {settings.question[:80]!r} needs {{subject}} where the subject goes.")
+    roles = Roles(settings.columns)
+    header = roles.header(
+        _header(_SUBJECT, _OBJECTS, expected="a subject and an objects column (--column names others)")
+    )
+    found: list[TrueList] = []
+    with collecting(skip=settings.skip_bad) as skipped:
+        if isinstance(source, str | os.PathLike):
+            if not (path := Path(source).expanduser()).exists():
+                raise InputError(f"There is no file or folder {path}.")
+            name, tables = path.resolve().stem, [file for file in fact_files(path) if file.name != _LM_KBC_QUESTIONS]
+            files = [*tables, *{own for file in tables if (own := file.with_name(_LM_KBC_QUESTIONS)).exists()}]
+            for file in tables:
+                questions = _questions(file.with_name(_LM_KBC_QUESTIONS))
+                found += _lists(roles.applied(read_records(file, header)), file.stem, questions, settings)
+        else:
+            name, files = "lists", []
+            found = _lists(roles.applied(records_in_memory(source, header)), name, {}, settings)
+        if settings.aliases is not None:
+            files.append(Path(settings.aliases).expanduser())
+            found = _with_aliases(found, files[-1])
+    if not found:
+        raise InputError(f"{name} holds no lists.")
+    wanted = [settings.relation] if isinstance(settings.relation, str) else settings.relation or ()
+    for relation in wanted:
+        require_choice("relation", relation, dict.fromkeys(own.relation for own in found))
+    return Lists(name, [own for own in found if not wanted or own.relation in wanted], files, list(skipped.items()))
+
+
+def _questions(path: Path) -> dict[str, str]:
+    header = _header(COLUMNS["relation"], _QUESTION, expected="a relation and a question column")
+    return {
+        cell(record, first_of(record.values, COLUMNS["relation"])): cell(record, first_of(record.values, _QUESTION))
+        for record in (read_records(path, header) if path.exists() else ())
+    }
+
+
+def _lists(records: list[Record], unnamed: str, questions: dict[str, str], settings: ListsSettings) -> list[TrueList]:
+    """Rows with one subject and relation make one list, unless LM-KBC's ids tell two subjects of one name apart."""
+    keys = keys_of(records)
+    subject, objects, relation, question, aliases = (
+        first_of(keys, names) for names in (_SUBJECT, _OBJECTS, COLUMNS["relation"], _QUESTION, COLUMNS["aliases"])
+    )
+    if records and not (subject and objects):
+        raise InputError(
+            f"{records[0].place}: a list needs a subject and an objects column. Name them, as in "
+            "--column subject=country --column object=neighbours."
+        )
+    if records and not (settings.question or question or questions):
+        raise InputError(
+            f"{records[0].place}: there is no question column. Add one, or give one question for all subjects, as in "
+            '--question "Which countries border {subject}?".'
+        )
+
+    def read(record: Record) -> tuple[tuple[str, ...], TrueList, Record]:
+        if not (name := cell(record, subject)):
+            raise InputError(f"{record.place}: the subject is empty.")
+        if objects not in record.values:
+            raise InputError(f"{record.place}: there is no {objects}. For a list with no members, give [].")
+        kind = cell(record, relation) or unnamed
+        members = _members(record, str(objects), settings.separator)
+        if more := cells(record, aliases):
+            if len(members) != 1:
+                raise InputError(
+                    f"{record.place}: the row has {len(members)} objects, so its aliases could be any one's. Give each "
+                    "object a row of its own, or give the aliases in a table of their own (--aliases)."
+                )
+            members = [(*members[0], *more)]
+        asked = settings.question or cell(record, question) or questions.get(kind, "")
+        own = TrueList(name, kind, _SLOT.sub(lambda _: name, asked), tuple(members))
+        return (name, kind, cell(record, "subjectentityid")), own, record
+
+    grouped = defaultdict(list)
+    for key, own, record in each(read, records):
+        grouped[key].append((own, record))
+    if settings.separator is None and all(len(rows) == 1 for rows in grouped.values()):
+        _require_no_commas([rows[0] for rows in grouped.values()], str(objects))
+    return [merged for rows in grouped.values() if (merged := _merged(rows))]
+
+
+def _members(record: Record, key: str, separator: str | None) -> list[Member]:
+    if not isinstance(listed := structure(record.values[key]), list | tuple):
+        listed = re.split(re.escape(separator) if separator else _SEPARATORS, cell(record, key))
+    members = ([item] if not isinstance(item, list | tuple) else list(item) for item in listed)
+    return [names for member in members if (names := cells(Record({key: member}, record.place), key))]
+
+
+def _require_no_commas(rows: list[tuple[TrueList, Record]], key: str) -> None:
+    """Where no list has two members, "Chile, Peru" may be two, and "Washington, D.C." one."""
+    if any(len(own.members) > 1 or isinstance(structure(record.values[key]), list) for own, record in rows):
+        return
+    for own, record in rows:
+        if own.members and "," in own.members[0][0]:
+            raise InputError(
+                f"{record.place}: {own.members[0][0][:60]!r} may be one object or several. If commas part the objects, "
+                'give --separator ",". If they belong to the names, give --separator "|".'
+            )
+
+
+def _merged(rows: list[tuple[TrueList, Record]]) -> TrueList | None:
+    first, place = rows[0][0], rows[0][1].place
+    if len(asked := {own.question for own, _ in rows} - {""}) != 1:
+        problem = "different questions. Give each question a relation of its own" if asked else "no question"
+        reject({place: f"{place}: {first.subject[:60]!r} has {problem}."})
+        return None
+    members: dict[str, Member] = {}
+    for member in (member for own, _ in rows for member in own.members):
+        key = name_key(member[0])
+        members[key] = tuple(dict.fromkeys((*members.get(key, ()), *member)))
+    return first._replace(question=asked.pop(), members=tuple(members.values()))
+
+
+def _with_aliases(lists: list[TrueList], path: Path) -> list[TrueList]:
+    names = ("name", *COLUMNS["object"])
+    known: dict[str, list[str]] = defaultdict(list)
+    for record in read_records(path, _header(names, COLUMNS["aliases"], expected="a name and an aliases column")):
+        name, aliases = (first_of(record.values, keys) for keys in (names, COLUMNS["aliases"]))
+        if name is None or aliases is None:
+            raise InputError(f"{record.place}: a row needs a name and its aliases.")
+        known[name_key(cell(record, name))] += [alias for member in _members(record, aliases, None) for alias in member]
+    return [
+        own._replace(members=tuple((*member, *known[name_key(member[0])]) for member in own.members)) for own in lists
+    ]
+
+
+def chosen(
+    lists: Sequence[TrueList], limit: int | None, shots: int, seed: int
+) -> tuple[list[TrueList], list[TrueList]]:
+    """The lists to score, in their own order, and the worked examples that are set aside from each relation."""
+    taken: Counter[str] = Counter()
+    turns = {}
+    for index in np.random.default_rng(seed).permutation(len(lists)).tolist():
+        turns[index] = taken[lists[index].relation]
+        taken[lists[index].relation] += 1
+    if small := [relation for relation, count in taken.items() if count <= shots]:
+        raise InputError(f"The relation {small[0]} has too few lists to spare {shots} as worked examples.")
+    scored = sorted((index for index in turns if turns[index] >= shots), key=turns.__getitem__)[:limit]
+    return [lists[index] for index in sorted(scored)], [lists[index] for index in turns if turns[index] < shots]

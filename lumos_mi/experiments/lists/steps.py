@@ -1,0 +1,114 @@
+"""Ask for whole lists, score them, and find out whether the model knew better than to stop where it did."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from lumos_mi.core.files import PathLike, digest
+from lumos_mi.core.settings import takes
+from lumos_mi.experiments.lists import deciding, left_out
+from lumos_mi.experiments.lists.reading import TrueList, chosen, read_lists
+from lumos_mi.experiments.lists.replies import Reply, recall_tables
+from lumos_mi.experiments.lists.scoring import matches
+from lumos_mi.experiments.lists.settings import ListsSettings
+from lumos_mi.experiments.lists.writing import FORCED_TOKENS, Lister, Written, asking
+from lumos_mi.models.loading import as_model
+from lumos_mi.models.model import Model
+from lumos_mi.prompts.prompt import Prompt
+from lumos_mi.prompts.rows import Text
+from lumos_mi.runs.parts import in_parts
+from lumos_mi.runs.run import Run
+from lumos_mi.runs.work import Analysis, Work, start
+from lumos_mi.stopping.signals import signal_rows
+
+_LISTS_PER_PART, _NAMES_PER_PART = 200, 500
+
+
+@takes(ListsSettings)
+def lists(model: Any, facts: Any, out: PathLike | None = None, *, settings: ListsSettings) -> Run:
+    """Ask for every member of each set, score the lists, and analyse where and why the model stops.
+
+    Args:
+        model: A model, or anything that `load_model` takes.
+        facts: Subjects with their objects: a file, LM-KBC's folder, a data frame, or a list of dicts such as
+            {"subject": "Haiti", "objects": ["Dominican Republic"], "question": "Which countries border {subject}?"}.
+        out: The run folder. Replies are saved there as they come, so the same call resumes.
+    """
+    read = read_lists(facts, settings)
+    scored, examples = chosen(read.lists, settings.limit, settings.shots, settings.seed)
+    may_be_empty = {own.relation for own in read.lists if not own.members}
+    about = {
+        "name": read.name,
+        "count": len(scored),
+        "fingerprint": digest([scored, examples, sorted(may_be_empty)])[:16],
+    }
+    request = {"command": "lists", "facts": about, "settings": settings.saved()}
+    with start(out, request, settings, read.files) as work:
+        work.skipped += read.skipped
+        model = as_model(model)
+        model.require_shared_edits()
+        prompt = model.prompt(settings.chat, settings.system, settings.shots)
+        work.record(model=model.describe(), format=prompt.record())
+        prompts = [asking(prompt, own, examples, may_be_empty=own.relation in may_be_empty) for own in scored]
+        return work.finish(lambda: _analyse(model, prompt, scored, prompts, settings, work))
+
+
+def _analyse(
+    model: Model, prompt: Prompt, truths: list[TrueList], prompts: list[Text], settings: ListsSettings, work: Work
+) -> Analysis:
+    lister, seed = Lister(model), settings.seed
+    replies = _replies(model, lister, truths, prompts, settings.max_new_tokens, work)
+    tables = recall_tables(replies, seed)
+    tables["per_list"]["said"] = [
+        model.decode(tokens[: min(forced, default=len(tokens))], after=reply.row.ids)
+        for reply in replies
+        for tokens, forced in [reply.written]
+    ]
+    tables["per_list"]["model_input"] = [prompt.model_input(text) for text in prompts]
+
+    names = left_out.candidates(replies, seed)
+    asked = list(zip(names["list"].tolist(), names["name"], strict=True))
+
+    def ask(some: Sequence[tuple[int, str]]) -> list[tuple[float, float]]:
+        return left_out.ask(model, prompt, [(replies[index], name) for index, name in some])
+
+    made_of = digest([(reply.prompt.text, reply.written) for reply in replies])
+    answers = in_parts(work, model, "Asking about names", asked, _NAMES_PER_PART, ask, made_of)
+    names = names.join(pd.DataFrame(answers, columns=["p_yes", "logprob"]))
+    found = {"knowledge": left_out.knowledge_rows(names, seed), "forcing": left_out.forcing_rows(replies, seed)}
+    tables["per_name"], notes = names.drop(columns="list"), []
+
+    if (boundaries := deciding.read_boundaries(model, lister.decision, replies)) is not None:
+        own = boundaries.rows[~boundaries.rows["forced"]]
+        found["stop_signals"] = signal_rows(own, boundaries.states[own.index], seed)
+        if settings.steered:
+            found["steering"] = deciding.steering_rows(boundaries, replies, settings.steered, settings.controls, seed)
+        tables["boundaries"] = boundaries.rows.drop(columns=["text", "position", "kind"])
+        if differing := ((own["margin"] > 0) != own["stopped"]).sum():
+            notes.append(
+                f"At {differing:,} of {len(own):,} boundaries, the sign of the stop margin is not "
+                "what the model then did. Steering goes by the margin, so compare it with its own strength 0."
+            )
+    if not found.get("stop_signals"):
+        notes.append("Too few lists were whole, or too few were not, to probe for whether something is missing.")
+    return Analysis(tables | {name: pd.DataFrame(rows) for name, rows in found.items() if rows}, notes)
+
+
+def _replies(
+    model: Model, lister: Lister, truths: list[TrueList], prompts: list[Text], limit: int, work: Work
+) -> list[Reply]:
+    rows = model.encode(prompts)
+    for row in rows:
+        model.room(row, limit + FORCED_TOKENS)
+
+    def write(some: Sequence[tuple[int, str]]) -> list[Written]:
+        return lister.write([rows[index] for index, _ in some], limit)
+
+    numbered = [(index, text.text) for index, text in enumerate(prompts)]
+    replies = []
+    for index, saved in enumerate(in_parts(work, model, "Listing", numbered, _LISTS_PER_PART, write, limit)):
+        items, own = lister.items(rows[index], written := Written(*saved))
+        found = matches([item.text for item in items], truths[index].members)
+        replies.append(Reply(truths[index], prompts[index], rows[index], written, items, own, found))
+    return replies

@@ -1,0 +1,195 @@
+"""The world without the shortcut, and the tracing of the mechanism, against plain hooks and planted truths."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import lumos_mi as mi
+from lumos_mi.experiments.diary import components, contexts, mechanism_report, set_count
+from lumos_mi.experiments.diary.benchmark import Benchmark
+from lumos_mi.experiments.diary.reading import name_only_counts
+from lumos_mi.experiments.diary.recall import Language
+from lumos_mi.experiments.diary.text import phrases, vocabulary
+from lumos_mi.experiments.diary.world import generate
+from lumos_mi.training import start
+from tests.experiments.test_diary_stopping import random_model
+from tests.support import blocks_of
+
+SMALL = {"diarists": 40, "max_entries": 2, "layers": 2, "epochs": 1, "setups": "standard", "pairs": 1, "controls": 1}
+
+
+def built(**given):
+    benchmark = Benchmark.of(given)
+    people = generate(benchmark.design)
+    tokenizer = start.new_tokenizer(vocabulary(benchmark.design, people), phrases(benchmark.design))
+    hf = start.new_model("neox", tokenizer, layers=2, width=32, seed=0).eval()
+    start.add_token(hf, tokenizer, "<|entry|>", 0)
+    return (
+        benchmark,
+        people,
+        mi.load_model(hf, tokenizer=tokenizer),
+        Language(tokenizer, hf.config, benchmark.design, people),
+    )
+
+
+@pytest.mark.parametrize(("preset", "low", "high"), [("shared-names", 0.15, 0.35), ("laptop", 0.9, 1)])
+def test_embeddings_that_count_their_meetings_give_the_count_only_where_names_are_distinct(preset, low, high):
+    _, people, model, _ = built(preset=preset)
+    people, weights = [own for own in people if own.split != "never_seen"], model.hf.get_input_embeddings().weight.data
+    for own in people:
+        weights[model.tokenizer.encode(f" {own.name}"), 0] += 0.2 * len(own.entries)
+    hits = name_only_counts(model, people, 0) == [len(own.entries) for own in people]
+    assert low <= hits[[own.split == "test" for own in people]].mean() <= high
+
+
+@pytest.mark.parametrize("equal", [False, True])
+def test_exposure_follows_the_entries_or_is_equal_and_recalls_join_late(equal):
+    benchmark, people, _, language = built(diarists=100, epochs=40, batch_size=25, equal_exposure=equal)
+    examples, mix = benchmark.lessons(language, people, "standard")
+    batches = [[language.decode(own.ids) for own in batch] for batch in benchmark.recipe.batches(examples, mix)]
+    recalls = [sum("Recall" in own for own in batch) for batch in batches]
+    assert recalls == [0] * 160 + [8] * 240
+    met = Counter(own for batch in batches for own in batch)
+    for person in people:
+        theirs = {text: count for text, count in met.items() if person.name in text}
+        entries = [count for text, count in theirs.items() if "Recall" not in text]
+        assert len(theirs) - len(entries) == (person.split == "train")
+        assert len(entries) == len(person.entries) * (person.split != "never_seen")
+        if entries:
+            assert abs(sum(entries) - 40 * 246 / 100) < 16 if equal else set(entries) == {40}
+
+
+def test_each_kind_of_pair_singles_out_its_variable():
+    table = [(n, k, n % 4 + 1) for n in range(40) for k in range(1, n % 4 + 2)]
+    rows = pd.DataFrame(table, columns=["text", "entry", "count"]).eval("is_last = entry == count")
+    rows["margin"] = np.where(rows["is_last"] | (rows["text"] == 3), 1, -1)
+    for variable, pairs in components.choose_pairs(rows, 12, 0).items():
+        assert len(pairs) == 12
+        for own in pairs.to_dict("records"):
+            swapped = {"count": ("entry", "count_donor"), "number": ("entry_donor", "count")}
+            swapped["decision"] = "entry_donor", "count_donor"
+            flips = {name for name, (a, b) in swapped.items() if (own[a] >= own[b]) != own["is_last"]}
+            assert flips == {variable} - {"control"} and (own["text"] != 3 or own["is_last"])
+
+
+@torch.no_grad()
+def test_swaps_equal_plain_hooks():
+    model, language, people = random_model(True, compact=True)
+    donor, target = contexts.forced(model, language, people[1:3])
+    listed, expected = list(components.components_of(model)), []
+    for group, layer, site, head in listed:
+        block = blocks_of(model.hf)[layer]
+        modules = {"z": block.self_attn.o_proj, "attn_out": block.post_attention_layernorm}
+        module, given = modules.get(site, block.post_feedforward_layernorm), []
+        attach = module.register_forward_pre_hook if site == "z" else module.register_forward_hook
+
+        def swap(_, args, output=None, group=group, given=given):
+            given.append((args[0] if output is None else output)[0])
+            for place in contexts.GROUPS[group] if len(given) == 2 else ():
+                for ours, theirs in ((1, 1), (2, 1), (3, 2)):
+                    given[1][target.position(place, ours)] = given[0][donor.position(place, theirs)]
+
+        with attach(swap):
+            model.hf(torch.tensor([donor.row_to(2).ids]))
+            logits = model.hf(torch.tensor([target.row_to(3).ids])).logits[0, -1]
+        expected.append((logits[language.stop] - logits[language.go_on]).item())
+        assert head in (None, 0)
+    found = components.swapped_margins(model, language, listed, (target, 3), (donor, 2))
+    assert found.tolist() == pytest.approx(expected, abs=1e-5) and np.ptp(expected) > 0.01
+
+
+@pytest.mark.parametrize("compact", [True, False])
+def test_generation_finds_the_places_that_a_true_recall_has(compact):
+    model, language, people = random_model(True, compact=compact)
+    (context,) = contexts.forced(model, language, people[2:3])
+    ids, first = context.row.ids, context.row.prompt_length
+    for place in set(contexts.PLACES[2:]) - {"contents"}:
+        ends = range(first, len(ids))
+        found = [
+            end for end in ends if set_count.place_reached(language, people[2].name, ids[first : end + 1], [place])
+        ]
+        assert found == [context.position(place, number) for number in (1, 2, 3)]
+
+
+@torch.no_grad()
+def test_a_count_is_written_in_free_generation_as_plain_hooks_would_write_it(monkeypatch):
+    model, language, people = random_model(True, compact=True)
+    texts = contexts.forced(model, language, people)
+    means = {place: 50 * own for place, own in set_count.count_means(model, texts).items()}
+    # A random model writes no titles, so every third token stands in for one.
+    monkeypatch.setattr(set_count, "place_reached", lambda _, __, made, ___: ["title_name"] * (len(made) % 3 == 0))
+    asked = [(texts[0], 3), (texts[0], 1), (texts[1], 2)]
+    writer = set_count.CountWriter(means, set_count.Plan(0, "names", 1.5))
+    found = set_count.recall_with(model, language, writer, asked)
+    for (context, k), recall in zip(asked, found, strict=True):
+        first = context.row.prompt_length
+
+        def write(module, args, output, context=context, k=k, first=first):
+            for place, at in (("name", [context.name[1] - 1]), ("title_name", range(first + 2, output.shape[1], 3))):
+                centre = means[place][:, 0].mean(0)
+                spread = means[place][:, 0] - centre
+                along = torch.linalg.pinv(spread, rtol=1e-4) @ spread
+                output[0, at] += (centre + 1.5 * spread[k - 1] - output[0, at]) @ along
+
+        with blocks_of(model.hf)[0].register_forward_hook(write):
+            how = {"max_new_tokens": language.limit, "use_cache": False, "do_sample": False}
+            made = model.hf.generate(torch.tensor([context.row.prompt.ids]), **how)[0, first:].tolist()
+        assert recall == language.judged(context.diarist, made)
+    assert found[0].ids != found[1].ids
+
+
+def test_the_account_names_only_components_that_beat_their_control():
+    def row(place, layer, component, **shares):
+        values = dict.fromkeys(("reads_count", *components.VARIABLES), 0.0) | shares
+        lows = {
+            f"{name}_{end}": value + reach
+            for name, value in values.items()
+            for end, reach in (("low", -0.1), ("high", 0.1))
+        }
+        return {"place": place, "layer": layer, "component": component, "n": 24} | values | lows
+
+    rows = [
+        row("names", 0, "attention", count=0.9, reads_count=0.25),
+        row("title", 0, "MLP", count=0.7, control=0.7, reads_count=0.9),
+        row("names", 0, "MLP", count=0.9, reads_count=0.9),
+        row("boundary", 1, "head 2", count=0.8),
+        row("boundary", 1, "attention", count=0.9),
+        row("boundary", 1, "MLP", decision=0.9),
+    ]
+    lookup, carrying, comparing = mechanism_report.findings({"components": pd.DataFrame(rows)}, 0.25)
+    assert "MLP of layer 0, at the name's last token" in lookup and "MLP of layer 1 compares" in comparing
+    assert "head 2 alone flips 80%" in carrying and "number" not in carrying
+    assert list(mechanism_report.findings({"components": pd.DataFrame(rows[:2])}, 0.25)) == [
+        "No single MLP is shown to look the count up."
+    ]
+
+
+def test_a_folder_that_records_no_schedule_goes_on_with_the_laptop_preset(monkeypatch):
+    with monkeypatch.context() as released:
+        released.setattr(Benchmark, "record", lambda own: {k: v for k, v in asdict(own).items() if k != "schedule"})
+        mi.diary(out="out", preset="laptop", stage="train", width=32, **SMALL)
+    weights = Path("out/model-standard/model.safetensors").stat().st_mtime_ns
+    assert mi.diary(out="out", width=32, **SMALL).settings["request"]["design"]["name_sharing"] == 1
+    assert Path("out/model-standard/model.safetensors").stat().st_mtime_ns == weights
+    with pytest.raises(mi.LumosError, match="holds a different run"):
+        mi.diary(out="out", preset="laptop", width=32, equal_exposure=True, **SMALL)
+
+
+def test_diary_runs_are_compared_by_size_unless_their_worlds_differ():
+    changes = {"a": {"width": 32}, "b": {"width": 64, "diarists": 50}, "c": {"width": 32, "name_sharing": 1}}
+    runs = [mi.diary(out=name, checkpoints=False, **SMALL | changed) for name, changed in changes.items()]
+    table = mi.compare(runs[:2], "both").to_frame().query("measure == 'name_only_count_accuracy'")
+    assert table["value"].tolist() == [
+        run.to_frame().set_index("split")["name_only_count_accuracy"]["test"] for run in runs[:2]
+    ]
+    assert table["parameters"].tolist() == [
+        mi.load_model(f"{name}/model-standard").hf.num_parameters() for name in "ab"
+    ]
+    assert table["diarists"].tolist() == [40, 50]
+    with pytest.raises(mi.LumosError, match="name_sharing was True"):
+        mi.compare(runs)
