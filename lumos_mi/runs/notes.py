@@ -34,6 +34,10 @@ def model_notes(facts: FactSet, model: dict[str, Any]) -> Iterator[str]:
             f"The exposure counts are for {counted_for}. Unless {model['name']} was trained on the "
             "same data, they are only a proxy for it, and none of these facts is known to be unseen."
         )
+    yield from alteration_notes(model)
+
+
+def alteration_notes(model: dict[str, Any]) -> Iterator[str]:
     if model["processed"]:
         yield "TransformerLens has folded or centred this model's weights, so its states are not transformers' own."
     if model["edits"]:

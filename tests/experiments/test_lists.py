@@ -40,6 +40,7 @@ def read(text, name="mine.csv", **keywords):
         ("subject,objects\nPeru,Chile; Brazil;\nCuba,[]\n", {}),
         ("subject\tobject\nPeru\tChile\nCuba\t\nPeru\tBrazil\nPeru\tBrazil\n", {}),
         ("subject,objects\nPeru,\"['Chile', 'Brazil']\"\nCuba,[]\n", {}),
+        ("subject,relation,object\nPeru,mine,Chile\nperu\u00a0,Mine,Brazil\nCuba,MINE,\n", {}),
         ('subject,objects\nPeru,"Chile, Brazil"\nCuba,\n', {"separator": ","}),
         ("land,next\nPeru,Chile|Brazil\nCuba,\n", {"columns": {"subject": "land", "object": "next"}}),
         (f"subject,objects,question\nPeru,Chile|Brazil,Who knows Peru?\nCuba,,{QUESTION}\n", {"question": None}),
@@ -72,6 +73,12 @@ def test_aliases_come_nested_in_a_column_or_from_a_table_of_their_own():
         ("subject,objects,aliases\nPeru,Chile|Brazil,Brasil\n", {}, "could be any one's"),
         ("subject,object,question\nPeru,Chile,Who?\nPeru,Lima,Where?\n", {"question": None}, "different questions"),
         ("subject,objects\nPeru,Chile\n", {"relation": "mien"}, "Did you mean 'mine'"),
+        (
+            "subject,objects,question\nPeru,Chile,Who knows {land}?\n",
+            {"question": None},
+            "line 2: the question has {land}",
+        ),
+        ("subject,objects,question\nPeru,Chile,Who?\nCuba,,Who?\n", {"question": None}, "have the same question"),
         ("land,next\nPeru,Chile\n", {}, "a subject and an objects column"),
     ],
 )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lumos_mi.core.errors import InputError, require_choice
+from lumos_mi.core.text import comparable
 from lumos_mi.experiments.lists.settings import ListsSettings
 from lumos_mi.facts.bad_rows import collecting, each, reject
 from lumos_mi.facts.columns import COLUMNS, cell, cells, first_of
@@ -20,6 +21,7 @@ from lumos_mi.facts.records import Record, keys_of
 from lumos_mi.facts.roles import Roles
 from lumos_mi.facts.sources import fact_files
 from lumos_mi.facts.tables import read_records, records_in_memory
+from lumos_mi.facts.templates import SPACES
 
 # A member of a list is its name, followed by any aliases.
 Member = tuple[str, ...]
@@ -117,12 +119,14 @@ def _lists(records: list[Record], unnamed: str, questions: dict[str, str], setti
             '--question "Which countries border {subject}?".'
         )
 
+    spellings: dict[str, str] = {}
+
     def read(record: Record) -> tuple[tuple[str, ...], TrueList, Record]:
-        if not (name := cell(record, subject)):
+        if not (name := _tidy(cell(record, subject))):
             raise InputError(f"{record.place}: the subject is empty.")
         if objects not in record.values:
             raise InputError(f"{record.place}: there is no {objects}. For a list with no members, give [].")
-        kind = cell(record, relation) or unnamed
+        kind = spellings.setdefault(comparable(typed := _tidy(cell(record, relation)) or unnamed), typed)
         members = _members(record, str(objects), settings.separator)
         if more := cells(record, aliases):
             if len(members) != 1:
@@ -131,23 +135,38 @@ def _lists(records: list[Record], unnamed: str, questions: dict[str, str], setti
                     "object a row of its own, or give the aliases in a table of their own (--aliases)."
                 )
             members = [(*members[0], *more)]
-        asked = settings.question or cell(record, question) or questions.get(kind, "")
+        asked = _tidy(settings.question or cell(record, question) or questions.get(kind, ""))
+        if stray := re.search(r"\{\w+\}", _SLOT.sub("", asked)):
+            raise InputError(f"{record.place}: the question has {stray[0]}, and only {{subject}} is filled in.")
         own = TrueList(name, kind, _SLOT.sub(lambda _: name, asked), tuple(members))
-        return (name, kind, cell(record, "subjectentityid")), own, record
+        return (comparable(name), kind, cell(record, "subjectentityid")), own, record
 
     grouped = defaultdict(list)
     for key, own, record in each(read, records):
         grouped[key].append((own, record))
     if settings.separator is None and all(len(rows) == 1 for rows in grouped.values()):
         _require_no_commas([rows[0] for rows in grouped.values()], str(objects))
-    return [merged for rows in grouped.values() if (merged := _merged(rows))]
+    found = [merged for rows in grouped.values() if (merged := _merged(rows))]
+    asked_of: dict[str, str] = {}
+    for own in found:
+        if (other := asked_of.setdefault(own.question, own.subject)) != own.subject:
+            raise InputError(
+                f"{unnamed}: {other[:60]!r} and {own.subject[:60]!r} have the same question, {own.question[:80]!r}. "
+                "Write {subject} where the subject goes."
+            )
+    return found
+
+
+def _tidy(text: str) -> str:
+    return re.sub(f"[{SPACES}]+", " ", text).strip()
 
 
 def _members(record: Record, key: str, separator: str | None) -> list[Member]:
     if not isinstance(listed := structure(record.values[key]), list | tuple):
         listed = re.split(re.escape(separator) if separator else _SEPARATORS, cell(record, key))
     members = ([item] if not isinstance(item, list | tuple) else list(item) for item in listed)
-    return [names for member in members if (names := cells(Record({key: member}, record.place), key))]
+    named = (cells(Record({key: member}, record.place), key) for member in members)
+    return [tuple(map(_tidy, names)) for names in named if names]
 
 
 def _require_no_commas(rows: list[tuple[TrueList, Record]], key: str) -> None:
@@ -164,7 +183,8 @@ def _require_no_commas(rows: list[tuple[TrueList, Record]], key: str) -> None:
 
 def _merged(rows: list[tuple[TrueList, Record]]) -> TrueList | None:
     first, place = rows[0][0], rows[0][1].place
-    if len(asked := {own.question for own, _ in rows} - {""}) != 1:
+    asked = [own.question for own, _ in rows if own.question]
+    if len(set(map(comparable, asked))) != 1:
         problem = "different questions. Give each question a relation of its own" if asked else "no question"
         reject({place: f"{place}: {first.subject[:60]!r} has {problem}."})
         return None
@@ -172,7 +192,7 @@ def _merged(rows: list[tuple[TrueList, Record]]) -> TrueList | None:
     for member in (member for own, _ in rows for member in own.members):
         key = name_key(member[0])
         members[key] = tuple(dict.fromkeys((*members.get(key, ()), *member)))
-    return first._replace(question=asked.pop(), members=tuple(members.values()))
+    return first._replace(question=asked[0], members=tuple(members.values()))
 
 
 def _with_aliases(lists: list[TrueList], path: Path) -> list[TrueList]:

@@ -17,6 +17,7 @@ from lumos_mi.models.loading import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.prompt import Prompt
 from lumos_mi.prompts.rows import Text
+from lumos_mi.runs.notes import alteration_notes
 from lumos_mi.runs.parts import in_parts
 from lumos_mi.runs.run import Run
 from lumos_mi.runs.work import Analysis, Work, start
@@ -77,7 +78,7 @@ def _analyse(
     answers = in_parts(work, model, "Asking about names", asked, _NAMES_PER_PART, ask, made_of)
     names = names.join(pd.DataFrame(answers, columns=["p_yes", "logprob"]))
     found = {"knowledge": left_out.knowledge_rows(names, seed), "forcing": left_out.forcing_rows(replies, seed)}
-    tables["per_name"], notes = names.drop(columns="list"), []
+    tables["per_name"], notes = names.drop(columns="list"), list(alteration_notes(work.request["model"]))
 
     if (boundaries := deciding.read_boundaries(model, lister.decision, replies)) is not None:
         own = boundaries.rows[~boundaries.rows["forced"]]

@@ -1,6 +1,6 @@
 """The transformers modules themselves, on prefix trees, through ordinary hooks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lumos_mi.core.errors import ModelError
 from lumos_mi.core.sites import SITES
@@ -26,6 +27,20 @@ class Finished(Exception):
 
 class Hook(partial[Any]):
     """Marks a hook as ours, so that one which an interrupt has left on the model can be found."""
+
+
+def attach(module: nn.Module, place: Place, visit: Callable[[Place, Tensor], Tensor]) -> RemovableHandle:
+    """Pass a site's state, which is the module's input or its output, through `visit`."""
+
+    def before(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return visit(place, args[0]), *args[1:]
+
+    def after(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        return (visit(place, output[0]), *output[1:]) if isinstance(output, tuple) else visit(place, output)
+
+    if SITES[place[1]].is_input:
+        return module.register_forward_pre_hook(Hook(before))
+    return module.register_forward_hook(Hook(after))
 
 
 @contextmanager
@@ -131,18 +146,9 @@ class NativeBackend(Backend):
                 raise Finished
             return tensor
 
-        def before(place: Place, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-            return visit(place, args[0]), *args[1:]
-
-        def after(place: Place, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-            return (visit(place, output[0]), *output[1:]) if isinstance(output, tuple) else visit(place, output)
-
         with ExitStack() as hooks:
             for layer, site in taps.stops():
                 module = self.hf.get_submodule(self.family.path(SITES[site], layer))
-                if SITES[site].is_input:
-                    hooks.enter_context(module.register_forward_pre_hook(Hook(before, (layer, site))))
-                else:
-                    hooks.enter_context(module.register_forward_hook(Hook(after, (layer, site))))
+                hooks.enter_context(attach(module, (layer, site), visit))
             yield
         self.require_visited(taps)

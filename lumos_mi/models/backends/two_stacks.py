@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from lumos_mi.core.errors import InputError, ModelError
 from lumos_mi.core.sites import SITES
 from lumos_mi.models.backends.base import Backend
-from lumos_mi.models.backends.native import Finished, Hook, without_stray_hooks
+from lumos_mi.models.backends.native import Finished, Hook, attach, without_stray_hooks
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.passes import Points
 from lumos_mi.models.taps import Change, Place, Taps
@@ -77,12 +77,6 @@ class TwoStackBackend(Backend):
                 raise Finished
             return own
 
-        def before(place: Place, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-            return visit(place, args[0]), *args[1:]
-
-        def after(place: Place, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-            return (visit(place, output[0]), *output[1:]) if isinstance(output, tuple) else visit(place, output)
-
         def absent(place: Place, module: nn.Module, args: tuple[Any, ...]) -> None:
             width = self.config.num_heads * self.config.d_kv if SITES[place[1]].parts else self.config.d_model
             visit(place, args[0].new_zeros(*args[0].shape[:2], width))
@@ -97,10 +91,8 @@ class TwoStackBackend(Backend):
             for place in stops:
                 if SITES[place[1]].is_cross and place[0] < self.encoder_layers:
                     handle = self.blocks[place[0]].layer[-1].register_forward_pre_hook(Hook(absent, place))
-                elif SITES[place[1]].is_input:
-                    handle = self._module(*place).register_forward_pre_hook(Hook(before, place))
                 else:
-                    handle = self._module(*place).register_forward_hook(Hook(after, place))
+                    handle = attach(self._module(*place), place, visit)
                 hooks.enter_context(handle)
             hooks.enter_context(self.hf.encoder.block[-1].register_forward_hook(Hook(keep_encoded)))
             given = {"input_ids": encoder.taken(ids), "attention_mask": encoder.filled}
