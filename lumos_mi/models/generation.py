@@ -124,7 +124,7 @@ def _grow(
     def still_to_come(some: Iterable[int]) -> int:
         return sum(max(growth - len(made[row]), 0) for row in some)
 
-    growing = Growing(backend, writes, engine.last_place, cap // 4)
+    growing = Growing(backend, writes, engine.last_place)
     waiting = trees_of(set(range(len(rows))))
     tree = next(waiting, None)
     while tree is not None or len(growing.rows):

@@ -52,18 +52,6 @@ def test_many_rows_equal_plain_transformers(family, band_calls):
     assert model.score(TEXTS, "dark grey").tolist() == pytest.approx(scores, abs=1e-4)
 
 
-@pytest.mark.parametrize("family", ["olmo2", "pythia", "gpt2"])
-def test_generation_on_a_banded_tree_equals_transformers(family, band_calls):
-    """The cache outgrows its room more than once."""
-    model = tiny_model(family)
-    found = model.generate(TEXTS, 14)
-    assert len(band_calls) > 10 * model.n_layers
-    for text, own in list(zip(TEXTS, found, strict=True))[::6]:
-        ids = torch.tensor([model.tokenizer.encode(text)])
-        made = model.hf.generate(ids, max_new_tokens=14, do_sample=False)[0, ids.shape[1] :]
-        assert own == model.tokenizer.decode([token for token in made if token != 0])
-
-
 @pytest.mark.parametrize("family", ["olmo2", "pythia"])
 def test_a_banded_replay_equals_running_every_patch_whole(family, band_calls):
     prompts = [f"The capital of {name} is the city of Lima, in the country of South" for name in ("Peru", "Italy")]

@@ -95,10 +95,10 @@ class NativeBackend(Backend):
         mask = hidden.to(self.dtype).mul_(torch.finfo(self.dtype).min)
         return banded(mask, sees) if self.attends_in_bands else mask
 
-    def forward(self, batch: Batch, taps: Taps, cache: Any = None) -> None:
+    def forward(self, batch: Batch, taps: Taps, cache: Any = None, mask: Tensor | None = None) -> None:
         inputs: dict[str, Any] = {"input_ids": torch.from_numpy(batch.ids).to(self.device)}
         if batch.sees is not None:
-            inputs["attention_mask"] = self.mask(batch.sees)
+            inputs["attention_mask"] = self.mask(batch.sees) if mask is None else mask
             inputs["position_ids"] = torch.from_numpy(batch.depth)[None].to(self.device)
         self._require_unshared({site for _, site in taps.stops()})
         with self.hooked(taps, last=taps.stops()[-1]), suppress(Finished):

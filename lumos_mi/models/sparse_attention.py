@@ -1,0 +1,110 @@
+"""Attention for rows in the midst of generation, which reads each row's own keys where they lie in the cache.
+
+A row sees a few hundred of the cache's thousands of keys. Masking the others wastes nearly all the work, and gathering
+its own into one tensor takes as long as the rest of the model.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+_NAME = "lumos_mi_sparse"
+
+
+class Sight:
+    """What one step's nodes attend to. The rows' nodes come first, and then those of a tree that joins.
+
+    Args:
+        sees: The places in the cache that each row attends to.
+        tree: The places of the tree's nodes, which attend only to one another, under `tree_mask`.
+    """
+
+    def __init__(
+        self,
+        sees: Bool[np.ndarray, "row place"],
+        tree: Int[np.ndarray, "node"],
+        tree_mask: Float[Tensor, "1 1 node node"] | None,
+    ) -> None:
+        self._places = torch.from_numpy(np.nonzero(sees)[1])
+        self._lengths = torch.from_numpy(sees.sum(1))
+        self._tree, self._tree_mask = torch.from_numpy(tree), tree_mask
+        self._pattern: Tensor | None = None
+
+    def attend(
+        self,
+        module: nn.Module,
+        query: Float[Tensor, "1 head node d_head"],
+        keys: Float[Tensor, "1 key_head place d_head"],
+        values: Float[Tensor, "1 key_head place d_head"],
+        **options: Any,
+    ) -> Float[Tensor, "1 node head d_head"]:
+        count, parts = len(self._lengths), []
+        if count:
+            scale = options.get("scaling") or query.shape[-1] ** -0.5
+            own = self._of_rows(query[0, :, :count].to(keys.dtype) * scale, keys[0], values[0])
+            parts.append(own.transpose(0, 1)[None].to(query.dtype))
+        if len(self._tree):
+            theirs = (cached.index_select(2, self._tree).to(query.dtype) for cached in (keys, values))
+            parts.append(sdpa_attention_forward(module, query[:, :, count:], *theirs, self._tree_mask, **options)[0])
+        return torch.cat(parts, 1)
+
+    def _of_rows(
+        self,
+        query: Float[Tensor, "head row d_head"],
+        keys: Float[Tensor, "key_head place d_head"],
+        values: Float[Tensor, "key_head place d_head"],
+    ) -> Float[Tensor, "head row d_head"]:
+        heads = len(query)
+        if self._pattern is None:
+            self._pattern = self._pairs(heads, keys)
+        starts, columns = self._pattern.crow_indices(), self._pattern.col_indices()
+        scores = torch.sparse.sampled_addmm(self._pattern, query.flatten(0, 1), keys.flatten(0, 1).T, beta=0).values()
+        highest = torch.segment_reduce(scores, "max", offsets=starts)
+        weights = (scores - highest.repeat_interleave(starts.diff())).exp_()
+        sums = nn.functional.embedding_bag(
+            columns, values.flatten(0, 1), starts, mode="sum", per_sample_weights=weights, include_last_offset=True
+        )
+        return (sums / torch.segment_reduce(weights, "sum", offsets=starts)[:, None]).unflatten(0, (heads, -1))
+
+    def _pairs(self, heads: int, keys: Float[Tensor, "key_head place d_head"]) -> Tensor:
+        """A sparse matrix with an entry for each query and each key that it sees. Neighbouring heads may share keys."""
+        key_heads, room, _ = keys.shape
+        columns = (torch.arange(heads)[:, None] // (heads // key_heads) * room + self._places).flatten()
+        starts = nn.functional.pad(self._lengths.repeat(heads).cumsum(0), (1, 0))
+        shape = (len(starts) - 1, key_heads * room)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            return torch.sparse_csr_tensor(starts, columns, keys.new_zeros(len(columns)), shape, check_invariants=False)
+
+    def as_mask(self) -> Tensor:
+        """transformers hands a four-dimensional mask to each layer's attention as it is, so one carries the sight."""
+        mask: Any = torch.empty(1, 1, 0, 0)
+        mask.sight = self
+        return mask
+
+
+def _attend(
+    module: nn.Module, query: Tensor, keys: Tensor, values: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    return attention_mask.sight.attend(module, query, keys, values, **options), None
+
+
+AttentionInterface.register(_NAME, _attend)
+
+
+@contextmanager
+def attending_sparsely(config: Any) -> Iterator[None]:
+    before = config._attn_implementation
+    try:
+        config._attn_implementation = _NAME
+        yield
+    finally:
+        config._attn_implementation = before
