@@ -67,12 +67,15 @@ def _account(rows: pd.DataFrame, chance: float) -> Iterator[str]:
         yield "No single MLP is shown to look the count up."
     names = {"count": "the count", "number": "the entry's number"}
     if brought := [f"{name} by {words}" for variable, name in names.items() if (words := _attention(rows, variable))]:
-        yield f"What is brought to the boundary is {both(brought)}."
+        yield f"What is brought to the boundary, where an entry ends, is {both(brought)}."
+    else:
+        yield "No single attention layer is shown to bring the count or the entry's number to the end of an entry."
     deciding = _carrying(where(mlps, place="boundary"), "decision")
     if (row := one(deciding[(deciding["count"] < 0.5) & (deciding["number"] < 0.5)])) is not None:
         yield (
-            f"The MLP of layer {row['layer']} compares the two there: its output carries the donor's decision "
-            f"({row['decision']:.0%}), and neither the count ({row['count']:.0%}) nor the number ({row['number']:.0%})."
+            f"At the end of an entry, the MLP of layer {row['layer']} compares the count with that entry's number: its "
+            f"output carries the donor's decision ({row['decision']:.0%}), and neither the count ({row['count']:.0%}) "
+            f"nor the number ({row['number']:.0%})."
         )
 
 
