@@ -27,6 +27,7 @@ from tests.support import DATA, needs_data, tiny_chat_model
         ("**Answer:** 18% of the 40 pupils", 18),
         ("Answer: 18 dollars\nThat is 9 times 2.", 18),
         ("It takes 10 - 4 = 6 hours.", 6),
+        ("Tim paid $75 + $60 = $135. Answer: \\$135", 135),
         ("Answer: -4", -4),
         ("Answer: 1/2", 0.5),
         ("I cannot tell.", math.nan),

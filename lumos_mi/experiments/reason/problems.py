@@ -32,7 +32,8 @@ def final_number(solution: str) -> float:
     if marked and "\\boxed" not in solution:
         # In "9 * 2 = 18 dollars for 3 days", the answer is what follows the working and comes before the words.
         text = re.sub(r"(?<=\d)\W* [^\W\d].*", "", marked[-1].rpartition("=")[2])
-    found = parse(re.sub(r"\\?%|\*\*", "", text[-_LONGEST_TAIL:]), fallback_mode="no_fallback", parsing_timeout=None)
+    text = re.sub(r"\\?%|\\\$|\*\*", "", text[-_LONGEST_TAIL:])
+    found = parse(text, fallback_mode="no_fallback", parsing_timeout=None)
     # A tower of powers would take for ever to work out.
     if not found or not getattr(found[0], "is_number", False) or any(p.exp != -1 for p in found[0].atoms(Pow)):
         return math.nan
