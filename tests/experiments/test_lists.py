@@ -108,6 +108,7 @@ def test_lm_kbc_is_read_whole_and_sampled_evenly():
         ("**brasil**.", 0),
         ("Brazil (to the east)", 0),
         ("Brazil - the largest", 0),
+        ("2. Brazil", 0),
         ("Kachin", 1),
         ("China", 2),
         ("USA", 3),

@@ -12,6 +12,7 @@ RIGHT, WRONG, REPEAT, NOTHING = "right", "wrong", "repeat", "nothing"
 _REMARK = re.compile(r" ?[(\[].*| [-\u2013\u2014] .*|: .*")
 _NOTHING = re.compile(r"|none|n/a|unknown|nobody|no one|(?:none|no|there (?:is|are) no) .*")
 # Words that say what kind of thing a name is, which lists and replies give or leave out as they like.
+_NUMBERING = re.compile(r"^\d{1,3}[.)] ")
 _KIND = re.compile(
     r"\b(?:(?:people's |islamic |federal )?republic|kingdom|state|province|region|county|district|department"
     r"|governorate|prefecture|oblast|voivodeship|canton|municipality|river|language|of|the)\b"
@@ -40,7 +41,7 @@ class Match(NamedTuple):
 
 
 def _key(name: str) -> str:
-    key = name_key(name.replace("*", "").strip(' .,;"\u201c\u201d'))
+    key = name_key(_NUMBERING.sub("", name.replace("*", "")).strip(' .,;"\u201c\u201d'))
     return _USUAL_NAME.get(key, key)
 
 
