@@ -165,7 +165,8 @@ def test_the_account_names_only_components_that_beat_their_control():
     assert "MLP of layer 0, at the name's last token" in lookup and "MLP of layer 1 compares" in comparing
     assert "head 2 alone flips 80%" in carrying and "number" not in carrying
     assert list(mechanism_report.findings({"components": pd.DataFrame(rows[:2])}, 0.25)) == [
-        "No single MLP is shown to look the count up."
+        "No single MLP is shown to look the count up.",
+        "No single attention layer is shown to bring the count or the entry's number to the end of an entry.",
     ]
 
 
