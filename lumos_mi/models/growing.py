@@ -18,7 +18,7 @@ from lumos_mi.models.taps import Place
 
 
 class _Room(Cache):
-    """Each layer's keys and values. New ones take the `places` that are free, so nothing is moved or copied."""
+    """Each layer's keys and values. New ones take the `places` that are free, so it is copied only to grow."""
 
     def __init__(self, least_dtype: torch.dtype) -> None:
         super().__init__(layers=[])
