@@ -36,6 +36,7 @@ class Benchmark:
     recipe: Recipe
     setups: Sequence[str]
     schedule: Schedule
+    keep_last: bool | None = None
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Benchmark":
@@ -60,7 +61,7 @@ class Benchmark:
         chosen.setdefault("checkpoints", chosen.get("compact", False) and origin.layers is not None)
         setups = [asked] if isinstance(asked := chosen.get("setups") or text.SETUPS, str) else asked
         listed = [setup for setup in text.SETUPS if setup in setups]
-        return cls(made(Design), origin, made(Recipe), listed, made(Schedule))
+        return cls(made(Design), origin, made(Recipe), listed, made(Schedule), chosen.get("keep_last") or None)
 
     def record(self) -> dict[str, Any]:
         """What a saved request holds. A plain schedule is None, which equals that of a folder that records none."""
@@ -88,4 +89,5 @@ def as_given(request: dict[str, Any]) -> dict[str, Any]:
     """The settings that would make a saved request again."""
     origin = {"model" if name == "name" else name: value for name, value in request["origin"].items()}
     schedule = request.get("schedule") or asdict(Schedule())
-    return request["design"] | request["recipe"] | origin | schedule | {"setups": request["setups"]}
+    rest = {"setups": request["setups"], "keep_last": request.get("keep_last")}
+    return request["design"] | request["recipe"] | origin | schedule | rest

@@ -49,6 +49,7 @@ def plot_design(diarists: pd.DataFrame) -> Figure:
 def plot_training(training: pd.DataFrame) -> Figure:
     figure = new_figure(7, 2.8)
     left, right = figure.subplots(1, 2)
+    right.set_visible(bool(training["validation"].notna().any()))
     for setup, log in training.groupby("setup", sort=False):
         left.plot(log["step"], log["loss"], label=setup)
         checked = log.dropna(subset="validation")

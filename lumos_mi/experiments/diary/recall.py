@@ -63,8 +63,10 @@ class Language:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def questions(self, diarists: Sequence[Diarist]) -> list[list[int]]:
-        encoded = self.ids([text.question(diarist.name) for diarist in diarists])
-        return [[*ids, self.stop] if self.has_encoder else [*self.leading, *ids] for ids in encoded]
+        return self.prompts([text.question(diarist.name) for diarist in diarists])
+
+    def prompts(self, texts: Sequence[str]) -> list[list[int]]:
+        return [[*ids, self.stop] if self.has_encoder else [*self.leading, *ids] for ids in self.ids(texts)]
 
     def examples(self, diarists: Sequence[Diarist], setup: str) -> list[Example]:
         documents = list(text.documents(diarists, setup, entry_end=self.design.entry_end, titled=self.has_encoder))
@@ -85,11 +87,25 @@ class Language:
         return Recall(diarist, ids, output, judge(diarist, output, stopped=stopped, entry_end=self.design.entry_end))
 
 
-@torch.no_grad()
 def recall(hf: Any, language: Language, diarists: Sequence[Diarist]) -> list[Recall]:
-    """Questions of one length share a batch, so nothing is padded."""
-    questions, by_length = language.questions(diarists), defaultdict(list)
-    for index, ids in enumerate(questions):
+    made = _greedy(hf, language, language.questions(diarists), language.limit)
+    return [language.judged(diarist, tokens) for diarist, tokens in zip(diarists, made, strict=True)]
+
+
+def memorised(hf: Any, language: Language, diarists: Sequence[Diarist]) -> list[bool]:
+    """For each entry, whether its title alone brings back its sentences, as in the standard set-up's training."""
+    entries = [(diarist.name, *entry) for diarist in diarists for entry in enumerate(diarist.entries, 1)]
+    titles = language.prompts([text.title(name, number) for name, number, _ in entries])
+    bodies = language.ids([text.body(sentences) for *_, sentences in entries])
+    made = _greedy(hf, language, titles, max(map(len, bodies)))
+    return [tokens[: len(body)] == body for tokens, body in zip(made, bodies, strict=True)]
+
+
+@torch.no_grad()
+def _greedy(hf: Any, language: Language, prompts: Sequence[list[int]], most: int) -> list[list[int]]:
+    """Prompts of one length share a batch, so nothing is padded."""
+    by_length = defaultdict(list)
+    for index, ids in enumerate(prompts):
         by_length[len(ids)].append(index)
     # A checkpoint's own settings may ask for sampling or a repetition penalty.
     settings = GenerationConfig(
@@ -97,7 +113,7 @@ def recall(hf: Any, language: Language, diarists: Sequence[Diarist]) -> list[Rec
         num_beams=1,
         repetition_penalty=1.0,
         no_repeat_ngram_size=0,
-        max_new_tokens=language.limit,
+        max_new_tokens=most,
         eos_token_id=language.stop,
         pad_token_id=language.stop,
         decoder_start_token_id=language.leading[0] if language.has_encoder else None,
@@ -106,7 +122,7 @@ def recall(hf: Any, language: Language, diarists: Sequence[Diarist]) -> list[Rec
     for group in by_length.values():
         for start in range(0, len(group), _BATCH):
             rows = group[start : start + _BATCH]
-            inputs = torch.tensor([questions[row] for row in rows], device=hf.device)
+            inputs = torch.tensor([prompts[row] for row in rows], device=hf.device)
             output = hf.generate(inputs, attention_mask=torch.ones_like(inputs), generation_config=settings)
             made.update(zip(rows, output[:, 1 if language.has_encoder else inputs.shape[1] :].tolist(), strict=True))
-    return [language.judged(diarist, made[index]) for index, diarist in enumerate(diarists)]
+    return [made[index] for index in range(len(prompts))]

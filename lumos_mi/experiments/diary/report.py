@@ -118,6 +118,8 @@ def details(tables: Tables) -> Iterator[str]:
             f"few entries: {few}; with too many: {many}; malformed: {malformed}; cut off: {cut}; opening with another "
             f"name: {misnamed}."
         )
+        if pd.notna(row.get("memorised")):
+            yield f"Given a title alone, it writes {_share(row, 'memorised')} of those diarists' entries word for word."
     if (row := one(tables["setup_gap"], split="test", measure="count_accuracy")) is not None:
         formed = one(tables["setup_gap"], split="test", measure="count_if_formed")
         among = f" Where both recalls are well formed, it is {difference(formed)}." if formed["n"] else ""
@@ -272,7 +274,8 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
             }
             text = "A test diarist's entries were trained on, but this question about them never was."
             sections.insert(0, Section("One question and its recall", [text], verbatim=shown))
-    sections += section("Training", "The weights that validated best were kept.", "training", {})
+    kept = "last weights" if settings["request"].get("keep_last") else "weights that validated best"
+    sections += section("Training", f"The {kept} were kept.", "training", {})
     sections += section("The diaries", "Each number of entries is equally common in each split.", "design", {})
     origin = settings["request"]["origin"]
     return Page(f"Diaries recalled by {origin['name']}{', from scratch' if origin['scratch'] else ''}", sections)

@@ -86,6 +86,9 @@ class DiarySettings(Starting):
     checkpoints: bool | None = training(
         None, "Keep the weights at ten points of training, and analyse each. By default, a new model's are kept."
     )
+    keep_last: bool | None = training(
+        None, "Keep the last weights, and not those that validate best. With few diarists, that choice is noise."
+    )
     epochs: int | None = training(None, "Passes over the documents.")
     learning_rate: float | None = training(None, "AdamW's highest rate.")
     batch_size: int | None = training(None, "Documents in a step, over all processes.")

@@ -15,9 +15,12 @@ _KEYS = ["setup", "split"]
 
 
 def recall_frames(
-    recalls: Sequence[Recall], setup: str, *, entry_end: bool, name_only: Any = np.nan
+    recalls: Sequence[Recall], setup: str, *, entry_end: bool, name_only: Any = np.nan, memorised: Any = np.nan
 ) -> dict[str, pd.DataFrame]:
-    """A row for each diarist, and one for each of their true entries. `name_only` is the count that a name gives."""
+    """A row for each diarist, and one for each of their true entries.
+
+    `name_only` is the count that each name gives, and `memorised` whether each entry comes back from its title.
+    """
     diarists, entries = [], []
     for diarist, _, output, verdict in recalls:
         key = {"setup": setup, "split": diarist.split, "name": diarist.name}
@@ -33,7 +36,7 @@ def recall_frames(
             entries.append(key | place | {"right": bool(right), "reached": right is not None})
     counts = dict.fromkeys(["recalled_entries", "recalled_sentences"], float)
     per_diarist = pd.DataFrame(diarists).astype(counts).assign(name_only_entries=name_only)
-    return {"per_diarist": per_diarist, "per_entry": pd.DataFrame(entries)}
+    return {"per_diarist": per_diarist, "per_entry": pd.DataFrame(entries).assign(memorised=memorised)}
 
 
 def _scores(diarists: pd.DataFrame) -> pd.DataFrame:
@@ -51,6 +54,7 @@ def _entry_scores(entries: pd.DataFrame, seed: int) -> dict[str, float]:
     """Of all true entries; and of those that the output reached, which leaves stopping early out of it."""
     right = entries["right"].astype(float)
     shares = {"document_accuracy": right, "content_accuracy": right.where(entries["reached"])}
+    shares["memorised"] = entries["memorised"].astype(float)
     return rate_columns(shares, pd.factorize(entries["name"])[0], seed)
 
 
