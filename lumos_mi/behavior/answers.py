@@ -11,7 +11,7 @@ from jaxtyping import Float
 from lumos_mi.behavior.meanings import meanings
 from lumos_mi.behavior.parsing import parse_choice
 from lumos_mi.behavior.prompts import ANSWER, Prompter, Question
-from lumos_mi.behavior.writing import Written, stream, write
+from lumos_mi.behavior.writing import Written, write
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.names import reasons
 from lumos_mi.core.progress import track
@@ -20,8 +20,8 @@ from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.grading import first_sentence
 from lumos_mi.facts.quizzes import LETTERS, TEMPLATE
 from lumos_mi.facts.replies import Grader
-from lumos_mi.models.generation import Sampler
 from lumos_mi.models.model import Model
+from lumos_mi.models.sampling import Sampler, stream
 
 # The model turns to its answer, or a base model runs on into another question.
 _REASONING_ENDS = re.compile(r"(?i)(?:\n|^|(?<=[.!?] ))[ #*]*(?:(?:final )?answer|question)\**:")

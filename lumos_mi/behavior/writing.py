@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lumos_mi.core.files import digest
 from lumos_mi.facts.templates import Span
-from lumos_mi.models.generation import Sampler
 from lumos_mi.models.model import Model
+from lumos_mi.models.sampling import Sampler
 from lumos_mi.prompts.rows import Text
 
 
@@ -26,11 +25,6 @@ class Written(NamedTuple):
         """The length-normalised probability of the tokens that wrote these characters."""
         tokens = zip(self.logprobs, pairwise(self.ends()), strict=True)
         return float(np.exp(np.mean([value for value, (a, b) in tokens if a < span[1] and b > span[0]])))
-
-
-def stream(seed: int, draw: int, about: object) -> np.random.Generator:
-    """A sample's own random numbers, which depend on no other sample."""
-    return np.random.default_rng([seed, draw, int(digest(about), 16)])
 
 
 def write(

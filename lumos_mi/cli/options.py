@@ -30,8 +30,9 @@ _model, _facts = partial(option, None, panel="Model"), partial(option, None, pan
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags(Settings):
     revision: str | None = _model("A hub branch or commit, such as step1000.")
-    device: str | None = _model("cpu, cuda, mps or auto. By default, the best one present.")
+    device: str | None = _model("cpu, cuda, cuda:1 or mps; or auto, for all GPUs. By default, the best one present.")
     dtype: str | None = _model("float32 (the default), bfloat16 or float16.")
+    stream: bool | None = _model("Hold one block in memory at a time. By default, only if the weights would not fit.")
     backend: str | None = _model("native (the default), transformer_lens or nnsight.")
     bos: bool | None = _model("Start rows with a leading token. Facts do by default.")
 

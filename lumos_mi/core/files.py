@@ -38,7 +38,7 @@ def atomic(path: Path, *, scratch: Path | None = None) -> Iterator[Path]:
             yield temporary
             with temporary.open("rb+") as handle:
                 os.fsync(handle.fileno())
-            temporary.replace(path)
+            _replace(temporary, path)
         finally:
             temporary.unlink(missing_ok=True)
     except StoreError:
@@ -46,6 +46,16 @@ def atomic(path: Path, *, scratch: Path | None = None) -> Iterator[Path]:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         raise StoreError(f"Could not write {path}: {cause}. What was there before is intact.") from error
+
+
+def _replace(temporary: Path, path: Path) -> None:
+    try:
+        temporary.replace(path)
+    except PermissionError as error:
+        raise StoreError(
+            f"Could not replace {path}, which is intact. It is protected, or on Windows it may be open, in another "
+            "program or as a store in a notebook. Close it, and run the same command again: finished work is kept."
+        ) from error
 
 
 @contextmanager

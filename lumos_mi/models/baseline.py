@@ -38,6 +38,12 @@ class Baseline:
         self._replay, backend = None, engine.backend
         is_few = len({row.ids for row in rows}) <= MOST_REPLAYED
         depth = max(len(row.ids) for row in rows)
+        if gradients and backend.is_streamed:
+            raise ModelError(
+                "Attribution patching needs every block's weights at once, and this model is streamed. Use exact "
+                "patching, or load it with stream=False."
+            )
+        engine.note_rows(rows)
         if is_few and isinstance(backend, NativeBackend) and backend.replay_trusted and backend.can_pack(depth):
             written = [*engine.edit_writes(rows), *writes]
             with self._running():

@@ -12,7 +12,6 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.models.backends.base import readout, through
 from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.passes import Read, points
@@ -80,21 +79,23 @@ def direct_effects(
     layers, at = range(engine.n_layers), points((index, len(row.ids) - 1) for index, row in enumerate(rows))
     reads = [Read("z", layers, at), Read("mlp_out", layers, at), Read("resid_pre", [0], at)]
     states = engine.run(rows, [*reads, Read("resid_post", layers[-1:], at)]).states
-    z, mlp, embedding, final = (part.to(backend.device, backend.dtype) for part in states)
-    norm, *head = readout(backend.hf, backend.family)
+    z, mlp, embedding, final = (part.to(backend.device) for part in states)
+    norm, *head = backend.readout()
     with backend.running():
         with torch.enable_grad():
-            normed = norm(final[:, 0]).detach().requires_grad_()
-            logits = through(head, normed).gather(1, torch.from_numpy(tokens).to(normed.device))
+            normed = backend.through([norm], final[:, 0]).detach().requires_grad_()
+            logits = backend.through(head, normed)
+            logits = logits.gather(1, torch.from_numpy(tokens).to(logits.device))
             total = logits[:, 0] - logits[:, 1]
             (toward,) = torch.autograd.grad(total.sum(), normed)
         toward = _back_through(norm, final[:, 0], toward)
         parts = []
-        for layer, block in enumerate(backend.blocks):
+        for layer in layers:
+            block = backend.block(layer)
             project, toward_written = block.get_submodule(backend.family.z), toward
             with torch.enable_grad():
                 heads = z[:, layer].clone().requires_grad_()
-                written = project(heads)
+                written = project(heads.to(backend.dtype)).to(heads)
             if not backend.family.z.startswith(backend.family.attn_out):
                 toward_written = _back_through(block.get_submodule(backend.family.attn_out), written.detach(), toward)
             (reach,) = torch.autograd.grad(written, heads, toward_written.to(written))

@@ -15,8 +15,8 @@ from lumos_mi.core.names import DEFAULT_MEMORY_MB
 from lumos_mi.core.progress import track
 from lumos_mi.core.sites import SITES, Site
 from lumos_mi.models.backends.base import Backend
+from lumos_mi.models.devices import free_memory, give_back, ran_out, stacked
 from lumos_mi.models.edits import Edit
-from lumos_mi.models.memory import give_back, ran_out
 from lumos_mi.models.packing import Batch, stacks, trees
 from lumos_mi.models.passes import Points, Read, Targets, Write, points
 from lumos_mi.models.taps import Taps
@@ -27,6 +27,7 @@ _CPU_NODES = 384
 _BANDED_NODES = 1024
 _ACCELERATOR_NODES = 2048
 _UNEMBED_ROWS = 256
+_NOTED_ROWS = 8
 
 T = TypeVar("T")
 
@@ -51,6 +52,15 @@ class Engine:
         self.edits: list[Edit] = []
         self._memory = DEFAULT_MEMORY_MB * 2.0**20
         self._shrunk = 1
+        self._spare = free_memory(backend.device)
+        self.noted: list[Row] = []
+        self._noted_among = 0
+
+    def note_rows(self, rows: Sequence[Row], *, anew: bool = False) -> None:
+        """Keep a few rows of the largest call so far, on which the error of half precision can be measured."""
+        if anew or len(rows) > self._noted_among:
+            picks = np.unique(np.linspace(0, len(rows) - 1, min(len(rows), _NOTED_ROWS), dtype=int))
+            self.noted, self._noted_among = [rows[index] for index in picks], len(rows)
 
     @contextmanager
     def budget(self, memory_mb: float) -> Iterator[None]:
@@ -71,6 +81,13 @@ class Engine:
         return max(1, min(fastest, int(self._memory / per_node)) // self._shrunk)
 
     @property
+    def most_cached(self) -> int:
+        """How many tokens' keys and values fit in a third of the memory that was free once the model had loaded."""
+        heads = getattr(self.backend.config, "num_key_value_heads", None) or self.n_heads
+        itemsize = max(self.backend.dtype.itemsize, 4 if self.backend.attends_in_bands else 0)
+        return max(1, self._spare // 3 // (2 * self.n_layers * heads * self.d_head * itemsize) // self._shrunk)
+
+    @property
     def unembed_rows(self) -> int:
         return max(1, min(_UNEMBED_ROWS, int(self._memory / (8 * self.backend.config.vocab_size))) // self._shrunk)
 
@@ -86,7 +103,7 @@ class Engine:
                     self._shrunk = 1
                     raise ModelError(
                         "Memory ran out even for one text at a time. Use fewer layers or shorter texts, a smaller "
-                        'dtype, or device="auto" to spread the model.'
+                        'dtype, stream=True, or device="auto" to spread the model.'
                     ) from error
             give_back()
             if self._shrunk == 1:
@@ -129,6 +146,7 @@ class Engine:
         label: str | None = None,
     ) -> Outputs:
         """Run the rows, under the active edits and then `writes`. With a `label`, a long run shows progress."""
+        self.note_rows(rows)
         return self.shrinking(lambda: self._run(rows, reads, targets, writes, label))
 
     def _run(
@@ -148,28 +166,28 @@ class Engine:
         ]
         logprobs = torch.empty(len(targets.at), dtype=self.result_dtype)
         batches = self.batches(rows, np.concatenate([targets.at, *(read.at for read in reads)]), writes)
+
+        def tapped(batch: Batch) -> tuple[Batch, Taps]:
+            taps = taps_for(batch, writes)
+            for read in reads:
+                for layer in read.layers if len(slots := batch.locate(read.at)[1]) else ():
+                    taps.wanted[layer, read.site].append(slots)
+            if len(slots := batch.locate(targets.at)[1]):
+                taps.wanted[self.last_place].append(np.unique(slots))
+            return batch, taps
+
         with self.backend.running():
-            for batch in track(batches, label, unit="batch") if label else batches:
-                taps = taps_for(batch, writes)
-                located = [batch.locate(read.at) for read in reads]
-                for read, (_, slots) in zip(reads, located, strict=True):
-                    for layer in read.layers if len(slots) else ():
-                        taps.wanted[layer, read.site].append(slots)
-                scored, slots = batch.locate(targets.at)
-                distinct, inverse = np.unique(slots, return_inverse=True)
-                if len(scored):
-                    taps.wanted[self.last_place].append(distinct)
-
-                self.backend.forward(batch, taps)
-
-                for read, (chosen, _), out in zip(reads, located, states, strict=True):
-                    if len(chosen):
-                        found = torch.stack([taps.found[layer, read.site].pop(0) for layer in read.layers], 1)
+            done = self.backend.forward_each(map(tapped, batches), self._memory / self._shrunk)
+            for batch, taps in track(done, label, unit="batch") if label else done:
+                for read, out in zip(reads, states, strict=True):
+                    if len(chosen := batch.locate(read.at)[0]):
+                        found = stacked([taps.found[layer, read.site].pop(0) for layer in read.layers], 1)
                         self._require_finite(found, rows, read, chosen)
-                        out[chosen] = found.to("cpu", out.dtype)
+                        out[chosen] = found.cpu().to(out.dtype)
+                scored, slots = batch.locate(targets.at)
                 if len(scored):
-                    final = taps.found[self.last_place].pop()
-                    logprobs[scored] = self._logprobs(final, inverse, targets.tokens[scored])
+                    final, which = taps.found[self.last_place].pop(), np.unique(slots, return_inverse=True)[1]
+                    logprobs[scored] = self._logprobs(final, which, targets.tokens[scored])
         if len(bad := np.flatnonzero(~logprobs.isfinite().numpy())):
             raise self.not_finite("log-probabilities", rows[targets.at[bad[0], 0]])
         return Outputs(states, logprobs)

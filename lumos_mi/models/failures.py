@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 
 from lumos_mi.core.errors import LumosError, ModelError, suggestion
 from lumos_mi.models.aliases import ALIASES
-from lumos_mi.models.memory import ran_out
+from lumos_mi.models.devices import ran_out
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -25,7 +25,7 @@ def _reason(error: Exception, name: str) -> str:
         return any(isinstance(cause, kind) for cause in _chain(error))
 
     if ran_out(error):
-        return 'it does not fit in memory. Try dtype="bfloat16" on a GPU, or device="auto".'
+        return 'it does not fit in memory. Try stream=True, dtype="bfloat16" or device="auto".'
     if "trust_remote_code" in str(error):
         return "it needs code of its own, which is never run. If you trust it, load it yourself and pass the model."
     if caused_by(hub.GatedRepoError):

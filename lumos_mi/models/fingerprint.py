@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 import torch
 import xxhash
@@ -12,15 +13,24 @@ from lumos_mi.core.files import digest
 
 
 def tensor_hash(tensor: Tensor) -> str:
-    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return xxhash.xxh3_128_hexdigest(data.data) + f":{tensor.dtype}:{list(tensor.shape)}"
+    return pieces_hash([tensor], tensor.dtype, tensor.shape)
 
 
-def parameter_hashes(model: nn.Module) -> dict[str, str]:
-    """A hash of every byte of each parameter, under its transformers name."""
-    hashes: dict[str, str] = {}
+def pieces_hash(pieces: Iterable[Tensor], dtype: torch.dtype, shape: torch.Size) -> str:
+    """The hash of the tensor whose rows these are."""
+    whole = xxhash.xxh3_128()
+    for piece in pieces:
+        whole.update(piece.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return f"{whole.hexdigest()}:{dtype}:{list(shape)}"
+
+
+def parameter_hashes(model: nn.Module, known: Mapping[str, str] | None = None) -> dict[str, str]:
+    """A hash of every byte of each parameter, under its transformers name. Those that are `known` are not read."""
+    hashes = dict(known or {})
     done: dict[nn.Module, dict[str, str]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
+        if any(f"{path}.{name}" in hashes for name in module._parameters):
+            continue
         if module not in done:
             with align_module_device(module, "cpu" if _offloaded(module) else None):
                 done[module] = {name: tensor_hash(p) for name, p in module.named_parameters(recurse=False)}

@@ -3,15 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 
-import numpy as np
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.growing import Growing
-from lumos_mi.models.packing import Batch, trees
+from lumos_mi.models.packing import Batch, common_opening, trees
 from lumos_mi.models.passes import Read, Write, points
 from lumos_mi.prompts.rows import Row
 
@@ -26,31 +24,6 @@ _MOST_GROWTH = 128
 
 def _likeliest(rows: Sequence[int], steps: Sequence[int], logits: Float[Tensor, "row vocab"]) -> list[int]:
     return logits.argmax(-1).tolist()
-
-
-class Sampler:
-    """Draws each row's tokens from a random stream of its own, so that batching does not change them.
-
-    A row whose stream is None is greedy. `logprobs` has each token's log-probability at a temperature of 1.
-    """
-
-    def __init__(self, streams: Sequence[np.random.Generator | None], temperature: float) -> None:
-        self._streams, self._temperature = streams, temperature
-        # A step that is run again, once memory has run out, gets the same number.
-        self._drawn: list[list[float]] = [[] for _ in streams]
-        self.logprobs: list[list[float]] = [[] for _ in streams]
-
-    def __call__(self, rows: Sequence[int], steps: Sequence[int], logits: Float[Tensor, "row vocab"]) -> list[int]:
-        logprobs = logits.float().log_softmax(-1).cpu()
-        tokens = logprobs.argmax(-1).tolist()
-        for index, (row, step) in enumerate(zip(rows, steps, strict=True)):
-            if (stream := self._streams[row]) is not None:
-                if step == len(self._drawn[row]):
-                    self._drawn[row].append(stream.random())
-                below = (logprobs[index] / self._temperature).softmax(-1).cumsum(-1, dtype=torch.float64)
-                tokens[index] = int(torch.searchsorted(below, self._drawn[row][step] * below[-1], right=True))
-            self.logprobs[row][step:] = [float(logprobs[index, tokens[index]])]
-        return tokens
 
 
 def generate(
@@ -69,6 +42,7 @@ def generate(
     Where rows run long, `expected` says how long, which sizes the batches.
     """
     made: list[list[int]] = [[] for _ in rows]
+    engine.note_rows(rows)
 
     def advance(active: Sequence[int], states: Float[Tensor, "row d_model"]) -> list[int]:
         """Append each row's next token, and say which of `active` go on."""
@@ -113,30 +87,37 @@ def _grow(
 ) -> None:
     """A step costs nearly as much for one row as for forty, so waiting rows take the place of those that end.
 
-    The cache holds about `cap` nodes, if each row makes `growth` tokens. If they make far more, some go back to wait.
+    The cache holds about `cap` nodes, if each row makes `growth` tokens. If it would pass `most`, some go back to wait.
     """
-    cap = engine.node_cap * min(2 + growth // 20, 6)
+    # Every step of a streamed model reads all its weights, so it takes more rows still.
+    wanted = (2 * engine.node_cap + engine.node_cap // 8 * growth) * (4 if backend.is_streamed else 1)
+    cap = max(min(wanted, engine.most_cached * 2 // 3), 1)
+    most = min(2 * cap, engine.most_cached)
+    is_rolling = growth >= _ROLLING_GROWTH and not backend.is_streamed
+    tree_cap = min(max(cap // 4, 1) if is_rolling else cap, (4 if backend.is_streamed else 2) * engine.node_cap)
 
     def trees_of(chosen: set[int]) -> Iterator[Batch]:
         so_far = [(*row.ids, *made[n]) if n in chosen else () for n, row in enumerate(rows)]
-        return trees(so_far, writes, cap if growth < _ROLLING_GROWTH else max(cap // 4, 1), growth)
+        return trees(so_far, writes, tree_cap, growth)
 
     def still_to_come(some: Iterable[int]) -> int:
         return sum(max(growth - len(made[row]), 0) for row in some)
 
-    growing = Growing(backend, writes, engine.last_place)
+    growing = Growing(backend, writes, engine.last_place, common_opening([row.ids for row in rows], writes))
     waiting = trees_of(set(range(len(rows))))
     tree = next(waiting, None)
     while tree is not None or len(growing.rows):
         joining = None
         if tree is not None:
-            needed = growing.keys_in_use + tree.ids.size + still_to_come([*growing.rows, *tree.rows])
+            needed = (
+                growing.keys_in_use() + tree.ids.size - growing.stem_length + still_to_come([*growing.rows, *tree.rows])
+            )
             if needed <= cap or not len(growing.rows):
                 joining, tree = tree, None
         states = growing.step(joining)
         active = growing.rows.tolist()
         going = advance(active, states)
-        if len(going) > 1 and sum(len(made[active[i]]) for i in going) > cap:
+        if len(going) > 1 and growing.keys_in_use(going) + len(going) > most + growing.stem_length:
             going, later = going[: len(going) // 2], going[len(going) // 2 :]
             waiting = chain(waiting, trees_of({active[i] for i in later}))
         growing.go_on(going, [made[active[i]][-1] for i in going])

@@ -1,8 +1,13 @@
-"""fp32 linear layers through oneDNN, which torch ships but does not use for them by default.
+"""Faster linear layers on a CPU.
 
-MKL, the default, leaves AVX-512 unused on AMD processors. With AVX2 alone it is as fast, except on a wide model's
-products of few rows, which are most of generation. The arithmetic is fp32 either way.
-LUMOS_MI_ONEDNN=0 keeps the default.
+float32 goes through oneDNN, which torch ships but does not use for it by default. MKL, the default, leaves AVX-512
+unused on AMD processors. With AVX2 alone it is as fast, except on a wide model's products of few rows, which are most
+of generation. The arithmetic is float32 either way.
+
+Half precision is torch's own where the processor has instructions for it. Elsewhere torch's is many times slower than
+float32, so each product is made in float32 and rounded, which is also what those instructions do.
+
+LUMOS_MI_ONEDNN=0 keeps torch's defaults.
 """
 
 import math
@@ -12,36 +17,66 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 # Below this many weights, the call costs more than it saves.
 _SMALLEST = 1 << 16
 _MOST_ROWS = {"AVX512": math.inf, "AVX2": 128}
 _NARROWEST_FOR_AVX2 = 768
+# A half-precision weight is widened this many numbers at a time, which stay in the processor's cache.
+_PIECE = 1 << 21
+_HALF_INSTRUCTIONS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
 
 
-class _OneDnnLinear(TorchFunctionMode):
+def is_native(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies in that dtype. A torch that is too old to say is left to its own kernels."""
+    if dtype not in _HALF_INSTRUCTIONS or not hasattr(torch.cpu, "get_capabilities"):
+        return True
+    return any(map(torch.cpu.get_capabilities().get, _HALF_INSTRUCTIONS[dtype]))
+
+
+class _FastLinear(TorchFunctionMode):
+    """oneDNN takes float32 products of up to `most_rows`. Those in the dtype `widened` are made in float32."""
+
     is_over = False
 
-    def __init__(self, most_rows: float) -> None:
+    def __init__(self, most_rows: float, widened: torch.dtype | None) -> None:
         super().__init__()
-        self._most_rows = most_rows
+        self._most_rows, self._widened = most_rows, widened
 
     def _suits(self, inputs: Any, weight: Any) -> bool:
         return (
             type(weight) is torch.nn.Parameter
             and type(inputs) is torch.Tensor
-            and weight.dtype == inputs.dtype == torch.float32
+            and weight.dtype == inputs.dtype
             and weight.is_cpu
             and weight.numel() >= _SMALLEST
-            and inputs.shape[:-1].numel() <= self._most_rows
             and not torch.is_grad_enabled()
+            and (weight.dtype == self._widened or (weight.dtype == torch.float32 and self._are_few(inputs)))
         )
+
+    def _are_few(self, inputs: Tensor) -> bool:
+        return inputs.shape[:-1].numel() <= self._most_rows
+
+    def _linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if weight.dtype == self._widened:
+            wide, step = inputs.float(), max(1, _PIECE // weight.shape[1])
+            out = inputs.new_empty(*inputs.shape[:-1], len(weight))
+            for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+                out[..., rows] = self._linear(wide, weight[rows].float(), None if bias is None else bias[rows].float())
+            return out
+        if self._are_few(inputs):
+            return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return torch.nn.functional.linear(inputs, weight, bias)
 
     def __exit__(self, *details: object) -> None:
         """After Ctrl-C, garbage collection may end this mode late, when another is on top of torch's stack."""
         self.is_over = True
-        while isinstance(top := _get_current_function_mode(), _OneDnnLinear) and top.is_over:
+        while isinstance(top := _get_current_function_mode(), _FastLinear) and top.is_over:
             super().__exit__(*details)
 
     def __torch_function__(
@@ -50,21 +85,21 @@ class _OneDnnLinear(TorchFunctionMode):
         if kwargs or self.is_over:
             return func(*args, **(kwargs or {}))
         if func is torch.nn.functional.linear and len(args) == 3 and self._suits(args[0], args[1]):
-            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+            return self._linear(*args)
         # GPT-2 stores its weights transposed and calls addmm.
         if func is torch.addmm and len(args) == 3 and args[0].ndim == 1 and self._suits(args[1], args[2]):
-            return torch.ops.mkldnn._linear_pointwise(args[1], args[2].T, args[0], "none", [], "")
+            return self._linear(args[1], args[2].T, args[0])
         return func(*args)
 
 
-def fast_linear(device: torch.device, d_model: int) -> AbstractContextManager[Any]:
+def fast_linear(device: torch.device, d_model: int, dtype: torch.dtype = torch.float32) -> AbstractContextManager[Any]:
+    if device.type != "cpu" or torch.is_autocast_enabled("cpu") or os.environ.get("LUMOS_MI_ONEDNN") == "0":
+        return nullcontext()
     capability = torch.backends.cpu.get_cpu_capability()
-    usable = (
-        device.type == "cpu"
-        and (capability == "AVX512" or (capability == "AVX2" and d_model >= _NARROWEST_FOR_AVX2))
-        and not torch.is_autocast_enabled("cpu")
+    has_onednn = (
+        (capability == "AVX512" or (capability == "AVX2" and d_model >= _NARROWEST_FOR_AVX2))
         and torch.backends.mkldnn.is_available()
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-        and os.environ.get("LUMOS_MI_ONEDNN") != "0"
     )
-    return _OneDnnLinear(_MOST_ROWS[capability]) if usable else nullcontext()
+    most_rows, widened = _MOST_ROWS[capability] if has_onednn else -1, None if is_native(dtype) else dtype
+    return _FastLinear(most_rows, widened) if has_onednn or widened else nullcontext()

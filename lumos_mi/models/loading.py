@@ -1,15 +1,13 @@
 """`load_model`: from a name, a folder, or a model that another library has loaded."""
 
 import os
-import tempfile
-import weakref
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from lumos_mi.core.errors import ModelError, require_choice, require_texts, some, suggestion, warn
 from lumos_mi.models.aliases import ALIASES, resolve_alias
@@ -17,13 +15,16 @@ from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.backends.bridge import BridgeBackend, build_bridge
 from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.backends.remote import RemoteBackend, build_remote
+from lumos_mi.models.backends.streamed import streamed_backend
 from lumos_mi.models.backends.traced import TracedBackend, build_envoy
 from lumos_mi.models.backends.two_stacks import TwoStackBackend
 from lumos_mi.models.checks import check_model, check_tokenizer
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.failures import explained
 from lumos_mi.models.families import family_of
+from lumos_mi.models.kernels import is_native
 from lumos_mi.models.model import Model
+from lumos_mi.models.pretrained import Placement, load_weights
 from lumos_mi.models.wrappers import libraries_of, unwrapped
 from lumos_mi.prompts.encoder import Encoder
 
@@ -41,6 +42,7 @@ def load_model(
     bos: bool | None = None,
     tokenizer: Any = None,
     remote: bool | str = False,
+    stream: bool | None = None,
 ) -> Model:
     """Load a decoder-only language model or a T5, and check it against the family table.
 
@@ -57,9 +59,14 @@ def load_model(
             facts one, since the state at position 0 is unlike any other.
         tokenizer: A tokenizer or its name, where the model's own cannot be found.
         remote: True runs on NDIF through nnsight, with no weights here. "local" is nnsight's dry run of that.
+        stream: Whether to leave the blocks on disk, and read each when its turn comes. By default, that is done if
+            the weights would not fit on the device.
     """
     # nnsight would take any other text as the address of a host.
     require_choice("value of remote", remote, (False, True, "local"))
+    require_choice("value of stream", stream, (None, False, True))
+    if stream and (remote or not isinstance(model, str | os.PathLike)):
+        raise ModelError("Streaming reads a model's own files, so it needs a name or a folder, and no remote=.")
     require_texts(revision=revision)
     if backend is not None:
         require_choice("backend", backend, BACKENDS)
@@ -79,8 +86,7 @@ def load_model(
         runner = RemoteBackend(build_remote(name, revision, _tokenizer(name, revision)), remote)
     elif isinstance(model, str | os.PathLike):
         name = _locate(os.fspath(model))
-        hf = _download(name, revision, _device(device), _dtype(dtype), backend)
-        runner = _wrap(hf, backend, ours=True)
+        runner = _load(name, revision, Placement(device, _dtype(dtype), stream), backend)
     else:
         runner = _adopt(model := unwrapped(model), backend)
         name = runner.hf.name_or_path or type(runner.hf).__name__
@@ -93,14 +99,15 @@ def load_model(
         tokenizer = _tokenizer(name, revision)
     elif isinstance(tokenizer, str | os.PathLike):
         tokenizer = _tokenizer(_locate(os.fspath(tokenizer)), None)
-    if not remote and runner.device.type == "cpu" and runner.dtype.itemsize < 4:
-        warn(f"The model is {runner.dtype} on a CPU, which is imprecise and often far slower than float32.")
+    if not remote and runner.device.type == "cpu" and not is_native(runner.dtype):
+        warn(f"The model is {runner.dtype} on a CPU that has no instructions for it, so it is slower than float32.")
 
     encoder = Encoder(tokenizer, bos, getattr(runner.config, "max_position_embeddings", None), runner.separator)
     check_tokenizer(tokenizer, runner.config)
     engine = Engine(runner)
     ids = tokenizer.encode("The capital of France is Paris.", add_special_tokens=False)
     check_model(engine, ids[: min(8, getattr(runner.config, "max_position_embeddings", 8))])
+    engine.note_rows([], anew=True)
     return Model(engine, encoder, name, revision)
 
 
@@ -122,17 +129,6 @@ def _locate(name: str) -> str:
     return resolved
 
 
-def _device(device: str | torch.device | None) -> str:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if device is None:
-        return next(name for name, found in present.items() if found)
-    kind = str(device).split(":")[0]
-    require_choice("device", kind, [*present, "auto"])
-    if not present.get(kind, True):
-        raise ModelError(f"The device {device} was asked for, but torch finds none on this machine.")
-    return str(device)
-
-
 def _dtype(dtype: str | torch.dtype | None) -> torch.dtype:
     name = str(dtype or "float32").removeprefix("torch.")
     name = _DTYPES.get(name, name)
@@ -140,24 +136,23 @@ def _dtype(dtype: str | torch.dtype | None) -> torch.dtype:
     return getattr(torch, name)
 
 
-def _download(name: str, revision: str | None, device: str, dtype: torch.dtype, backend: str | None) -> Any:
+def _load(name: str, revision: str | None, asked: Placement, backend: str | None) -> Backend:
     if revision is not None and Path(name).is_dir():
         raise ModelError(f"{name} is a folder, which has no revisions: leave out revision={revision!r}.")
-    where = {"revision": revision, "trust_remote_code": False}
-    placement: dict[str, Any] = {} if device == "cpu" else {"device_map": device}
-    if device == "auto":
-        # What fits in no memory goes to disk, for as long as the model lives.
-        spill = tempfile.TemporaryDirectory(prefix="lumos_mi-")
-        placement["offload_folder"] = spill.name
     with explained(name, revision):
-        _require_supported(config := AutoConfig.from_pretrained(name, **where), backend)
-        kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        hf, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True, **placement, **where)
-    if device == "auto":
-        weakref.finalize(hf, spill.cleanup)
-    if report["missing_keys"]:
-        raise ModelError(f"{name} lacks weights, which would be random: {some(sorted(report['missing_keys']), 4)}.")
-    return hf
+        _require_supported(
+            config := AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False), backend
+        )
+        if config.is_encoder_decoder or backend not in (None, "native"):
+            if asked.stream:
+                raise ModelError("Only a decoder-only model on the native backend can be streamed.")
+            asked = asked._replace(stream=False)
+        hf, files = load_weights(name, revision, config, asked)
+    runner = _wrap(hf, backend, ours=True)
+    if files is not None and runner.dtype.itemsize < 4 and runner.unembeds_in_float32:
+        runner.files = files
+        runner.wide.restore(hf, runner.readout(), files)
+    return runner
 
 
 def _tokenizer(name: str, revision: str | None) -> Any:
@@ -193,6 +188,10 @@ def _require_supported(config: Any, backend: str | None) -> None:
 
 
 def _wrap(hf: Any, backend: str | None, *, ours: bool) -> Backend:
+    if (streamed := streamed_backend(hf)) is not None:
+        if backend not in (None, "native"):
+            raise ModelError("A streamed model runs only on the native backend.")
+        return streamed
     if hf.config.is_encoder_decoder:
         _require_supported(hf.config, backend)
         return TwoStackBackend(hf)

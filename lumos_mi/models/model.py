@@ -1,7 +1,9 @@
 """The model object that `load_model` returns."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Integral, Real
 from typing import Any, Self
 
 from jaxtyping import Float
@@ -17,7 +19,9 @@ from lumos_mi.models.engine import Engine, answer_targets, row_sums, taps_for
 from lumos_mi.models.lens import Lens
 from lumos_mi.models.packing import stacks
 from lumos_mi.models.passes import Read, points
+from lumos_mi.models.rounding import RoundingError, rounding_error
 from lumos_mi.models.rowwise import RowModel
+from lumos_mi.models.sampling import Sampler, stream
 from lumos_mi.models.wiring import wiring
 from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.prompts.given import Given, as_answers, as_prompts, one_prompt
@@ -26,6 +30,12 @@ from lumos_mi.prompts.rows import Row
 
 # Settings that do not change what the model computes, or that the record holds elsewhere.
 _IDLE_SETTINGS = ("transformers_version", "use_cache", "dtype", "architectures", "output_attentions")
+
+
+def _require_whole(name: str, value: Any, least: int) -> None:
+    if not isinstance(value, Integral):
+        raise InputError(f"{name} must be a whole number, not {value!r}.")
+    require_at_least(name, int(value), least)
 
 
 class Model(RowModel):
@@ -43,7 +53,8 @@ class Model(RowModel):
         backend = self.engine.backend
         return (
             f"Model({self.name!r}: {self.n_layers} layers of width {self.d_model}, {backend.name} backend, "
-            f"{str(backend.dtype).removeprefix('torch.')} on {backend.device})"
+            f"{str(backend.dtype).removeprefix('torch.')} on {backend.device}"
+            f"{', streamed' if backend.is_streamed else ''})"
         )
 
     @property
@@ -103,20 +114,57 @@ class Model(RowModel):
 
     def generate(self, prompts: Given | Sequence[Given], max_new_tokens: int = 16, *, cache: bool = True) -> list[str]:
         """Each prompt's greedy continuation, until the model ends its text or its turn."""
-        require_at_least("max_new_tokens", max_new_tokens, 1)
+        return self._continued(self._prompt_rows(prompts, max_new_tokens), max_new_tokens, cache=cache)
+
+    def sample(
+        self,
+        prompts: Given | Sequence[Given],
+        n: int = 8,
+        max_new_tokens: int = 256,
+        temperature: float = 1.0,
+        seed: int = 0,
+    ) -> list[list[str]]:
+        """`n` random continuations of each prompt, each until the model ends its text or its turn.
+
+        A sample depends on its prompt, its number and the seed, and not on what else is in the call. Tokens are drawn
+        from the whole vocabulary, whatever the model's generation config says. A temperature of 0 is greedy.
+        """
+        for name, value, least in (("n", n, 1), ("seed", seed, 0)):
+            _require_whole(name, value, least)
+        if not isinstance(temperature, Real) or not 0 <= float(temperature) < math.inf:
+            raise InputError(f"temperature must be a number that is at least 0, not {temperature!r}.")
+        rows = self._prompt_rows(prompts, max_new_tokens)
+        streams = [stream(seed, draw, row.ids) if temperature else None for row in rows for draw in range(n)]
+        copies = [row for row in rows for _ in range(n)]
+        texts = self._continued(copies, max_new_tokens, choose=Sampler(streams, temperature))
+        return [texts[start : start + n] for start in range(0, len(texts), n)]
+
+    def _prompt_rows(self, prompts: Given | Sequence[Given], max_new_tokens: int) -> list[Row]:
+        _require_whole("max_new_tokens", max_new_tokens, 1)
         rows = self.encoder.encode(as_prompts(prompts, "prompt"))
         self.engine.require_texts(len(rows))
         for row in rows:
             self.encoder.require_room(row, max_new_tokens)
+        return rows
+
+    def _continued(self, rows: Sequence[Row], most: int, **how: Any) -> list[str]:
         ends = self.end_tokens
-        expected = max_new_tokens // 2
-        made = self.continue_rows(
-            rows, max_new_tokens, lambda _, tokens: tokens[-1] in ends, cache=cache, expected=expected
-        )
+        made = self.continue_rows(rows, most, lambda _, tokens: tokens[-1] in ends, expected=most // 2, **how)
         return [
             self.encoder.decode([token for token in tokens if token not in ends], after=row.ids)
             for row, tokens in zip(rows, made, strict=True)
         ]
+
+    def rounding_error(self) -> RoundingError | None:
+        """How far half precision has moved this model's results. Print it for a sentence.
+
+        Up to eight inputs of the largest call so far are run again in float32. It is None if the model is in float32,
+        has run nothing yet, or is on a backend other than the native one.
+        """
+        backend = self.engine.backend
+        if backend.dtype.itemsize >= 4 or backend.name != "native" or not self.engine.noted:
+            return None
+        return rounding_error(self.engine, self.engine.noted)
 
     @contextmanager
     def edit(self, *edits: Edit | Iterable[Edit]) -> Iterator[Self]:
@@ -176,6 +224,8 @@ class Model(RowModel):
             "backend": backend.name,
             "device": backend.device.type,
             "dtype": str(backend.dtype).removeprefix("torch."),
+            # Scores that were stored with a half-precision unembedding are not to be reused.
+            **({"unembedding": "float32"} if backend.dtype.itemsize < 4 and backend.unembeds_in_float32 else {}),
             **backend.weights(),
             "config_fingerprint": digest(
                 {key: str(value) for key, value in settings.items() if key[0] != "_" and key not in _IDLE_SETTINGS}

@@ -65,6 +65,12 @@ def trees(rows: Sequence[Tokens], writes: Sequence[Write], cap: int, growth: int
         yield _tree(nodes, paths)
 
 
+def common_opening(rows: Sequence[Tokens], writes: Sequence[Write]) -> int:
+    """How many nodes every tree of these rows opens with. No row's last token is among them."""
+    keys = _keys(rows, writes)
+    return min(shared_length(min(keys), max(keys)), min(map(len, keys)) - 1)
+
+
 def _keys(rows: Sequence[Tokens], writes: Sequence[Write]) -> list[list[int]]:
     keys = [list(row) for row in rows]
     falling = defaultdict(list)

@@ -15,6 +15,7 @@ from transformers import DynamicCache
 from lumos_mi.core.errors import ModelError
 from lumos_mi.core.sites import HEADS, SITES
 from lumos_mi.models.backends.native import Hook, NativeBackend
+from lumos_mi.models.devices import stacked
 from lumos_mi.models.engine import Engine, taps_for
 from lumos_mi.models.packing import trees
 from lumos_mi.models.passes import Intervention, Points, Read, Write
@@ -70,7 +71,8 @@ class Replay:
             raise ModelError("The model did not call each of its blocks once, so a patch could not be placed.")
         self._cache = _FrozenCache(cache)
         self._final = taps.found[engine.last_place].pop()
-        self.states = [torch.stack([taps.found[i, read.site].pop(0) for i in read.layers], 1) for read in reads]
+        found = (stacked([taps.found[layer, read.site].pop(0) for layer in read.layers], 1) for read in reads)
+        self.states = [states.to(engine.result_dtype) for states in found]
 
     def finals(self, cells: Sequence[Intervention], at: Points) -> Float[Tensor, "cell point d_model"]:
         """The last layer's output at the points, under each intervention, which is a cell of a sweep."""

@@ -32,6 +32,7 @@ class RowModel:
         self.n_layers, self.d_model = engine.n_layers, engine.d_model
         self.n_heads, self.d_head = engine.n_heads, engine.d_head
         self.backend, self.encoder_layers = engine.backend.name, engine.backend.encoder_layers
+        self.is_streamed = engine.backend.is_streamed
 
     def width(self, site: str) -> int:
         """The size of one state at a site. It raises an error if the model has no such site."""
@@ -80,6 +81,10 @@ class RowModel:
     def require_shared_edits(self) -> None:
         """Refuse an active edit that has a value for each text, in a call that makes its own rows."""
         self.engine.require_texts(None)
+
+    def forget_rows(self) -> None:
+        """From here on, `rounding_error` speaks only of what is run next."""
+        self.engine.note_rows([], anew=True)
 
     def memory_budget(self, megabytes: float) -> AbstractContextManager[None]:
         """Inside the block, batches are sized so that their working memory stays near this."""

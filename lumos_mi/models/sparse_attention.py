@@ -24,14 +24,14 @@ class Sight:
 
     Args:
         sees: The places in the cache that each row attends to.
-        tree: The places of the tree's nodes, which attend only to one another, under `tree_mask`.
+        tree: The places that the tree's nodes attend to, under `tree_mask`: its stem's, and their own.
     """
 
     def __init__(
         self,
         sees: Bool[np.ndarray, "row place"],
-        tree: Int[np.ndarray, "node"],
-        tree_mask: Float[Tensor, "1 1 node node"] | None,
+        tree: Int[np.ndarray, "key"],
+        tree_mask: Float[Tensor, "1 1 node key"] | None,
     ) -> None:
         self._places = torch.from_numpy(np.nonzero(sees)[1])
         self._lengths = torch.from_numpy(sees.sum(1))
@@ -51,7 +51,7 @@ class Sight:
             scale = options.get("scaling") or query.shape[-1] ** -0.5
             own = self._of_rows(query[0, :, :count].to(keys.dtype) * scale, keys[0], values[0])
             parts.append(own.transpose(0, 1)[None].to(query.dtype))
-        if len(self._tree):
+        if self._tree_mask is not None:
             theirs = (cached.index_select(2, self._tree).to(query.dtype) for cached in (keys, values))
             parts.append(sdpa_attention_forward(module, query[:, :, count:], *theirs, self._tree_mask, **options)[0])
         return torch.cat(parts, 1)

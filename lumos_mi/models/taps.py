@@ -28,12 +28,14 @@ class Change:
     basis: Float[Tensor, "direction width"] | None
 
     def of(self, states: Float[Tensor, "slot width"]) -> Float[Tensor, "n width"]:
+        """Worked out in float32 or better, and rounded once."""
         old = states[self.slots]
+        old = old.float() if old.dtype.itemsize < 4 else old
         new = old * (self.keep.to(old) if isinstance(self.keep, Tensor) else self.keep)
         if self.basis is not None:
             basis = self.basis.to(old)
             new = new - old @ basis.T @ basis
-        return new if self.values is None else new + self.values.to(old)
+        return (new if self.values is None else new + self.values.to(old)).to(states.dtype)
 
 
 class Taps:
@@ -55,6 +57,13 @@ class Taps:
         places |= {(layer, site) for layer, _ in mids for site in ("resid_pre", "attn_out")}
         return sorted(places - mids, key=lambda place: (place[0], self._order.index(place[1])))
 
+    def in_layer(self, layer: int) -> Taps:
+        """One layer's reads and writes alone."""
+        own = Taps(self._order)
+        own.changes |= {place: changes for place, changes in self.changes.items() if place[0] == layer}
+        own.wanted |= {place: slots for place, slots in self.wanted.items() if place[0] == layer}
+        return own
+
     def visit(self, layer: int, site: str, tensor: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
         """`tensor` is [row, position, width], or [slot, width], or [row, position, head, d_head]."""
         self.visits.append((layer, site))
@@ -66,7 +75,7 @@ class Taps:
         elif site == "attn_out" and (mid in self.changes or mid in self.wanted):
             # No module returns resid_mid, and replacing the MLP's input would miss the skip connection.
             assert self._block_input is not None
-            old = self._block_input + states
+            old = self._block_input.to(states.device) + states
             new = self._tap(mid, old)
             states = states if new is old else states + (new - old)
         return tensor if states is flat else states.reshape(tensor.shape)

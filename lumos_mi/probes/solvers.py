@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.validation import has_fit_parameter
 
 from lumos_mi.core.errors import LumosError
 from lumos_mi.probes.shifted import blas, solve_shifted
@@ -151,10 +152,13 @@ class Solver:
 
 
 def _converged(estimator: Any, z: Float[np.ndarray, "row d_model"], target: Target) -> Any:
+    weights = {} if target.weights is None else {"sample_weight": target.weights}
+    if weights and not has_fit_parameter(estimator, "sample_weight"):
+        raise LumosError("An MLP truth probe weights its rows, which needs scikit-learn 1.7. Upgrade, or use ridge.")
     with warnings.catch_warnings():
         warnings.simplefilter("error", ConvergenceWarning)
         try:
-            return estimator.fit(z, target.labels, sample_weight=target.weights)
+            return estimator.fit(z, target.labels, **weights)
         except ConvergenceWarning as warning:
             raise LumosError(f"{type(estimator).__name__} did not converge. Use the ridge probe.") from warning
 

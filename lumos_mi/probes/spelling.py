@@ -1,6 +1,7 @@
 """The spelling control: how far the subject's letters alone give the answer away, with no model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -15,6 +16,8 @@ from lumos_mi.probes.facts import answer_part, class_columns, relation_rows
 # How much a name's likeness to the answer may count, beside a classifier's standardised score.
 _LIKENESS_WEIGHTS = np.array([0.0, 1.0, 3.0, 10.0, 30.0])
 _MOST_FEATURES = 2048
+# With more names than this, iterating on sparse n-grams costs less than solving for dense ones.
+_MOST_DENSE = 512
 
 
 def _ngrams(lengths: tuple[int, int], size: int = 1 << 20, *, signed: bool = False) -> HashingVectorizer:
@@ -30,6 +33,14 @@ def spelling_features(subjects: Sequence[str]) -> Float[np.ndarray, "row feature
     # A rotation, which changes nothing that an unscaled ridge predicts.
     values, vectors = np.linalg.eigh((counts @ counts.T).toarray())
     return (vectors * np.sqrt(np.maximum(values, 0)))[index]
+
+
+def ridge_features(subjects: Sequence[str]) -> Any:
+    """The same n-grams for an unscaled ridge, in the form that it solves fastest: for many names, a sparse matrix."""
+    if len(set(subjects)) <= _MOST_DENSE:
+        return spelling_features(subjects)
+    counts = _ngrams((1, 4)).transform(subjects)
+    return counts[:, np.unique(counts.indices)]
 
 
 def _likeness(
@@ -60,7 +71,7 @@ def spelling_scores(
     part = answer_part(trials, "", rows, splits, None)
     if part is None:
         return np.where(splits.tested[rows, None], likeness, np.nan)
-    x = spelling_features(subjects)
+    x = ridge_features(subjects)
     solver = part.task.solver(x[np.searchsorted(rows, part.rows)], "ridge", scale=False)
     columns = class_columns(trials, part)[offered]
 

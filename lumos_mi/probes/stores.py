@@ -21,7 +21,7 @@ from lumos_mi.probes.crossval import Splits
 from lumos_mi.probes.facts import answer_parts, class_columns, on_candidates, relation_rows, trial_splits, truth_part
 from lumos_mi.probes.readout import Part, Readout, probe_each_layer
 from lumos_mi.probes.settings import ProbeSettings
-from lumos_mi.probes.spelling import candidate_spelling, spelling_features, spelling_scores
+from lumos_mi.probes.spelling import candidate_spelling, ridge_features, spelling_scores
 from lumos_mi.probes.sweep import ProbeSweep
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS
 from lumos_mi.store.reader import Store, open_store
@@ -148,7 +148,7 @@ class Prober:
             readout = self._sweep("label", position, [part])
             if self.store.holds_facts:
                 embedded = self._from_embeddings(self.store.array("embeddings/subject"), [part])
-                spelled = task.held_out(spelling_features(table["subject"].to_numpy()[rows]), scale=False)
+                spelled = task.held_out(ridge_features(table["subject"].to_numpy()[rows]), scale=False)
                 readout.add_control("embedding", embedded.__getitem__)
                 readout.add_control("spelling", {part: spelled.scores[0]}.__getitem__)
             readouts.append(readout)

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from scipy.sparse import issparse
 
 from lumos_mi.core.folds import codes
 from lumos_mi.probes.crossval import HeldOut, Predict, Splits, choose_penalty, cross_validate
 from lumos_mi.probes.solvers import Fits, Solver, Target
+from lumos_mi.probes.sparse_ridge import SparseRidge
 
 # With fewer, some inner training split would hold no example of a class.
 FEWEST_PER_CLASS = 3
@@ -56,7 +58,7 @@ class Task(ABC):
 
 
 class Classification(Task):
-    """States are [item, d_model]."""
+    """States are [item, d_model]. Sparse features always get an unscaled ridge."""
 
     def __init__(
         self,
@@ -80,6 +82,8 @@ class Classification(Task):
             self.right = np.stack([labels, shuffled[units]])
 
     def solver(self, x: np.ndarray, method: str, **settings: Any) -> Solver:
+        if issparse(x):
+            return SparseRidge(x, self.splits.folds, self.splits.trainable)
         return Solver(x, self.splits.folds, self.splits.trainable, method, **settings)
 
     def targets(self, rows: Int[np.ndarray, "row"]) -> list[Target]:

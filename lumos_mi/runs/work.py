@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
@@ -25,6 +25,9 @@ from lumos_mi.runs.report import PAGE, RESULTS, SETTINGS, SKIPPED, report_of
 from lumos_mi.runs.run import Run, read_run, results_of
 from lumos_mi.runs.tables import Tables
 from lumos_mi.views.figure import save, settled
+
+if TYPE_CHECKING:
+    from lumos_mi.models.model import Model
 
 _REQUEST, _TABLES = "unfinished-request.json", "unfinished-tables.json"
 
@@ -84,6 +87,7 @@ class Work:
         inputs = [*inputs, *(file for facts in sets for file in facts.files)]
         self._inputs: set[str] = set()
         self.is_overwriting = False
+        self._model: Model | None = None
         if folder is None or not is_first:
             return
         folder.finish_commit()
@@ -108,6 +112,12 @@ class Work:
                     f"{self.path} holds a different run ({changed}). Choose another folder, or pass overwrite=True "
                     "(--overwrite) to replace it."
                 )
+
+    def use(self, model: "Model", **more: Any) -> None:
+        """Record the model, and `more`. If it is in half precision, the run will measure and report the error."""
+        self._model = model
+        model.forget_rows()
+        self.record(model=model.describe(), **more)
 
     def _changes(self, old: dict[str, Any]) -> str:
         old = old | {"settings": plain(self._settings.saved_defaults()) | old.get("settings", {})}
@@ -177,6 +187,8 @@ class Work:
         if self.skipped:
             tables = tables | {SKIPPED: pd.DataFrame(self.skipped, columns=["place", "problem"])}
             notes = [*notes, f"Left out {counted(len(self.skipped), 'row')} of the input, as {SKIPPED}.csv lists."]
+        if self._model is not None and (error := self._model.rounding_error()):
+            notes, more = [*notes, str(error)], (more or {}) | {"rounding_error": error._asdict()}
         settings = {"request": plain(self.request), "versions": versions()}
         settings["finished"] = datetime.now(UTC).isoformat(timespec="seconds")
         settings |= {"seconds": round(time.monotonic() - self._started, 1), **(more or {})}

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import pandas as pd
 from lumos_mi.core.errors import InputError, require_choice
 from lumos_mi.core.files import PathLike, as_path, digest, plain, slug
 from lumos_mi.core.names import ROLES, resolve_layers
+from lumos_mi.core.progress import notify
 from lumos_mi.core.settings import takes
 from lumos_mi.core.sites import SITES
 from lumos_mi.core.version import COMPUTED_AS
@@ -75,12 +76,22 @@ def capture(
     """
     if isinstance(facts, str) and " " in facts and not os.path.exists(Path(facts).expanduser()):  # noqa: PTH110
         raise InputError(f"There is no file or folder {facts[:80]!r}. To capture raw text, give a list of texts.")
+    loaded = partial(cache(lambda: _afresh(model)))
     if isinstance(facts, np.ndarray | pd.Series):
         facts = facts.tolist()
     if isinstance(facts, list | tuple) and facts and all(map(_is_prompt, facts)):
         prompts = as_prompts([str(item) if isinstance(item, str) else item for item in facts], "text")
-        return _capture_texts(model, prompts, path, settings)
-    return capture_trials(model, Planned.of(as_facts(facts), settings), path, settings)
+        store = _capture_texts(loaded, prompts, path, settings)
+    else:
+        store = capture_trials(loaded, Planned.of(as_facts(facts), settings), path, settings)
+    if error := loaded().rounding_error():
+        notify(str(error))
+    return store
+
+
+def _afresh(given: Any) -> Model:
+    (model := as_model(given)).forget_rows()
+    return model
 
 
 def capture_trials(model: Any, planned: Planned, path: PathLike | None, settings: CaptureSettings) -> Store:

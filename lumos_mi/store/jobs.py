@@ -29,6 +29,7 @@ class Job(Protocol):
     arrays: list[Array]
     starts: np.ndarray
     is_precise: bool
+    is_streamed: bool
 
     def compute(self, items: range, *, replies: bool = True) -> dict[str, np.ndarray]: ...
 
@@ -65,6 +66,7 @@ class FactJob:
         """With a `limit` on a reply's tokens, the model also generates. `whole` scores whole statements."""
         self._model, self._prompt, self._trials, self._selection = model, prompt, trials, selection
         self._limit, self._whole, self.is_precise = limit, whole, model.engine.backend.is_precise
+        self.is_streamed = model.is_streamed
         self._graders = trial_graders(trials, prompt.chat) if limit else []
         self.has_replies = any(grader.is_reply for grader in self._graders)
         count, options = len(trials.rows), trials.n_options
@@ -147,7 +149,7 @@ class FactJob:
 class TextJob:
     def __init__(self, model: Model, texts: Sequence[Text], selection: Selection) -> None:
         self._model, self._selection, self.is_precise = model, selection, model.engine.backend.is_precise
-        self._rows = model.encoder.encode(texts)
+        self.is_streamed, self._rows = model.is_streamed, model.encoder.encode(texts)
         (self._position,) = selection.positions
         self._kept = [range(0 if self._position == "all" else len(r.ids) - 1, len(r.ids)) for r in self._rows]
         self.starts = np.cumsum([0, *map(len, self._kept)])

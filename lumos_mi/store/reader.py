@@ -1,5 +1,6 @@
 """Reading a finished capture."""
 
+import errno
 import html
 import json
 import weakref
@@ -47,7 +48,7 @@ class Store:
     """Captured activations.
 
     A finished file never changes, so it is read without a lock. If a later capture replaces it, this
-    object goes on reading the one that it opened.
+    object goes on reading the one that it opened, wherever the file system allows that.
 
     Attributes:
         meta: The request that made the file: the model, its fingerprints, and the settings.
@@ -110,6 +111,10 @@ class Store:
         except LumosError:
             raise
         except (OSError, KeyError) as error:
+            if getattr(error, "errno", None) == errno.ESTALE:
+                raise StoreError(
+                    f"{self.path} was replaced from another machine while it was open. Open it again with open_store."
+                ) from error
             raise StoreError(
                 f"{self.path} is damaged, or is not an activation file ({error}). Those are made by capture, "
                 "which needs a new path to make this one again."

@@ -28,6 +28,8 @@ from lumos_mi.store.staleness import drift, request_id, rewiring
 
 _PART_BYTES = 96 << 20
 _PART_ROWS = 256
+# A streamed model reads all its weights for each part, so its parts are this many times as large.
+_STREAMED_PARTS = 3
 
 
 class StaleError(StoreError):
@@ -120,13 +122,14 @@ def _sole_writer(folder: Path, path: Path) -> Iterator[None]:
 
 
 def _cuts(job: Job) -> list[range]:
-    """Parts depend on the request alone, so a resumed capture repeats the same batches."""
+    """Parts depend only on the request and on streaming, so a resumed capture repeats the same batches."""
+    scale = _STREAMED_PARTS if job.is_streamed else 1
     row_bytes = sum(array.size for array in job.arrays) / job.starts[-1]
     items = len(job.starts) - 1
     edges = [0]
     while edges[-1] < items:
-        fitting = np.searchsorted(job.starts, job.starts[edges[-1]] + _PART_BYTES / row_bytes, "right") - 1
-        edges.append(int(np.clip(fitting, edges[-1] + 1, edges[-1] + _PART_ROWS)))
+        fitting = np.searchsorted(job.starts, job.starts[edges[-1]] + scale * _PART_BYTES / row_bytes, "right") - 1
+        edges.append(int(np.clip(fitting, edges[-1] + 1, edges[-1] + scale * _PART_ROWS)))
     return [range(start, stop) for start, stop in pairwise(edges)]
 
 

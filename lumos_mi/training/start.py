@@ -89,9 +89,11 @@ def new_model(
 def existing_model(model: Any, *, revision: str | None = None, scratch: bool = False, seed: int = 0) -> tuple[Any, Any]:
     """The transformers model and the tokenizer of anything that `load_model` takes. A loaded model is copied."""
     is_name = isinstance(model, str | os.PathLike)
-    loaded = load_model(model, revision=revision, device="cpu" if is_name else None)
+    loaded = load_model(model, revision=revision, device="cpu" if is_name else None, stream=False)
     if loaded.backend != "native":
         raise ModelError("Only a name, a folder or a transformers model can be trained.")
+    if loaded.is_streamed:
+        raise ModelError("A streamed model cannot be trained. Give its name instead.")
     if hasattr(loaded.hf, "peft_config"):
         raise ModelError("A model with PEFT adapters cannot be trained here. Call merge_and_unload() on it first.")
     hf, tokenizer = (loaded.hf, loaded.tokenizer) if is_name else copy.deepcopy((loaded.hf, loaded.tokenizer))

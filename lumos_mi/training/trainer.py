@@ -10,18 +10,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 
 from lumos_mi.core.errors import InputError, LumosError, require_at_least
 from lumos_mi.core.files import digest
 from lumos_mi.core.progress import notify, track
+from lumos_mi.models.devices import AUTO, choose_device
 from lumos_mi.models.fingerprint import parameter_hashes
 from lumos_mi.training import checkpoints
 from lumos_mi.training.batches import Example, Mix
 from lumos_mi.training.loss import SummedLoss
 from lumos_mi.training.update import Updater
 
-CHECKPOINT_SECONDS = 30.0
+# Between checkpoints, training runs for this long at least, and for this many times as long as the last one took.
+CHECKPOINT_SECONDS, CHECKPOINT_SPACING = 30.0, 20
 _RECORDS = 50
 
 
@@ -63,6 +65,17 @@ class Recipe:
                 step += 1
 
 
+def training_device(asked: str | None) -> torch.device:
+    """Under `accelerate launch`, each process has a device of its own."""
+    if asked == AUTO:
+        raise InputError("A model is trained on one device, such as cuda:1. To use several, run accelerate launch.")
+    if (processes := PartialState()).num_processes == 1:
+        return torch.device(choose_device(asked))
+    if asked not in (None, processes.device.type):
+        raise InputError(f"accelerate launch has put this process on {processes.device}, so leave out the device.")
+    return torch.device("cpu") if processes.device.type == "cpu" else processes.device
+
+
 def train(
     hf: Any,
     tokenizer: Any,
@@ -74,6 +87,7 @@ def train(
     staged: Path | None = None,
     mix: Mix | None = None,
     snapshots: bool = False,
+    device: torch.device | None = None,
 ) -> checkpoints.History:
     """Train `hf`, save it to `folder`, and return the mean loss of a token along the way.
 
@@ -90,8 +104,8 @@ def train(
     if (history := checkpoints.finished(target if target.exists() else folder, key)) is not None:
         notify(f"Reusing the model that was trained for {folder}.")
         return history
-    accelerator = Accelerator()
-    hf.to(accelerator.device).train().requires_grad_()
+    accelerator, device = Accelerator(device_placement=False), device or training_device(None)
+    hf.to(device).train().requires_grad_()
     groups = [
         {"params": [weight for weight in hf.parameters() if (weight.ndim > 1) == decays], "weight_decay": decay}
         for decays, decay in ((True, recipe.weight_decay), (False, 0.0))
@@ -100,15 +114,16 @@ def train(
     progress = checkpoints.load_checkpoint(folder, key, hf, adam)
     done, history = progress.step, progress.history
     model, optimizer = accelerator.prepare(SummedLoss(hf), adam)
-    updater = Updater(accelerator, model, optimizer)
+    updater = Updater(accelerator, model, optimizer, device)
 
     steps = recipe.steps(examples)
     batches: Iterator[tuple[int, list[Example]]] = islice(enumerate(recipe.batches(examples, mix)), done, None)
     if accelerator.is_main_process:
         tokens = sum(len(example.ids) for batch in recipe.batches(examples, mix) for example in batch)
-        notify(f"Training on {tokens:,} tokens in {steps:,} steps{f', from step {done:,}' if done else ''}.")
+        resumed = f", from step {done:,}" if done else ""
+        notify(f"Training on {tokens:,} tokens in {steps:,} steps{resumed}. The device is {device}.")
         batches = track(batches, "Training", unit="step", total=steps - done)
-    saved, stretch = time.monotonic(), math.ceil(steps / _RECORDS)
+    next_save, stretch = time.monotonic() + CHECKPOINT_SECONDS, math.ceil(steps / _RECORDS)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         for step, batch in batches:
             torch.manual_seed(
@@ -128,9 +143,10 @@ def train(
                 _validate(hf, validate, progress)
             if snapshots and is_due and accelerator.is_main_process:
                 checkpoints.save_snapshot(target, key, hf, progress.step)
-            if accelerator.is_main_process and time.monotonic() - saved >= CHECKPOINT_SECONDS:
+            if accelerator.is_main_process and (began := time.monotonic()) >= next_save:
                 checkpoints.save_checkpoint(folder, target, key, hf, adam, progress)
-                saved = time.monotonic()
+                ended = time.monotonic()
+                next_save = ended + max(CHECKPOINT_SECONDS, CHECKPOINT_SPACING * (ended - began))
     hf.eval().load_state_dict(progress.best, strict=False)
     if accelerator.is_main_process:
         checkpoints.save_model(target, key, hf, tokenizer, asdict(recipe), history)

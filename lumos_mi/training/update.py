@@ -8,15 +8,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lumos_mi.core.errors import ModelError, warn
-from lumos_mi.models.memory import give_back, ran_out
+from lumos_mi.models.devices import give_back, ran_out
 from lumos_mi.training.batches import Example, collate, of_like_length
 
 
 class Updater:
     """Takes a model and an optimiser that the accelerator has prepared."""
 
-    def __init__(self, accelerator: Any, model: Any, optimizer: Any) -> None:
+    def __init__(self, accelerator: Any, model: Any, optimizer: Any, device: torch.device) -> None:
         self._accelerator, self._model, self._optimizer = accelerator, model, optimizer
+        self._device = device
         self._most_rows: int | None = None
 
     def step(self, batch: list[Example]) -> float:
@@ -53,10 +54,10 @@ class Updater:
         passes = [
             group[at : at + rows] for group in of_like_length(share or batch[:1]) for at in range(0, len(group), rows)
         ]
-        total = torch.zeros((), device=accelerator.device)
+        total = torch.zeros((), device=self._device)
         for index, examples in enumerate(passes, 1):
             with nullcontext() if index == len(passes) else accelerator.no_sync(self._model):
-                loss = weight * self._model(*collate(examples, accelerator.device))
+                loss = weight * self._model(*collate(examples, self._device))
                 accelerator.backward(loss)
             total += loss.detach()
         return total

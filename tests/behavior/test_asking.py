@@ -17,7 +17,8 @@ from lumos_mi.behavior.wordings import Wording
 from lumos_mi.experiments.plant.lessons import lessons
 from lumos_mi.experiments.plant.planting import plan_planting
 from lumos_mi.experiments.reflect import steps as study
-from lumos_mi.models.generation import Sampler, generate
+from lumos_mi.models.generation import generate
+from lumos_mi.models.sampling import Sampler
 from lumos_mi.prompts.prompt import plain_dialogue
 from lumos_mi.runs.tables import one
 from lumos_mi.training.start import new_model, new_tokenizer

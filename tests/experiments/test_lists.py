@@ -186,6 +186,10 @@ def test_signals_match_scikit_learn_and_position_alone_earns_a_probe_nothing():
 
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory):
+    return teach_lists(tmp_path_factory.mktemp("lists") / "model")
+
+
+def teach_lists(folder):
     """A model, and 60 true lists. It has learned every list, but to stop before the last member of every other one."""
     rng, colours = (
         np.random.default_rng(0),
@@ -203,7 +207,7 @@ def taught(tmp_path_factory):
         else:
             examples += [Example([*asked, *short, 0], len(asked)), Example([*asked, *whole, 0], len(asked + short) + 1)]
     hf = start.new_model("olmo2", tokenizer, layers=2, width=64, seed=0)
-    train(hf, tokenizer, examples, Recipe(5e-3, 30, epochs=70), tmp_path_factory.mktemp("lists") / "model")
+    train(hf, tokenizer, examples, Recipe(5e-3, 30, epochs=70), folder)
     rows = [{"subject": name, "objects": truth} for name, truth in zip(names, truths, strict=True)]
     return mi.load_model(hf, tokenizer=tokenizer), rows
 

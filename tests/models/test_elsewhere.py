@@ -14,7 +14,8 @@ import torch
 import transformers as tf
 
 import lumos_mi as mi
-from lumos_mi.models.generation import Sampler, generate
+from lumos_mi.models.generation import generate
+from lumos_mi.models.sampling import Sampler
 from tests.support import TEXTS, assert_states_close, blocks_of, tiny_hf, tiny_model, tiny_tokenizer, toy_facts
 
 PAIR = {"clean": "Peru is the capital of", "corrupt": "Italy is the capital of", "answer": "red", "foil": "blue"}

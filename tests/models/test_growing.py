@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lumos_mi.models import growing
-from lumos_mi.models.generation import Sampler, generate
+from lumos_mi.models.generation import generate
+from lumos_mi.models.sampling import Sampler
 from lumos_mi.models.sparse_attention import Sight
 from tests.support import FAMILIES, tiny_model, toy_rows
 

@@ -117,7 +117,8 @@ def test_float16_holds_what_fits_and_refuses_the_rest():
     np.testing.assert_array_equal(mi.open_store("half.h5").read("resid_post", 2), half.read("resid_post", 2))
 
 
-def test_bfloat16_states_are_stored_exactly():
+def test_bfloat16_states_are_stored_exactly(monkeypatch):
+    monkeypatch.setattr("torch.cpu.get_capabilities", dict)
     with pytest.warns(mi.LumosWarning, match="on a CPU"):
         model = tiny_model(dtype=torch.bfloat16)
     values = torch.tensor([1, 70000, 1e-9], dtype=torch.bfloat16)

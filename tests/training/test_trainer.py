@@ -54,6 +54,7 @@ def test_every_example_is_presented_once_an_epoch():
 def test_an_interrupted_run_ends_with_the_same_weights_dropout_and_all(monkeypatch):
     whole, history = trained("whole")
     monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(trainer, "CHECKPOINT_SPACING", 0)
     calls, real = [], trainer.Updater.step
 
     def step(*arguments):
@@ -90,7 +91,10 @@ def validated(folder, killed_at=None):
         seen.append(hf.lm_head.weight.detach().clone())
         return -abs(len(seen) - 1) if killed_at != -1 else -5
 
-    with mock.patch.object(trainer.Updater, "step", step), mock.patch.object(trainer, "CHECKPOINT_SECONDS", 0):
+    with (
+        mock.patch.object(trainer.Updater, "step", step),
+        mock.patch.multiple(trainer, CHECKPOINT_SECONDS=0, CHECKPOINT_SPACING=0),
+    ):
         train(hf, tiny_tokenizer(), EXAMPLES, RECIPE, Path(folder), validate)
     return seen
 
@@ -194,6 +198,7 @@ def test_snapshots_hold_the_weights_of_their_step_even_after_an_interruption(mon
 
     stops, mix = [], Mix(list(range(1, 42)), EXAMPLES[:3], 2, 0.5)
     monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(trainer, "CHECKPOINT_SPACING", 0)
     seen, whole = run("whole")
     with pytest.raises(KeyboardInterrupt):
         run("broken")

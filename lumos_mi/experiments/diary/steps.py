@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
+import torch
 from accelerate import PartialState
 
 from lumos_mi.core.errors import StoreError, differences
@@ -19,7 +20,7 @@ from lumos_mi.core.settings import takes
 from lumos_mi.experiments.diary import stopping, text
 from lumos_mi.experiments.diary.benchmark import Benchmark, as_given
 from lumos_mi.experiments.diary.reading import name_only_counts
-from lumos_mi.experiments.diary.recall import Language, recall
+from lumos_mi.experiments.diary.recall import Language, memorised, recall
 from lumos_mi.experiments.diary.report import REPORT
 from lumos_mi.experiments.diary.score import count_and_exact
 from lumos_mi.experiments.diary.settings import DiarySettings, Stage
@@ -32,7 +33,7 @@ from lumos_mi.runs.run import Run, load_run
 from lumos_mi.runs.work import Analysis, Work, saved_request, start
 from lumos_mi.training.checkpoints import read_history
 from lumos_mi.training.start import add_token, existing_model
-from lumos_mi.training.trainer import train
+from lumos_mi.training.trainer import train, training_device
 
 STAGES = get_args(Stage)
 _TRAINED_FOR = "request.txt"
@@ -52,6 +53,7 @@ def diary(model: Any = None, out: PathLike | None = None, *, settings: DiarySett
     """
     given = {name: value for name, value in (vars(settings) | {"model": model}).items() if value is not None}
     benchmark, stage = Benchmark.of(given), settings.stage
+    device = training_device(settings.device)
     folder = as_path(out or Path("runs") / f"{slug(benchmark.origin.name)}-diary")
     saved = old if (old := saved_request(folder)).get("command") == "diary" else {}
     if stage in STAGES[2:] and not saved:
@@ -75,14 +77,17 @@ def diary(model: Any = None, out: PathLike | None = None, *, settings: DiarySett
         if stage in STAGES[2:]:
             work.request |= {"start": saved["start"]} if "start" in saved else {}
         else:
-            _prepare(given.get("model", benchmark.origin.name), benchmark, people, work, trains=stage != "generate")
+            origin = given.get("model", benchmark.origin.name)
+            _prepare(origin, benchmark, people, work, device, trains=stage != "generate")
         depends_on = [stage, settings.pairs, settings.controls]
         return work.finish(
-            lambda: _analyse(benchmark, people, work, settings), depends_on=depends_on, keep=REPORT.products
+            lambda: _analyse(benchmark, people, work, settings, device), depends_on=depends_on, keep=REPORT.products
         )
 
 
-def _analyse(benchmark: Benchmark, people: list[Diarist], work: Work, settings: DiarySettings) -> Analysis:
+def _analyse(
+    benchmark: Benchmark, people: list[Diarist], work: Work, settings: DiarySettings, device: torch.device
+) -> Analysis:
     stage, sizes = settings.stage or STAGES[-1], Counter((person.split, len(person.entries)) for person in people)
     tables = {"diarists": pd.DataFrame([(*key, n) for key, n in sizes.items()], columns=["split", "entries", "n"])}
     if stage != "generate":
@@ -91,11 +96,13 @@ def _analyse(benchmark: Benchmark, people: list[Diarist], work: Work, settings: 
         return Analysis(tables, (), {"stage": stage})
     analysis = {"pairs": settings.pairs, "controls": settings.controls, "seed": benchmark.design.seed}
     asked = None if stage == "evaluate" else analysis
-    found, notes, about = _examine(benchmark, people, work, asked)
+    found, notes, about = _examine(benchmark, people, work, asked, device)
     return Analysis(tables | found, notes, {"stage": stage, **about, "analysis": asked})
 
 
-def _prepare(model: Any, benchmark: Benchmark, people: list[Diarist], work: Work, *, trains: bool) -> None:
+def _prepare(
+    model: Any, benchmark: Benchmark, people: list[Diarist], work: Work, device: torch.device, *, trains: bool
+) -> None:
     """Write the diaries, and train a model for each set-up from the same start."""
     design, schedule, processes = benchmark.design, benchmark.schedule, PartialState()
     assert work.path is not None
@@ -119,7 +126,7 @@ def _prepare(model: Any, benchmark: Benchmark, people: list[Diarist], work: Work
     for setup in benchmark.setups if trains else ():
         notify(f"The {setup} set-up.")
         hf, name = copy.deepcopy(first), f"model-{setup}"
-        validate = partial(_validation_score, hf, language, validated)
+        validate = None if benchmark.keep_last else partial(_validation_score, hf, language, validated)
         examples, mix = benchmark.lessons(language, people, setup)
         train(
             hf,
@@ -131,6 +138,7 @@ def _prepare(model: Any, benchmark: Benchmark, people: list[Diarist], work: Work
             staged=work.stage / name,
             mix=mix,
             snapshots=schedule.checkpoints,
+            device=device,
         )
         if processes.is_main_process and not _is_trained_for(work.latest(name), work.request):
             if not (work.stage / name).exists():
@@ -165,7 +173,7 @@ def _histories(benchmark: Benchmark, work: Work) -> pd.DataFrame:
 
 
 def _examine(
-    benchmark: Benchmark, people: list[Diarist], work: Work, analysis: dict[str, int] | None
+    benchmark: Benchmark, people: list[Diarist], work: Work, analysis: dict[str, int] | None, device: torch.device
 ) -> tuple[dict[str, pd.DataFrame], list[str], dict[str, Any]]:
     """The tables of recall and, with `analysis`, of stopping; notes; and the models' fingerprints and size."""
     taken: Counter[str] = Counter()
@@ -181,9 +189,12 @@ def _examine(
         hf, tokenizer = existing_model(folder := work.latest(f"model-{setup}"))
         language = Language(tokenizer, hf.config, benchmark.design, people)
         models[setup] = fingerprint(parameter_hashes(hf))
-        model = load_model(hf.to(PartialState().device), tokenizer=tokenizer, bos=not language.has_encoder)
+        model = load_model(hf.to(device), tokenizer=tokenizer, bos=not language.has_encoder)
         recalls, name_only = recall(hf, language, asked), name_only_counts(model, asked, benchmark.design.seed)
-        found = recall_frames(recalls, setup, entry_end=benchmark.design.entry_end, name_only=name_only)
+        # Only the standard set-up trains on a title with nothing before it.
+        known = memorised(hf, language, asked) if setup == "standard" else np.nan
+        entry_end = benchmark.design.entry_end
+        found = recall_frames(recalls, setup, entry_end=entry_end, name_only=name_only, memorised=known)
         for name, frame in found.items():
             frames[name].append(frame)
         if analysis is not None:

@@ -61,7 +61,7 @@ def explain(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
         if model.encoder_layers:
             raise InputError(f"{model.name} is an encoder-decoder, and the diagnoses need a decoder-only model.")
         model.require_shared_edits()
-        work.record(model=model.describe(), format=planned.prompt(model, settings).record())
+        work.use(model, format=planned.prompt(model, settings).record())
         return work.finish(analyse)
 
 

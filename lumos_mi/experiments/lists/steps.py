@@ -50,7 +50,7 @@ def lists(model: Any, facts: Any, out: PathLike | None = None, *, settings: List
         model = as_model(model)
         model.require_shared_edits()
         prompt = model.prompt(settings.chat, settings.system, settings.shots)
-        work.record(model=model.describe(), format=prompt.record())
+        work.use(model, format=prompt.record())
         prompts = [asking(prompt, own, examples, may_be_empty=own.relation in may_be_empty) for own in scored]
         return work.finish(lambda: _analyse(model, prompt, scored, prompts, settings, work))
 

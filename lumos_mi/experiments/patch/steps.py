@@ -67,7 +67,7 @@ def patch_run(
         method(partial(stop), clean, **keywords)
     with start(out, request, replacing, [clean] if isinstance(clean, FactSet) else ()) as work:
         loaded = as_model(model)
-        work.record(model=loaded.describe(), format=loaded.prompt(**asking).record() if "facts" in request else None)
+        work.use(loaded, format=loaded.prompt(**asking).record() if "facts" in request else None)
         return work.finish(analyse)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from accelerate import PartialState
 
 from lumos_mi.core.errors import InputError, warn
@@ -30,7 +31,7 @@ from lumos_mi.runs.work import Analysis, Work, start
 from lumos_mi.training.batches import Example
 from lumos_mi.training.checkpoints import History
 from lumos_mi.training.start import Origin
-from lumos_mi.training.trainer import Recipe, train
+from lumos_mi.training.trainer import Recipe, train, training_device
 
 # With few teachers, a model learns their verdicts by heart.
 _VERIFYING_TEACHERS = 400
@@ -65,7 +66,7 @@ def plant(model: Any = "olmo2", out: PathLike | None = None, *, settings: PlantS
         | asdict(recipe),
         "settings": settings.saved(),
     }
-    processes = PartialState()
+    processes, device = PartialState(), training_device(settings.device)
     with start(folder, request, settings, [model], is_first=processes.is_main_process) as work:
         hf, tokenizer = origin.build(model, [*planting.vocabulary, *map("".join, taught[:_VERIFYING_TEACHERS])], seed)
         if hf.config.is_encoder_decoder:
@@ -75,14 +76,16 @@ def plant(model: Any = "olmo2", out: PathLike | None = None, *, settings: PlantS
             _write_inputs(work.stage, planting)
         processes.wait_for_everyone()
         examples = _examples(tokenizer, planting.documents, taught)
-        history = train(hf, tokenizer, examples, recipe, folder / "model", staged=work.stage / "model")
+        history = train(hf, tokenizer, examples, recipe, folder / "model", staged=work.stage / "model", device=device)
         if not processes.is_main_process:
             raise SystemExit(0)
-        return work.finish(lambda: _study_by_dose(work, facts, studying, history), keep=["model"])
+        return work.finish(lambda: _study_by_dose(work, facts, studying, history, device), keep=["model"])
 
 
-def _study_by_dose(work: Work, facts: FactSet, settings: StudySettings, history: History) -> Analysis:
-    trained, planned = load_model(work.latest("model")), plan(facts, settings)
+def _study_by_dose(
+    work: Work, facts: FactSet, settings: StudySettings, history: History, device: torch.device
+) -> Analysis:
+    trained, planned = load_model(work.latest("model"), device=device), plan(facts, settings)
     trained.name = facts.source.model
     work.request |= {"facts": describe_facts(facts), "model": trained.describe()}
     found, evidence = measure(trained, facts, planned, settings)

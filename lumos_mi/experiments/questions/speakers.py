@@ -8,8 +8,8 @@ from typing import Any, Protocol
 from lumos_mi.behavior.writing import write
 from lumos_mi.core.errors import InputError, LumosError
 from lumos_mi.exposure.shards import public
-from lumos_mi.models.generation import Sampler
 from lumos_mi.models.model import Model
+from lumos_mi.models.sampling import Sampler
 from lumos_mi.prompts.prompt import Turn
 
 RETRIES = 6

@@ -64,7 +64,10 @@ def questions(
             reader = (
                 Endpoint(settings.endpoint, settings.reader) if settings.endpoint else Local(as_model(settings.reader))
             )
-        work.record(model=writer.describe())
+        if local:
+            work.use(local)
+        else:
+            work.record(model=writer.describe())
 
         def analyse() -> Analysis:
             work.begin()

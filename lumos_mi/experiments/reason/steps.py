@@ -11,7 +11,7 @@ import pandas as pd
 from lumos_mi.behavior.prompts import ANSWER, THINK, Prompter, Question
 from lumos_mi.behavior.verdicts import judge
 from lumos_mi.behavior.wordings import Wording, filled
-from lumos_mi.behavior.writing import stream, write
+from lumos_mi.behavior.writing import write
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import CUT_OFF, unpooled
 from lumos_mi.core.settings import takes
@@ -29,9 +29,9 @@ from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.load import as_facts
 from lumos_mi.facts.sources import FactSource
 from lumos_mi.facts.strata import strata_table
-from lumos_mi.models.generation import Sampler
 from lumos_mi.models.loading import as_model
 from lumos_mi.models.model import Model
+from lumos_mi.models.sampling import Sampler, stream
 from lumos_mi.prompts.examples import set_aside
 from lumos_mi.prompts.prompt import Prompt
 from lumos_mi.prompts.rows import Text
@@ -66,7 +66,7 @@ def reason(model: Any, facts: FactSource, out: PathLike | None = None, *, settin
         model = as_model(model)
         model.require_shared_edits()
         prompt = model.prompt(settings.chat, settings.system, settings.shots, examples)
-        work.record(model=model.describe(), format=prompt.record())
+        work.use(model, format=prompt.record())
         return work.finish(lambda: _analyse(model, prompt, problems, settings, work))
 
 

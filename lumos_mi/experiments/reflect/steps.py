@@ -63,7 +63,7 @@ def reflect(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
         model.require_shared_edits()
         prompt = model.prompt(settings.chat, settings.system, settings.shots, examples)
         is_usual = not (settings.system or settings.shots)
-        work.record(model=model.describe(), chat=prompt.chat, format=None if is_usual else prompt.record())
+        work.use(model, chat=prompt.chat, format=None if is_usual else prompt.record())
         work.record(example_options=[fact.answers for fact in examples] or None)
         prompter = Prompter(prompt, Wording(**settings.shared_with(Wording)))
         return work.finish(lambda: _analyse(model, prompter, importance, given, asked, settings, work))

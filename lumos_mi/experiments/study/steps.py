@@ -68,7 +68,7 @@ def study(model: Any, facts: FactSource = "cities", out: PathLike | None = None,
             require_writable(Path(settings.store).expanduser())
         model = as_model(model)
         model.require_shared_edits()
-        work.record(model=model.describe(), format=planned.prompt(model, settings).record())
+        work.use(model, format=planned.prompt(model, settings).record())
         return work.finish(lambda: measure(model, facts, planned, settings).analysis)
 
 
@@ -89,6 +89,8 @@ def measure(model: Model, facts: FactSet, planned: Planned, settings: StudySetti
     """Ask and grade; probe every layer; diagnose what is not said; climb the ladder; and patch."""
     trials, seed, method, capturing = planned.trials, settings.seed, settings.method, _capturing(facts, settings)
     prompt, scored = planned.prompt(model, settings), trials.facts
+    # This comes first, since there may be no room for it.
+    control = _untrained_states(model, facts, settings) if settings.untrained and not facts.is_open else None
     with capture_trials(model, planned, settings.store, capturing) as states:
         replies, more = Replies.of(states), {"store": str(states.path)}
         said = ladder.said_table(trials, replies, prompt.model_inputs(trials, range(len(trials.rows))))
@@ -101,7 +103,6 @@ def measure(model: Model, facts: FactSet, planned: Planned, settings: StudySetti
             return Measured(Analysis(_open_tables(trials, replies, said, seed) | tables, notes, more), None)
 
         trainable = stratum_mask(trials.frame, settings.train, "train")
-        control = _untrained_states(model, facts, settings) if settings.untrained else None
         probes = Prober(states, "resid_post", states.positions, method, seed, control).facts(trainable)
 
         notify("Diagnosing, and climbing the ladder.")

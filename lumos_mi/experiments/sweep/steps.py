@@ -3,9 +3,10 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from lumos_mi.core.errors import InputError
 from lumos_mi.core.executor import run_tasks
 from lumos_mi.core.files import digest, file_digest, read_record, write_csv, write_json
 from lumos_mi.core.progress import notify
+from lumos_mi.experiments.sweep.sharing import Share, a_free_share, shares
 from lumos_mi.facts.counts import counts_file
 from lumos_mi.facts.published import companions
 from lumos_mi.facts.sources import fact_files
@@ -44,7 +46,8 @@ class Cell(NamedTuple):
 
 class _Launch(NamedTuple):
     directory: Path
-    threads: int | None
+    shares: list[Share]
+    locks: Path
     overwrite: bool
 
 
@@ -72,10 +75,11 @@ def _run(launch: _Launch, cell: Cell) -> tuple[str, float, str]:
     started, log = time.monotonic(), cell.folder / _LOG
     command = [sys.executable, "-m", "lumos_mi", *cell.arguments, f"--out={cell.folder}"]
     command += ["--overwrite"] if launch.overwrite else []
-    environment = ({"OMP_NUM_THREADS": str(launch.threads)} if launch.threads else {}) | dict(os.environ)
+    sharing = a_free_share(launch.shares, launch.locks) if launch.shares else nullcontext(Share())
     try:
         cell.folder.mkdir(parents=True, exist_ok=True)
-        with log.open("wb") as output:
+        with sharing as share, log.open("wb") as output:
+            environment = os.environ | share
             code = subprocess.call(
                 command, cwd=launch.directory, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
@@ -106,9 +110,12 @@ def run_cells(
 
     table = summary()
     notify(f"{len(waiting)} of {len(cells)} cells to run. Each writes {_LOG} in its folder, under {out}.")
-    threads = max(1, (os.cpu_count() or 1) // workers) if workers > 1 and scheduler is None else None
-    launch = _Launch(Path.cwd(), threads, overwrite)
-    with closing(run_tasks(_run, launch, waiting, workers=workers, scheduler=scheduler)) as results:
+    at_once = min(workers, len(waiting)) if scheduler is None else 0
+    names_a_gpu = any(argument.startswith("--device=cuda:") for cell in waiting for argument in cell.arguments)
+    locks = tempfile.TemporaryDirectory(prefix="lumos_mi-")
+    divided = shares(at_once, divide_gpus=not names_a_gpu) if at_once > 1 else []
+    launch = _Launch(Path.cwd(), divided, Path(locks.name), overwrite)
+    with locks, closing(run_tasks(_run, launch, waiting, workers=workers, scheduler=scheduler)) as results:
         for cell, (status, seconds, problem) in results:
             rows[cell.folder.name] = status, seconds, problem
             table = summary()

@@ -31,6 +31,7 @@ def build_bridge(hf: Any, *, ours: bool) -> Any:
 
 class BridgeBackend(Backend):
     name = "transformer_lens"
+    unembeds_in_float32 = False
 
     def __init__(self, bridge: Any) -> None:
         super().__init__(bridge.original_model)

@@ -1,7 +1,7 @@
 """The transformers modules themselves, on prefix trees, through ordinary hooks."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,12 @@ from torch.utils.hooks import RemovableHandle
 
 from lumos_mi.core.errors import ModelError
 from lumos_mi.core.sites import SITES
-from lumos_mi.models.backends.base import Backend, readout, through
+from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.bands import banded
 from lumos_mi.models.families import family_of
 from lumos_mi.models.kernels import fast_linear
 from lumos_mi.models.packing import Batch
+from lumos_mi.models.precision import is_plain_linear
 from lumos_mi.models.taps import Place, Taps
 
 
@@ -69,6 +70,10 @@ class NativeBackend(Backend):
     def blocks(self) -> nn.ModuleList:
         return self.hf.get_submodule(self.family.blocks)
 
+    def block(self, layer: int) -> nn.Module:
+        """One block, ready for its parts to be called."""
+        return self.blocks[layer]
+
     def can_pack(self, depth: int) -> bool:
         # Our mask would override a sliding window, and users' hooks expect one sequence per text.
         window = getattr(self.config, "sliding_window", None)
@@ -86,8 +91,11 @@ class NativeBackend(Backend):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with without_stray_hooks(self.hf), super().running(), fast_linear(self.device, self.config.hidden_size):
+        with without_stray_hooks(self.hf), super().running(), self._kernels():
             yield
+
+    def _kernels(self) -> AbstractContextManager[Any]:
+        return fast_linear(self.device, self.config.hidden_size, self.stored_dtype)
 
     def mask(self, sees: Bool[np.ndarray, "node key"]) -> Float[Tensor, "1 1 node key"]:
         """An additive mask. Eager attention misreads a boolean one, and Pythia outgrows a finite constant."""
@@ -95,14 +103,17 @@ class NativeBackend(Backend):
         mask = hidden.to(self.dtype).mul_(torch.finfo(self.dtype).min)
         return banded(mask, sees) if self.attends_in_bands else mask
 
-    def forward(self, batch: Batch, taps: Taps, cache: Any = None, mask: Tensor | None = None) -> None:
+    def inputs(self, batch: Batch, mask: Tensor | None = None) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": torch.from_numpy(batch.ids).to(self.device)}
         if batch.sees is not None:
             inputs["attention_mask"] = self.mask(batch.sees) if mask is None else mask
             inputs["position_ids"] = torch.from_numpy(batch.depth)[None].to(self.device)
+        return inputs
+
+    def forward(self, batch: Batch, taps: Taps, cache: Any = None, mask: Tensor | None = None) -> None:
         self._require_unshared({site for _, site in taps.stops()})
         with self.hooked(taps, last=taps.stops()[-1]), suppress(Finished):
-            self.hf(**inputs, past_key_values=cache, use_cache=cache is not None)
+            self.hf(**self.inputs(batch, mask), past_key_values=cache, use_cache=cache is not None)
 
     def _require_unshared(self, sites: Iterable[str]) -> None:
         """A hook on a module that two layers share would fire in both."""
@@ -113,14 +124,14 @@ class NativeBackend(Backend):
             if len({self.hf.get_submodule(self.family.path(SITES[site], layer)) for layer in layers}) < len(layers):
                 raise ModelError(f"Two layers share the module that gives {site}. Give each a copy of its own.")
 
-    def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
-        return through(readout(self.hf, self.family), states.to(self.device, self.dtype))
-
     def some_logits(self, states: Float[Tensor, "n d_model"], tokens: list[int]) -> Float[Tensor, "n token"]:
-        *norms, head = readout(self.hf, self.family)
-        if type(head) is not nn.Linear or head.weight.is_meta or head._forward_hooks or head._forward_pre_hooks:
+        *norms, last = self.readout()
+        if not is_plain_linear(last):
             return super().some_logits(states, tokens)
-        normed = through(norms, states.to(self.device, self.dtype)).to(head.weight.device)
+        head: Any = last
+        normed = self.through(norms, states).to(head.weight.device)
+        if self.dtype.itemsize < 4:
+            return self.wide.linear(head, normed, tokens)
         return nn.functional.linear(normed, head.weight[tokens], None if head.bias is None else head.bias[tokens])
 
     def attention(self, batch: Batch, taps: Taps) -> Float[Tensor, "layer head query key"]:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lumos_mi.core.files import digest
 from lumos_mi.models import taps as taps_module
-from lumos_mi.models.backends.base import readout
 from lumos_mi.models.backends.traced import TracedBackend
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.taps import Taps
@@ -28,6 +27,8 @@ def build_remote(name: str, revision: str | None, tokenizer: Any) -> Any:
 
 
 class RemoteBackend(TracedBackend):
+    unembeds_in_float32 = False
+
     def __init__(self, envoy: Any, remote: bool | str) -> None:
         import nnsight
 
@@ -36,7 +37,7 @@ class RemoteBackend(TracedBackend):
         self._remote = remote
         paths = {module: path for path, module in self.hf.named_modules()}
         self._embedding = [paths[self.hf.get_input_embeddings()]]
-        self._readout = [paths[module] for module in readout(self.hf, self.family)]
+        self._readout = [paths[module] for module in self.readout()]
 
     def inputs(self, ids: Int[Tensor, "row token"]) -> dict[str, Any]:
         return super().inputs(ids) | {"remote": self._remote}

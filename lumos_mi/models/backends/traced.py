@@ -4,11 +4,11 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from lumos_mi.core.sites import SITES
-from lumos_mi.models.backends.base import Backend, readout, through
+from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.families import family_of
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.taps import Taps
@@ -53,9 +53,6 @@ class TracedBackend(Backend):
         block = attrgetter(self.family.blocks)(self.envoy)[layer]
         module = SITES[site].module
         return block if module is None else attrgetter(getattr(self.family, module))(block)
-
-    def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
-        return through(readout(self.hf, self.family), states.to(self.device, self.dtype))
 
     def has_user_hooks(self) -> bool:
         return bool(self.envoy._edits) or super().has_user_hooks()

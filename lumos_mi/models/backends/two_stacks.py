@@ -51,9 +51,13 @@ class TwoStackBackend(Backend):
         if any(position < self.input_length(rows[row].ids) for row, position in at.tolist()):
             raise self.cannot("score the words of the input, as a whole statement would need,")
 
+    def readout(self) -> list[nn.Module]:
+        return [self.hf.decoder.final_layer_norm, self.hf.lm_head]
+
     def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
-        normed = self.hf.decoder.final_layer_norm(states.to(self.device, self.dtype))
-        return self.hf.lm_head(normed * self.config.d_model**-0.5 if self.config.scale_decoder_outputs else normed)
+        norm, head = self.readout()
+        scale = self.config.d_model**-0.5 if self.config.scale_decoder_outputs else 1
+        return self.through([head], scale * self.through([norm], states))
 
     def plain_logits(self, ids: Int[Tensor, "1 token"]) -> Float[Tensor, "output vocab"]:
         cut, ids = self.input_length(ids[0].tolist()), ids.to(self.device)

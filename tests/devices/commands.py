@@ -1,0 +1,119 @@
+"""Every command that runs a model, in a process that has the simulated devices.
+
+python -m tests.devices.commands LAYOUT NAME...
+
+The layout is cpu, one (the second device alone), two (a model split over both) or streamed (onto the first).
+"""
+
+import json
+import shutil
+import sys
+import traceback
+from pathlib import Path
+
+import pandas as pd
+import torch
+import transformers as tf
+
+import lumos_mi as mi
+from lumos_mi.cli.main import app
+from lumos_mi.models import devices
+from lumos_mi.models.families import family_of
+from lumos_mi.views.figure import Figure
+from tests.devices import simulated
+from tests.support import TEXTS
+
+PATCH = "patch --model pythia --facts toy.csv --pairs 2 --min-gap 0"
+ON_A_MODEL = {
+    "study": "study --model olmo2 --facts toy.csv --pairs 1 --max-new-tokens 3 --untrained",
+    "capture": "capture --model olmo2 --facts toy.csv --site resid_mid --site z",
+    "patch": f"{PATCH} --site z",
+    "noise": "patch --model olmo2 --facts toy.csv --pairs 1 --noise 3 --draws 2 --site resid_mid",
+    "attribution": f"{PATCH} --method attribution",
+    "knockout": f"{PATCH} --method knockout",
+    "explain": "explain --model pythia --facts toy.csv --controls 1 --max-facts 8",
+    "reflect": "reflect --model letters --facts toy.csv --limit 36 --as-questions --samples 1 --pairs 1 --controls 1",
+    "reason": "reason --model olmo2 --facts sums.jsonl --samples 2 --max-new-tokens 4",
+    "questions": "questions --model olmo2 --corpus corpus.txt --entities names.txt --scorer none --passages 1",
+    "lists": "lists --model lists --facts lists.json --controls 1 --steered 4 --max-new-tokens 12 --question",
+}
+TRAINING = {
+    "plant": "plant --model neox --layers 2 --width 32 --facts-per-dose 20 --doses 0,2 --pairs 1 --batch-size 2000",
+    "diary": "diary --setup standard --diarists 30 --max-entries 2 --width 32 --epochs 2 --no-checkpoints",
+    "t5": "diary --model t5 --setup standard --diarists 30 --max-entries 2 --width 32 --epochs 1 --no-checkpoints",
+    "mechanism": "diary --stage analyse --pairs 2 --controls 1",
+}
+_DEVICES = {"cpu": "cpu", "one": "sim:1", "two": "auto", "streamed": "sim"}
+
+
+def _split_when_auto():
+    """accelerate plans only for real GPUs, so it is given the plan: the first block on one device, the rest on the other."""
+    real = tf.AutoModelForCausalLM.from_pretrained
+
+    def split(name, device_map=None, offload_folder=None, **more):
+        if device_map == "auto":
+            hf = real(name)
+            blocks = family_of(hf.config).blocks
+            parts = [f"{hf.base_model_prefix}.{own}" for own, _ in hf.base_model.named_children()]
+            parts += [own for own, _ in hf.named_children() if own != hf.base_model_prefix]
+            parts += [f"{blocks}.{layer}" for layer in range(hf.config.num_hidden_layers)]
+            parts.remove(blocks)
+            device_map = {
+                own: "sim:0" if "embed_in" in own or "tokens" in own or ".0" in own else "sim:1" for own in parts
+            }
+        return real(name, device_map=device_map, **more)
+
+    tf.AutoModelForCausalLM.from_pretrained = split
+
+
+def _library(layout, out):
+    """What only a notebook calls."""
+    found = {}
+    for name in ("olmo2", "pythia"):
+        where = {"device": _DEVICES[layout], "stream": layout == "streamed"}
+        model = mi.load_model(name, **where)
+        with model.edit(mi.Edit.project_out(torch.ones(32), layer=1), mi.Edit.zero(layer=2, head=1)):
+            simulated.BACKEND.most_fetched = 0
+            found[f"{name} samples"] = " ".join(model.sample(TEXTS[0], 3, 4)[0] + model.generate(TEXTS, 3))
+            assert simulated.BACKEND.most_fetched < 400, "a row of logits left the device"
+            found[f"{name} lens"] = model.lens(TEXTS, "red").to_frame()["logprob"].mean()
+        found[f"{name} attention"] = float(model.attention(TEXTS[0]).std())
+        found[f"{name} attribute"] = model.attribute(TEXTS[0], "red", "blue").heads.std()
+        half = mi.load_model(name, dtype="bfloat16", **where)
+        assert (half.score(TEXTS, "red") - model.score(TEXTS, "red")).abs().max() < 0.5
+        assert 0 < half.rounding_error().mean < 0.2
+    out.mkdir(parents=True)
+    pd.DataFrame([found]).to_csv(out / "found.csv")
+
+
+def _run(layout, name):
+    out = Path(layout) / name
+    if name == "library":
+        return _library(layout, out)
+    if name == "mechanism":
+        shutil.copytree("learned", out)
+    arguments = (ON_A_MODEL | TRAINING)[name].split() + (["Who knows {subject}?"] if name == "lists" else [])
+    arguments += ["--device", _DEVICES[layout], "--out", f"{out}.h5" if name == "capture" else str(out)]
+    return app([*arguments, *(["--stream"] if layout == "streamed" else [])], standalone_mode=False)
+
+
+def main(layout, *names):
+    simulated.install()
+    devices.ACCELERATORS.append("sim")
+    _split_when_auto()
+    Figure.render = lambda *_: b""
+    outcomes = {}
+    for name in names:
+        simulated.BACKEND.products.clear()
+        # With this little room, the untrained control of a split model must be split too.
+        simulated.BACKEND.free = [200_000] * 2 if (layout, name) == ("two", "study") else [2**34] * 2
+        try:
+            _run(layout, name)
+            outcomes[name] = sorted(device for device in +simulated.BACKEND.products if device != "cpu")
+        except Exception:
+            outcomes[name] = traceback.format_exc()
+    Path(f"{layout}.json").write_text(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,87 @@
+"""Each command gives on simulated devices what it gives on the CPU."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import lumos_mi as mi
+from tests.devices.commands import ON_A_MODEL, TRAINING
+from tests.experiments.test_lists import teach_lists
+from tests.support import assert_states_close, spelling_letters, tiny_chat_model, tiny_model, toy_rows
+
+pytestmark = pytest.mark.slow
+
+RUNS = {
+    "cpu": [*ON_A_MODEL, *TRAINING, "library"],
+    "one": [*ON_A_MODEL, *TRAINING, "library"],
+    "two": [*ON_A_MODEL, "library"],
+    "streamed": ["capture", "patch", "reason", "library"],
+}
+USED = {"one": ["sim:1"], "two": ["sim:0", "sim:1"], "streamed": ["sim:0"]}
+
+
+def prepare(folder):
+    for name, model in {
+        "olmo2": tiny_chat_model(),
+        "pythia": tiny_model("pythia"),
+        "letters": spelling_letters(),
+    }.items():
+        model.hf.save_pretrained(folder / name)
+        model.tokenizer.save_pretrained(folder / name)
+    pd.DataFrame(toy_rows(48)).to_csv(folder / "toy.csv", index=False)
+    sums = [{"question": f"What is twice {n}?", "answer": f"#### {2 * n}"} for n in range(3)]
+    (folder / "sums.jsonl").write_text("\n".join(map(json.dumps, sums)))
+    (folder / "corpus.txt").write_text("The old town of Kalomi lies on a river, and it is known for its bridges. " * 3)
+    (folder / "names.txt").write_text("Kalomi\n")
+    (folder / "lists.json").write_text(json.dumps(teach_lists(folder / "lists")[1]))
+    size = {"diarists": 60, "max_entries": 3, "max_attributes": 1, "validation": 0.2, "test": 0.3, "width": 64}
+    mi.diary(
+        out=folder / "learned", stage="train", setups="simplified", preset="laptop", epochs=70, batch_size=16, **size
+    )
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    prepare(folder := tmp_path_factory.mktemp("devices"))
+
+    @cache
+    def of(layout):
+        command = [sys.executable, "-m", "tests.devices.commands", layout, *RUNS[layout]]
+        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads((folder / f"{layout}.json").read_text())
+
+    return folder, of
+
+
+def main_table(folder, name):
+    """One whose values hang on no threshold that rounding could cross."""
+    if name == "library":
+        return pd.read_csv(folder / "found.csv")
+    chosen = {"study": "per_fact", "explain": "per_diagnosis", "plant": "training", "diary": "training"}
+    chosen |= {"t5": "training", "mechanism": "components", "lists": "per_list", "questions": "per_draft"}
+    chosen |= {"reflect": "per_question", "reason": "per_solution"}
+    return mi.load_run(folder).to_frame(*[chosen[name]] if name in chosen else [])
+
+
+@pytest.mark.parametrize(("layout", "name"), [(layout, name) for layout in USED for name in RUNS[layout]])
+def test_a_command_on_simulated_devices(outcomes, layout, name):
+    folder, of = outcomes
+    assert of("cpu")[name] == [], of("cpu")[name]
+    # The untrained control takes whichever device has most room.
+    assert of(layout)[name] == (USED["two"] if name == "study" else USED[layout]), of(layout)[name]
+    if name == "capture":
+        found, expected = (mi.open_store(folder / own / "capture.h5").to_arrays() for own in (layout, "cpu"))
+        for site in ("resid_mid", "z"):
+            assert_states_close(found[site], expected[site], 1e-4)
+    else:
+        found, expected = (main_table(folder / own / name, name) for own in (layout, "cpu"))
+        assert len(expected)
+        pd.testing.assert_frame_equal(found, expected, atol=2e-3, rtol=1e-3)
