@@ -4,7 +4,7 @@ QUICK := tests/core tests/promises tests/patching/test_circuit.py \
 	tests/behavior/test_scoring.py tests/store/test_converting.py tests/experiments/test_ladder.py \
 	tests/experiments/test_interventions.py $(addprefix tests/facts/test_,reading.py questions.py grading.py published_samples.py)
 
-.PHONY: setup demo demo-olmo test test-quick lint reference
+.PHONY: setup demo demo-olmo test test-quick test-versions lint reference
 
 setup: .venv/.installed
 
@@ -24,6 +24,9 @@ test: setup
 
 test-quick: setup
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(QUICK) -m "not slow"
+
+test-versions: setup
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.version_ends
 
 reference: setup
 	$(BIN)/pdoc lumos_mi --docformat google --no-show-source --output-directory build/reference

@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import default_kernels, race, report
+from harness import best_product_rate, default_kernels, race, report
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lumos_mi as mi
 from lumos_mi.facts.templates import fill
-from lumos_mi.models.kernels import fast_linear
 
 
 def unshared(model: Any, count: int, lengths: tuple[int, int], repeats: int) -> None:
@@ -77,16 +76,6 @@ def shares(model: Any, repeats: int) -> None:
     prompts = [fill(fact.templates[0], fact.subject, fact.object).prompt for fact in facts]
     pairs = [(prompt, answer) for prompt in prompts for answer in facts[0].answers[:8]]
     text = "When we were young we spent a whole summer in {} with some old friends, and so we all learned to speak"
-    layer, states = torch.nn.Linear(model.d_model, 4 * model.d_model), torch.randn(1024, model.d_model)
-
-    def products() -> None:
-        for _ in range(20):
-            layer(states)
-
-    def fast_products() -> None:
-        with fast_linear(torch.device("cpu"), layer.in_features):
-            products()
-
     paths = {
         "states": lambda: model.activations([" ".join(pair) for pair in pairs]),
         "scores": lambda: model.score(*zip(*pairs, strict=True)),
@@ -95,8 +84,8 @@ def shares(model: Any, repeats: int) -> None:
             model, text.format("France"), text.format("Italy"), answer="French", foil="Italian", min_gap=0
         ),
     }
-    times, _ = race({"default": products, "oneDNN": fast_products} | paths, repeats)
-    peak = 20 * 2 * 1024 * layer.weight.numel() / min(times["default"] + times["oneDNN"])
+    times, _ = race(paths, repeats)
+    peak = best_product_rate(model.d_model)
     print(f"The best matrix-product rate is {peak / 1e9:.0f} GFLOP/s.\n\n| Path | Median | Share |\n|---|---|---|")
     for name, work in paths.items():
         with default_kernels(), LinearOperations() as operations:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 
 def race(
     runners: Mapping[str, Callable[[], Any]], repeats: int, *, warm: bool = True
@@ -34,6 +36,18 @@ def report(times: Mapping[str, list[float]], errors: Mapping[str, float], tolera
     print(flush=True)
     if wrong := [name for name, error in errors.items() if not error <= tolerance]:
         raise SystemExit(f"Results differ by more than {tolerance}: {wrong}")
+
+
+def best_product_rate(width: int) -> float:
+    """The operations a second of one linear layer on 1,024 rows, on the better of the two kinds of kernel."""
+    layer, states = torch.nn.Linear(width, 4 * width), torch.randn(1024, width)
+
+    def onednn() -> None:
+        torch.ops.mkldnn._linear_pointwise(states, layer.weight, layer.bias, "none", [], "")
+
+    with torch.no_grad():
+        times, _ = race({"default": lambda: layer(states), "oneDNN": onednn}, 2 + 2**24 // width**2)
+    return 2 * 1024 * layer.weight.numel() / min(map(statistics.median, times.values()))
 
 
 @contextmanager

@@ -1,6 +1,6 @@
-"""Time and peak memory at scale: 50,000 facts on a small model, and a few facts at OLMo-2-1B's dimensions.
+"""Time and peak memory at scale: 50,000 facts on a small model, one large relation, and a few facts at OLMo-2-1B's dimensions.
 
-python benchmarks/scale.py [facts] [olmo2]
+python benchmarks/scale.py [facts] [relation] [olmo2]
 """
 
 import argparse
@@ -30,8 +30,8 @@ def timed(work: Callable[[], Any]) -> Any:
     return result
 
 
-def invented(count: int) -> tuple[Any, Any]:
-    """Facts in 10 relations of 20 objects each, and a tokenizer that spells their subjects in syllables."""
+def invented(count: int, relations: int = 10) -> tuple[Any, Any]:
+    """Facts in relations of 20 objects each, and a tokenizer that spells their subjects in syllables."""
     import lumos_mi as mi
     from lumos_mi.experiments.plant.planting import CITIES
     from lumos_mi.facts.invented import invent_names
@@ -39,7 +39,7 @@ def invented(count: int) -> tuple[Any, Any]:
 
     names = invent_names(count, 1, np.random.default_rng(0))
     rows = [
-        {"subject": name, "relation": f"r{n % 10}", "object": CITIES[n // 10 % 20], "count": n}
+        {"subject": name, "relation": f"r{n % relations}", "object": CITIES[n // relations % 20], "count": n}
         for n, name in enumerate(names)
     ]
     words = [*(name[at : at + 2] for name in names[:500] for at in (0, 2)), *(f" {city}" for city in CITIES), " is in"]
@@ -57,6 +57,22 @@ def many_facts(count: int) -> None:
     timed(lambda: mi.probe(store))
     run = timed(lambda: mi.study(model, facts, "run", store="facts.h5", pairs=0))
     print(f" {(run.path / 'report.html').stat().st_size / 2**20:.0f} MiB |")
+
+
+def one_relation() -> None:
+    import lumos_mi as mi
+    from lumos_mi.training.start import new_model
+
+    seconds = {}
+    for count in (100, 500, 5000):
+        facts, tokenizer = invented(count, 1)
+        model = mi.load_model(new_model("olmo2", tokenizer, layers=4, width=64, seed=0), tokenizer=tokenizer)
+        store, started = mi.capture(model, facts), time.perf_counter()
+        mi.probe(store)
+        seconds[count] = time.perf_counter() - started
+        if count // 10 in seconds:
+            ratio = seconds[count] / seconds[count // 10]
+            print(f"Probing {count:,} facts: {seconds[count]:.1f} s, {ratio:.1f} times a tenth of them.", flush=True)
 
 
 def olmo2() -> None:
@@ -81,13 +97,14 @@ def olmo2() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["facts", "olmo2"])
+    parser.add_argument("parts", nargs="*", default=["facts", "relation", "olmo2"])
     parser.add_argument("--one", help=argparse.SUPPRESS)
     args = parser.parse_args()
     os.environ["LUMOS_MI_QUIET"] = "1"
     if args.one:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            return olmo2() if args.one == "olmo2" else many_facts(int(args.one))
+            named = {"olmo2": olmo2, "relation": one_relation}
+            return named[args.one]() if args.one in named else many_facts(int(args.one))
     for part in args.parts:
         if part == "facts":
             print(

@@ -24,7 +24,6 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_SILENCE = 300
 _BUFFER = 1 << 18
 # A zstd file may open with a skippable frame, as those of pzstd do.
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
@@ -78,20 +77,13 @@ def documents(shard: Shard, damage: Damage, *, text_field: str, text_unit: str) 
         damage.stop, damage.retry = f"it could not be read{f' past line {last}' if last else ''} ({cause})", True
 
 
-def _streamed() -> dict[str, Any]:
-    """By default aiohttp gives a whole request five minutes, and a large file takes longer. Only silence is limited."""
-    from aiohttp import ClientTimeout
-
-    return {"block_size": 0, "timeout": ClientTimeout(total=None, sock_connect=_SILENCE, sock_read=_SILENCE)}
-
-
 def _read(shard: Shard, damage: Damage, text_field: str, text_unit: str) -> Iterator[Document]:
     name = PurePosixPath(shard.name.lower())
     suffix = (name.with_suffix("") if name.suffix in COMPRESSED else name).suffix
     with ExitStack() as stack:
         # A plain web server need not serve ranges, so a web page is streamed unless it must be sought in.
         streams = shard.name.startswith(("http://", "https://")) and suffix != ".parquet"
-        file = stack.enter_context(shard.system.open(shard.path, "rb", **(_streamed() if streams else {})))
+        file = stack.enter_context(shard.system.open(shard.path, "rb", **({"block_size": 0} if streams else {})))
         stream = io.BufferedReader(_Source(file), _BUFFER)
         if suffix == ".parquet" or stream.peek(4).startswith(b"PAR1"):
             yield from _parquet(file, damage, text_field)

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import fsspec
+from aiohttp import ClientTimeout
 from fsspec.implementations.local import LocalFileSystem
 
 from lumos_mi.core.errors import InputError, require_texts
@@ -19,6 +20,8 @@ _CORPUS = (*COMPRESSED, *JSON_LINES, ".parquet", ".txt", ".text")
 _TOKENISED = (".bin", ".idx", ".npy")
 _PART = re.compile(r"[0-9a-f]{24}\.gz")
 _NO_TEXT = re.compile(r"(?i)(^|/)(\.|attributes/|readme|licen[cs]e)|sums?(\.txt)?$|\.(md5|sha\d+|png|pdf|py|sh|ya?ml)$")
+# By default a whole request may take five minutes, and a large file takes longer. Only silence is limited here.
+_PATIENT = {"client_kwargs": {"timeout": ClientTimeout(total=None, sock_connect=300, sock_read=300)}}
 _CHANGES = ("mtime", "ETag", "etag", "LastModified", "Last-Modified", "updated", "blob_id", "created")
 
 
@@ -96,7 +99,8 @@ def find_shards(patterns: list[str], ours: Collection[Path] = ()) -> tuple[list[
 def _list(pattern: str) -> tuple[Any, str, list[tuple[str, dict[str, Any], bool]]]:
     """The file system, the pattern's fixed start, and each file, with details and whether it is corpus text."""
     try:
-        system, path = fsspec.url_to_fs(os.path.expanduser(pattern))  # noqa: PTH111 (it may be a URL)
+        expanded = os.path.expanduser(pattern)  # noqa: PTH111 (it may be a URL)
+        system, path = fsspec.url_to_fs(expanded, **(_PATIENT if pattern.startswith(("http:", "https:")) else {}))
         is_glob = bool(re.search(r"[*?\[]", public(path)))
         if is_glob and not system.exists(path):
             matches = system.glob(path, detail=True)

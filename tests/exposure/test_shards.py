@@ -11,10 +11,12 @@ import subprocess
 import sys
 import threading
 import time
+import time
 from contextlib import ExitStack
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 
+import aiohttp
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -200,6 +202,23 @@ def test_a_scan_resumes_and_reads_again_only_what_changed(monkeypatch):
     )
     folded = mi.count_exposure(facts_of(), "c", True, out="out", workers=1, overwrite=True)
     assert counts(folded)[1][0] > EXPECTED[1][0]
+
+
+def test_a_download_may_outlast_aiohttps_limit_on_a_whole_request(monkeypatch):
+    class Slow(SimpleHTTPRequestHandler):
+        def copyfile(self, source, output):
+            for part in (source.read(100), source.read()):
+                output.write(part)
+                output.flush()
+                time.sleep(1.2)
+
+    write("slow.jsonl", DATA)
+    monkeypatch.setattr("aiohttp.client.DEFAULT_TIMEOUT", aiohttp.ClientTimeout(total=1))
+    fsspec.get_filesystem_class("http").clear_instance_cache()
+    with serving(Slow) as url:
+        run = mi.count_exposure(facts_of(), f"{url}slow.jsonl", workers=1)
+    fsspec.get_filesystem_class("http").clear_instance_cache()
+    assert counts(run) == EXPECTED and run.to_frame()["complete"].all()
 
 
 class Gate(SimpleHTTPRequestHandler):
