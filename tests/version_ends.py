@@ -35,8 +35,10 @@ def run(end, arguments):
     folder = ROOT / "build" / "-".join([end, *(pin for pin in versions if pin.startswith(LIBRARIES))])
     if versions and not folder.exists():
         subprocess.run([*PIP, "--no-deps", "--target", folder, *versions], check=True)
-    command = [sys.executable, "-m", "pytest", *(arguments or ["-n", "2", "--dist", "loadfile"])]
-    return subprocess.call(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(folder)})
+    # The libraries behind the folder would still announce their plugins to pytest.
+    environment = os.environ | {"PYTHONPATH": str(folder), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "pytest", "-p", "xdist.plugin", *(arguments or ["-n", "2", "--dist", "loadfile"])]
+    return subprocess.call(command, cwd=ROOT, env=environment)
 
 
 if __name__ == "__main__":

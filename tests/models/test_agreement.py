@@ -102,7 +102,7 @@ def test_equals_nnsight_trace(subject):
     for index, text in enumerate(TEXTS):
         with torch.no_grad(), envoy.trace(torch.tensor([model.tokenizer.encode(text)])):
             expected = torch.stack([layer.output[0, -1] for layer in layers]).save()
-            logprobs = envoy.lm_head.output[0, -1].log_softmax(-1).save()
+            logprobs = envoy.output.logits[0, -1].log_softmax(-1).save()
         assert_states_close(found[index], expected, tolerance)
         (token,) = model.tokenizer.encode(" Italy")
         assert model.score(text, "Italy").item() == pytest.approx(logprobs[token].item(), abs=score_tolerance)
@@ -152,7 +152,7 @@ def test_only_needed_layers_run():
         raise AssertionError("ran too far")
 
     expected = model.activations(TEXTS)[:, :2]
-    blocks_of(model.hf)[2].forward = model.hf.lm_head.forward = refuse
+    blocks_of(model.hf)[2].forward = model.hf.get_output_embeddings().forward = refuse
     assert torch.equal(model.activations(TEXTS, layers=[0, 1]), expected)
 
 

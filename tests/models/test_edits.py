@@ -213,7 +213,8 @@ def test_direct_effects_on_real_pythia_equal_a_frozen_norm_by_hand(pythia):
 
     def logits(written):
         normed = (written - written.mean()) / (final.var(correction=0) + norm.eps).sqrt() * norm.weight
-        return float(normed @ (hf.lm_head.weight[paris] - hf.lm_head.weight[rome]))
+        unembedding = hf.get_output_embeddings().weight
+        return float(normed @ (unembedding[paris] - unembedding[rome]))
 
     found = pythia.attribute(text, "Paris", "Rome")
     assert found.mlps.tolist() == pytest.approx([logits(x[-1]) for x in states_of(hf, ids, "mlp_out")], abs=0.01)
