@@ -64,7 +64,9 @@ def main() -> None:
     head = model.hf.get_output_embeddings().weight.numel()
     body = sum(weight.numel() for weight in model.engine.backend.blocks.parameters())
     nodes = len({ids[:length] for ids in prompts for length in range(1, len(ids) + 1)})
-    print(f"{args.model}: prompts of {sum(map(len, prompts)) / PROBLEMS:.0f} tokens, and up to {args.tokens} new ones\n")
+    print(
+        f"{args.model}: prompts of {sum(map(len, prompts)) / PROBLEMS:.0f} tokens, and up to {args.tokens} new ones\n"
+    )
     print(f"| | Time | Tokens | Tokens a second | Against the first | Share of {peak / 1e9:.0f} GFLOP/s |")
     print("|---|---|---|---|---|---|")
     rates = {name: sum(map(len, made)) / statistics.median(times[name]) for name, made in results.items()}

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 
 def race(
     runners: Mapping[str, Callable[[], Any]], repeats: int, *, warm: bool = True
@@ -40,6 +38,9 @@ def report(times: Mapping[str, list[float]], errors: Mapping[str, float], tolera
 
 def best_product_rate(width: int) -> float:
     """The operations a second of one linear layer on 1,024 rows, on the better of the two kinds of kernel."""
+    # Imported here, since some scripts measure the memory of steps that need no torch.
+    import torch
+
     layer, states = torch.nn.Linear(width, 4 * width), torch.randn(1024, width)
 
     def onednn() -> None:

@@ -6,15 +6,18 @@ python benchmarks/scale.py [facts] [relation] [olmo2]
 import argparse
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import chdir
+from functools import partial
 from typing import Any
 
 import numpy as np
+from harness import race
 
 GIB = 2**30
 
@@ -63,16 +66,13 @@ def one_relation() -> None:
     import lumos_mi as mi
     from lumos_mi.training.start import new_model
 
-    seconds = {}
-    for count in (100, 500, 5000):
+    runners = {}
+    for count in (500, 5000):
         facts, tokenizer = invented(count, 1)
         model = mi.load_model(new_model("olmo2", tokenizer, layers=4, width=64, seed=0), tokenizer=tokenizer)
-        store, started = mi.capture(model, facts), time.perf_counter()
-        mi.probe(store)
-        seconds[count] = time.perf_counter() - started
-        if count // 10 in seconds:
-            ratio = seconds[count] / seconds[count // 10]
-            print(f"Probing {count:,} facts: {seconds[count]:.1f} s, {ratio:.1f} times a tenth of them.", flush=True)
+        runners[f"{count:,}"] = partial(mi.probe, mi.capture(model, facts))
+    small, large = map(statistics.median, race(runners, 3, warm=False)[0].values())
+    print(f"Probing 500 facts takes {small:.1f} s, and 5,000 take {large:.1f} s: {large / small:.1f} times as long.")
 
 
 def olmo2() -> None:

@@ -82,7 +82,10 @@ def one_way(name: str, way: str, limit: int) -> None:
     loaded = time.perf_counter()
     store = mi.capture(model, facts, f"{way}.h5", chat=False)
     seconds = time.perf_counter() - loaded
-    found = {"scores": store.array("outputs/logprobs"), "states": store.read("resid_post", store.layers[-1], "prompt_last")}
+    found = {
+        "scores": store.array("outputs/logprobs"),
+        "states": store.read("resid_post", store.layers[-1], "prompt_last"),
+    }
     found |= other_work(model, facts) if name == REAL else {}
     np.savez(f"{way}.npz", **found, measured=[loaded - started, seconds, peak()])
 
@@ -98,12 +101,16 @@ def main() -> None:
     os.environ["LUMOS_MI_QUIET"] = "1"
     name, limit, ways = (REAL, 64, WAYS[:2]) if args.model == "real" else ("./7b", 500, WAYS)
     if args.one:
-        return write_7b(Path(name), args.layers) if args.one == "write" else one_way(name, args.one, args.limit or limit)
+        return (
+            write_7b(Path(name), args.layers) if args.one == "write" else one_way(name, args.one, args.limit or limit)
+        )
     print("| | Loading | Capture | Rate against the first | Peak memory |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=".") as folder:
         results: list[Results] = []
         for way in ([] if name == REAL else ["write"]) + (args.ways or ways):
-            subprocess.run([sys.executable, Path(__file__).resolve(), *sys.argv[1:], "--one", way], cwd=folder, check=True)
+            subprocess.run(
+                [sys.executable, Path(__file__).resolve(), *sys.argv[1:], "--one", way], cwd=folder, check=True
+            )
             if way != "write":
                 results.append(dict(np.load(Path(folder) / f"{way}.npz")))
                 loading, seconds, memory = results[-1]["measured"]

@@ -40,6 +40,8 @@ def choose_device(asked: str | torch.device | None) -> str:
     if asked is None or (asked == AUTO and best == "mps"):
         return best
     kind, colon, index = str(asked).partition(":")
+    if kind.lower() == "gpu":
+        raise InputError(f"Unknown device {str(asked)!r}. An NVIDIA GPU is cuda, and a Mac's is mps.")
     require_choice("device", kind, [*ACCELERATORS, "cpu", AUTO])
     if colon and (kind == AUTO or not index.isdecimal()):
         raise InputError(f"Unknown device {str(asked)!r}. A device is named like cpu, cuda or cuda:1.")

@@ -215,7 +215,10 @@ class Engine:
         for start in range(0, len(states), step):
             logits = self.backend.unembed(states[start : start + step])
             chosen = np.flatnonzero((which >= start) & (which < start + step))
-            found[chosen] = logits.log_softmax(-1, dtype=found.dtype)[which[chosen] - start, tokens[chosen]].cpu()
+            logits = logits.to(found.dtype)
+            # On a CPU, a second array of this size costs as much to allocate as to fill.
+            logprobs = logits.log_softmax(-1) if logits.requires_grad else torch.log_softmax(logits, -1, out=logits)
+            found[chosen] = logprobs[which[chosen] - start, tokens[chosen]].cpu()
         return found
 
     def _require_finite(

@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode
 # Below this many weights, the call costs more than it saves.
 _SMALLEST = 1 << 16
 _MOST_ROWS = {"AVX512": math.inf, "AVX2": 128}
-_NARROWEST_FOR_AVX2 = 768
+_NARROWEST_FOR_AVX2 = 576
 # A half-precision weight is widened this many numbers at a time, which stay in the processor's cache.
 _PIECE = 1 << 21
 _HALF_INSTRUCTIONS = {

@@ -132,7 +132,7 @@ class Model(RowModel):
         for name, value, least in (("n", n, 1), ("seed", seed, 0)):
             _require_whole(name, value, least)
         if not isinstance(temperature, Real) or not 0 <= float(temperature) < math.inf:
-            raise InputError(f"temperature must be a number that is at least 0, not {temperature!r}.")
+            raise InputError(f"temperature must be a finite number that is at least 0, not {temperature!r}.")
         rows = self._prompt_rows(prompts, max_new_tokens)
         streams = [stream(seed, draw, row.ids) if temperature else None for row in rows for draw in range(n)]
         copies = [row for row in rows for _ in range(n)]

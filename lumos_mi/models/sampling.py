@@ -18,6 +18,11 @@ def stream(seed: int, draw: int, about: object) -> np.random.Generator:
     return np.random.default_rng([seed, draw, int(digest(about), 16)])
 
 
+def _tempered(logprobs: Float[Tensor, "row vocab"], temperature: float) -> Float[Tensor, "row vocab"]:
+    """In proportion to the probabilities at that temperature. The likeliest token has 1, however low it is."""
+    return ((logprobs - logprobs.amax(-1, keepdim=True)) / max(temperature, 1e-30)).exp()
+
+
 class Sampler:
     """Only one number for each row goes to the device, and only a token and its log-probability come back.
 
@@ -45,7 +50,7 @@ class Sampler:
             tokens = logprobs.argmax(-1, keepdim=True)
         else:
             draws = torch.tensor(drawn)[:, None].to(logprobs)
-            chances = logprobs.exp() if self._temperature == 1 else (logprobs / self._temperature).softmax(-1)
+            chances = logprobs.exp() if self._temperature == 1 else _tempered(logprobs, self._temperature)
             below = chances.cumsum_(-1)
             tokens = torch.searchsorted(below, draws * below[:, -1:], right=True)
             if min(drawn) < 0:

@@ -65,10 +65,11 @@ class Sight:
         heads = len(query)
         if self._pattern is None:
             self._pattern = self._pairs(heads, keys)
+            self._owners = torch.repeat_interleave(self._pattern.crow_indices().diff())
         starts, columns = self._pattern.crow_indices(), self._pattern.col_indices()
         scores = torch.sparse.sampled_addmm(self._pattern, query.flatten(0, 1), keys.flatten(0, 1).T, beta=0).values()
         highest = torch.segment_reduce(scores, "max", offsets=starts)
-        weights = (scores - highest.repeat_interleave(starts.diff())).exp_()
+        weights = scores.sub_(highest.index_select(0, self._owners)).exp_()
         sums = nn.functional.embedding_bag(
             columns, values.flatten(0, 1), starts, mode="sum", per_sample_weights=weights, include_last_offset=True
         )

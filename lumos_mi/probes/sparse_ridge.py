@@ -10,6 +10,8 @@ from lumos_mi.probes.solvers import PENALTIES, Fits, Solver, Target
 
 # The residual, relative to the target, at which a penalty's solution is taken as found.
 _TOLERANCE = 1e-4
+# The smallest penalties would need several times as many steps, and more as the rows grow. They are left approximate.
+_MOST_STEPS = 80
 
 Columns = Float[np.ndarray, "row output"]
 
@@ -35,14 +37,14 @@ class SparseRidge(Solver):
 
         found = []
         for y in (target.matrix() for target in targets):
-            solved = conjugate_gradients(gram, y - y.mean(0), penalties)
+            solved = conjugate_gradients(gram, y - y.mean(0), penalties, _MOST_STEPS)
             weights = np.stack([across @ own for own in solved])
             found.append(Fits([(weights, y.mean(0) - mean @ weights)]))
         return found
 
 
 def conjugate_gradients(
-    gram: Callable[[Columns], Columns], right: Columns, penalties: Float[np.ndarray, "penalty"]
+    gram: Callable[[Columns], Columns], right: Columns, penalties: Float[np.ndarray, "penalty"], most_steps: int
 ) -> Float[np.ndarray, "penalty row output"]:
     """Solve (G + penalty I) x = right for falling penalties, with one product by G in each step for them all.
 
@@ -54,7 +56,9 @@ def conjugate_gradients(
     enough = _TOLERANCE**2 * size
     ratio, last_ratio = np.ones((2, len(shifts), right.shape[1]))
     last_step, turn, first = np.ones_like(size), np.zeros_like(size), 0
-    while (is_open := size > enough).any():
+    for _ in range(most_steps):
+        if not (is_open := size > enough).any():
+            break
         # The larger penalties are done sooner.
         while (ratio[first] ** 2 * size <= enough).all():
             first += 1

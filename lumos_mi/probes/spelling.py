@@ -12,6 +12,7 @@ from lumos_mi.core.text import comparable
 from lumos_mi.facts.trials import Trials
 from lumos_mi.probes.crossval import Splits, cross_validate
 from lumos_mi.probes.facts import answer_part, class_columns, relation_rows
+from lumos_mi.probes.readout import Part
 
 # How much a name's likeness to the answer may count, beside a classifier's standardised score.
 _LIKENESS_WEIGHTS = np.array([0.0, 1.0, 3.0, 10.0, 30.0])
@@ -54,41 +55,54 @@ def _likeness(
     return np.where(offered >= 0, np.asarray(np.hstack(cosines)), np.nan)
 
 
-def spelling_scores(
-    trials: Trials,
-    rows: Int[np.ndarray, "item"],
-    splits: Splits,
-    offered: Int[np.ndarray, "item choice"],
-    right: Int[np.ndarray, "item"],
-) -> Float[np.ndarray, "item choice"]:
-    """Held-out scores for answers `offered` to rows of one relation, as indices of names or -1.
+class _Speller:
+    """Held-out scores for answers to some rows of one relation.
 
-    A ridge on n-grams learns what each object's subjects look like, and the likeness of the two names adds
-    to it. Inner folds choose the penalty and the weight.
+    A ridge on n-grams learns what each object's subjects look like, and the likeness of the two names adds to it. Inner
+    folds choose the penalty and the weight. Each split is fitted once, however many sets of answers are scored.
     """
-    subjects = trials.frame["subject"].to_numpy()[rows]
-    likeness = _likeness(subjects, trials.names, offered)
-    part = answer_part(trials, "", rows, splits, None)
-    if part is None:
-        return np.where(splits.tested[rows, None], likeness, np.nan)
-    x = ridge_features(subjects)
-    solver = part.task.solver(x[np.searchsorted(rows, part.rows)], "ridge", scale=False)
-    columns = class_columns(trials, part)[offered]
 
-    def predict(held: Sequence[int], items: Int[np.ndarray, "n"]) -> Float[np.ndarray, "1 candidate n choice"]:
-        (fits,) = solver.fit(held, part.task.targets(solver.training_rows(held)))
-        classes = fits(x[items])
-        classes = (classes - classes.mean(-1, keepdims=True)) / (classes.std(-1, keepdims=True) + 1e-12)
-        learned = np.where(columns[items] >= 0, np.take_along_axis(classes, columns[items][None], axis=-1), 0)
-        mixed = learned + _LIKENESS_WEIGHTS[:, None, None, None] * likeness[items]
-        return mixed.reshape(1, -1, *mixed.shape[2:])
+    def __init__(self, trials: Trials, rows: Int[np.ndarray, "item"], splits: Splits) -> None:
+        self._trials, self._splits = trials, splits.take(rows)
+        self._subjects = trials.frame["subject"].to_numpy()[rows]
+        self._part = answer_part(trials, "", rows, splits, None)
+        self._learned: dict[tuple[int, ...], Float[np.ndarray, "candidate n class"]] = {}
+        if self._part is not None:
+            self._x = ridge_features(self._subjects)
+            self._solver = self._part.task.solver(self._x[np.searchsorted(rows, self._part.rows)], "ridge", scale=False)
 
-    return cross_validate(predict, splits.take(rows), right[None]).scores[0]
+    def scores(
+        self, offered: Int[np.ndarray, "item choice"], right: Int[np.ndarray, "item"]
+    ) -> Float[np.ndarray, "item choice"]:
+        """`offered` has indices of names, or -1."""
+        likeness, part = _likeness(self._subjects, self._trials.names, offered), self._part
+        if part is None:
+            return np.where(self._splits.tested[:, None], likeness, np.nan)
+        columns = class_columns(self._trials, part)[offered]
+
+        def predict(held: Sequence[int], items: Int[np.ndarray, "n"]) -> Float[np.ndarray, "1 candidate n choice"]:
+            if (key := tuple(held)) not in self._learned:
+                (fits,) = self._solver.fit(held, part.task.targets(self._solver.training_rows(held)))
+                found = fits(self._x[items])
+                self._learned[key] = (found - found.mean(-1, keepdims=True)) / (found.std(-1, keepdims=True) + 1e-12)
+            classes = self._learned[key]
+            learned = np.where(columns[items] >= 0, np.take_along_axis(classes, columns[items][None], axis=-1), 0)
+            mixed = learned + _LIKENESS_WEIGHTS[:, None, None, None] * likeness[items]
+            return mixed.reshape(1, -1, *mixed.shape[2:])
+
+        return cross_validate(predict, self._splits, right[None]).scores[0]
 
 
-def candidate_spelling(trials: Trials, splits: Splits) -> Float[np.ndarray, "row candidate"]:
-    """Spelling's score for every candidate of every tested row."""
-    scores = np.full(trials.candidates.shape, np.nan)
-    for rows in track(relation_rows(trials).values(), "Spelling", unit="relation"):
-        scores[rows] = spelling_scores(trials, rows, splits, trials.candidates[rows], np.zeros(len(rows), dtype=int))
-    return scores
+def spelling_controls(
+    trials: Trials, splits: Splits, parts: Sequence[Part] = ()
+) -> tuple[Float[np.ndarray, "row candidate"], dict[Part, Float[np.ndarray, "item class"]]]:
+    """Spelling's score for every candidate of every tested row, and for every class of each answer probe."""
+    scores, by_class = np.full(trials.candidates.shape, np.nan), {}
+    for relation, rows in track(relation_rows(trials).items(), "Spelling", unit="relation"):
+        speller = _Speller(trials, rows, splits)
+        scores[rows] = speller.scores(trials.candidates[rows], np.zeros(len(rows), dtype=int))
+        for part in (part for part in parts if part.name == relation):
+            own = speller if np.array_equal(part.rows, rows) else _Speller(trials, part.rows, splits)
+            names = np.flatnonzero(class_columns(trials, part) >= 0)
+            by_class[part] = own.scores(np.tile(names, (len(part.rows), 1)), part.task.right[0])
+    return scores, by_class

@@ -12,16 +12,14 @@ from jaxtyping import Bool, Float
 from lumos_mi.core.errors import InputError, require_choice, warn
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import ALL, unpooled
-from lumos_mi.core.progress import track
 from lumos_mi.core.settings import takes
 from lumos_mi.core.stats import margins
 from lumos_mi.facts.trials import Trials
 from lumos_mi.probes.arrays import label_task, per_row, row_mask
-from lumos_mi.probes.crossval import Splits
-from lumos_mi.probes.facts import answer_parts, class_columns, on_candidates, relation_rows, trial_splits, truth_part
+from lumos_mi.probes.facts import answer_parts, on_candidates, relation_rows, trial_splits, truth_part
 from lumos_mi.probes.readout import Part, Readout, probe_each_layer
 from lumos_mi.probes.settings import ProbeSettings
-from lumos_mi.probes.spelling import candidate_spelling, ridge_features, spelling_scores
+from lumos_mi.probes.spelling import ridge_features, spelling_controls
 from lumos_mi.probes.sweep import ProbeSweep
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS
 from lumos_mi.store.reader import Store, open_store
@@ -98,7 +96,7 @@ class Prober:
         """Answer probes at the prompt's positions, and the truth probe at the statements' ends."""
         trials = self.store.trials
         splits = trial_splits(trials, train, test)
-        subjects, spelling = self.store.array("embeddings/subject"), candidate_spelling(trials, splits)
+        subjects = self.store.array("embeddings/subject")
         answer, truth = np.full((2, *trials.candidates.shape), np.nan)
         readouts, notes = [], []
 
@@ -110,7 +108,7 @@ class Prober:
                 f"subject first, and at least 2 objects with {FEWEST_PER_CLASS} subjects each in the relation."
             )
         embedded = self._from_embeddings(subjects, parts)
-        spelled = {part: _class_spelling(trials, part, splits) for part in track(parts, "Controls", unit="relation")}
+        spelling, spelled = spelling_controls(trials, splits, parts)
         for position in prompt_positions if parts else ():
             readout = self._sweep("answer", position, parts)
             readout.add_control("embedding", embedded.__getitem__)
@@ -165,11 +163,6 @@ def answer_scores(store: Store, seed: int) -> Float[np.ndarray, "row candidate"]
         for index, part in enumerate(parts):
             scores[part.rows] = on_candidates(trials, part, readout.nested_scores(index))
     return scores
-
-
-def _class_spelling(trials: Trials, part: Part, splits: Splits) -> Float[np.ndarray, "item class"]:
-    names = np.flatnonzero(class_columns(trials, part) >= 0)
-    return spelling_scores(trials, part.rows, splits, np.tile(names, (len(part.rows), 1)), part.task.right[0])
 
 
 @takes(ProbeSettings)

@@ -35,6 +35,7 @@ def test_a_sample_depends_on_its_prompt_its_number_and_the_seed_alone():
         assert model.sample(TEXTS[::-1], 4, 10) == together[::-1]
     assert model.sample(TEXTS[0], 4, 10, seed=1)[0] != together[0]
     assert model.sample(TEXTS, 1, 10, temperature=0) == [[text] for text in model.generate(TEXTS, 10)]
+    assert model.sample(TEXTS, 1, 10, temperature=1e-50) == model.sample(TEXTS, 1, 10, temperature=0)
     assert np.shape(tiny_chat_model().sample([{"role": "user", "content": "Hello"}], 3, 2)) == (1, 3)
 
 

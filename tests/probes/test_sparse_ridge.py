@@ -15,7 +15,7 @@ from lumos_mi.probes.sparse_ridge import SparseRidge, conjugate_gradients
 def test_every_penalty_is_solved_as_numpy_solves_it(seed, rows, rank):
     rng = np.random.default_rng(seed)
     x, right = rng.normal(size=(rows, rank)), rng.normal(size=(rows, 3)) * [1, 0, 1e3]
-    found = conjugate_gradients(lambda columns: x @ (x.T @ columns), right, PENALTIES)
+    found = conjugate_gradients(lambda columns: x @ (x.T @ columns), right, PENALTIES, 10_000)
     for penalty, own in zip(PENALTIES, found, strict=True):
         residual = (x @ x.T + penalty * np.eye(rows)) @ own - right
         assert (np.linalg.norm(residual, axis=0) <= 1.1e-4 * np.linalg.norm(right, axis=0)).all()

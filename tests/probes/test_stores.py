@@ -6,7 +6,7 @@ import pytest
 import lumos_mi as mi
 from lumos_mi.facts.trials import make_trials
 from lumos_mi.probes.facts import trial_splits
-from lumos_mi.probes.spelling import candidate_spelling
+from lumos_mi.probes.spelling import spelling_controls
 from tests.support import (
     COLOURS,
     TEXTS,
@@ -84,7 +84,7 @@ def test_spelling_finds_what_the_letters_give_away(giveaway):
     tell = {name: "qrstuv"[index] * 3 for index, name in enumerate(COLOURS)}
     rows = [mi.Fact(f"{f.subject} {tell.get(f.object, f.object)}", "r", f.object, templates=f.templates) for f in facts]
     trials = make_trials(mi.load_facts(rows))
-    assert (candidate_spelling(trials, trial_splits(trials)).argmax(1) == 0).mean() > 0.95
+    assert (spelling_controls(trials, trial_splits(trials))[0].argmax(1) == 0).mean() > 0.95
 
 
 def test_training_on_common_facts_never_uses_the_rare_ones():
