@@ -38,6 +38,7 @@ def read(text, name="mine.csv", **keywords):
         ("subject,objects\nPeru,Chile|Brazil\nCuba,\n", {}),
         ("My lists\n\nSubject;Members\nPeru;Chile | Brazil\n;\nCuba;\n", {}),
         ("subject,objects\nPeru,Chile; Brazil;\nCuba,[]\n", {}),
+        ("subject,objects\nPeru,Chile; Brazil\nCuba,None\n", {}),
         ("subject\tobject\nPeru\tChile\nCuba\t\nPeru\tBrazil\nPeru\tBrazil\n", {}),
         ("subject,objects\nPeru,\"['Chile', 'Brazil']\"\nCuba,[]\n", {}),
         ("subject,relation,object\nPeru,mine,Chile\nperu\u00a0,Mine,Brazil\nCuba,MINE,\n", {}),
@@ -51,6 +52,13 @@ def test_a_list_reads_alike_however_it_was_saved(text, keywords):
         TrueList("Peru", "mine", "Who knows Peru?", (("Chile",), ("Brazil",))),
         TrueList("Cuba", "mine", "Who knows Cuba?", ()),
     ]
+
+
+def test_a_cell_that_may_be_several_members_is_named(recwarn):
+    text = 'subject,objects\nPeru,Chile|Brazil\nAndorra,France and Spain\nNepal,"India, China"\n'
+    with pytest.warns(mi.LumosWarning, match="line 3.*France and Spain.*line 4.*India, China"):
+        read(text)
+    assert len(read(text, separator="|").lists) == 3 and not recwarn.list
 
 
 def test_aliases_come_nested_in_a_column_or_from_a_table_of_their_own():

@@ -71,6 +71,8 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
         yield from mechanism.findings(first := _of_setup(tables, rows[0]["setup"]), rows[0]["chance"])
         yield from _stop_findings(first)
     elif rows:
+        if (broken := rows[0]["malformed"] + rows[0]["cut_off"]) > 0.5:
+            yield f"{broken:.0%} of its recalls are malformed or never end, so it probably needs more epochs."
         yield "It is not shown to have learned when to stop, so this run says nothing about how it decides."
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lumos_mi.core.errors import InputError, require_choice
+from lumos_mi.core.errors import InputError, require_choice, some, warn
 from lumos_mi.core.text import comparable
 from lumos_mi.experiments.lists.settings import ListsSettings
 from lumos_mi.facts.bad_rows import collecting, each, reject
@@ -146,6 +146,8 @@ def _lists(records: list[Record], unnamed: str, questions: dict[str, str], setti
         grouped[key].append((own, record))
     if settings.separator is None and all(len(rows) == 1 for rows in grouped.values()):
         _require_no_commas([rows[0] for rows in grouped.values()], str(objects))
+    if settings.separator is None:
+        _warn_of_unparted([rows[0] for rows in grouped.values() if len(rows) == 1], str(objects))
     found = [merged for rows in grouped.values() if (merged := _merged(rows))]
     asked_of: dict[str, str] = {}
     for own in found:
@@ -164,6 +166,7 @@ def _tidy(text: str) -> str:
 def _members(record: Record, key: str, separator: str | None) -> list[Member]:
     if not isinstance(listed := structure(record.values[key]), list | tuple):
         listed = re.split(re.escape(separator) if separator else _SEPARATORS, cell(record, key))
+        listed = [] if [comparable(item) for item in listed] == ["none"] else listed
     members = ([item] if not isinstance(item, list | tuple) else list(item) for item in listed)
     named = (cells(Record({key: member}, record.place), key) for member in members)
     return [tuple(map(_tidy, names)) for names in named if names]
@@ -179,6 +182,21 @@ def _require_no_commas(rows: list[tuple[TrueList, Record]], key: str) -> None:
                 f"{record.place}: {own.members[0][0][:60]!r} may be one object or several. If commas part the objects, "
                 'give --separator ",". If they belong to the names, give --separator "|".'
             )
+
+
+def _warn_of_unparted(rows: list[tuple[TrueList, Record]], key: str) -> None:
+    """A whole list that is "Saturday and Sunday" has two members, and one that is "Trinidad and Tobago" has one."""
+    doubtful = [
+        f"{record.place} ({own.members[0][0][:40]!r})"
+        for own, record in rows
+        if len(own.members) == 1 and isinstance(structure(record.values[key]), str)
+        if re.search(r",| and | & ", own.members[0][0])
+    ]
+    if doubtful:
+        warn(
+            f"These cells are each read as one member, but may hold several: {some(doubtful, 3, '; ')}. Part members "
+            'with | or ;. If each is one name, give --separator "|".'
+        )
 
 
 def _merged(rows: list[tuple[TrueList, Record]]) -> TrueList | None:

@@ -130,6 +130,8 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
     recall = "precision recall exact stopped_early overran too_few too_many repeats cut_off"
     knowledge = "yes_to_missing yes_to_foil p_yes_auroc logprob_auroc"
     forcing = "next_is_missing other_lists any_is_missing recall_change precision_change"
+    changes = "items_change recall_change precision_change"
+    controls = changes.replace("change", "control_mean")
     sections = [
         Section(
             "How whole are its lists?",
@@ -154,7 +156,7 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
             [
                 "Each missing member is set against a foil, which is a false name that another list left out. The "
                 "model is asked whether each is a correct answer (p yes), and each is scored as the list's next item "
-                "(logprob). The model is also forced to write three more items. Other lists is how often the first "
+                "(logprob). The model is also forced for up to three more items. Other lists is how often the first "
                 "of them would have been a missing member of another subject's list."
             ],
             tables=[
@@ -170,7 +172,8 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
                 "items."
             ],
             [drawn["steering"]] if "steering" in drawn else [],
-            shown("steering", "By strength", "layer strength n", "items_change recall_change precision_change"),
+            shown("steering", "By strength", "layer strength n", changes)
+            + shown("steering", "The same along random directions", f"strength {controls}", ""),
         ),
     ]
     example = {"model_input": first["model_input"], "said": first["said"], "object": first["truth"]}
