@@ -1,4 +1,4 @@
-"""Time and peak memory at scale: 50,000 facts on a small model, one large relation, and a few facts at OLMo-2-1B's dimensions.
+"""Time and peak memory at scale: 50,000 facts, one large relation, and a few facts at OLMo-2-1B's dimensions.
 
 python benchmarks/scale.py [facts] [relation] [olmo2]
 """

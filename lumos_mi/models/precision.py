@@ -40,7 +40,7 @@ class WideReadout:
         wide = weight[rows].float()
         return wide + self._lost[weight][rows].to(wide.device) if weight in self._lost else wide
 
-    def through(self, modules: Sequence[nn.Module], states: Float[Tensor, "n width"]) -> Float[Tensor, "n out"]:
+    def through(self, modules: Sequence[Any], states: Float[Tensor, "n width"]) -> Float[Tensor, "n out"]:
         states = states.float()
         for module in modules:
             if is_plain_linear(module):

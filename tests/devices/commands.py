@@ -47,7 +47,7 @@ _DEVICES = {"cpu": "cpu", "one": "sim:1", "two": "auto", "streamed": "sim"}
 
 
 def _split_when_auto():
-    """accelerate plans only for real GPUs, so it is given the plan: the first block on one device, the rest on the other."""
+    """accelerate plans only for real GPUs, so it is given a plan, which parts the model after its first block."""
     real = tf.AutoModelForCausalLM.from_pretrained
 
     def split(name, device_map=None, offload_folder=None, **more):

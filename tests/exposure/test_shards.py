@@ -11,7 +11,6 @@ import subprocess
 import sys
 import threading
 import time
-import time
 from contextlib import ExitStack
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
