@@ -71,7 +71,7 @@ def test_the_revision_reaches_the_hub_for_weights_and_tokenizer(monkeypatch):
                 asked.append(revision)
                 return auto.from_pretrained(*args, **keywords)
 
-        monkeypatch.setattr(f"lumos_mi.models.loading.{name}", Spy)
+        monkeypatch.setattr(f"lumos_mi.models.{'pretrained' if 'Model' in name else 'loading'}.{name}", Spy)
     assert mi.load_model("pythia-14m", revision="step1000").describe()["revision"] == "step1000"
     assert asked == ["step1000"] * 3
 
