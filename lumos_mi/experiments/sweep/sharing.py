@@ -19,7 +19,7 @@ Share = dict[str, str]
 def shares(workers: int, *, divide_gpus: bool) -> list[Share]:
     """Each worker's environment variables. A lower number of threads that is already set stays."""
     given = (int(value) for name in _THREADS if (value := os.environ.get(name, "")).isdecimal())
-    threads = dict.fromkeys(_THREADS, str(max(1, min(loky.cpu_count() // workers, *given, 1 << 16))))
+    threads = dict.fromkeys(_THREADS, str(max(1, min([loky.cpu_count() // workers, *given]))))
     if not divide_gpus or len(gpus := _gpus()) < 2:
         return [threads] * workers
     return [threads | {_GPUS: ",".join(gpus[worker % len(gpus) :: workers])} for worker in range(workers)]

@@ -1,7 +1,7 @@
 """The transformers modules themselves, on prefix trees, through ordinary hooks."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -91,11 +91,9 @@ class NativeBackend(Backend):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with without_stray_hooks(self.hf), super().running(), self._kernels():
+        kernels = fast_linear(self.device, self.config.hidden_size, self.stored_dtype)
+        with without_stray_hooks(self.hf), super().running(), kernels:
             yield
-
-    def _kernels(self) -> AbstractContextManager[Any]:
-        return fast_linear(self.device, self.config.hidden_size, self.stored_dtype)
 
     def mask(self, sees: Bool[np.ndarray, "node key"]) -> Float[Tensor, "1 1 node key"]:
         """An additive mask. Eager attention misreads a boolean one, and Pythia outgrows a finite constant."""
