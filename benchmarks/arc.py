@@ -10,7 +10,7 @@ import os
 from functools import partial
 
 import numpy as np
-from harness import race, report
+from harness import default_kernels, race, report
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
@@ -34,7 +34,10 @@ def main() -> None:
     def theirs(rival: HFLM) -> np.ndarray:
         return np.array([score for score, _ in rival.loglikelihood(requests, disable_tqdm=True)])
 
-    runners = {"`model.score`": lambda: model.score(*zip(*pairs, strict=True)).numpy()}
+    def ours() -> np.ndarray:
+        return model.score(*zip(*pairs, strict=True)).numpy()
+
+    runners = {"`model.score`": ours, "the same, on torch's default kernels": default_kernels()(ours)}
     for size in args.batches:
         rival = HFLM(model.hf, tokenizer=model.tokenizer, batch_size=size)
         runners[f"lm-evaluation-harness, batches of {size}"] = partial(theirs, rival)

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from harness import best_product_rate, race
+from harness import best_product_rate, default_kernels, race
 
 import lumos_mi as mi
 from lumos_mi.models.model import Model
@@ -57,7 +57,8 @@ def main() -> None:
     torch.manual_seed(0)
     model.generate(chats[:2], 2)
     peak = best_product_rate(model.d_model)
-    runners = {"`model.sample`": ours} | {f"`generate`, batches of {n}": partial(theirs, n) for n in args.batches}
+    runners = {"`model.sample`": ours, "the same, on torch's default kernels": default_kernels()(ours)}
+    runners |= {f"`generate`, batches of {n}": partial(theirs, n) for n in args.batches}
     times, results = race(runners, args.repeats, warm=False)
 
     # The least work that there is: each distinct opening once, and then each new token.
