@@ -35,17 +35,16 @@ def load_weights(name: str, revision: str | None, config: Any, asked: Placement)
         empty = without_weights(config, dtype)
         size, room = empty.num_parameters() * dtype.itemsize, free_memory(device)
         shortage = f"The weights of {name} take {size_text(size)}, and {device} has {size_text(room)} free."
-        if not (asked.stream or fits(size, room)):
-            others = devices_like(device) if asked.device is None else []
+        if asked.stream or not fits(size, room):
+            others = devices_like(device) if asked.device is None and not asked.stream else []
             if len(others) > 1 and fits(size, sum(map(free_memory, others))):
                 notify(f"{shortage} They will be spread over {len(others)} devices.")
                 device = AUTO
-        if asked.stream or (device != AUTO and not fits(size, room)):
-            if files := WeightFiles.of(name, revision, empty.base_model_prefix):
+            elif files := WeightFiles.of(name, revision, empty.base_model_prefix):
                 reason = "" if asked.stream else f"{shortage} stream=False (--no-stream) would load them anyway. "
                 notify(f"{reason}Streaming {name} on {device} in {_named(dtype)}, one block at a time.")
                 return _streamed(empty, name, revision, files, device), files
-            if asked.stream:
+            elif asked.stream:
                 raise ModelError(f"Streaming reads safetensors files, and {name} has none. save_pretrained makes them.")
     hf = _whole(name, revision, config, device, dtype)
     places = dict.fromkeys(map(str, getattr(hf, "hf_device_map", {"": hf.device}).values()))

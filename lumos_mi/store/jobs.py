@@ -15,12 +15,15 @@ from lumos_mi.facts.replies import trial_graders
 from lumos_mi.facts.trials import Trials
 from lumos_mi.models.model import Model
 from lumos_mi.models.passes import Read, points
-from lumos_mi.models.statements import continue_prompts, encode_trials, run_trials
+from lumos_mi.models.statements import EncodedTrials, Said, continue_prompts, encode_trials, run_trials
 from lumos_mi.prompts.given import TooLongError
 from lumos_mi.prompts.prompt import Prompt, asked_in
 from lumos_mi.prompts.rows import Text
 from lumos_mi.store import layout
 from lumos_mi.store.layout import Array, activations_name
+
+# A streamed model reads all its weights for each token, so it replies to this many trials at once, whatever a part holds.
+_STREAMED_REPLIES = 2048
 
 
 class Job(Protocol):
@@ -69,6 +72,7 @@ class FactJob:
         self.is_streamed = model.is_streamed
         self._graders = trial_graders(trials, prompt.chat) if limit else []
         self.has_replies = any(grader.is_reply for grader in self._graders)
+        self._replied: dict[int, Said] = {}
         count, options = len(trials.rows), trials.n_options
         self.starts = np.arange(count + 1)
         embedding = model.embed([[0]]).shape[1]
@@ -136,14 +140,28 @@ class FactJob:
         if not replies:
             return {name: values for name, values in out.items() if name not in ("outputs/said", "outputs/hit_limit")}
         if self._limit:
-            asked = encoded.cells("prompt_last")[:, 0]
-            graders = [self._graders[items[trial]] for trial in asked]
-            said = continue_prompts(model, encoded.prompts, graders, limit=self._limit)
+            asked = encoded.asked
+            replied = self._replies_ahead(items) if self.is_streamed else self._replies(encoded, items)
+            said = [replied[items[trial]] for trial in asked]
             out["outputs/said"][asked] = [reply.text for reply in said]
             out["outputs/said"] = out["outputs/said"].astype(str)
             if self.has_replies:
                 out["outputs/hit_limit"][asked] = [reply.hit_limit for reply in said]
         return out
+
+    def _replies(self, encoded: EncodedTrials, items: range) -> dict[int, Said]:
+        assert self._limit
+        asked = [items[trial] for trial in encoded.asked]
+        said = continue_prompts(self._model, encoded.prompts, [self._graders[i] for i in asked], limit=self._limit)
+        return dict(zip(asked, said, strict=True))
+
+    def _replies_ahead(self, items: range) -> dict[int, Said]:
+        """The batches begin at fixed trials, so a resumed capture repeats them."""
+        for start in range(items.start - items.start % _STREAMED_REPLIES, items.stop, _STREAMED_REPLIES):
+            batch = range(start, min(start + _STREAMED_REPLIES, len(self._trials.rows)))
+            if self._replied.keys().isdisjoint(batch):
+                self._replied |= self._replies(encode_trials(self._prompt, self._trials, batch), batch)
+        return self._replied
 
 
 class TextJob:

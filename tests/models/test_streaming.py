@@ -109,6 +109,21 @@ def test_a_study_of_a_streamed_model_reuses_the_capture_made_in_memory(reads):
     pd.testing.assert_frame_equal(model.to_frame("patching"), plain.to_frame("patching"), atol=1e-3)
 
 
+def test_replies_are_batched_apart_from_the_parts_of_a_capture(monkeypatch):
+    folder, facts, sizes = saved(tiny_hf("pythia")), toy_facts(48), []
+    with mi.capture(folder, facts, "plain.h5", behavior=True) as store:
+        expected = store.array("outputs/said").tolist()
+    monkeypatch.setattr("lumos_mi.store.writer._PART_ROWS", 2)
+    monkeypatch.setattr("lumos_mi.store.jobs._STREAMED_REPLIES", 20)
+    run = mi.Model.continue_rows
+    monkeypatch.setattr(
+        mi.Model, "continue_rows", lambda own, rows, *more, **how: sizes.append(len(rows)) or run(own, rows, *more, **how)
+    )
+    with mi.capture(mi.load_model(folder, stream=True), facts, "streamed.h5", behavior=True) as store:
+        assert store.array("outputs/said").tolist() == expected
+    assert sizes == [20, 20, 8] and len(set(expected)) > 10
+
+
 def test_what_cannot_be_streamed_says_so():
     hf = tiny_hf("olmo2")
     model = mi.load_model(saved(hf), stream=True)
