@@ -25,7 +25,8 @@ def main() -> None:
     scripts = [["capture"], ["capture", "--limit", "64", "--facts", args.bear], ["scoring", args.bear], ["patching"]]
     scripts += [["probes"], ["sampling"], ["engine"], ["exposure", args.c4], ["scale"]]
     scripts += [["arc", args.arc], ["generation", args.gsm8k], ["streaming", "7b"], ["streaming", "real"], ["half"]]
-    scripts += [["generation", args.gsm8k, "--model", "olmo2-1b-instruct", "--tokens", "64"]]
+    scripts += [["generation", args.gsm8k, "--model", "olmo2-1b-instruct", "--tokens", "48", "--batches", "64", "128"]]
+    scripts += [["circuits"], ["lenses", args.c4]]
     failed = []
     for name, *arguments in scripts:
         print(f"\n## {name}\n", flush=True)

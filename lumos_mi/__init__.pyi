@@ -3,6 +3,7 @@ from .core.errors import LumosWarning as LumosWarning
 from .experiments.compare.steps import compare as compare
 from .experiments.diary.steps import diary as diary
 from .experiments.explain.steps import explain as explain
+from .experiments.explore.steps import explore as explore
 from .experiments.exposure.steps import count_exposure as count_exposure
 from .experiments.exposure.steps import query_infinigram as query_infinigram
 from .experiments.lists.steps import lists as lists
@@ -23,12 +24,20 @@ from .models.edits import Edit as Edit
 from .models.lens import Lens as Lens
 from .models.loading import load_model as load_model
 from .models.model import Model as Model
+from .models.tuned_lens import TunedLens as TunedLens
+from .models.tuned_lens import load_lens as load_lens
+from .patching.circuit import Circuit as Circuit
+from .patching.circuit import find_circuit as find_circuit
 from .patching.knockout import knockout as knockout
+from .patching.metric import metric as metric
 from .patching.patch import patch as patch
+from .patching.paths import Paths as Paths
+from .patching.paths import trace_paths as trace_paths
 from .patching.result import Patching as Patching
 from .probes.arrays import probe_layers as probe_layers
 from .probes.fitted import Probe as Probe
 from .probes.fitted import load_probe as load_probe
+from .probes.lens import fit_lens as fit_lens
 from .probes.stores import probe as probe
 from .probes.sweep import ProbeSweep as ProbeSweep
 from .runs.run import Run as Run
@@ -36,5 +45,6 @@ from .runs.run import load_run as load_run
 from .store.capture import capture as capture
 from .store.reader import Store as Store
 from .store.reader import open_store as open_store
+from .views.explorer.view import Explorer as Explorer
 
 __version__: str

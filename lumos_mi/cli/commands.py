@@ -254,5 +254,5 @@ def compare(
     out: Out = None,
     settings: CompareSettings,
 ) -> None:
-    """Plot gaps, onset depth or scores against model size or training step. No model is loaded."""
+    """Plot results against model size or training step, and pair two studies of the same facts. No model is loaded."""
     show(mi.compare(runs, run_folder(out, runs[0].resolve().name, "compared"), **vars(settings)))

@@ -124,7 +124,8 @@ def means(
     patterns: dict[bytes, list[int]] = {}
     for column in np.flatnonzero(present.any(0)).tolist():
         patterns.setdefault(present[:, column].tobytes(), []).append(column)
-    for columns in patterns.values():
+    # A sweep over neurons has tens of thousands of columns, whose resamples would fill the memory.
+    for columns in (own[start : start + 1024] for own in patterns.values() for start in range(0, len(own), 1024)):
         rows = present[:, columns[0]]
         block = values[rows][:, columns].astype(float)
         count = len(np.unique(clusters[rows]))

@@ -58,8 +58,8 @@ class Baseline:
         """The metric under each intervention. `Intervention()` changes nothing."""
         engine = self._engine
         with self._running():
-            if self._replay is not None and metric.place in (None, engine.last_place):
-                states = self._replay.finals(interventions, metric.at)
+            if self._replay is not None:
+                states = self._replay.states_under(interventions, metric.at, metric.place or engine.last_place)
             elif any(intervention.cuts for intervention in interventions):
                 raise self._needs_replay("knock out attention")
             else:

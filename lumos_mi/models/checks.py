@@ -73,7 +73,7 @@ def check_model(engine: Engine, ids: list[int]) -> None:
     if parts and ((sum(parts) - post).norm(dim=-1) > tolerance * post.norm(dim=-1) + 1e-6).any():
         reason = "resid_pre + attn_out + mlp_out does not add up to resid_post on it"
         backend.missing |= dict.fromkeys(ADDITIVE_SITES, reason)
-        warn(f"Only resid_pre, resid_post and z can be used on this model: {reason}.")
+        warn(f"{', '.join(ADDITIVE_SITES)} cannot be used on this model: {reason}.")
 
 
 def _check_two_stacks(engine: Engine, ids: list[int]) -> None:

@@ -19,6 +19,7 @@ from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.prompts.rows import Row, shared_length
 from lumos_mi.views.figure import Figure, display
 from lumos_mi.views.heatmap import plot_heatmap
+from lumos_mi.views.placing import Size, drawn
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,10 +47,11 @@ class DirectEffects:
         frame = pd.DataFrame([*rows, ("rest", None, None, self.rest)], columns=["component", "layer", "head", "value"])
         return frame.astype({"layer": "Int64", "head": "Int64"})
 
-    def plot(self) -> Figure:
+    def plot(self, *, ax: Any = None, size: Size = None) -> Figure:
         columns = [*(f"head {head}" for head in range(self.heads.shape[1])), "MLP"]
         title = f"Direct effects on {self.tokens[0]!r} against {self.tokens[1]!r} (total {self.total:.2f})"
-        return plot_heatmap(np.c_[self.heads, self.mlps], range(len(self.mlps)), columns, title, "logits")
+        values = np.c_[self.heads, self.mlps]
+        return drawn(lambda: plot_heatmap(values, range(len(values)), columns, title, "logits"), ax, size)
 
     def __repr__(self) -> str:
         largest = self.to_frame().sort_values("value", key=abs, ascending=False).head(8)
@@ -88,7 +90,7 @@ def direct_effects(
             logits = logits.gather(1, torch.from_numpy(tokens).to(logits.device))
             total = logits[:, 0] - logits[:, 1]
             (toward,) = torch.autograd.grad(total.sum(), normed)
-        toward = _back_through(norm, final[:, 0], toward)
+        toward = back_through(norm, final[:, 0], toward)
         parts = []
         for layer in layers:
             block = backend.block(layer)
@@ -96,8 +98,8 @@ def direct_effects(
             with torch.enable_grad():
                 heads = z[:, layer].clone().requires_grad_()
                 written = project(heads.to(backend.dtype)).to(heads)
-            if not backend.family.z.startswith(backend.family.attn_out):
-                toward_written = _back_through(block.get_submodule(backend.family.attn_out), written.detach(), toward)
+            if backend.family.normalises_attention:
+                toward_written = back_through(block.get_submodule(backend.family.attn_out), written.detach(), toward)
             (reach,) = torch.autograd.grad(written, heads, toward_written.to(written))
             by_head = (reach * heads).unflatten(1, (engine.n_heads, -1)).sum(2)
             parts.append(torch.cat([by_head, (mlp[:, layer] * toward).sum(1, keepdim=True)], 1))
@@ -106,7 +108,7 @@ def direct_effects(
     return first, second, third
 
 
-def _back_through(
+def back_through(
     norm: Any, inputs: Float[Tensor, "row d_model"], toward: Float[Tensor, "row d_model"]
 ) -> Float[Tensor, "row d_model"]:
     """A direction on a norm's output as one on its input. With its scale frozen, a norm is affine."""

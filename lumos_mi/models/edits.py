@@ -1,6 +1,6 @@
 """Edits: changes to a model's states that hold for every run inside `with model.edit(...)`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Self, TypeAlias
@@ -10,11 +10,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lumos_mi.core.errors import InputError, require_choice, warn
+from lumos_mi.core.errors import InputError, require_at_least, require_choice, warn
 from lumos_mi.core.names import PROMPT_ROLES, resolve_layers
-from lumos_mi.core.sites import HEADS, Site
+from lumos_mi.core.sites import HEADS, PATTERN, SITES, Site
+from lumos_mi.models.erasure import Eraser, concept_of, fit_eraser
 from lumos_mi.models.fingerprint import tensor_hash
-from lumos_mi.models.passes import Write, points
+from lumos_mi.models.passes import Read, Write, points
+from lumos_mi.models.references import References
+from lumos_mi.prompts.given import Given, as_prompts
+from lumos_mi.prompts.places import At, checked_places, one_each, tokens_at
 from lumos_mi.prompts.rows import Format, Row
 
 Layers: TypeAlias = int | Sequence[int] | None
@@ -37,13 +41,14 @@ def _tensor(value: Any, what: str, dimensions: tuple[int, ...]) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """One change. Make it with `replace`, `add`, `zero`, `mean` or `project_out`, whose keywords are:
+    """One change. Make it with `replace`, `add`, `zero`, `mean`, `resample`, `project_out` or `erase`. They all take:
 
     layer: One, several, or None for all.
-    site: resid_post by default. `head` picks heads at site "z", and needs no site.
+    site: resid_post by default. `head` picks heads, by default at site "z", and `neuron` picks an MLP's neurons.
     position: "all" (the default) is every token, generated ones too. Also "prompt", "generated", "subject",
         a role such as "prompt_last", or indices into the prompt, negative from its end. A position in the
         prompt stays there as tokens are generated.
+    at: In place of `position`, a list with a place for each text: an index, a slice, or words of that prompt.
     """
 
     operation: str
@@ -53,6 +58,9 @@ class Edit:
     head: int | Sequence[int] | None
     values: Tensor | None = field(default=None, repr=False)
     fitted_on: Format | None = field(default=None, repr=False)
+    at: At | None = None
+    references: References | None = field(default=None, repr=False)
+    erasers: Sequence[Eraser] = field(default=(), repr=False)
 
     @classmethod
     def _make(
@@ -64,17 +72,27 @@ class Edit:
         site: str | None = None,
         position: Position = "all",
         head: int | Sequence[int] | None = None,
+        neuron: int | Sequence[int] | None = None,
+        at: At | None = None,
     ) -> Self:
         if isinstance(layer, str):
             raise InputError("An edit needs layer=: a number, a list of them, or None for all.")
-        site = site or ("resid_post" if head is None else HEADS)
-        if Site.named(site).parts != "head" and head is not None:
-            raise InputError(f'Heads are separate only at site "{HEADS}", not at {site}.')
+        site = site or (HEADS if head is not None else "resid_post" if neuron is None else "neurons")
+        for part, chosen in (("head", head), ("neuron", neuron)):
+            if Site.named(site).parts != part and chosen is not None:
+                apart = ", ".join(f'"{name}"' for name, own in SITES.items() if own.parts == part and not own.is_cross)
+                raise InputError(f"{part.title()}s are separate only at site {apart}, not at {site}.")
         if isinstance(position, str):
             require_choice("position", position, POSITIONS)
         elif not (listed := _listed(position)) or not all(isinstance(index, Integral) for index in listed):
-            raise InputError(f"A position is an index, a list of them, or one of {POSITIONS}; not {position!r}.")
-        return cls(operation, layer, site, position, head, values)
+            raise InputError(
+                f"A position is an index, a list of them, or one of {POSITIONS}; not {position!r}. For words of the "
+                "prompt, or a place for each text, give at=."
+            )
+        if at is not None and not (isinstance(position, str) and position == "all"):
+            raise InputError("Give position= or at=, and not both.")
+        places = None if at is None else checked_places(at)
+        return cls(operation, layer, site, position, neuron if head is None else head, values, at=places)
 
     @classmethod
     def replace(cls, value: Any, **where: Any) -> Self:
@@ -91,9 +109,49 @@ class Edit:
         return cls._make("zero", None, **where)
 
     @classmethod
-    def mean(cls, states: Any, **where: Any) -> Self:
-        """Set the state to the mean of reference states: [row, d_model], or [row, layer, d_model] for all layers."""
+    def mean(cls, states: Any, *, by_position: bool = False, reference_at: At | None = None, **where: Any) -> Self:
+        """Set the state to the mean of reference states: [row, d_model], or [row, layer, d_model] for all layers.
+
+        Give reference prompts instead, and their states are read at the edit's own site and tokens. With
+        `by_position`, each token of the prompt then gets the mean at its own position, over the references that have
+        as many tokens. `reference_at` is `at` for the references, where theirs differs.
+        """
+        if _are_prompts(states):
+            return cls._from_prompts(states, reference_at, "mean by position" if by_position else "mean", 0, where)
+        if by_position or reference_at is not None:
+            raise InputError("For a mean by position, give Edit.mean the reference prompts, and not their states.")
         return cls._make("mean", _tensor(states, "reference", (2, 3)).mean(0), **where)
+
+    @classmethod
+    def resample(cls, prompts: Sequence[Given], *, seed: int = 0, reference_at: At | None = None, **where: Any) -> Self:
+        """Give each text the states of one of `prompts`, drawn from the others that have as many tokens to edit."""
+        require_at_least("seed", seed, 0)
+        return cls._from_prompts(prompts, reference_at, "resample", seed, where)
+
+    @classmethod
+    def _from_prompts(cls, prompts: Any, at: At | None, kind: Any, seed: int, where: dict[str, Any]) -> Self:
+        edit, listed = cls._make(kind, None, **where), as_prompts(prompts, "reference prompt")
+        if edit.position == "generated":
+            raise InputError("Reference prompts have no generated tokens. Give Edit.mean their states instead.")
+        if (at := edit.at if at is None else at) is not None:
+            at = one_each(at, len(listed), "reference prompts, whose places reference_at= gives")
+        position = "prompt" if kind != "mean" and edit.position == "all" else edit.position
+        return replace(edit, position=position, references=References(listed, at, kind, seed))
+
+    @classmethod
+    def erase(cls, states: Any, labels: Any, **where: Any) -> Self:
+        """Remove all that a linear probe could read of the labels in these states, by LEACE.
+
+        `states` is [row, d_model]; or [row, layer, d_model], with the edit's layers or all of them, for an eraser
+        each. Labels are classes, or floats for a quantity.
+        """
+        edit, tensor = cls._make("erase", None, **where), _tensor(states, "states", (2, 3))
+        concept, tensor = concept_of(labels, len(tensor)), tensor[:, None] if tensor.ndim == 2 else tensor
+        layers = _listed(edit.layer)
+        if edit.layer is not None and tensor.shape[1] not in (1, len(layers)):
+            tensor = tensor[:, resolve_layers(layers, tensor.shape[1])]
+        erasers = [fit_eraser(own, concept) for own in tensor.unbind(1)]
+        return replace(edit, values=torch.cat([torch.vstack(own) for own in erasers]), erasers=erasers)
 
     @classmethod
     def project_out(cls, directions: Any, **where: Any) -> Self:
@@ -109,52 +167,111 @@ class Edit:
         return replace(cls._make("project_out", basis[sizes > 1e-6 * sizes[0]], **where), fitted_on=fitted_on)
 
     @property
+    def _has_value_each(self) -> bool:
+        values = self.values
+        return self.operation in ("replace", "add") and values is not None and values.ndim == 2 and len(values) > 1
+
+    @property
     def texts(self) -> int | None:
-        """How many texts this edit has a value each for, if it has."""
-        per_text = self.operation in ("replace", "add") and self.values is not None and self.values.ndim == 2
-        return len(self.values) if per_text and self.values is not None and len(self.values) > 1 else None
+        """How many texts this edit has a value or a place each for, if it has."""
+        counts = {len(self.at)} if isinstance(self.at, tuple) else set()
+        counts |= {len(self.values)} if self.values is not None and self._has_value_each else set()
+        if len(counts) > 1:
+            raise InputError(
+                f"An edit has values and places for {min(counts)} and {max(counts)} texts. They must agree."
+            )
+        return max(counts, default=None)
 
     def describe(self) -> dict[str, Any]:
         where = {name: str(getattr(self, name)) for name in ("operation", "layer", "site", "position", "head")}
+        where |= {} if self.at is None else {"at": str(self.at)}
+        where |= {"seed": str(self.references.seed)} if self.references else {}
         return where | {"values": None if self.values is None else tensor_hash(self.values)}
 
-    def writes(self, rows: Sequence[Row], n_layers: int, n_heads: int, width: int) -> list[Write]:
-        """This edit on some rows. Raises if it does not fit the model or a row."""
+    def with_references_read(
+        self, encode: Callable[[Sequence[Given]], list[Row]], read: Callable[[list[Row], Read], Tensor], n_layers: int
+    ) -> Self:
+        """The edit, with the states of its reference prompts if it has any."""
+        if self.references is None:
+            return self
+        rows, places = encode(self.references.prompts), self.references.at
+        theirs = replace(self, at=None if places is None else checked_places(places))
+        chosen = [list(theirs._positions(row)) for row in rows]
+        at = points((index, position) for index, own in enumerate(chosen) for position in own)
+        states = read(rows, Read(self.site, self._layers(n_layers), at)).split(list(map(len, chosen)))
+        references, table = self.references.tabled(rows, states)
+        return replace(self, references=references, values=table)
+
+    def _layers(self, count: int) -> list[int]:
+        return list(dict.fromkeys(resolve_layers(self.layer, count)))
+
+    def writes(self, rows: Sequence[Row], n_layers: int, shape: tuple[int, int]) -> list[Write]:
+        """This edit on some rows, at a site of so many parts of such a size. Raises if it does not fit."""
         if self.fitted_on and (used := next((r.format for r in rows if r.format not in (None, self.fitted_on)), None)):
             warn(f"This edit was fitted on {self.fitted_on}, and may not work on {used}. {self.fitted_on.advice(used)}")
-        at = points((index, position) for index, row in enumerate(rows) for position in self._positions(row))
-        mask = torch.ones(width) if self.head is None else self._heads(n_heads, width).flatten()
-        values = None if self.values is None else self._widened(torch.atleast_2d(self.values), mask)
-        which = None if self.texts is None else np.array([row.source for row in rows], dtype=int)[at[:, 0]]
-        by_layer = self.operation == "mean" and self.values is not None and self.values.ndim == 2
-        if by_layer and values is not None and len(values) != n_layers:
-            raise InputError(f"The reference states have {len(values)} layers, and the model has {n_layers}.")
-        found = []
-        for layer in dict.fromkeys(resolve_layers(self.layer, n_layers)):
-            if self.operation == "project_out":
-                found.append(Write(self.site, layer, at, basis=values))
-            else:
-                at_layer = values[layer, None] if by_layer and values is not None else values
-                found.append(Write(self.site, layer, at, 1.0 if self.operation == "add" else 1 - mask, at_layer, which))
-        return found
+        chosen = [list(self._positions(row)) for row in rows]
+        at = points((index, position) for index, own in enumerate(chosen) for position in own)
+        layers, mask, values, which = self._layers(n_layers), self._mask(*shape), self.values, None
+        if self.erasers:
+            return self._erasures(layers, at, mask)
+        if self.operation == "project_out" and values is not None:
+            return [Write(self.site, layer, at, basis=self._widened(values, mask)) for layer in layers]
+        by_layer = [None if values is None else torch.atleast_2d(values)] * len(layers)
+        if self.references and values is not None:
+            drawn = [self.references.which(row, len(own)) for row, own in zip(rows, chosen, strict=True)]
+            by_layer, which = list(values.unbind(1)), np.concatenate([at[:0, 0], *drawn])
+        elif self.operation == "mean" and values is not None and values.ndim == 2:
+            if len(values) != n_layers:
+                raise InputError(f"The reference states have {len(values)} layers, and the model has {n_layers}.")
+            by_layer = [values[layer, None] for layer in layers]
+        elif self._has_value_each:
+            which = np.array([row.source for row in rows], dtype=int)[at[:, 0]]
+        keep = 1.0 if self.operation == "add" else 1 - mask
+        return [
+            Write(self.site, layer, at, keep, None if own is None else self._widened(own, mask), which)
+            for layer, own in zip(layers, by_layer, strict=True)
+        ]
 
-    def _heads(self, n_heads: int, width: int) -> Float[Tensor, "head d_head"]:
-        mask = torch.zeros(n_heads, width // n_heads)
-        for head in _listed(self.head):
-            require_choice("head", head, range(n_heads))
-            mask[head] = 1
-        return mask
+    def _erasures(self, layers: list[int], at: np.ndarray, mask: Float[Tensor, "width"]) -> list[Write]:
+        if len(self.erasers) != len(layers):
+            raise InputError(
+                f"An eraser fits only the layer that its states come from. This edit has {len(layers)} layers, and "
+                f"states of {len(self.erasers)}. Give states [row, layer, d_model]."
+            )
+        writes = []
+        for layer, eraser in zip(layers, self.erasers, strict=True):
+            basis, dual, mean = (self._widened(torch.atleast_2d(own), mask) for own in eraser)
+            writes.append(Eraser(basis, dual, mean[0]).write(self.site, layer, at))
+        return writes
+
+    def _mask(self, parts: int, size: int) -> Float[Tensor, "width"]:
+        """1 in the chosen heads or neurons, or everywhere."""
+        if self.site == PATTERN and self.values is not None:
+            if self.values.shape[-1] % parts:
+                raise InputError(f"A pattern has weights for all {parts} heads side by side, as activations gives it.")
+            size = self.values.shape[-1] // parts
+        mask = torch.zeros(parts, size) + (self.head is None)
+        for part in () if self.head is None else _listed(self.head):
+            if not isinstance(part, Integral) or not 0 <= int(part) < parts:
+                noun = SITES[self.site].parts
+                raise InputError(f"Unknown {noun} {part!r}: at {self.site}, the {noun}s are 0 to {parts - 1}.")
+            mask[int(part)] = 1
+        return mask.flatten()
 
     def _widened(self, values: Float[Tensor, "n given"], mask: Float[Tensor, "width"]) -> Float[Tensor, "n width"]:
         """Values at the site's full width, from either that width or the chosen heads' own."""
         head_width = int(mask.sum())
+        if values.shape[1] == head_width == len(mask):
+            return values
         if values.shape[1] == head_width:
             return values.new_zeros(len(values), len(mask)).index_copy_(1, mask.nonzero()[:, 0], values)
-        if values.shape[1] != len(mask) or self.operation == "project_out":
+        if values.shape[1] != len(mask) or self.operation in ("project_out", "erase"):
             raise InputError(f"This edit's values have width {values.shape[1]}, and {self.site} here has {head_width}.")
         return values * mask
 
     def _positions(self, row: Row) -> Iterable[int]:
+        if self.at is not None:
+            return tokens_at(row, self.at[row.source] if isinstance(self.at, tuple) else self.at)  # type: ignore[arg-type]
         length = row.prompt_length
         if not isinstance(self.position, str):
             if outside := [index for index in _listed(self.position) if not -length <= index < length]:
@@ -164,6 +281,12 @@ class Edit:
         if self.position == "subject":
             return row.subject_tokens()
         return range(*spans[self.position]) if self.position in spans else [row.position(self.position)]
+
+
+def _are_prompts(given: Any) -> bool:
+    while isinstance(given, list | tuple) and given:
+        given = given[0]
+    return isinstance(given, str | Mapping)
 
 
 def _listed(value: Any) -> list[Any]:

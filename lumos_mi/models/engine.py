@@ -1,5 +1,6 @@
 """The engine: rows, reads and writes in; states and log-probabilities out; each piece of work done once."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ from torch import Tensor
 from lumos_mi.core.errors import InputError, ModelError, require_at_least, warn
 from lumos_mi.core.names import DEFAULT_MEMORY_MB
 from lumos_mi.core.progress import track
-from lumos_mi.core.sites import SITES, Site
+from lumos_mi.core.sites import PATTERN, SITES, Site
 from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.devices import free_memory, give_back, ran_out, stacked
 from lumos_mi.models.edits import Edit
+from lumos_mi.models.families import sizes_of
+from lumos_mi.models.heads import with_positions
 from lumos_mi.models.packing import Batch, stacks, trees
 from lumos_mi.models.passes import Points, Read, Targets, Write, points
 from lumos_mi.models.taps import Taps
@@ -43,11 +46,8 @@ class Outputs:
 class Engine:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        config = backend.config
-        self.n_layers = backend.n_layers
-        self.d_model: int = config.hidden_size
-        self.n_heads: int = config.num_attention_heads
-        self.d_head: int = getattr(config, "head_dim", None) or self.d_model // self.n_heads
+        self.n_layers, self.sizes = backend.n_layers, sizes_of(backend.config)
+        self.d_model, self.n_heads, self.d_head = self.sizes.d_model, self.sizes.heads, self.sizes.d_head
         self.last_place = (self.n_layers - 1, "resid_post")
         self.edits: list[Edit] = []
         self._memory = DEFAULT_MEMORY_MB * 2.0**20
@@ -83,7 +83,7 @@ class Engine:
     @property
     def most_cached(self) -> int:
         """How many tokens' keys and values fit in a third of the memory that was free once the model had loaded."""
-        heads = getattr(self.backend.config, "num_key_value_heads", None) or self.n_heads
+        heads = self.sizes.key_heads
         itemsize = max(self.backend.dtype.itemsize, 4 if self.backend.attends_in_bands else 0)
         return max(1, self._spare // 3 // (2 * self.n_layers * heads * self.d_head * itemsize) // self._shrunk)
 
@@ -112,29 +112,32 @@ class Engine:
 
     def edit_writes(self, rows: Sequence[Row]) -> list[Write]:
         """The active edits, on these rows."""
-        return [
-            write
-            for edit in self.edits
-            for write in edit.writes(rows, self.n_layers, self.n_heads, self.width(edit.site))
-        ]
+        return [write for edit in self.edits for write in edit.writes(rows, self.n_layers, self.shape(edit.site))]
 
     def require_texts(self, count: int | None) -> None:
         """An edit with a value for each text fits only a call on that many. None is a call on rows of its own."""
         for edit in self.edits:
             if edit.texts not in (None, count):
-                fits = "This call makes its own rows, so give one value." if count is None else f"There are {count}."
-                raise InputError(f"An active edit has a value for each of {edit.texts} texts. {fits}")
+                fits = "This call makes its own rows, so give only one." if count is None else f"There are {count}."
+                raise InputError(f"An active edit has a value or a place for each of {edit.texts} texts. {fits}")
 
     @property
     def result_dtype(self) -> torch.dtype:
         return torch.promote_types(self.backend.dtype, torch.float32)
 
-    def width(self, site: str) -> int:
-        """The size of one state. Raises if the model has no such site."""
-        width = Site.named(site).width(self.d_model, self.n_heads, self.d_head)
+    def shape(self, site: str, positions: int = 1) -> tuple[int, int]:
+        """How many heads or neurons a state has, and the size of each. Raises if the model has no such site."""
+        shape = Site.named(site).shape(self.sizes, positions)
         if site in self.backend.missing:
             raise ModelError(f"This model has no {site}: {self.backend.missing[site]}.")
-        return width
+        return shape
+
+    def width(self, site: str, positions: int = 1) -> int:
+        return math.prod(self.shape(site, positions))
+
+    def trimmed(self, site: str, at: Points, states: Float[Tensor, "*batch found"]) -> Float[Tensor, "*batch width"]:
+        """A batch's patterns run to its own longest row, and a read's to its furthest point."""
+        return with_positions(states, self.n_heads, _reach(at)) if site == PATTERN else states
 
     def run(
         self,
@@ -161,7 +164,9 @@ class Engine:
         targets = targets or Targets(points([]), np.zeros(0, dtype=int))
         self.backend.require_predictions(rows, targets.at)
         states = [
-            torch.empty((len(read.at), len(read.layers), self.width(read.site)), dtype=self.result_dtype)
+            torch.empty(
+                (len(read.at), len(read.layers), self.width(read.site, _reach(read.at))), dtype=self.result_dtype
+            )
             for read in reads
         ]
         logprobs = torch.empty(len(targets.at), dtype=self.result_dtype)
@@ -182,6 +187,7 @@ class Engine:
                 for read, out in zip(reads, states, strict=True):
                     if len(chosen := batch.locate(read.at)[0]):
                         found = stacked([taps.found[layer, read.site].pop(0) for layer in read.layers], 1)
+                        found = self.trimmed(read.site, read.at, found)
                         self._require_finite(found, rows, read, chosen)
                         out[chosen] = found.cpu().to(out.dtype)
                 scored, slots = batch.locate(targets.at)
@@ -237,8 +243,12 @@ class Engine:
         return ModelError(f"The model gave non-finite {what} for row {row.source}, {row.text[:80]!r}. {advice}")
 
 
+def _reach(at: Points) -> int:
+    return int(at[:, 1].max(initial=0)) + 1
+
+
 def taps_for(batch: Batch, writes: Sequence[Write]) -> Taps:
-    taps = Taps(list(SITES))
+    taps = Taps(list(SITES), batch.depth)
     for write in writes:
         chosen, slots = batch.locate(write.at)
         if len(chosen):

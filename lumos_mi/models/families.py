@@ -1,61 +1,138 @@
 """The family table: all that lumos_mi knows about particular architectures."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from lumos_mi.core.errors import ModelError
-from lumos_mi.core.sites import SITES, Site
+from lumos_mi.core.sites import HEAD_INPUTS, SITES, Site, Sizes
 
 
 @dataclass(frozen=True)
 class Family:
-    """Module paths in a transformers causal language model.
+    """Module paths in a transformers causal language model. All but the first two are within a block.
 
     Attributes:
         blocks: The list of blocks, from the model's root.
         readout: What lies between the last block and the unembedding. Absent modules are passed over.
-        attn_out: Within a block, the module whose output attention really adds to the stream.
-        mlp_out: The same for the MLP.
-        z: Within a block, the projection whose input is the heads' outputs side by side.
+        attn_norm: The norm through which attention reads the stream, if there is one.
+        projections: Those that give the queries, the keys and the values.
+        z: The projection whose input is the heads' outputs side by side.
+        attn_out: The module whose output attention really adds to the stream.
+        mlp: The modules from the stream to what the MLP adds to it, in order.
+        neurons: The MLP's last projection, whose input is its neurons.
+        head_norms: The norm that follows each of the three projections, if any does.
+        fused: Where one projection gives all three: whether they take turns within each head, or once for all heads.
         cache_argument: The block's keyword for the key-value cache.
     """
 
     blocks: str
     readout: tuple[str, ...]
-    attn_out: str
-    mlp_out: str
+    attn_norm: str | None
+    projections: tuple[str, ...]
     z: str
+    attn_out: str
+    mlp: tuple[str, ...]
+    neurons: str
+    head_norms: tuple[str | None, ...] = (None, None, None)
+    fused: Literal["each head", "all heads"] | None = None
     cache_argument: str = "past_key_values"
+
+    @property
+    def attention(self) -> str:
+        return self.z.rpartition(".")[0]
+
+    @property
+    def mlp_out(self) -> str:
+        return self.mlp[-1]
+
+    @property
+    def normalises_attention(self) -> bool:
+        return self.attn_out != self.attention
+
+    def fused_groups(self, heads: int) -> int:
+        return heads if self.fused == "each head" else 1
 
     def path(self, site: Site, layer: int) -> str:
         """The module whose input or output is the site."""
         block = f"{self.blocks}.{layer}"
+        if site.name in HEAD_INPUTS:
+            # After the norm, so that a change to one head leaves the others alone.
+            index = HEAD_INPUTS.index(site.name)
+            return f"{block}.{self.head_norms[index] or self.projections[index]}"
         return block if site.module is None else f"{block}.{getattr(self, site.module)}"
 
 
 # These sites exist only where the stream is the sum of what attention and the MLP add to it.
 ADDITIVE_SITES = ("attn_out", "resid_mid", "mlp_out")
 
-_LLAMA = Family("model.layers", ("model.norm",), "self_attn", "mlp", "self_attn.o_proj")
+_APART = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+_LLAMA = Family(
+    blocks="model.layers",
+    readout=("model.norm",),
+    attn_norm="input_layernorm",
+    projections=_APART,
+    z="self_attn.o_proj",
+    attn_out="self_attn",
+    mlp=("post_attention_layernorm", "mlp"),
+    neurons="mlp.down_proj",
+)
+_QWEN3 = replace(_LLAMA, head_norms=("self_attn.q_norm", "self_attn.k_norm", None))
+# OLMo 2 normalises each sublayer's output before adding it, so the norms' outputs are what counts.
+_OLMO2 = replace(_QWEN3, attn_norm=None, attn_out="post_attention_layernorm", mlp=("mlp", "post_feedforward_layernorm"))
 
 FAMILIES = {
-    # OLMo 2 normalises each sublayer's output before adding it, so the norms' outputs are what counts.
-    **dict.fromkeys(
-        ("olmo2", "olmo3"), replace(_LLAMA, attn_out="post_attention_layernorm", mlp_out="post_feedforward_layernorm")
+    "olmo2": _OLMO2,
+    "olmo3": _OLMO2,
+    "gpt_neox": replace(
+        _LLAMA,
+        blocks="gpt_neox.layers",
+        readout=("gpt_neox.final_layer_norm",),
+        projections=("attention.query_key_value",) * 3,
+        z="attention.dense",
+        attn_out="attention",
+        neurons="mlp.dense_4h_to_h",
+        fused="each head",
+        cache_argument="layer_past",
     ),
-    "gpt_neox": Family(
-        "gpt_neox.layers", ("gpt_neox.final_layer_norm",), "attention", "mlp", "attention.dense", "layer_past"
+    "gpt2": Family(
+        blocks="transformer.h",
+        readout=("transformer.ln_f",),
+        attn_norm="ln_1",
+        projections=("attn.c_attn",) * 3,
+        z="attn.c_proj",
+        attn_out="attn",
+        mlp=("ln_2", "mlp"),
+        neurons="mlp.c_proj",
+        fused="all heads",
     ),
-    "gpt2": Family("transformer.h", ("transformer.ln_f",), "attn", "mlp", "attn.c_proj"),
     "opt": Family(
-        "model.decoder.layers",
-        ("model.decoder.final_layer_norm", "model.decoder.project_out"),
-        "self_attn",
-        "fc2",
-        "self_attn.out_proj",
+        blocks="model.decoder.layers",
+        readout=("model.decoder.final_layer_norm", "model.decoder.project_out"),
+        attn_norm="self_attn_layer_norm",
+        projections=_APART,
+        z="self_attn.out_proj",
+        attn_out="self_attn",
+        mlp=("final_layer_norm", "fc1", "activation_fn", "fc2"),
+        neurons="fc2",
     ),
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA),
+    **dict.fromkeys(("llama", "mistral", "qwen2"), _LLAMA),
+    "qwen3": _QWEN3,
 }
+
+
+def sizes_of(config: Any) -> Sizes:
+    def first(*names: str) -> int | None:
+        return next(filter(None, (getattr(config, name, None) for name in names)), None)
+
+    width, heads = config.hidden_size, config.num_attention_heads
+    neurons = first("intermediate_size", "n_inner", "ffn_dim", "d_ff") or 4 * width
+    return Sizes(width, heads, first("num_key_value_heads") or heads, first("head_dim") or width // heads, neurons)
+
+
+def native_sites() -> dict[str, str]:
+    """The sites that the other backends lack, with the reason."""
+    reason = 'only the native backend reaches it. Load the model with backend="native"'
+    return {name: reason for name, site in SITES.items() if site.is_native}
 
 
 def family_of(config: Any) -> Family:

@@ -6,6 +6,7 @@ from itertools import chain
 from jaxtyping import Float
 from torch import Tensor
 
+from lumos_mi.core.sites import PATTERN
 from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.growing import Growing
@@ -43,6 +44,8 @@ def generate(
     """
     made: list[list[int]] = [[] for _ in rows]
     engine.note_rows(rows)
+    # The cache does not keep its keys in the order of their positions, by which a pattern is changed.
+    cache = cache and PATTERN not in [*(edit.site for edit in engine.edits), *(write.site for write in writes)]
 
     def advance(active: Sequence[int], states: Float[Tensor, "row d_model"]) -> list[int]:
         """Append each row's next token, and say which of `active` go on."""
@@ -60,7 +63,8 @@ def generate(
         backend = engine.backend
         for tokens in made:
             tokens.clear()
-        if cache and isinstance(backend, NativeBackend) and backend.can_pack(max(len(r.ids) for r in rows) + most):
+        longest = max(len(row.ids) for row in rows) + most
+        if cache and isinstance(backend, NativeBackend) and backend.can_pack(longest):
             written = [*engine.edit_writes([row.extended([0] * most) for row in rows]), *writes]
             _grow(engine, backend, rows, made, written, advance, min(expected, _MOST_GROWTH))
             return made

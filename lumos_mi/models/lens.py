@@ -1,7 +1,8 @@
 """The logit lens: each layer's state through the final norm, with its own statistics, and the unembedding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,10 +12,16 @@ from lumos_mi.models.engine import Engine
 from lumos_mi.models.passes import Read, points
 from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.prompts.rows import Row
+from lumos_mi.views.explorer.rows import Path, by_layer, rows_view
+from lumos_mi.views.explorer.view import Explorer
 from lumos_mi.views.figure import Figure, display
 from lumos_mi.views.lens import plot_lens
+from lumos_mi.views.placing import Size, drawn
 
 _ROWS_AT_ONCE = 256
+
+# From each layer's states [point, layer, d_model] to what the last layer's are expected to be.
+Translate = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,8 +37,19 @@ class Lens:
         """
         return self._frame.copy()
 
-    def plot(self) -> Figure:
-        return plot_lens(self._frame)
+    def plot(self, *, ax: Any = None, size: Size = None) -> Figure:
+        return drawn(lambda: plot_lens(self._frame), ax, size)
+
+    def explore(self) -> Explorer:
+        """An interactive view of each text's top token and answer by layer."""
+        frame, about = (
+            self._frame,
+            {"rank": ("The answer's rank", "rank"), "top_probability": ("The top token's probability", "value")},
+        )
+        rows = frame.groupby("text").last().filter(["prompt", "answer", "top_token", "rank", "probability"])
+        rows["top_tokens_by_layer"] = frame.groupby("text")["top_token"].agg(lambda own: " ".join(map(repr, own)))
+        paths = {name: Path(*about[name], by_layer(frame, name, "text")) for name in about if name in frame}
+        return rows_view("The lens", "text", rows, listed=rows.columns[:-1].tolist(), paths=paths)
 
     def __repr__(self) -> str:
         return repr(self._frame)
@@ -40,13 +58,14 @@ class Lens:
         return display(self.plot(), self._frame if self._frame["text"].nunique() == 1 else None)
 
 
-def logit_lens(engine: Engine, encoder: Encoder, rows: Sequence[Row]) -> Lens:
+def logit_lens(engine: Engine, encoder: Encoder, rows: Sequence[Row], translate: Translate | None) -> Lens:
     table = []
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         chunk = rows[start : start + _ROWS_AT_ONCE]
         spans = [range(row.prompt_length - 1, max(row.prompt_length, len(row.ids) - 1)) for row in chunk]
         at = points((index, position) for index, span in enumerate(spans) for position in span)
         (states,) = engine.run(chunk, [Read("resid_post", range(engine.n_layers), at)]).states
+        states = translate(states) if translate else states
         tokens = torch.tensor([(*chunk[row].ids, 0)[position + 1] for row, position in at.tolist()])
         tokens, step, found = tokens.repeat_interleave(engine.n_layers), engine.unembed_rows, []
         with engine.backend.running():

@@ -45,15 +45,27 @@ class OfLogits(Metric):
     function: Callable[[Tensor], Tensor]
 
     def of(self, engine: Engine, states: Float[Tensor, "run 1 d_model"]) -> Float[Tensor, "run"]:
-        found = []
-        for part in states[:, 0].split(engine.unembed_rows):
-            found.append(torch.as_tensor(self.function(engine.backend.unembed(part))))
-            if found[-1].shape != (len(part),):
-                raise InputError(
-                    f"The metric got logits [run, vocab] for {len(part)} runs and must return one number for "
-                    f"each, not shape {list(found[-1].shape)}."
-                )
-        return torch.cat(found).cpu().double()
+        parts = states[:, 0].split(engine.unembed_rows)
+        return torch.cat([_one_each(self.function, engine.backend.unembed(part)) for part in parts])
+
+
+class Applied(Metric):
+    """A function from another metric's values to one number for each run."""
+
+    def __init__(self, inner: Metric, function: Callable[[Tensor], Tensor]) -> None:
+        self.at, self.place, self._inner, self._function = inner.at, inner.place, inner, function
+
+    def of(self, engine: Engine, states: Float[Tensor, "run point width"]) -> Float[Tensor, "run"]:
+        return _one_each(self._function, self._inner.of(engine, states))
+
+
+def _one_each(function: Callable[[Tensor], Tensor], values: Float[Tensor, "run ..."]) -> Float[Tensor, "run"]:
+    if (found := torch.as_tensor(function(values))).shape != (len(values),):
+        raise InputError(
+            f"The metric got a row for each of {len(values)} runs and must return one number for each, not shape "
+            f"{list(found.shape)}."
+        )
+    return found.cpu().double()
 
 
 class AnswerScores(Metric):

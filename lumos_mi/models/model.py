@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError, require_at_least
-from lumos_mi.core.files import digest
+from lumos_mi.core.files import PathLike, digest
 from lumos_mi.core.names import resolve_layers
 from lumos_mi.core.sites import SiteName
 from lumos_mi.models.direct import DirectEffects, attribute_pair
@@ -22,10 +22,12 @@ from lumos_mi.models.passes import Read, points
 from lumos_mi.models.rounding import RoundingError, rounding_error
 from lumos_mi.models.rowwise import RowModel
 from lumos_mi.models.sampling import Sampler, stream
+from lumos_mi.models.tuned_lens import TunedLens, load_lens
 from lumos_mi.models.wiring import wiring
 from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.prompts.given import Given, as_answers, as_prompts, one_prompt
 from lumos_mi.prompts.origins import remember
+from lumos_mi.prompts.places import At, one_each, tokens_at
 from lumos_mi.prompts.rows import Row
 
 # Settings that do not change what the model computes, or that the record holds elsewhere.
@@ -80,15 +82,20 @@ class Model(RowModel):
         *,
         layers: int | Iterable[int] | None = None,
         position: int = -1,
-    ) -> Float[Tensor, "text layer d_model"]:
-        """States at one token of each text, by default the last. The final norm is never applied."""
+        at: At | None = None,
+    ) -> Float[Tensor, "text layer width"]:
+        """States at one token of each text, by default the last. The final norm is never applied.
+
+        `at` takes the place of `position`. It is a list with an index, a slice or some words for each text, or one of
+        those for all. Several tokens are read at their last. Heads lie side by side along the last axis.
+        """
         rows = self.encoder.encode(as_prompts(texts, "text"))
         self.engine.require_texts(len(rows))
-        for row in rows:
-            if not isinstance(position, int) or not -len(row.ids) <= position < len(row.ids):
-                raise InputError(f"{row.text[:60]!r} has {len(row.ids)} tokens, so no position {position!r}.")
-        at = points((index, position % len(row.ids)) for index, row in enumerate(rows))
-        read = Read(site, resolve_layers(layers, self.n_layers), at)
+        if not isinstance(position, Integral) or (at is not None and position != -1):
+            raise InputError(f"position is one index for all texts. For {position!r}, give only at=.")
+        places = zip(rows, one_each(position if at is None else at, len(rows)), strict=True)
+        chosen = points((index, tokens_at(row, place)[-1]) for index, (row, place) in enumerate(places))
+        read = Read(site, resolve_layers(layers, self.n_layers), chosen)
         states = self.engine.run(rows, [read], label="Activations").states[0]
         for used in {row.format for row in rows if row.format}:
             remember(states[..., :2][[row.format == used for row in rows]].numpy(), used)
@@ -177,20 +184,49 @@ class Model(RowModel):
         for edit in listed:
             if not isinstance(edit, Edit):
                 raise InputError(f"model.edit takes edits, such as Edit.add(vector, layer=5), not {edit!r}.")
-            edit.writes([], self.n_layers, self.n_heads, engine.width(edit.site))
+        with self._apart():
+            listed = [edit.with_references_read(self.encode, self.read, self.n_layers) for edit in listed]
+        for edit in listed:
+            edit.writes([], self.n_layers, engine.shape(edit.site))
         engine.edits = [*before, *listed]
         try:
             yield self
         finally:
             engine.edits = before
 
-    def lens(self, prompts: Given | Sequence[Given], answers: str | Sequence[str] | None = None) -> Lens:
-        """The logit lens: what each layer's state would say, and the rank and probability of each answer."""
+    @contextmanager
+    def _apart(self) -> Iterator[None]:
+        """Inside the block, no edit is active."""
+        before, self.engine.edits = self.engine.edits, []
+        try:
+            yield
+        finally:
+            self.engine.edits = before
+
+    def lens(
+        self,
+        prompts: Given | Sequence[Given],
+        answers: str | Sequence[str] | None = None,
+        *,
+        lens: TunedLens | PathLike | None = None,
+    ) -> Lens:
+        """What each layer's state would say, and the rank and probability of each answer.
+
+        By default this is the logit lens. `lens` is a tuned one from `fit_lens`, or the path of a saved one.
+        """
+        tuned = self.checked_lens(lens)
         if answers is not None:
-            return self.lens_of_rows(self._pairs(prompts, answers))
+            return self.lens_of_rows(self._pairs(prompts, answers), tuned)
         rows = self.encoder.encode(as_prompts(prompts, "prompt"))
         self.engine.require_texts(len(rows))
-        return self.lens_of_rows(rows)
+        return self.lens_of_rows(rows, tuned)
+
+    def checked_lens(self, lens: TunedLens | PathLike | None) -> TunedLens | None:
+        """The lens, read from its file if need be. It raises an error if it was fitted on other weights."""
+        tuned = lens if lens is None or isinstance(lens, TunedLens) else load_lens(lens)
+        if tuned is not None:
+            tuned.require_model(self.name, self.engine.backend.weights()["fingerprint"])
+        return tuned
 
     def attention(self, text: Given) -> Float[Tensor, "layer head query key"]:
         """Attention patterns, over `tokens(text)`."""

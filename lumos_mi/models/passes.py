@@ -18,7 +18,7 @@ def points(pairs: Iterable[tuple[int, int]]) -> Points:
 
 @dataclass(frozen=True, eq=False)
 class Read:
-    """Gives a tensor [point, layer, width]."""
+    """Gives a tensor [point, layer, width]. A pattern has each head's weights up to the furthest of the points."""
 
     site: str
     layers: Sequence[int]
@@ -42,7 +42,8 @@ class Write:
 
     Attributes:
         which: The row of `values` for each point; by default the first for all.
-        basis: Orthonormal directions.
+        basis: Orthonormal directions, unless there is a `dual`.
+        dual: For an oblique projection, the directions that measure x's part along each of `basis`.
     """
 
     site: str
@@ -52,6 +53,7 @@ class Write:
     values: Float[Tensor, "value width"] | None = None
     which: Int[np.ndarray, "point"] | None = None
     basis: Float[Tensor, "direction width"] | None = None
+    dual: Float[Tensor, "direction width"] | None = None
 
     def change(self, chosen: Int[np.ndarray, "n"], slots: Int[np.ndarray, "n"]) -> Change:
         """This write for the `chosen` points, which a batch holds at `slots`."""
@@ -59,7 +61,7 @@ class Write:
         slots, first = np.unique(slots, return_index=True)
         chosen = chosen[first]
         values = self.values if self.values is None or self.which is None else self.values[self.which[chosen]]
-        return Change(slots, self.keep, values, self.basis)
+        return Change(slots, self.keep, values, self.basis, self.dual)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +14,12 @@ from transformers import DynamicCache
 
 from lumos_mi.core.errors import ModelError
 from lumos_mi.core.sites import HEADS, SITES
-from lumos_mi.models.backends.native import Hook, NativeBackend
+from lumos_mi.models.backends.native import Finished, Hook, NativeBackend
 from lumos_mi.models.devices import stacked
 from lumos_mi.models.engine import Engine, taps_for
 from lumos_mi.models.packing import trees
 from lumos_mi.models.passes import Intervention, Points, Read, Write
-from lumos_mi.models.taps import Taps
+from lumos_mi.models.taps import Place, Taps
 from lumos_mi.prompts.rows import Row
 
 
@@ -47,8 +47,8 @@ class Replay:
     ) -> None:
         self._engine, self._backend = engine, backend
         (self._tree,) = trees([row.ids for row in rows], writes, cap=sum(len(row.ids) for row in rows))
-        assert self._tree.sees is not None
-        self._sees = self._tree.sees
+        assert self._tree.sees is not None and self._tree.depth is not None
+        self._sees, self._depth = self._tree.sees, self._tree.depth
         self._inputs: list[Float[Tensor, "node d_model"]] = []
         self._rotary: list[tuple[Tensor, ...] | None] = []
 
@@ -72,14 +72,21 @@ class Replay:
         self._cache = _FrozenCache(cache)
         self._final = taps.found[engine.last_place].pop()
         found = (stacked([taps.found[layer, read.site].pop(0) for layer in read.layers], 1) for read in reads)
-        self.states = [states.to(engine.result_dtype) for states in found]
+        self.states = [
+            engine.trimmed(read.site, read.at, states).to(engine.result_dtype)
+            for read, states in zip(reads, found, strict=True)
+        ]
 
-    def finals(self, cells: Sequence[Intervention], at: Points) -> Float[Tensor, "cell point d_model"]:
-        """The last layer's output at the points, under each intervention, which is a cell of a sweep."""
-        return self._engine.shrinking(lambda: self._finals(cells, at))
+    def states_under(
+        self, cells: Sequence[Intervention], at: Points, place: Place
+    ) -> Float[Tensor, "cell point width"]:
+        """The states at some points of one place, under each intervention, which is a cell of a sweep."""
+        return self._engine.shrinking(lambda: self._states_under(cells, at, place))
 
-    def _finals(self, cells: Sequence[Intervention], at: Points) -> Float[Tensor, "cell point d_model"]:
-        count, wanted = self._engine.n_layers, self._tree.locate(at)[1]
+    def _states_under(
+        self, cells: Sequence[Intervention], at: Points, place: Place
+    ) -> Float[Tensor, "cell point width"]:
+        count, wanted = place[0] + 1, self._tree.locate(at)[1]
         located = [[(write, *self._tree.locate(write.at)) for write in cell.writes] for cell in cells]
         # The layer from which each cell must recompute each node; `count` means never.
         joins = np.full((len(cells), len(self._sees)), count)
@@ -92,11 +99,18 @@ class Replay:
             for layer, site, slots in changed + [(layer, HEADS, queries) for layer, queries, _ in cell_cuts]:
                 # Later positions see a change only through the keys and values of the next block to read it.
                 later = self._sees[:, slots].any(1)
-                cell_joins[later] = np.minimum(cell_joins[later], layer + (site != "resid_pre"))
-                cell_joins[slots] = np.minimum(cell_joins[slots], layer)
+                seen_from = layer + (site != "resid_pre" and not SITES[site].is_attended)
+                cell_joins[later] = np.minimum(cell_joins[later], seen_from)
+                own = slots if seen_from < count else np.intersect1d(slots, wanted)
+                cell_joins[own] = np.minimum(cell_joins[own], layer)
         joins[:, ~self._sees[wanted].any(0)] = count
 
-        out = self._final[wanted].repeat(len(cells), 1, 1)
+        if place == self._engine.last_place:
+            out = self._final[wanted].repeat(len(cells), 1, 1)
+        else:
+            # The base run kept no states there.
+            joins[:, wanted] = np.minimum(joins[:, wanted], place[0])
+            out = self._final.new_empty(len(cells), len(at), self._engine.width(place[1], int(at[:, 1].max()) + 1))
         sizes = (joins < count).sum(1)
         chunks: list[list[int]] = []
         room = 0
@@ -109,10 +123,10 @@ class Replay:
                 room = max(room - sizes[cell], 0)
         for chunk in chunks:
             states, index = self._recompute(
-                joins[chunk], [located[cell] for cell in chunk], [cuts[cell] for cell in chunk]
+                joins[chunk], [located[cell] for cell in chunk], [cuts[cell] for cell in chunk], place, wanted
             )
-            in_chunk, point = np.nonzero(index[:, wanted] >= 0)
-            out[np.array(chunk)[in_chunk], point] = states[index[in_chunk, wanted[point]]].to(out.device)
+            in_chunk, point = np.nonzero(index >= 0)
+            out[np.array(chunk)[in_chunk], point] = self._engine.trimmed(place[1], at, states).to(out)
         return out
 
     def _recompute(
@@ -120,9 +134,14 @@ class Replay:
         joins: Int[np.ndarray, "cell node"],
         located: list[list[tuple[Write, np.ndarray, np.ndarray]]],
         cuts: list[list[tuple[int, np.ndarray, np.ndarray]]],
-    ) -> tuple[Float[Tensor, "copy d_model"], Int[np.ndarray, "cell node"]]:
-        """Run some cells' copies of their nodes as one sequence, which grows as each copy's layer comes."""
-        backend, sees, count = self._backend, self._sees, self._engine.n_layers
+        place: Place,
+        wanted: Int[np.ndarray, "point"],
+    ) -> tuple[Float[Tensor, "found width"], Int[np.ndarray, "cell point"]]:
+        """Run some cells' copies of their nodes as one sequence, which grows as each copy's layer comes.
+
+        Returns the states of the wanted nodes that have a copy, and the number of each one's copy, or -1.
+        """
+        backend, sees, count = self._backend, self._sees, place[0] + 1
         cell, node = np.nonzero(joins < count)
         order = np.argsort(joins[cell, node], kind="stable")
         cell, node = cell[order], node[order]
@@ -159,13 +178,15 @@ class Replay:
             taps = self._base_taps(layer, node[:size])
             for site, change in by_layer[layer]:
                 taps.changes[layer, site].append(change)
-            with backend.hooked(taps):
+            if layer == place[0]:
+                taps.wanted[place].append(index[:, wanted][index[:, wanted] >= 0])
+            with backend.hooked(taps, stop=layer == place[0]), suppress(Finished):
                 hidden = backend.blocks[layer](hidden[None], **arguments)[0]
-        return hidden, index
+        return taps.found[place][0], index[:, wanted]
 
     def _base_taps(self, layer: int, nodes: Int[np.ndarray, "copy"]) -> Taps:
         """The base run's own writes, such as noise, fall on the copies of their nodes too."""
-        taps = Taps(list(SITES))
+        taps = Taps(list(SITES), np.r_[self._depth, self._depth[nodes]])
         for place, changes in self._base_changes.items():
             for change in changes if place[0] == layer else ():
                 copy, point = np.nonzero(nodes[:, None] == change.slots)

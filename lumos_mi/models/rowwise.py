@@ -1,7 +1,7 @@
 """The half of a model's interface that works on rows of tokens. Every method and experiment is built on it."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,13 @@ from torch import Tensor
 from lumos_mi.core.errors import ModelError
 from lumos_mi.facts.fact import Fact
 from lumos_mi.models.baseline import Baseline
+from lumos_mi.models.components import Components
 from lumos_mi.models.direct import direct_effects
+from lumos_mi.models.edits import Edit
 from lumos_mi.models.engine import Engine, answer_targets
 from lumos_mi.models.generation import Finished, generate
-from lumos_mi.models.lens import Lens, logit_lens
+from lumos_mi.models.labels import token_label
+from lumos_mi.models.lens import Lens, Translate, logit_lens
 from lumos_mi.models.metrics import Metric
 from lumos_mi.models.passes import Intervention, Read, Write
 from lumos_mi.prompts.encoder import Encoder
@@ -34,9 +37,16 @@ class RowModel:
         self.backend, self.encoder_layers = engine.backend.name, engine.backend.encoder_layers
         self.is_streamed = engine.backend.is_streamed
 
-    def width(self, site: str) -> int:
-        """The size of one state at a site. It raises an error if the model has no such site."""
-        return self.engine.width(site)
+    def width(self, site: str, positions: int = 1) -> int:
+        """The size of one state at a site. It raises an error if the model has no such site.
+
+        A pattern's size depends on how many `positions` there are to attend to.
+        """
+        return self.engine.width(site, positions)
+
+    def parts(self, site: str) -> int:
+        """How many heads or neurons lie side by side in a state. With grouped keys, k and v have fewer heads."""
+        return self.engine.shape(site)[0]
 
     def prompt(
         self, chat: bool | None = None, system: str | None = None, shots: int = 0, examples: Sequence[Fact] = ()
@@ -58,6 +68,10 @@ class RowModel:
         """The text of each of a row's tokens."""
         return self.encoder.pieces(row)
 
+    def label(self, token: int) -> str:
+        """One token's own text, with the bytes of a partial character in hexadecimal."""
+        return token_label(self.encoder.tokenizer, token)
+
     def room(self, row: Row, needed: int = 0) -> int:
         """How many more tokens the context holds after the row. It raises an error if that is less than `needed`."""
         self.encoder.require_room(row, needed)
@@ -73,6 +87,11 @@ class RowModel:
     @property
     def control_tokens(self) -> set[int]:
         return self.encoder.control_tokens
+
+    @property
+    def edits(self) -> tuple[Edit, ...]:
+        """Those that are active now."""
+        return tuple(self.engine.edits)
 
     @property
     def is_edited(self) -> bool:
@@ -125,14 +144,26 @@ class RowModel:
         """Run the rows under each intervention, and measure."""
         return self.baseline(rows).measure(interventions, metric)
 
+    def measure(self, metric: Metric, states: Float[Tensor, "run point d_model"]) -> Float[Tensor, "run ..."]:
+        """A metric, from last-layer states that were worked out without running the model."""
+        with self.engine.backend.running():
+            return metric.of(self.engine, states)
+
     def baseline(
         self, rows: Sequence[Row], reads: Sequence[Read] = (), writes: Sequence[Write] = (), *, gradients: bool = False
     ) -> Baseline:
         """The first half of `intervene`, for interventions that are made from the rows' own states."""
         return Baseline(self.engine, rows, reads, writes, gradients)
 
-    def lens_of_rows(self, rows: Sequence[Row]) -> Lens:
-        return logit_lens(self.engine, self.encoder, rows)
+    @contextmanager
+    def components(self) -> Iterator[Components]:
+        """The heads and MLPs, each as a function of its own input."""
+        components = Components(self.engine)
+        with self.engine.backend.running():
+            yield components
+
+    def lens_of_rows(self, rows: Sequence[Row], translate: Translate | None = None) -> Lens:
+        return logit_lens(self.engine, self.encoder, rows, translate)
 
     def direct_effects(
         self, rows: Sequence[Row], tokens: Int[np.ndarray, "row 2"]

@@ -1,18 +1,18 @@
 """The reads and writes of one batch, applied as a backend walks through the sites.
 
-This module needs only torch when it runs, so that an nnsight trace can carry it to another host.
+This module needs only torch and numpy when it runs, so that an nnsight trace can carry it to another host.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
 from torch import Tensor
 
 if TYPE_CHECKING:
-    import numpy as np
     from jaxtyping import Float, Int
 
 Place = tuple[int, str]
@@ -26,6 +26,7 @@ class Change:
     keep: float | Float[Tensor, "width"]
     values: Float[Tensor, "n width"] | None
     basis: Float[Tensor, "direction width"] | None
+    dual: Float[Tensor, "direction width"] | None = None
 
     def of(self, states: Float[Tensor, "slot width"]) -> Float[Tensor, "n width"]:
         """Worked out in float32 or better, and rounded once."""
@@ -34,16 +35,19 @@ class Change:
         new = old * (self.keep.to(old) if isinstance(self.keep, Tensor) else self.keep)
         if self.basis is not None:
             basis = self.basis.to(old)
-            new = new - old @ basis.T @ basis
+            new = new - old @ (basis if self.dual is None else self.dual.to(old)).T @ basis
         return (new if self.values is None else new + self.values.to(old)).to(states.dtype)
 
 
 class Taps:
     """Call `visit` at each of `stops()`, and carry on with what it returns. Reads follow writes."""
 
-    def __init__(self, sites: list[str]) -> None:
-        """`sites` are all their names, in the order that a block computes them."""
-        self._order = sites
+    def __init__(self, sites: list[str], key_depths: Int[np.ndarray, "key"] | None = None) -> None:
+        """`sites` are all their names, in the order that a block computes them.
+
+        `key_depths` is the position in its text of each key that attention meets, where that is not its index.
+        """
+        self._order, self.key_depths = sites, key_depths
         self.changes: dict[Place, list[Change]] = defaultdict(list)
         self.wanted: dict[Place, list[Int[np.ndarray, "n"]]] = defaultdict(list)
         self.found: dict[Place, list[Float[Tensor, "n width"]]] = {}
@@ -59,7 +63,7 @@ class Taps:
 
     def in_layer(self, layer: int) -> Taps:
         """One layer's reads and writes alone."""
-        own = Taps(self._order)
+        own = Taps(self._order, self.key_depths)
         own.changes |= {place: changes for place, changes in self.changes.items() if place[0] == layer}
         own.wanted |= {place: slots for place, slots in self.wanted.items() if place[0] == layer}
         return own
@@ -79,6 +83,21 @@ class Taps:
             new = self._tap(mid, old)
             states = states if new is old else states + (new - old)
         return tensor if states is flat else states.reshape(tensor.shape)
+
+    def touched(self, place: Place) -> Int[np.ndarray, "n"]:
+        """The slots that are read or written at a place, ascending."""
+        changed = [change.slots for change in self.changes.get(place, ())]
+        return np.unique(np.concatenate([*changed, *self.wanted.get(place, ())]))
+
+    def derive(self, place: Place, states: Float[Tensor, "n width"]) -> Float[Tensor, "n width"] | None:
+        """Visit a site whose states were worked out for the `touched` slots alone. Returns how they changed."""
+        self.visits.append(place)
+        slots, own = self.touched(place), Taps(self._order)
+        own.changes[place] = [replace(c, slots=slots.searchsorted(c.slots)) for c in self.changes.get(place, ())]
+        own.wanted[place] = [slots.searchsorted(wanted) for wanted in self.wanted.get(place, ())]
+        new = own._tap(place, states)
+        self.found |= own.found
+        return None if new is states else new - states
 
     def _tap(self, place: Place, states: Float[Tensor, "slot width"]) -> Float[Tensor, "slot width"]:
         if changes := self.changes.get(place):

@@ -1,7 +1,7 @@
-"""What a sweep runs on: one prompt of the user's, or a sample of a fact set."""
+"""What a sweep runs on: the user's own prompts, or a sample of a fact set."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -13,10 +13,12 @@ from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.trials import chosen_templates
 from lumos_mi.models.model import Model
 from lumos_mi.models.statements import continue_prompts
+from lumos_mi.patching.given import ChosenFacts, OwnPair, Source
+from lumos_mi.patching.metric import OwnMetric, as_metric, is_flagged
 from lumos_mi.patching.pairs import Pair, align, text_side
 from lumos_mi.patching.partners import FactPair, fact_pairs
-from lumos_mi.patching.settings import KnockoutSettings
-from lumos_mi.prompts.given import Given
+from lumos_mi.patching.settings import Measuring, Score
+from lumos_mi.patching.spans import of_corrupt, tokens_of
 from lumos_mi.prompts.prompt import Prompt, for_own_prompts
 
 _CHECKED_AT_ONCE = 64
@@ -26,18 +28,60 @@ _CHECKED_AT_ONCE = 64
 class Example:
     pair: Pair
     about: dict[str, Any]
+    metric: Score = "logprob"
+
+    @property
+    def group(self) -> str:
+        """Pairs of one group are not independent."""
+        return self.about.get("subject") or self.about["clean_prompt"]
+
+    def scored(self, clean: float, corrupt: float, min_gap: float | None) -> dict[str, Any]:
+        """Its row in a result's table of pairs."""
+        flagged = is_flagged(self.metric, clean, corrupt, min_gap)
+        return self.about | {"clean": clean, "corrupt": corrupt, "flagged": flagged}
 
 
-def prompt_example(
-    model: Model, given: tuple[Given, Given], subjects: tuple[str | None, str | None], settings: KnockoutSettings
-) -> Example:
-    prompts = for_own_prompts(model, given, settings.chat, settings.system)
-    answer, foil = settings.answer, settings.foil
-    answers = [text for text in (answer, foil) if text is not None]
-    sides = [text_side(model, prompt, answers, subject) for prompt, subject in zip(prompts, subjects, strict=True)]
+def examples_of(model: Model, source: Source, settings: Measuring, *, swap: bool) -> list[Example]:
+    """Every pair is aligned here, so that a bad one is refused before any is run."""
+    if isinstance(source, ChosenFacts):
+        metric: Any = settings.metric
+        return [replace(own, metric=metric) for own in _required_examples(model, *source, settings, swap=swap)]
+    examples = []
+    for index, own in enumerate(source):
+        try:
+            examples.append(_own_example(model, own, settings))
+        except InputError as error:
+            raise InputError(f"Pair {index}: {error}") if len(source) > 1 else error from None
+    return examples
+
+
+def _own_example(model: Model, own: OwnPair, settings: Measuring) -> Example:
+    prompts = for_own_prompts(model, own.prompts, settings.chat, settings.system)
+    answers = [text for text in (own.answer, own.foil) if text is not None]
+    clean, corrupt = (text_side(model, text, answers, name) for text, name in zip(prompts, own.subjects, strict=True))
+    if own.spans:
+        places = {name: place for name, (place, _) in own.spans.items()}
+        clean = replace(clean, spans=tokens_of(places, clean.prompt, prompts[0].own_words))
+        in_place = len(clean.prompt.ids) == len(corrupt.prompt.ids) and all(p is None for _, p in own.spans.values())
+        theirs = clean.spans if in_place else tokens_of(of_corrupt(own.spans), corrupt.prompt, prompts[1].own_words)
+        corrupt = replace(corrupt, spans=theirs)
+    if isinstance(own.metric, OwnMetric):
+        as_metric(model, own.metric, clean)
     about = {"clean_prompt": prompts[0].text, "corrupt_prompt": prompts[1].text}
-    about |= {"object": answer or "", "foil": foil or ""}
-    return Example(align(model, *sides), about)
+    about |= {"object": own.answer or "", "foil": own.foil or ""}
+    return Example(align(model, clean, corrupt), about, own.metric)
+
+
+def one_to_one(model: Model, examples: Sequence[Example], source: Source, reason: str) -> list[Example]:
+    """The pairs whose tokens match one for one. Other pairs of facts are left out, and a user's own are refused."""
+    kept, need = [own for own in examples if own.pair.is_one_to_one], f"{reason}, so a pair's tokens must line up"
+    if len(kept) < len(examples) and not (kept and isinstance(source, ChosenFacts)):
+        index, pair = next((index, own.pair) for index, own in enumerate(examples) if not own.pair.is_one_to_one)
+        tokens = " and ".join(str(model.pieces(side.prompt)) for side in (pair.clean, pair.corrupt))
+        raise InputError(f"{need} one for one. Pair {index} has {tokens}.")
+    if len(kept) < len(examples):
+        warn(f"{need}. That leaves out {len(examples) - len(kept)} of the {len(examples)} pairs.")
+    return kept
 
 
 def fact_examples(
@@ -54,8 +98,8 @@ def fact_examples(
     return examples
 
 
-def required_examples(
-    model: Model, facts: FactSet, shown: tuple[Fact, ...], settings: KnockoutSettings, *, swap: bool
+def _required_examples(
+    model: Model, facts: FactSet, shown: tuple[Fact, ...], settings: Measuring, *, swap: bool
 ) -> list[Example]:
     """`fact_examples`, with an error if there are none and a warning if there are too few."""
     prompt = model.prompt(settings.chat, settings.system, settings.shots, shown)

@@ -14,14 +14,14 @@ from lumos_mi.facts.factset import FactSet
 from lumos_mi.models.loading import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.models.passes import Cut, Intervention, points
-from lumos_mi.patching.examples import Example, prompt_example, required_examples
-from lumos_mi.patching.metric import as_metric
+from lumos_mi.patching.examples import Example, examples_of
+from lumos_mi.patching.given import checked_facts, own_pairs
+from lumos_mi.patching.metric import as_metric, for_pair
 from lumos_mi.patching.pair_run import window_of
 from lumos_mi.patching.pairs import Side
-from lumos_mi.patching.patch import checked_source
 from lumos_mi.patching.result import Patching
 from lumos_mi.patching.settings import KnockoutSettings, Score
-from lumos_mi.prompts.given import Given
+from lumos_mi.prompts.given import Given, one_prompt
 
 _GROUPS = ("before_subject", "subject", "after_subject", "prompt_last")
 
@@ -37,14 +37,15 @@ def knockout(
         subject: Without one, columns are single tokens. With one, or for facts, they are groups that are cut together:
             the tokens before the subject, the subject, those after it, and the last token itself.
     """
-    prompt, shown = checked_source(prompt, settings)
-    model = as_model(model)
     if isinstance(prompt, FactSet):
-        examples = required_examples(model, prompt, shown, settings, swap=False)
+        source: Any = checked_facts(prompt, settings)
     else:
-        examples = [prompt_example(model, (prompt, prompt), (subject, subject), settings)]
+        source = [own._replace(subjects=(subject, subject)) for own in own_pairs(prompt, prompt, settings)]
+        one_prompt(prompt)
+    model = as_model(model)
+    examples = examples_of(model, source, settings, swap=False)
     layers = resolve_layers(settings.layers, model.n_layers)
-    return knock_out(model, examples, layers, settings.window, settings.metric, settings.seed)
+    return knock_out(model, examples, layers, settings.window, examples[0].metric, settings.seed)
 
 
 def _key_groups(side: Side) -> list[list[int]]:
@@ -70,7 +71,8 @@ def knock_out(
             for layer in layers
             for at in keys
         ]
-        scores = model.intervene(rows, [Intervention(), *cells], as_metric(metric, rows)).numpy()
+        measured = as_metric(model, for_pair(model, metric, side), side)
+        scores = model.intervene(rows, [Intervention(), *cells], measured).numpy()
         values.append(np.full((len(layers), len(groups)), np.nan))
         values[-1][:, [bool(group) for group in groups]] = scores[1:].reshape(len(layers), -1)
         pairs.append(example.about | {"clean": scores[0], "corrupt": np.nan, "flagged": False})

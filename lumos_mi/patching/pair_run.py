@@ -9,20 +9,22 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.core.sites import SITES
+from lumos_mi.core.sites import HEADS, RESULT, SITES
 from lumos_mi.models.baseline import Baseline
 from lumos_mi.models.metrics import Metric
 from lumos_mi.models.model import Model
 from lumos_mi.models.passes import Intervention, Points, Read, Write, points
-from lumos_mi.patching.metric import as_metric
+from lumos_mi.patching.metric import as_metric, for_pair
 from lumos_mi.patching.pairs import Pair
 from lumos_mi.patching.settings import Score
 from lumos_mi.prompts.rows import shared_length
 
+_CELLS_AT_ONCE = 1024
+
 
 @dataclass(frozen=True)
 class PatchGrid:
-    """What to patch: layers by heads at a site that has them, and otherwise layers by positions.
+    """What to patch: layers by heads or neurons at a site that has them, and otherwise layers by positions.
 
     Attributes:
         positions: Roles or indices of the patched prompt; None for all.
@@ -37,10 +39,11 @@ class PatchGrid:
     metric: Score = "logprob"
     noise: float | None = None
     draws: int = 1
+    neurons: Sequence[int] | None = None
 
     @property
-    def by_head(self) -> bool:
-        return SITES[self.site].parts == "head"
+    def part(self) -> str | None:
+        return SITES[self.site].parts
 
 
 def window_of(layer: int, size: int, count: int) -> range:
@@ -70,15 +73,21 @@ class PairRun:
         covered: The columns that have a patch.
     """
 
-    def __init__(self, model: Model, pair: Pair, grid: PatchGrid, rng: np.random.Generator) -> None:
+    def __init__(
+        self, model: Model, pair: Pair, grid: PatchGrid, rng: np.random.Generator, spans: Sequence[str] = ()
+    ) -> None:
+        """With `spans`, those are the columns, and each is patched whole."""
+        # A head's result is a linear map of its z, which is far narrower.
+        site = HEADS if grid.site == RESULT else grid.site
+        grid = replace(grid, site=site, metric=for_pair(model, grid.metric, pair.clean))
         self._model, self._grid, self._size = model, grid, len(pair.clean.rows)
         restoring = grid.direction == "restore"
         self.target = pair.corrupt if restoring else pair.clean
         self._rows = [*pair.clean.rows, *pair.corrupt.rows * grid.draws]
         self._noise = self._draw_noise(pair, rng)
         firsts = [self._size * (1 + draw) for draw in range(grid.draws)]
-        clean = as_metric(grid.metric, pair.clean.rows)
-        corrupts = [as_metric(grid.metric, pair.corrupt.rows, first) for first in firsts]
+        clean = as_metric(model, grid.metric, pair.clean)
+        corrupts = [as_metric(model, grid.metric, pair.corrupt, first) for first in firsts]
         self._draws = [
             _Draw(0, first, corrupt) if restoring else _Draw(first, 0, clean)
             for first, corrupt in zip(firsts, corrupts, strict=True)
@@ -92,8 +101,12 @@ class PairRun:
         same = 0 if parts_at_once else shared_length(pair.clean.prompt.ids, pair.corrupt.prompt.ids)
         same = min(same, pair.clean.prompt.subject_tokens()[0]) if self._noise else same
         self._moved = [(source, target) for source, target in aligned if max(source, target) >= same]
-        self.covered = np.zeros(model.n_heads if grid.by_head else self.target.prompt.prompt_length, dtype=bool)
-        self.covered[slice(None) if grid.by_head else [target for _, target in aligned]] = bool(aligned)
+        length, self._parts = self.target.prompt.prompt_length, np.array(grid.neurons or range(model.parts(site)))
+        tokens = np.ones((len(self._parts), length), dtype=bool) if grid.part else np.eye(length, dtype=bool)
+        if spans:
+            tokens = np.array([[name in self.target.roles(p) for p in range(length)] for name in spans])
+        self.covered = tokens[:, [target for _, target in aligned]].any(1)
+        self._members: Bool[np.ndarray, "column moved"] = tokens[:, [target for _, target in self._moved]]
 
         reads = [self._read(draw.source, [source for source, _ in self._moved]) for draw in self._draws]
         self._run = model.baseline(self._rows, reads, self._noise)
@@ -122,9 +135,7 @@ class PairRun:
     @property
     def live(self) -> Bool[np.ndarray, "layer column"]:
         """The cells where a patch can change anything."""
-        live = np.zeros((len(self._grid.layers), len(self.covered)), dtype=bool)
-        live[:, slice(None) if self._grid.by_head else [target for _, target in self._moved]] = bool(self._moved)
-        return live
+        return np.tile(self._members.any(1), (len(self._grid.layers), 1))
 
     def exact(self, chosen: Bool[np.ndarray, "layer column"] | None = None) -> Float[np.ndarray, "layer column"]:
         """The score after each real patch, or only the chosen ones, averaged over the draws."""
@@ -132,25 +143,24 @@ class PairRun:
         values = np.where(self.covered if chosen is None else chosen, self._unpatched, np.nan) * np.ones(
             self.live.shape
         )
-        if len(cells):
+        for chunk in (cells[start : start + _CELLS_AT_ONCE] for start in range(0, len(cells), _CELLS_AT_ONCE)):
             scores = [
-                self._run.measure([self._cell(draw, states, *cell) for cell in cells], draw.metric)
+                self._run.measure([self._cell(draw, states, *cell) for cell in chunk], draw.metric)
                 for draw, states in zip(self._draws, self._run.states, strict=True)
             ]
-            values[tuple(cells.T)] = torch.stack(scores).mean(0).numpy()
+            values[tuple(chunk.T)] = torch.stack(scores).mean(0).numpy()
         return values
 
     def _cell(self, draw: _Draw, states: Float[Tensor, "moved layer width"], index: int, column: int) -> Intervention:
-        grid, targets = self._grid, [target for _, target in self._moved]
+        grid, members, width = self._grid, np.flatnonzero(self._members[column]), states.shape[2]
         keep: float | Tensor = 0.0
-        if grid.by_head:
-            keep = (torch.arange(states.shape[2], device=states.device) // self._model.d_head != column).float()
-        else:
-            states, targets = states[targets.index(column), None], [column]
-        at, which = self._at(draw.target, targets)
+        if grid.part:
+            size = width // self._model.parts(grid.site)
+            keep = (torch.arange(width, device=states.device) // size != self._parts[column]).float()
+        at, which = self._at(draw.target, [self._moved[member][1] for member in members])
         layers = window_of(grid.layers[index], grid.window, self._model.n_layers)
         return Intervention(
-            [Write(grid.site, layer, at, keep, states[:, layer] * (1 - keep), which) for layer in layers]
+            [Write(grid.site, layer, at, keep, states[members, layer] * (1 - keep), which) for layer in layers]
         )
 
     def attribution(self) -> Float[np.ndarray, "layer column"]:
@@ -163,14 +173,17 @@ class PairRun:
                 nudge = torch.zeros_like(source, requires_grad=True)
                 nudges = [Write(grid.site, layer, at, 1.0, nudge[:, layer], which) for layer in range(model.n_layers)]
                 run = self._target_run(draw, [self._read(draw.target, targets)], nudges)
-                score = run.measure([Intervention()], as_metric(grid.metric, self.target.rows)).sum()
+                score = run.measure([Intervention()], as_metric(model, grid.metric, self.target)).sum()
                 if not score.requires_grad:
                     raise InputError("Attribution needs a metric made of differentiable torch operations.")
                 (gradient,) = torch.autograd.grad(score, nudge)
             change = ((source - run.states[0].detach()) * gradient).cpu().double()
-            by_layer = change.unflatten(2, (model.n_heads, -1)).sum((0, 3)) if grid.by_head else change.sum(2).T
+            if grid.part:
+                by_layer = change.unflatten(2, (model.parts(grid.site), -1)).sum((0, 3))[:, self._parts]
+            else:
+                by_layer = change.sum(2).T @ torch.from_numpy(self._members.T).double()
             sums = [by_layer[window_of(layer, grid.window, model.n_layers)].sum(0) for layer in grid.layers]
-            values[:, slice(None) if grid.by_head else targets] += torch.stack(sums).numpy() / len(self._draws)
+            values += torch.stack(sums).numpy() / len(self._draws)
         return values
 
     def _target_run(self, draw: _Draw, reads: Sequence[Read], writes: Sequence[Write]) -> Baseline:

@@ -1,14 +1,14 @@
 """A clean prompt and a corrupt one, and which of their tokens stand for one another."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.facts.mentions import spans_of
 from lumos_mi.facts.templates import Span
 from lumos_mi.models.model import Model
+from lumos_mi.patching.spans import AFTER, LAST, START
+from lumos_mi.prompts.places import mentions_of
 from lumos_mi.prompts.rows import Row, Text
 
 # Left to right. A subject of one token is its own last, and has no first.
@@ -17,9 +17,10 @@ TOKEN_ROLES = ("before_subject", "subject_first", "subject_middle", "subject_las
 
 @dataclass(frozen=True)
 class Side:
-    """One prompt, followed by the answer and then, if there is one, by the foil."""
+    """One prompt, followed by the answer and then, if there is one, by the foil. `spans` run from left to right."""
 
     rows: tuple[Row, ...]
+    spans: tuple[tuple[str, Span], ...] = ()
 
     @property
     def prompt(self) -> Row:
@@ -31,10 +32,34 @@ class Side:
         names = {position, position - self.rows[0].prompt_length, *roles, *(role.split("_")[0] for role in roles)}
         return chosen is None or bool(names & set(chosen))
 
+    def last_of(self, place: int | str) -> int:
+        """The last token of a role or a span; or the one at an index."""
+        if not (found := [p for p in range(self.prompt.prompt_length) if self.is_among(p, [place])]):
+            raise InputError(f"No token of {self.prompt.text!r} is at {place!r}, where the metric is to be read.")
+        return found[-1]
+
+    def parts(self) -> dict[str, list[int]]:
+        """The tokens of each span, of what lies between the spans, and the prompt's last."""
+        found: dict[str, list[int]] = {}
+        for position in range(self.prompt.prompt_length):
+            for name in self.roles(position):
+                found.setdefault(name, []).append(position)
+        return found
+
+    @property
+    def marks(self) -> tuple[Span, ...]:
+        """The spans, or else the subject's mentions."""
+        return tuple(span for _, span in self.spans) or self.prompt.mentions
+
     def roles(self, position: int) -> list[str]:
         row = self.rows[0]
         is_last = position == row.prompt_length - 1
-        roles = ["prompt_last"] if is_last else []
+        roles = [LAST] if is_last else []
+        for name, (first, stop) in reversed(self.spans):
+            if position >= first:
+                return [name, *roles] if position < stop else roles or [AFTER + name]
+        if self.spans:
+            return [START]
         if row.subject is None:
             return roles
         if position < row.mentions[0][0]:
@@ -54,13 +79,18 @@ class Pair:
     corrupt: Side
     aligned: tuple[tuple[int, int], ...]
 
+    @property
+    def is_one_to_one(self) -> bool:
+        """Whether each token stands for the one at the same position."""
+        lengths = {side.prompt.prompt_length for side in (self.clean, self.corrupt)}
+        return lengths == {sum(a == b for a, b in self.aligned)}
+
 
 def find_subject(prompt: str, subject: str) -> list[Span]:
     """The subject's mentions as whole words; or, if it has none, as parts of words."""
     if not isinstance(subject, str):
         raise InputError(f"A subject must be one text, not {str(subject)[:60]}.")
-    found = spans_of(subject, prompt) or [match.span() for match in re.finditer(re.escape(subject), prompt)]
-    if not subject.strip() or not found:
+    if not subject.strip() or not (found := mentions_of(subject, prompt)):
         raise InputError(f"The subject {subject!r} is not in the prompt {prompt!r}.")
     return found
 
@@ -81,32 +111,38 @@ def make_side(rows: Sequence[Row]) -> Side:
     return Side(tuple(rows))
 
 
-def _gaps(row: Row) -> list[int]:
-    """How many tokens lie before, between and after the subject's mentions."""
-    edges = [0, *(edge for span in row.mentions for edge in span), len(row.ids)]
+def _gaps(side: Side) -> list[int]:
+    """How many tokens lie before, between and after the marks."""
+    edges = [0, *(edge for span in side.marks for edge in span), side.prompt.prompt_length]
     return [stop - start for start, stop in zip(edges[::2], edges[1::2], strict=True)]
 
 
 def align(model: Model, clean: Side, corrupt: Side) -> Pair:
-    """Match tokens by role where the subjects are known, and else by index; never by guesswork."""
+    """Match tokens by role where the subjects or spans are known, and else by index; never by guesswork."""
     a, b = clean.prompt, corrupt.prompt
-    if a.subject and b.subject and _gaps(a) == _gaps(b):
+    in_order = [name for name, _ in clean.spans] == [name for name, _ in corrupt.spans]
+    if clean.marks and in_order and _gaps(clean) == _gaps(corrupt):
         aligned: list[tuple[int, int]] = []
         done = (0, 0)
-        for (first, stop), (other_first, other_stop) in zip(a.mentions, b.mentions, strict=True):
+        for (first, stop), (other_first, other_stop) in zip(clean.marks, corrupt.marks, strict=True):
             # What comes before a mention, and its first token, match from the left, and the rest from the right.
             shorter = min(stop - first, other_stop - other_first)
             aligned += zip(range(done[0], first + (shorter > 1)), count(done[1]), strict=False)
             aligned += [(stop - back, other_stop - back) for back in range(shorter - (shorter > 1), 0, -1)]
             done = stop, other_stop
         return Pair(clean, corrupt, (*aligned, *zip(range(done[0], len(a.ids)), count(done[1]), strict=False)))
-    if len(a.ids) == len(b.ids) and a.subject == b.subject:
+    if len(a.ids) == len(b.ids) and a.subject == b.subject and not clean.spans:
         return Pair(clean, corrupt, tuple((i, i) for i in range(len(a.ids))))
     advice = (
         "They must mention their subjects equally often, with as many tokens before, between and after."
         if a.subject
-        else "Give subjects=(clean subject, corrupt subject) to align them by role, or choose prompts of one length."
+        else "Give subjects=(clean subject, corrupt subject) or spans= to align them, or choose prompts of one length."
     )
+    if clean.spans:
+        advice = (
+            "Their spans must come in the same order, with as many tokens before, between and after. They are at "
+            f"{dict(clean.spans)} and {dict(corrupt.spans)}. Give each part that differs in length a span."
+        )
     raise InputError(
         f"The prompts cannot be aligned.\n  clean, {len(a.ids)} tokens: {model.pieces(a)}\n"
         f"  corrupt, {len(b.ids)} tokens: {model.pieces(b)}\n{advice}"

@@ -8,12 +8,15 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from lumos_mi.core.errors import require_choice
+from lumos_mi.core.errors import require_choice, warn
 from lumos_mi.core.folds import codes
 from lumos_mi.core.stats import means
 from lumos_mi.prompts.rows import Row
+from lumos_mi.views.explorer.patching import patching_view
+from lumos_mi.views.explorer.view import Explorer
 from lumos_mi.views.figure import Figure, display
 from lumos_mi.views.heatmap import plot_patching
+from lumos_mi.views.placing import Size, drawn
 
 
 def _mean(values: Float[np.ndarray, "example layer column"]) -> Float[np.ndarray, "layer column"]:
@@ -27,7 +30,7 @@ class Patching:
 
     Attributes:
         examples: The score for each pair, averaged over noise draws and over the tokens of a role.
-        columns: Tokens of the patched prompt, token roles, or heads; `axis` says which.
+        columns: Tokens of the patched prompt, token roles, spans, heads or neurons; `axis` says which.
         pairs: Each pair, its `clean` and `corrupt` scores, and whether they are `flagged` as too alike.
         confirmed: For attribution patching, the cells that were also patched for real.
         first_prompt: The first clean prompt, which a report shows.
@@ -42,20 +45,23 @@ class Patching:
     confirmed: pd.DataFrame = field(default_factory=pd.DataFrame)
     first_prompt: Row | None = None
 
+    def _shown(self, values: Float[np.ndarray, "layer column"]) -> Float[np.ndarray, "layer column"]:
+        return values
+
     @property
     def values(self) -> Float[np.ndarray, "layer column"]:
         """The score after each patch: log P(answer) - log P(foil), unless the metric is another."""
-        return _mean(self.examples)
+        return self._shown(_mean(self.examples))
 
     @property
     def effects(self) -> Float[np.ndarray, "layer column"]:
         """The score that a restoring patch gains, or that a corrupting patch or a knockout loses."""
-        return _mean(self._measures()["effect"])
+        return self._shown(_mean(self._measures()["effect"]))
 
     @property
     def normalized(self) -> Float[np.ndarray, "layer column"]:
         """Each effect as a share of its pair's clean less corrupt score, over the pairs that are not flagged."""
-        return _mean(self._measures()["normalized"])
+        return self._shown(_mean(self._measures()["normalized"]))
 
     @property
     def clean(self) -> float:
@@ -90,9 +96,10 @@ class Patching:
         }
 
     def to_frame(self, *, per_example: bool = False) -> pd.DataFrame:
-        """One row per layer and column, with 95% intervals that resample subjects; or one for each pair too."""
+        """A row per layer and column, with 95% intervals that resample subjects or prompts; or one per pair too."""
         measures = {name: values.reshape(len(values), -1) for name, values in self._measures().items()}
-        columns = [{self.axis: name if self.axis == "role" else index} for index, name in enumerate(self.columns)]
+        names = self.columns if self.axis in ("role", "span", "sender") else range(len(self.columns))
+        columns: list[dict[str, Any]] = [{self.axis: name} for name in self.settings.get("neurons") or names]
         if self.axis == "position":
             columns = [column | {"token": name} for column, name in zip(columns, self.columns, strict=True)]
         cells = pd.DataFrame([{"layer": layer} | column for layer in self.layers for column in columns])
@@ -100,18 +107,23 @@ class Patching:
             frame = pd.concat([cells] * len(self.pairs), keys=range(len(self.pairs)), names=["pair"]).reset_index(0)
             frame = frame.assign(**{name: values.ravel() for name, values in measures.items()})
             return frame.dropna(subset="score").reset_index(drop=True)
-        clusters = codes(self.pairs["subject"].tolist()) if "subject" in self.pairs else np.zeros(1, dtype=int)
+        groups = self.pairs.filter(["subject", "clean_prompt"])
+        clusters = codes(groups.iloc[:, 0].tolist()) if groups.shape[1] else np.zeros(1, dtype=int)
         for name, values in measures.items():
             found = pd.DataFrame(means(values, clusters, self.settings["seed"]))
             cells[[name, f"{name}_low", f"{name}_high", f"{name}_n"]] = found
         cells = cells.rename(columns={"score_n": "n"}).drop(columns="effect_n")
         return cells.assign(site=self.settings["site"], direction=self.settings["direction"])
 
-    def plot(self, measure: str | None = None) -> Figure:
+    def plot(self, measure: str | None = None, *, ax: Any = None, size: Size = None) -> Figure:
         """A heat map of "normalized" (the default, where there is one), "effect" or "score"."""
         if measure is not None:
             require_choice("measure", measure, ("normalized", "effect", "score"))
-        return plot_patching(self.to_frame(), measure)
+        return drawn(lambda: plot_patching(self.to_frame(), measure), ax, size)
+
+    def explore(self) -> Explorer:
+        """An interactive view, which leads from each cell to its pairs."""
+        return patching_view(self.to_frame(), self.to_frame(per_example=True), self.pairs)
 
     def __repr__(self) -> str:
         flagged = int(self.pairs["flagged"].sum())
@@ -123,3 +135,16 @@ class Patching:
 
     def _repr_html_(self) -> str:
         return display(self.plot(), self.agreement if len(self.confirmed) else None, [repr(self)])
+
+
+def warn_of_weak_pairs(result: Patching) -> None:
+    if result.pairs["flagged"].all():
+        warn(
+            f"The clean and corrupt scores barely differ ({result.clean:.3g} and {result.corrupt:.3g}), so no "
+            "effect is normalised. Choose prompts that the model tells apart, or lower min_gap."
+        )
+    elif result.clean < result.corrupt and result.settings["metric"] in ("logprob", "probability"):
+        warn(
+            f"The corrupt run scores higher than the clean one ({result.corrupt:.3g} against {result.clean:.3g}), "
+            "so there is no margin to restore. Check that the answer is the clean prompt's and the model knows it."
+        )

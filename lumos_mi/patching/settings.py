@@ -1,4 +1,4 @@
-"""The options of `patch` and `knockout`."""
+"""The options of `patch`, `knockout`, `trace_paths` and `find_circuit`."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,11 @@ from lumos_mi.core.sites import SITES, SiteName
 from lumos_mi.prompts.settings import Asking
 
 # A function is given the logits after the prompt, as [run, vocab], and returns one number for each run.
-Score: TypeAlias = Literal["logprob", "probability"] | Callable[[Any], Any]
+Score: TypeAlias = Literal["logprob", "probability", "kl"] | Callable[[Any], Any]
+Direction: TypeAlias = Literal["restore", "corrupt"]
+Receiver: TypeAlias = Literal["logits", "q", "k", "v"]
+
+_DIRECTIONS = "Restoring clean states tests whether they suffice, and corrupting them whether they are needed."
 
 
 def _roles_and_indices(given: list[str]) -> list[int | str]:
@@ -19,34 +23,70 @@ def _roles_and_indices(given: list[str]) -> list[int | str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KnockoutSettings(Asking):
-    answer: str | None = option(None, "For a prompt of your own, the continuation to score.")
-    foil: str | None = option(None, "The continuation to set against it. Either may be several tokens.")
-    layers: int | Iterable[int] | None = option(None, "The layers to try; by default all.", flag="--layer")
-    window: int = option(1, "Change this many layers together, round each of those.", least=1)
-    metric: Score = option("logprob", "The score. In Python, also a function from logits [run, vocab] to [run].")
+class Measuring(Asking):
+    answer: str | Sequence[str] | None = option(
+        None, "For a prompt of your own, the continuation to score. Lists of prompts may have one each.", flag_type=str
+    )
+    foil: str | Sequence[str] | None = option(
+        None, "The continuation to set against it. Either may be several tokens.", flag_type=str
+    )
+    metric: Score | Sequence[Score] = option(
+        "logprob",
+        "The score. In Python, also a function from logits [run, vocab] to [run], or one made by mi.metric.",
+        flag_type=str,
+    )
     pairs: int | None = option(None, "How many of the facts to sample: 64 on the command line, or else all.", least=1)
     answered: bool = option(False, "Take only facts that the model says.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PatchSettings(KnockoutSettings):
-    site: SiteName = option("resid_pre", "Columns are heads at z, and otherwise tokens or, for facts, token roles.")
-    subjects: str | Sequence[str] | None = option(
+class KnockoutSettings(Measuring):
+    layers: int | Iterable[int] | None = option(None, "The layers to try; by default all.", flag="--layer")
+    window: int = option(1, "Change this many layers together, round each of those.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pairing(Measuring):
+    subjects: str | Sequence[Any] | None = option(
         None,
         "The clean prompt's subject, then the corrupt one's, which align prompts of unequal length. Noise needs one.",
         flag="--subject",
+        flag_type=list[str],
     )
-    direction: Literal["restore", "corrupt"] = option(
-        "restore", "Restoring clean states tests whether they suffice, and corrupting them whether they are needed."
+    spans: Any = option(
+        None,
+        'Named parts that align the pairs, such as {"name": ["Mary", "Tom"]}. Where the corrupt prompt has other '
+        'words there, give both, as ("Mary", "Anna").',
+        flag=False,
     )
+    memory_mb: float = option(
+        DEFAULT_MEMORY_MB, "Roughly the most working memory for a batch of patches.", least=1, flag_type=int
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweeping(Pairing):
+    direction: Direction = option("restore", _DIRECTIONS)
     positions: int | str | Sequence[int | str] | None = option(
         None,
-        "Patch only these roles or indices. A head is patched at all of them together.",
+        "Patch only these roles, spans or indices. A head or a neuron is patched at all of them together.",
         flag="--position",
         flag_type=list[str],
         parse=_roles_and_indices,
     )
+    min_gap: float | None = option(
+        None,
+        "Flag, and never normalise, pairs whose two scores differ by less. By default it is 1 for logprob, 0.01 for "
+        "probability and kl, and a hundredth of the larger score for a function.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchSettings(Sweeping, KnockoutSettings):
+    site: SiteName = option(
+        "resid_pre", "Columns are heads or neurons where the site has them, and otherwise tokens, spans or token roles."
+    )
+    neurons: Sequence[int] | None = option(None, "At the site neurons, patch only these.", flag="--neuron")
     noise: float | None = option(
         None, "Corrupt the subject's embeddings with this many standard deviations of Gaussian noise. ROME uses 3."
     )
@@ -55,14 +95,6 @@ class PatchSettings(KnockoutSettings):
         "exact", "Attribution estimates every patch from one gradient. The command also takes knockout.", flag=False
     )
     confirm: int = option(10, "Check attribution by really patching this many top cells, and as many others.", least=0)
-    min_gap: float | None = option(
-        None,
-        "Flag, and never normalise, pairs whose two scores differ by less. By default it is 1 for logprob, 0.01 for "
-        "probability, and a hundredth of the larger score for a function.",
-    )
-    memory_mb: float = option(
-        DEFAULT_MEMORY_MB, "Roughly the most working memory for a batch of patches.", least=1, flag_type=int
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,3 +102,27 @@ class PatchSettings(KnockoutSettings):
             raise InputError(f"noise must be above 0, not {self.noise}.")
         if self.method == "attribution" and self.window > 1 and SITES[self.site].is_residual:
             raise InputError("Attribution adds up a window's layers, which would count one residual change many times.")
+        if self.neurons is not None and SITES[self.site].parts != "neuron":
+            raise InputError(f'neurons= goes with site="neurons", and the site is {self.site}.')
+        if self.method == "attribution" and self.metric == "kl" and self.direction == "corrupt":
+            raise InputError('The KL divergence has no gradient in the clean run. Use direction="restore".')
+
+
+@dataclass(frozen=True, kw_only=True)
+class PathSettings(Sweeping):
+    direction: Direction = option("corrupt", _DIRECTIONS)
+    receiver: Receiver | Sequence[Receiver] = option(
+        "logits", "Where the paths end: at the logits, or at the queries, keys or values of `heads`."
+    )
+    heads: Sequence[tuple[int, int]] | None = option(None, "The receiving heads, as (layer, head).")
+    through_mlps: bool = option(
+        False, "Let the MLPs on the way respond, as Wang et al. do. By default they are frozen, like the heads."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CircuitSettings(Pairing):
+    faithfulness: float = option(0.8, "Take the smallest circuit that reaches this on the fitting pairs.", least=0)
+    edges: int | None = option(None, "Instead, take a circuit of at most this many edges.", least=1)
+    steps: int = option(5, "The steps of the integrated gradients.", least=1)
+    controls: int = option(10, "How many random circuits of each kind to measure.", least=1)

@@ -1,21 +1,23 @@
 """`probe_layers`: the layer sweep on any array."""
 
-from typing import Any, get_args
+from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
-from lumos_mi.core.errors import InputError, require_at_least, require_choice, some
+from lumos_mi.core.errors import InputError, require_at_least, some
 from lumos_mi.core.folds import assign_folds, codes
 from lumos_mi.core.names import ALL
 from lumos_mi.facts.trials import FOLDS
 from lumos_mi.probes.crossval import Splits
+from lumos_mi.probes.estimators import require_method
 from lumos_mi.probes.fitted import as_array
 from lumos_mi.probes.readout import Part, probe_each_layer
 from lumos_mi.probes.settings import ProbeMethod
 from lumos_mi.probes.sweep import ProbeSweep
-from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification
+from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Regression
 
 
 def probe_layers(
@@ -23,22 +25,24 @@ def probe_layers(
     labels: Any,
     groups: Any = None,
     *,
-    method: ProbeMethod = "ridge",
+    method: ProbeMethod | Any = "ridge",
     train: Any = None,
     test: Any = None,
+    numeric: bool | None = None,
     seed: int = 0,
 ) -> ProbeSweep:
-    """Classify `labels` from each layer of `x`, with nested cross-validation.
+    """Predict `labels` from each layer of `x`, with nested cross-validation.
 
     Args:
         x: An array or tensor [row, layer, d_model].
         groups: Rows that must share a fold, such as the wordings of one subject. Without them, repeats of
             a row leak its label into the training folds.
-        method: "ridge" is fast. "logistic", "mean_difference" and "mlp" are there to compare with.
+        method: "ridge" is fast. "logistic", "mean_difference" and "mlp" are there to compare with, and so is
+            any scikit-learn classifier.
         train: A mask or indices of the rows to train on. Alone, it leaves every row scored.
         test: A mask or indices of the rows to score, in one split instead of five.
+        numeric: Whether the labels are a quantity. By default, if they are numbers too varied to be classes.
     """
-    require_choice("method", method, get_args(ProbeMethod))
     x = as_array(x)
     if x.ndim != 3 or 0 in x.shape:
         raise InputError(f"x must be [row, layer, d_model], and its shape is {x.shape}. For one layer, use x[:, None].")
@@ -47,7 +51,7 @@ def probe_layers(
             raise InputError(f"x is not finite at row {bad[0]}, layer {layer}.")
     clusters = np.arange(len(x)) if groups is None else codes(per_row(groups, len(x), "groups"))
     masks = [row_mask(chosen, len(x), name) for chosen, name in ((train, "train"), (test, "test"))]
-    task = label_task(per_row(labels, len(x), "labels"), clusters, *masks, seed=seed)
+    task = own_task(per_row(labels, len(x), "labels"), clusters, *masks, method=method, numeric=numeric, seed=seed)
     parts = [Part(ALL, np.arange(len(x)), task)]
     readout = probe_each_layer("label", "", parts, lambda i: x[:, i], range(x.shape[1]), len(x), method, seed)
     return ProbeSweep.of([readout], pd.DataFrame({"group": clusters}), {"method": method, "seed": seed})
@@ -75,6 +79,46 @@ def row_mask(chosen: Any, count: int, name: str) -> Bool[np.ndarray, "row"] | No
     return mask
 
 
+def own_task(
+    labels: np.ndarray,
+    groups: Int[np.ndarray, "row"],
+    train: Bool[np.ndarray, "row"] | None,
+    test: Bool[np.ndarray, "row"] | None,
+    *,
+    method: Any,
+    numeric: bool | None,
+    seed: int,
+) -> Classification:
+    """The user's labels as classes, or as a quantity with folds that are balanced by its fifths."""
+    odd = next((label for label in labels if not isinstance(label, Real) or not np.isfinite(float(label))), None)
+    if numeric is None:
+        numeric = odd is None and len(set(labels)) > max(len(set(groups)) / FEWEST_PER_CLASS, FOLDS)
+    require_method(method, numeric=numeric)
+    if not numeric:
+        return label_task(labels, groups, train, test, seed=seed)
+    if odd is not None:
+        raise InputError(f"With numeric=True every label must be a finite number, and one is {odd!r}.")
+    values, numbers = np.unique(labels.astype(float), return_inverse=True)
+    splits = _balanced_splits(numbers * FOLDS // len(values), groups, train, test, seed)
+    if len(set(numbers[splits.tested])) < 2:
+        raise InputError("Every label that is scored is the same, so there is no variance to explain.")
+    return Regression(numbers, values.tolist(), groups, splits, seed)
+
+
+def _balanced_splits(
+    numbers: Int[np.ndarray, "row"],
+    groups: Int[np.ndarray, "row"],
+    train: Bool[np.ndarray, "row"] | None,
+    test: Bool[np.ndarray, "row"] | None,
+    seed: int,
+) -> Splits:
+    require_at_least("The seed", seed, 0)
+    trainable = Splits.of(np.zeros(len(numbers), dtype=int), groups, train, test).trainable
+    if (found := len(set(groups[trainable]))) < FOLDS:
+        raise InputError(f"A probe needs at least {FOLDS} groups of rows to train on, and there are {found}.")
+    return Splits.of(assign_folds(groups, [np.where(trainable, numbers + 1, 0)], FOLDS, seed), groups, train, test)
+
+
 def label_task(
     labels: np.ndarray,
     groups: Int[np.ndarray, "row"],
@@ -84,12 +128,9 @@ def label_task(
     seed: int,
 ) -> Classification:
     """A classification with folds of its own, balanced by label."""
-    require_at_least("The seed", seed, 0)
     numbers, classes = pd.factorize(pd.Series(labels), sort=True)
-    trainable = Splits.of(np.zeros(len(labels), dtype=int), groups, train, test).trainable
-    folds = assign_folds(groups, [np.where(trainable, numbers + 1, 0)], FOLDS, seed)
-    if (found := len(set(groups[trainable]))) < FOLDS:
-        raise InputError(f"A probe needs at least {FOLDS} groups of rows to train on, and there are {found}.")
+    splits = _balanced_splits(numbers, groups, train, test, seed)
+    trainable = splits.trainable
     if len(classes) < 2:
         raise InputError(f"A probe needs at least 2 classes, and every label is {classes[0]!r}.")
     counts = (
@@ -98,6 +139,6 @@ def label_task(
     if small := [f"{classes[i]!r} has {n}" for i, n in counts.items() if n < FEWEST_PER_CLASS]:
         raise InputError(
             f"Each class needs at least {FEWEST_PER_CLASS} training rows from different groups: {some(small)}. "
-            "Merge those classes or leave them out."
+            "Merge those classes or leave them out. For a quantity, give numeric=True."
         )
-    return Classification(numbers, classes.tolist(), groups, Splits.of(folds, groups, train, test), seed)
+    return Classification(numbers, classes.tolist(), groups, splits, seed)

@@ -11,6 +11,8 @@ from lumos_mi.core.stats import top_hits
 
 # Given the folds to hold out and the items to score: the scores under each labelling and penalty.
 Predict = Callable[[Sequence[int], Int[np.ndarray, "item"]], Float[np.ndarray, "labelling candidate item choice"]]
+# From scores and the right choices to what each item earns.
+Earn = Callable[[Float[np.ndarray, "*batch item choice"], Int[np.ndarray, "item"]], Float[np.ndarray, "*batch item"]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,13 +69,15 @@ def best(hits: Float[np.ndarray, "candidate"]) -> int:
     return int(tied[len(tied) // 2])
 
 
-def cross_validate(predict: Predict, splits: Splits, right: Int[np.ndarray, "labelling item"]) -> HeldOut:
+def cross_validate(
+    predict: Predict, splits: Splits, right: Int[np.ndarray, "labelling item"], earn: Earn = top_hits
+) -> HeldOut:
     """The inner folds are the other outer folds, so one fit without a pair of folds serves both."""
     outer = np.unique(splits.folds[splits.tested]).tolist()
     inner: dict[int, np.ndarray] = {}
     for pair in sorted({tuple(sorted((f, g))) for f in outer for g in splits.training_folds if f != g}):
         items = np.flatnonzero(splits.trainable & np.isin(splits.folds, pair))
-        earned = np.stack([top_hits(s, r[items]) for s, r in zip(predict(pair, items), right, strict=True)])
+        earned = np.stack([earn(s, r[items]) for s, r in zip(predict(pair, items), right, strict=True)])
         for fold in pair:
             inner[fold] = inner.get(fold, 0) + np.nansum(earned[..., splits.folds[items] != fold], axis=-1)
     scores = None
@@ -88,10 +92,10 @@ def cross_validate(predict: Predict, splits: Splits, right: Int[np.ndarray, "lab
     return HeldOut(scores, {fold: float(inner[fold][0].max()) for fold in outer})
 
 
-def choose_penalty(predict: Predict, splits: Splits, right: Int[np.ndarray, "item"]) -> int:
+def choose_penalty(predict: Predict, splits: Splits, right: Int[np.ndarray, "item"], earn: Earn = top_hits) -> int:
     """The penalty for a probe fitted on every trainable item."""
     hits = []
     for fold in splits.training_folds:
         items = np.flatnonzero(splits.trainable & (splits.folds == fold))
-        hits.append(top_hits(predict((fold,), items)[0], right[items]).sum(-1))
+        hits.append(earn(predict((fold,), items)[0], right[items]).sum(-1))
     return best(np.sum(hits, axis=0))

@@ -58,13 +58,14 @@ class Probe:
         return self._affine()[1][0]
 
     def _affine(self) -> tuple[np.ndarray, np.ndarray]:
-        if len(self._fits.layers) > 1:
-            raise InputError("An MLP probe has no directions. Fit a linear one, such as ridge.")
+        if len(self._fits.layers) > 1 or self._fits.opaque:
+            kind = "An MLP probe" if len(self._fits.layers) > 1 else self.meta["method"]
+            raise InputError(f"{kind} has no directions. Fit a linear one, such as ridge.")
         return self._fits.layers[0]
 
     def scores(self, x: Any) -> Float[np.ndarray, "*batch class"]:
         """Each class's score, for activations [..., d_model] of this probe's layer. Higher is likelier."""
-        x, width = as_array(x), self._fits.layers[0][0].shape[1]
+        x, width = as_array(x), self.meta.get("width") or self._fits.layers[0][0].shape[1]
         if x.shape[-1:] != (width,):
             raise InputError(f"This probe reads activations of width {width}, and these have shape {x.shape}.")
         if self.format and (used := other_format(x, self.format)):
@@ -75,7 +76,9 @@ class Probe:
         return self._fits(x.reshape(-1, width))[0].reshape(*x.shape[:-1], len(self.classes))
 
     def predict(self, x: Any) -> np.ndarray:
-        """The class with the highest score."""
+        """The class with the highest score; or, for a numeric label, its estimate."""
+        if self.meta.get("numeric"):
+            return self.scores(x)[..., 0]
         if len(self.classes) == 1:
             raise InputError("A truth probe ranks one fact's statements and has no threshold. Use scores().")
         scores = self.scores(x)
@@ -85,6 +88,8 @@ class Probe:
 
     def save(self, path: PathLike) -> None:
         """Write an .npz archive of plain arrays."""
+        if self._fits.opaque:
+            raise InputError(f"{self.meta['method']} is not linear, and only a pickle could hold it. Save its scores.")
         about = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "classes": self.classes, "meta": self.meta}
         arrays: dict[str, Any] = {"about": json.dumps(plain(about), default=str)}
         for index, (weights, bias) in enumerate(self._fits.layers):

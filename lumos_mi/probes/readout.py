@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from lumos_mi.core.progress import track
-from lumos_mi.core.stats import top_hits
-from lumos_mi.probes.tasks import Task
+from lumos_mi.probes.tasks import Regression, Task
 
 ReadLayer = Callable[[int], np.ndarray]
 
@@ -44,6 +44,10 @@ class Readout:
     controls: dict[str, Float[np.ndarray, "row #layer"]] = field(default_factory=dict)
 
     @property
+    def is_numeric(self) -> bool:
+        return isinstance(self.parts[0].task, Regression)
+
+    @property
     def nested(self) -> Float[np.ndarray, "row"]:
         """Each row's hit at the layer that was chosen without it."""
         return self.hits[np.arange(len(self.chosen)), self.chosen]
@@ -55,7 +59,7 @@ class Readout:
     def add_control(self, name: str, score: Callable[[Part], Float[np.ndarray, "item choice"]]) -> None:
         earned = np.full((len(self.hits), 1), np.nan)
         for part in self.parts:
-            earned[part.rows, 0] = top_hits(score(part), part.task.right[0])
+            earned[part.rows, 0] = part.task.earn(score(part), part.task.right[0])
         self.controls[name] = earned
 
 
@@ -66,7 +70,7 @@ def probe_each_layer(
     read: ReadLayer,
     layers: Sequence[int],
     count: int,
-    method: str,
+    method: Any,
     seed: int,
 ) -> Readout:
     """Each part chooses its own penalty. The layer is chosen over all parts, which is far less noisy."""
@@ -79,7 +83,7 @@ def probe_each_layer(
             held = part.task.held_out(x if len(part.rows) == len(x) else x[part.rows], method, seed=seed)
             kept.append(held.scores[0])
             for labelling, right in enumerate(part.task.right):
-                earned[labelling, part.rows, index] = top_hits(held.scores[labelling], right)
+                earned[labelling, part.rows, index] = part.task.earn(held.scores[labelling], right)
             for fold, value in held.inner.items():
                 inner[fold][index] += value
     chosen, chance = np.full(count, -1), np.full((count, 1), np.nan)

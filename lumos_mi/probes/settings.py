@@ -11,8 +11,13 @@ ProbeMethod = Literal["ridge", "logistic", "mean_difference", "mlp"]
 
 @dataclass(frozen=True, kw_only=True)
 class Probing(Seeded):
-    method: ProbeMethod = option("ridge", "The kind of probe. Ridge is fast, and the others are there to compare with.")
+    method: ProbeMethod | Any = option(
+        "ridge", "The kind of probe. Ridge is fast. In Python, also any scikit-learn classifier.", flag_type=str
+    )
     train: Any = option(None, "Train probes on this stratum alone, such as common, and score all.", flag_type=str)
+
+    def saved(self) -> dict[str, Any]:
+        return super().saved() | {"method": str(self.method)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +25,9 @@ class ProbeSettings(Probing):
     site: str | None = option(None, "By default resid_post, or the file's only site.")
     positions: str | Sequence[str] | None = option(None, "By default all that the file holds.", flag="--position")
     label: Any = option(None, "Classify this column of the facts instead, or these values.", flag_type=str)
+    numeric: bool | None = option(
+        None, "Regress on the label as a quantity. By default, if it is numbers that are too varied to be classes."
+    )
     test: Any = option(None, "The rows to score, in one split instead of five.", flag=False, saved=False)
     untrained: Any = option(None, "The same capture with random weights, as a control.", flag=False, saved=False)
     chat: bool | None = option(None, "Warn unless the file was captured so.", saved=False)

@@ -1,7 +1,7 @@
 """Fitting read-outs: each solver fits one training split at every penalty it offers."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import has_fit_parameter
 
 from lumos_mi.core.errors import LumosError
+from lumos_mi.probes.estimators import Estimated
 from lumos_mi.probes.shifted import blas, solve_shifted
 
 # Ridge penalties, in units of the mean eigenvalue of the training split's Gram matrix.
@@ -25,13 +26,22 @@ _NEVER = -1e30
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """The labels of a training split. With `weights`, they are true (1) or false, and there is one output."""
+    """The labels of a training split. With `weights`, they are true (1) or false, and there is one output.
 
-    labels: Int[np.ndarray, "row"]
+    Labels that are floats are a quantity.
+    """
+
+    labels: np.ndarray
     outputs: int
     weights: Float[np.ndarray, "row"] | None = None
 
+    @property
+    def is_numeric(self) -> bool:
+        return self.labels.dtype.kind == "f"
+
     def matrix(self) -> Float[np.ndarray, "row output"]:
+        if self.is_numeric:
+            return self.labels[:, None]
         if self.weights is None:
             return np.eye(self.outputs)[self.labels]
         return (self.weights * (self.labels - self.labels.mean()))[:, None]
@@ -39,20 +49,25 @@ class Target:
 
 @dataclass(frozen=True, eq=False)
 class Fits:
-    """Affine maps on raw activations, with a ReLU between two, for each candidate penalty."""
+    """Affine maps on raw activations, with a ReLU between two, for each candidate penalty.
+
+    Attributes:
+        opaque: An estimator that is not affine, whose scores the first map is given instead.
+    """
 
     layers: Sequence[tuple[Float[np.ndarray, "candidate in out"], Float[np.ndarray, "candidate out"]]]
+    opaque: Callable[[np.ndarray], np.ndarray] | None = None
 
     def __call__(self, x: Float[np.ndarray, "row d_model"]) -> Float[np.ndarray, "candidate row output"]:
         (weights, bias), *rest = self.layers
-        flat = x @ rearrange(weights, "candidate i o -> i (candidate o)")
+        flat = (self.opaque(x) if self.opaque else x) @ rearrange(weights, "candidate i o -> i (candidate o)")
         scores = rearrange(flat, "row (candidate o) -> candidate row o", candidate=len(weights)) + bias[:, None]
         for weights, bias in rest:
             scores = np.maximum(scores, 0) @ weights + bias[:, None]
         return scores
 
     def only(self, candidate: int) -> "Fits":
-        return Fits([(weights[[candidate]], bias[[candidate]]) for weights, bias in self.layers])
+        return Fits([(weights[[candidate]], bias[[candidate]]) for weights, bias in self.layers], self.opaque)
 
 
 class Solver:
@@ -63,7 +78,7 @@ class Solver:
         x: Float[np.ndarray, "row d_model"],
         folds: Int[np.ndarray, "row"],
         trainable: Bool[np.ndarray, "row"],
-        method: str,
+        method: Any,
         *,
         scale: bool = True,
         seed: int = 0,
@@ -86,9 +101,25 @@ class Solver:
         x = np.concatenate([self._blocks[fold] for fold in folds])
         scaler = StandardScaler(with_std=self._scale).fit(x)
         inverse = 1 / scaler.scale_ if self._scale else np.ones(x.shape[1])
+        if not isinstance(self._method, str):
+            return [self._users(scaler.transform(x), target, scaler.mean_, inverse) for target in targets]
         # L-BFGS alternates between numpy's BLAS and scipy's, whose idle threads spin against each other.
         with blas().limit(limits=1 if self._method == "logistic" else None):
             return [self._raw(self._other(scaler.transform(x), t), scaler.mean_, inverse) for t in targets]
+
+    def _users(
+        self, z: Float[np.ndarray, "row d_model"], target: Target, mean: np.ndarray, inverse: np.ndarray
+    ) -> Fits:
+        """The user's estimator, as an affine map if it is one."""
+        origin = self._origin + mean
+        with blas().limit(limits=1):
+            fitted = Estimated.fit(self._method, z, target.labels, target.weights, self._seed)
+        affine, count = fitted.as_affine(z[:32]), fitted(z[:1]).shape[1]
+        weights, bias = (own[None] for own in affine or (np.eye(count), np.zeros(count)))
+        layer = (weights, bias) if target.is_numeric else _outputs(weights, bias, fitted.estimator.classes_, target)
+        if affine:
+            return self._raw(Fits([layer]), mean, inverse)
+        return Fits([layer], lambda x: fitted((x - origin) * inverse))
 
     def _raw(self, fits: Fits, mean: Float[np.ndarray, "d_model"], inverse: Float[np.ndarray, "d_model"]) -> Fits:
         """Fold the standardisation into the first map."""

@@ -15,7 +15,8 @@ from lumos_mi.core.names import ALL, unpooled
 from lumos_mi.core.settings import takes
 from lumos_mi.core.stats import margins
 from lumos_mi.facts.trials import Trials
-from lumos_mi.probes.arrays import label_task, per_row, row_mask
+from lumos_mi.probes.arrays import own_task, per_row, row_mask
+from lumos_mi.probes.estimators import require_method
 from lumos_mi.probes.facts import answer_parts, on_candidates, relation_rows, trial_splits, truth_part
 from lumos_mi.probes.readout import Part, Readout, probe_each_layer
 from lumos_mi.probes.settings import ProbeSettings
@@ -31,24 +32,30 @@ Mask = Bool[np.ndarray, "row"] | None
 class Trajectory:
     """Each option's held-out margin over every other choice by layer, and at the layer that inner folds chose.
 
-    `is_sound` is whether the probe reliably beats its controls, on all facts or in some stratum.
+    `is_sound` is whether the probe reliably beats its controls, on all facts or in some stratum. `reading` is
+    the answer that an answer probe names at that layer.
     """
 
     by_layer: Float[np.ndarray, "row layer option"]
     nested: Float[np.ndarray, "row option"]
     is_sound: bool = True
+    reading: np.ndarray | None = None
 
     @classmethod
     def of(cls, trials: Trials, readout: Readout, summary: pd.DataFrame) -> "Trajectory":
         count = trials.n_options
         by_layer = np.full((len(trials.rows), len(readout.layers), count), np.nan, dtype=np.float32)
-        for part, scores in zip(readout.parts, readout.scores, strict=True):
+        reading = np.full(len(trials.rows), "", dtype=object)
+        for index, (part, scores) in enumerate(zip(readout.parts, readout.scores, strict=True)):
+            if readout.probe != "truth":
+                reading[part.rows] = np.array(part.task.choices, dtype=object)[readout.nested_scores(index).argmax(1)]
             for layer in range(len(readout.layers)):
                 margin = margins(scores[:, layer])
                 margin = margin if readout.probe == "truth" else on_candidates(trials, part, margin)
                 by_layer[part.rows, layer] = margin[:, :count]
         pooled = summary[(summary["position"] == readout.position) & (summary["relation"] == ALL)]
-        return cls(by_layer, by_layer[np.arange(len(by_layer)), readout.chosen], bool(pooled["beats_controls"].any()))
+        nested = by_layer[np.arange(len(by_layer)), readout.chosen]
+        return cls(by_layer, nested, bool(pooled["beats_controls"].any()), reading)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +76,7 @@ class Prober:
     store: Store
     site: str
     positions: Sequence[str]
-    method: str = "ridge"
+    method: Any = "ridge"
     seed: int = 0
     untrained: Store | None = None
 
@@ -94,6 +101,7 @@ class Prober:
 
     def facts(self, train: Mask = None, test: Mask = None) -> FactProbes:
         """Answer probes at the prompt's positions, and the truth probe at the statements' ends."""
+        require_method(self.method, numeric=False)
         trials = self.store.trials
         splits = trial_splits(trials, train, test)
         subjects = self.store.array("embeddings/subject")
@@ -135,13 +143,14 @@ class Prober:
         trajectories = {readout.position: Trajectory.of(trials, readout, sweep.summary) for readout in readouts}
         return FactProbes(sweep, spelling, answer, truth, trajectories)
 
-    def labels(self, labels: np.ndarray, train: Mask, test: Mask) -> ProbeSweep:
-        """One classifier of the user's own labels at each position."""
+    def labels(self, labels: np.ndarray, train: Mask, test: Mask, numeric: bool | None) -> ProbeSweep:
+        """One probe of the user's own labels at each position."""
         table, readouts = self.store.rows, []
         for position in self.positions:
             rows = np.flatnonzero(~np.isnan(self.store.read(self.site, self.store.layers[0], position)[:, 0]))
             masks = [None if mask is None else mask[rows] for mask in (train, test)]
-            task = label_task(labels[rows], table["group"].to_numpy()[rows], *masks, seed=self.seed)
+            groups = table["group"].to_numpy()[rows]
+            task = own_task(labels[rows], groups, *masks, method=self.method, numeric=numeric, seed=self.seed)
             part = Part(ALL, rows, task)
             readout = self._sweep("label", position, [part])
             if self.store.holds_facts:
@@ -199,12 +208,14 @@ def probe(store: Store | PathLike, *, settings: ProbeSettings) -> ProbeSweep:
     rows = store.rows
     masks = [stratum_mask(rows, getattr(settings, name), name) for name in ("train", "test")]
     prober = Prober(store, site, chosen, settings.method, settings.seed, untrained)
+    if label is None and settings.numeric:
+        raise InputError("numeric=True is for a label of your own. Give label=, such as a column of the facts.")
     if label is None:
         return prober.facts(*masks).sweep
     if isinstance(label, str):
         require_choice("label column", label, rows.columns)
         label = rows[label]
-    return prober.labels(per_row(label, len(rows), "label"), *masks)
+    return prober.labels(per_row(label, len(rows), "label"), masks[0], masks[1], settings.numeric)
 
 
 def stratum_mask(rows: pd.DataFrame, given: Any, name: str) -> Mask:

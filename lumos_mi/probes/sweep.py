@@ -15,7 +15,10 @@ from lumos_mi.probes.readout import Readout
 from lumos_mi.probes.tables import tabulate
 from lumos_mi.probes.tasks import Ranking
 from lumos_mi.views.curves import plot_curves
+from lumos_mi.views.explorer.rows import probed_view
+from lumos_mi.views.explorer.view import Explorer
 from lumos_mi.views.figure import Figure, display
+from lumos_mi.views.placing import Size, drawn
 
 _LAYER_COLUMNS = ("onset", "low", "high", "half_peak")
 
@@ -53,34 +56,47 @@ class ProbeSweep:
     @property
     def accuracy(self) -> float:
         """The nested estimate on all rows: of the answer probe at prompt_last, where there are several."""
+        return self._nested("accuracy")
+
+    @property
+    def r2(self) -> float:
+        """The same for a numeric label: the share of its variance that is explained."""
+        return self._nested("r2")
+
+    def _nested(self, measure: str) -> float:
         main, table = self._readout(None, None), self.summary
-        return float(table["accuracy"][(table["probe"] == main.probe) & (table["position"] == main.position)].iloc[0])
+        if measure not in table:
+            kind, other = ("a quantity", "r2") if main.is_numeric else ("classes", "accuracy")
+            raise InputError(f"These labels were probed as {kind}, so the sweep has {other} and no {measure}.")
+        return float(table[measure][(table["probe"] == main.probe) & (table["position"] == main.position)].iloc[0])
 
     def to_frame(self) -> pd.DataFrame:
         """One row per probe, position, stratum, relation and layer, with each control beside it."""
         return self._curves.copy()
 
     def held_out(self, probe: str | None = None, position: str | None = None) -> pd.DataFrame:
-        """Each tested row's result at each layer. `margin` is the right score less the best wrong one."""
+        """A line for each tested row and each layer, from probes that never saw the row's group.
+
+        `row` is its index in the store or the array. `correct` is 1 or 0, or a fraction in a tie. `score` is the
+        right class's score, `margin` that less the best wrong one's, and `predicted` the class that scores highest.
+        `nested` marks the layer that was chosen without the row. A numeric label has `label` and `predicted` instead.
+        """
         readout, frames = self._readout(probe, position), []
         for part, scores in zip(readout.parts, readout.scores, strict=True):
             tested = part.task.splits.tested
             rows, scores, right = part.rows[tested], scores[tested], part.task.right[0, tested]
-            is_right = np.arange(scores.shape[-1]) == right[:, None, None]
-            right_score = np.where(is_right, scores, 0).sum(-1)
-            frame = {
-                "row": rows[:, None],
-                "layer": np.array(readout.layers),
-                "correct": top_hits(scores.swapaxes(0, 1), right).T,
-                "score": right_score,
-                "margin": right_score - np.nanmax(np.where(is_right, -np.inf, scores), -1),
-                "nested": readout.chosen[rows, None] == np.arange(len(readout.layers)),
-            }
-            if not isinstance(part.task, Ranking):
-                frame["predicted"] = np.array(part.task.choices, dtype=object)[scores.argmax(-1)]
-            frames.append(
-                pd.DataFrame({key: np.broadcast_to(v, right_score.shape).ravel() for key, v in frame.items()})
-            )
+            frame = {"row": rows[:, None], "layer": np.array(readout.layers)}
+            nested = {"nested": readout.chosen[rows, None] == np.arange(len(readout.layers))}
+            if readout.is_numeric:
+                frame |= {"label": np.take(part.task.choices, right)[:, None], "predicted": scores[..., 0]} | nested
+            else:
+                is_right = np.arange(scores.shape[-1]) == right[:, None, None]
+                frame["correct"] = top_hits(scores.swapaxes(0, 1), right).T
+                frame["score"] = np.where(is_right, scores, 0).sum(-1)
+                frame |= {"margin": frame["score"] - np.nanmax(np.where(is_right, -np.inf, scores), -1)} | nested
+                if not isinstance(part.task, Ranking):
+                    frame["predicted"] = np.array(part.task.choices, dtype=object)[scores.argmax(-1)]
+            frames.append(pd.DataFrame({key: np.broadcast_to(v, scores.shape[:2]).ravel() for key, v in frame.items()}))
         return pd.concat(frames).sort_values(["row", "layer"], ignore_index=True)
 
     def fit(
@@ -101,10 +117,12 @@ class ProbeSweep:
         if layer is None:
             layer = readout.layers[int(np.bincount(readout.chosen[readout.chosen >= 0]).argmax())]
         require_choice("layer", layer, readout.layers)
-        task = parts[name].task
-        fits = task.fit(readout.read(layer)[parts[name].rows], self._meta["method"], seed=self._meta["seed"])
+        task, x, method = parts[name].task, readout.read(layer)[parts[name].rows], self._meta["method"]
+        fits = task.fit(x, method, seed=self._meta["seed"])
         where = {"probe": readout.probe, "position": readout.position, "layer": layer, "relation": name}
-        return Probe(task.choices, self._meta | where, fits)
+        where |= {} if isinstance(method, str) else {"method": str(method), "width": x.shape[-1]}
+        where |= {"numeric": True} if readout.is_numeric else {}
+        return Probe(["value"] if readout.is_numeric else task.choices, self._meta | where, fits)
 
     def fit_all(self, probe: str | None = None, position: str | None = None) -> list[Probe]:
         """`fit`, for every relation that has its own probe."""
@@ -118,9 +136,16 @@ class ProbeSweep:
             raise InputError(f"This sweep has no probe={probe!r} at position={position!r}. It has {some(held)}.")
         return next((readout for readout in found if readout.position == "prompt_last"), found[0])
 
-    def plot(self, relation: str = ALL) -> Figure:
+    def plot(self, relation: str = ALL, *, ax: Any = None, size: Size = None) -> Figure:
         require_choice("relation", relation, self._curves["relation"].unique())
-        return plot_curves(self._curves, relation)
+        return drawn(lambda: plot_curves(self._curves, relation), ax, size)
+
+    def explore(self, probe: str | None = None, position: str | None = None) -> Explorer:
+        """An interactive view, which leads from a point of the curve to the rows behind it."""
+        readout = self._readout(probe, position)
+        curves = self._curves[(self._curves["probe"] == readout.probe) & (self._curves["position"] == readout.position)]
+        held = self.held_out(probe, position)
+        return probed_view(curves, held[held["nested"]].join(self._rows, on="row", rsuffix="_given"), held)
 
     def __repr__(self) -> str:
         return f"ProbeSweep\n{self.summary[self.summary['relation'] == ALL].round(3).to_string(index=False)}"

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from lumos_mi.core.claims import beats
 from lumos_mi.core.names import ALL, UNKNOWN, compared_strata, ordered_strata, unpooled
-from lumos_mi.core.stats import Estimate, exact, rates
+from lumos_mi.core.stats import Estimate, exact, means, rates
 from lumos_mi.probes.onset import onset
 from lumos_mi.probes.readout import Readout
 
@@ -43,18 +43,19 @@ def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Ta
     sizes = [len(set(groups[members])) for stratum, _, members in slices if stratum not in (ALL, UNKNOWN)]
     equal_size = min((size for size in sizes if size >= _FEWEST_FOR_ONSET), default=0)
     strongest = _strongest(readout, slices[0][2])
+    measure, estimate = ("r2", means) if readout.is_numeric else ("accuracy", rates)
 
     for stratum, relation, members in slices:
         key = {"probe": readout.probe, "position": readout.position, "stratum": stratum, "relation": relation}
         blocks = [readout.nested[:, None], readout.hits, *controls.values()]
-        found = iter(rates(np.hstack([block[members] for block in blocks]), groups[members], seed))
+        found = iter(estimate(np.hstack([block[members] for block in blocks]), groups[members], seed))
         (nested,), by_layer, *by_control = ([next(found) for _ in block.T] for block in blocks)
         chance = exact(readout.controls["chance"][members, 0]).value
         usual = layers[int(np.bincount(readout.chosen[members]).argmax())]
         is_sound = beats(readout.nested[members], _nested_controls(readout, members), groups[members], seed)
-        summary.append(key | _accuracy(nested) | {"chance": chance, "layer": usual, "beats_controls": is_sound})
+        summary.append(key | _columns(nested, measure) | {"chance": chance, "layer": usual, "beats_controls": is_sound})
         for index, layer in enumerate(layers):
-            row = key | {"layer": layer} | _accuracy(by_layer[index]) | {"chance": chance}
+            row = key | {"layer": layer} | _columns(by_layer[index], measure) | {"chance": chance}
             for name, estimates in zip(controls, by_control, strict=True):
                 row |= estimates[index % len(estimates)].columns(name)
             curves.append(row)
@@ -97,8 +98,8 @@ def _contrasts(onsets: dict[str, Onset]) -> Iterator[dict[str, Any]]:
             yield key | {"value": value} | bounds | {"n": upper["n"] + lower["n"], "claimed": claimed}
 
 
-def _accuracy(found: Estimate) -> dict[str, Any]:
-    return {"accuracy": found.value, "low": found.low, "high": found.high, "n": found.n}
+def _columns(found: Estimate, measure: str) -> dict[str, Any]:
+    return {measure: found.value, "low": found.low, "high": found.high, "n": found.n}
 
 
 def _strongest(readout: Readout, rows: Int[np.ndarray, "n"]) -> str:

@@ -1,4 +1,4 @@
-"""The two things a probe can be asked: to name an item's class, or to rank its statements."""
+"""What a probe can be asked: to name an item's class, to estimate its quantity, or to rank its statements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 from scipy.sparse import issparse
 
 from lumos_mi.core.folds import codes
+from lumos_mi.core.stats import top_hits
 from lumos_mi.probes.crossval import HeldOut, Predict, Splits, choose_penalty, cross_validate
 from lumos_mi.probes.solvers import Fits, Solver, Target
 from lumos_mi.probes.sparse_ridge import SparseRidge
@@ -25,7 +26,7 @@ class Task(ABC):
     choices: list[Any]
 
     @abstractmethod
-    def solver(self, x: np.ndarray, method: str, **settings: Any) -> Solver: ...
+    def solver(self, x: np.ndarray, method: Any, **settings: Any) -> Solver: ...
 
     @abstractmethod
     def targets(self, rows: Int[np.ndarray, "row"]) -> list[Target]:
@@ -40,6 +41,10 @@ class Task(ABC):
     def chance(self) -> Float[np.ndarray, "item"]:
         """Each item's expected accuracy under a guess that ignores its state."""
 
+    def earn(self, scores: Float[np.ndarray, "*batch item choice"], right: Int[np.ndarray, "item"]) -> np.ndarray:
+        """What each item's scores are worth, where 1 is perfect."""
+        return top_hits(scores, right)
+
     def predictor(self, x: np.ndarray, solver: Solver) -> Predict:
         def predict(held: Sequence[int], items: Int[np.ndarray, "n"]) -> np.ndarray:
             fitted = solver.fit(held, self.targets(solver.training_rows(held)))
@@ -47,13 +52,13 @@ class Task(ABC):
 
         return predict
 
-    def held_out(self, x: np.ndarray, method: str = "ridge", **settings: Any) -> HeldOut:
-        return cross_validate(self.predictor(x, self.solver(x, method, **settings)), self.splits, self.right)
+    def held_out(self, x: np.ndarray, method: Any = "ridge", **settings: Any) -> HeldOut:
+        return cross_validate(self.predictor(x, self.solver(x, method, **settings)), self.splits, self.right, self.earn)
 
-    def fit(self, x: np.ndarray, method: str, **settings: Any) -> Fits:
+    def fit(self, x: np.ndarray, method: Any, **settings: Any) -> Fits:
         """One probe, on every trainable item."""
         solver = self.solver(x, method, **settings)
-        penalty = choose_penalty(self.predictor(x, solver), self.splits, self.right[0])
+        penalty = choose_penalty(self.predictor(x, solver), self.splits, self.right[0], self.earn)
         return solver.fit((), self.targets(solver.training_rows(()))[:1])[0].only(penalty)
 
 
@@ -81,7 +86,7 @@ class Classification(Task):
                 shuffled[within] = rng.permutation(shuffled[within])
             self.right = np.stack([labels, shuffled[units]])
 
-    def solver(self, x: np.ndarray, method: str, **settings: Any) -> Solver:
+    def solver(self, x: np.ndarray, method: Any, **settings: Any) -> Solver:
         if issparse(x):
             return SparseRidge(x, self.splits.folds, self.splits.trainable)
         return Solver(x, self.splits.folds, self.splits.trainable, method, **settings)
@@ -97,6 +102,23 @@ class Classification(Task):
         counts = np.bincount(self.right[0, self.splits.tested], minlength=len(self.choices))
         commonest = counts == counts.max()
         return commonest[self.right[0]] / commonest.sum()
+
+
+class Regression(Classification):
+    """The "classes" are the distinct values of a quantity. What the items earn averages to R squared."""
+
+    def targets(self, rows: Int[np.ndarray, "row"]) -> list[Target]:
+        return [Target(np.take(self.choices, labels[rows]), 1) for labels in self.right]
+
+    def earn(self, scores: Float[np.ndarray, "*batch item 1"], right: Int[np.ndarray, "item"]) -> np.ndarray:
+        return 1 - (scores[..., 0] - np.take(self.choices, right)) ** 2 / self._tested().var()
+
+    def chance(self) -> Float[np.ndarray, "item"]:
+        """Always naming the mean."""
+        return self.earn(np.full((1, 1), self._tested().mean()), self.right[0])
+
+    def _tested(self) -> Float[np.ndarray, "tested"]:
+        return np.take(self.choices, self.right[0, self.splits.tested])
 
 
 def with_singles_pooled(objects: Int[np.ndarray, "item option"]) -> Int[np.ndarray, "item option"]:
@@ -126,7 +148,7 @@ class Ranking(Task):
             draws = np.random.default_rng(seed).random(units.max() + 1)[units]
             self.right = np.stack([self.right[0], (draws * self._offered.sum(1)).astype(int)])
 
-    def solver(self, x: np.ndarray, method: str, **settings: Any) -> Solver:
+    def solver(self, x: np.ndarray, method: Any, **settings: Any) -> Solver:
         splits = self.splits.take(self._item)
         return Solver(x[self._offered], splits.folds, splits.trainable, method, **settings)
 

@@ -8,6 +8,7 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lumos_mi.core.files import plain
+from lumos_mi.views.explorer.view import Explorer, page_script, styles
 from lumos_mi.views.figure import Figure
 
 
@@ -27,6 +28,7 @@ class Section:
         verbatim: Labelled texts that are shown character for character.
         terms: Words of the figures, with their meanings.
         more: Detail that is folded away under a heading.
+        view: An interactive view, which stands after the figures.
     """
 
     title: str
@@ -37,6 +39,7 @@ class Section:
     verbatim: Mapping[str, str] = field(default_factory=dict)
     terms: Mapping[str, str] = field(default_factory=dict)
     more: Mapping[str, Sequence[str | Figure | Table]] = field(default_factory=dict)
+    view: Explorer | None = None
 
 
 class Page(NamedTuple):
@@ -72,6 +75,7 @@ def render(page: Page, findings: Sequence[str], notes: Sequence[str], settings: 
     )
     environment = Environment(loader=PackageLoader("lumos_mi.runs"), autoescape=True, undefined=StrictUndefined)
     environment.filters["cells"] = _cells
+    environment.globals |= {"view_script": page_script(), "view_styles": styles()}
     template = environment.get_template("page.html")
     notes = [note for note in notes if note != key]
     if settings["request"]["command"] not in ("exposure", "questions", "reason"):

@@ -7,6 +7,7 @@ from typing import Any
 
 from lumos_mi.runs.page import Page
 from lumos_mi.runs.tables import Tables
+from lumos_mi.views.explorer.view import Explorer
 from lumos_mi.views.figure import Figure
 
 COMMANDS = (
@@ -37,6 +38,7 @@ class Report:
         per_row: The tables that are CSV files. The rest are in results.json.
         figure_names: Every figure that it may draw.
         products: Files and folders that other commands take as input, such as a trained model.
+        view: What `Run.explore` shows by default, where that is more than the first table of rows.
     """
 
     main: str
@@ -46,6 +48,7 @@ class Report:
     figures: Callable[[Tables], dict[str, Figure]]
     page: Callable[[Tables, dict[str, Figure], dict[str, Any]], Page]
     products: Sequence[str] = ()
+    view: Callable[[Tables, dict[str, Any]], Explorer] | None = None
 
     @property
     def names(self) -> list[str]:

@@ -13,13 +13,18 @@ from lumos_mi.core.files import PathLike, digest, read_csv, text_columns
 from lumos_mi.facts.factset import FactSet, to_plain
 from lumos_mi.runs.folder import RunFolder
 from lumos_mi.runs.report import COMMANDS, RESULTS, SETTINGS, SKIPPED, report_of
+from lumos_mi.views.explorer.patching import patching_view
+from lumos_mi.views.explorer.rows import rows_view
+from lumos_mi.views.explorer.view import Explorer
 from lumos_mi.views.figure import Figure, display, without_empty_panels
+from lumos_mi.views.placing import Size, drawn
 
 if TYPE_CHECKING:
     from lumos_mi.models.edits import Edit
 
 FORMAT_VERSION = 1
 _COMMIT_SECONDS = 30
+_MOST_CHOICES = 12
 _NOT_TABLES = ("format_version", "command", "findings", "notes", "files")
 
 
@@ -49,15 +54,34 @@ class Run:
         return self.tables[name].copy()
 
     def figures(self) -> dict[str, Figure]:
-        return {
-            name: without_empty_panels(drawn) for name, drawn in report_of(self.command).figures(self.tables).items()
-        }
+        return {name: without_empty_panels(own) for name, own in report_of(self.command).figures(self.tables).items()}
 
-    def plot(self, figure: str | None = None) -> Figure:
+    def plot(self, figure: str | None = None, *, ax: Any = None, size: Size = None) -> Figure:
+        return drawn(lambda: self._figure(figure), ax, size)
+
+    def _figure(self, figure: str | None) -> Figure:
         if not (figures := self.figures()):
             raise InputError("This run has nothing to draw. Its notes say why.")
         require_choice("figure", name := figure or next(iter(figures)), figures)
         return figures[name]
+
+    def explore(self, table: str | None = None) -> Explorer:
+        """An interactive view, which leads from the results to the facts, pairs or recalls behind them.
+
+        Name a table to filter and read its rows instead, or "patching" for a study's patches.
+        """
+        report, tables = report_of(self.command), self.tables
+        if table is None and report.view:
+            return report.view(tables, self.settings)
+        name = table or next((name for name in report.per_row if name in tables), report.main)
+        if (rows := self.to_frame(name)).empty:
+            raise InputError(f"This run's table {name} has no rows.")
+        if name == "patching" and "per_pair" in tables:
+            return patching_view(rows, tables["per_pair"], tables["pairs"])
+        filters = [
+            column for column in rows if rows[column].dtype.kind != "f" and rows[column].nunique() <= _MOST_CHOICES
+        ]
+        return rows_view(f"The table {name}", "row", rows, filters=filters)
 
     def story(self, subject: str, relation: str | None = None, *, model: Any = None) -> Figure:
         """One fact's story: what was said, its diagnosis, and its probe and lens trajectories.

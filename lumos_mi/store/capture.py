@@ -28,6 +28,7 @@ from lumos_mi.models.loading import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.examples import set_aside
 from lumos_mi.prompts.given import Given, as_prompts
+from lumos_mi.prompts.places import one_each
 from lumos_mi.prompts.prompt import Prompt, for_own_prompts
 from lumos_mi.prompts.rows import Text
 from lumos_mi.prompts.settings import Asking
@@ -96,6 +97,8 @@ def _afresh(given: Any) -> Model:
 
 def capture_trials(model: Any, planned: Planned, path: PathLike | None, settings: CaptureSettings) -> Store:
     trials, limit = planned.trials, settings.max_new_tokens if settings.behavior else None
+    if settings.at is not None:
+        raise InputError("at= is for raw texts. Facts are captured at positions= such as subject_last.")
     positions = _names("position", settings.positions or DEFAULT_POSITIONS, ROLES)
     model, selection, request = _begin(model, path, settings, positions, len(trials.rows))
     prompt = planned.prompt(model, settings)
@@ -118,12 +121,16 @@ def _capture_texts(model: Any, prompts: list[Given], path: PathLike | None, sett
         raise InputError("Worked examples are drawn from facts. Write them into your own prompts instead.")
     if len(positions := _names("position", settings.positions or "last", ("last", "all"))) > 1:
         raise InputError('Raw texts are captured at "last" or at "all", which includes it.')
-    model, selection, request = _begin(model, path, settings, positions, len(prompts))
+    places = None if settings.at is None else one_each(settings.at, len(prompts))
+    if places and settings.positions:
+        raise InputError("Give positions= or at=, and not both.")
+    model, selection, request = _begin(model, path, settings, ["at"] if places else positions, len(prompts))
     texts = for_own_prompts(model, prompts, settings.chat, settings.system)
     request["texts"] = {"name": "texts", "fingerprint": digest([text.text for text in texts])[:16]}
     if any(text.literal for text in texts):
         request["format"] = texts[0].format._asdict() | {"literal": digest([text.literal for text in texts])[:16]}
-    return _write(TextJob(model, texts, selection), request, "texts", path, settings)
+    request["texts"] |= {"at": digest(list(map(str, places)))[:16]} if places else {}
+    return _write(TextJob(model, texts, selection, places), request, "texts", path, settings)
 
 
 def _begin(
@@ -138,7 +145,8 @@ def _begin(
     selection = Selection(
         sites, sorted(set(resolve_layers(settings.layers, model.n_layers))), positions, settings.dtype
     )
-    return model, selection, {"lumos_mi": COMPUTED_AS, "model": model.describe(), "settings": asdict(selection)}
+    request = {"lumos_mi": COMPUTED_AS, "model": model.describe(), "settings": asdict(selection)}
+    return model, selection, request | ({"key_heads": model.parts("k")} if {"k", "v"} & set(sites) else {})
 
 
 def _write(job: Job, request: dict[str, Any], what: str, path: PathLike | None, settings: CaptureSettings) -> Store:

@@ -11,18 +11,21 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError, StoreError
+from lumos_mi.core.sites import PATTERN
 from lumos_mi.facts.replies import trial_graders
 from lumos_mi.facts.trials import Trials
+from lumos_mi.models.heads import with_positions
 from lumos_mi.models.model import Model
 from lumos_mi.models.passes import Read, points
 from lumos_mi.models.statements import EncodedTrials, Said, continue_prompts, encode_trials, run_trials
 from lumos_mi.prompts.given import TooLongError
+from lumos_mi.prompts.places import Place, tokens_at
 from lumos_mi.prompts.prompt import Prompt, asked_in
 from lumos_mi.prompts.rows import Text
 from lumos_mi.store import layout
 from lumos_mi.store.layout import Array, activations_name
 
-# A streamed model reads all its weights for each token, so it replies to this many trials at once, whatever a part holds.
+# A streamed model reads all its weights for each token, so it replies to this many trials at once.
 _STREAMED_REPLIES = 2048
 
 
@@ -62,6 +65,11 @@ class Selection:
         return narrow
 
 
+def _padded(model: Model, site: str, states: Float[Tensor, "point layer found"], reach: int) -> Tensor:
+    """In one file, every pattern has as many positions as the longest row."""
+    return with_positions(states, model.n_heads, reach) if site == PATTERN else states
+
+
 class FactJob:
     def __init__(
         self, model: Model, prompt: Prompt, trials: Trials, selection: Selection, *, limit: int | None, whole: bool
@@ -75,11 +83,19 @@ class FactJob:
         self._replied: dict[int, Said] = {}
         count, options = len(trials.rows), trials.n_options
         self.starts = np.arange(count + 1)
-        embedding = model.embed([[0]]).shape[1]
+        embedding, self._reach = model.embed([[0]]).shape[1], 1
+        for start in range(0, count if PATTERN in selection.sites else 0, 256):
+            rows = encode_trials(prompt, trials, range(start, min(start + 256, count))).statements
+            self._reach = max(self._reach, *(len(row.ids) for row in rows))
         self.arrays = [
             Array(
                 activations_name(site, position),
-                (len(selection.layers), count, *[options] * (position == "answer_last"), model.width(site)),
+                (
+                    len(selection.layers),
+                    count,
+                    *[options] * (position == "answer_last"),
+                    model.width(site, self._reach),
+                ),
                 selection.dtype,
             )
             for site in selection.sites
@@ -132,7 +148,7 @@ class FactJob:
 
             target = out[activations_name(site, position)]
             view = target if position == "answer_last" else target[:, :, None]
-            view[:, trial, option] = selection.stored(found, site, describe)
+            view[:, trial, option] = selection.stored(_padded(model, site, found, self._reach), site, describe)
         out["outputs/logprobs"][tuple(encoded.candidate_cells.T)] = logprobs.numpy()
         out["embeddings/subject"][:] = model.embed(encoded.subject_tokens).numpy()
         answers = model.embed(encoded.option_tokens).numpy()
@@ -165,15 +181,18 @@ class FactJob:
 
 
 class TextJob:
-    def __init__(self, model: Model, texts: Sequence[Text], selection: Selection) -> None:
+    def __init__(self, model: Model, texts: Sequence[Text], selection: Selection, places: list[Place] | None) -> None:
         self._model, self._selection, self.is_precise = model, selection, model.engine.backend.is_precise
         self.is_streamed, self._rows = model.is_streamed, model.encoder.encode(texts)
         (self._position,) = selection.positions
         self._kept = [range(0 if self._position == "all" else len(r.ids) - 1, len(r.ids)) for r in self._rows]
+        if places:
+            self._kept = [tokens_at(row, place)[-1:] for row, place in zip(self._rows, places, strict=True)]
+        self._reach = max(kept.stop for kept in self._kept)
         self.starts = np.cumsum([0, *map(len, self._kept)])
         shape = (len(selection.layers), int(self.starts[-1]))
         self.arrays = [
-            Array(activations_name(site, self._position), (*shape, model.width(site)), selection.dtype)
+            Array(activations_name(site, self._position), (*shape, model.width(site, self._reach)), selection.dtype)
             for site in selection.sites
         ]
 
@@ -192,7 +211,9 @@ class TextJob:
         found = self._model.engine.run(rows, [Read(site, selection.layers, at) for site in selection.sites])
         return {
             activations_name(site, self._position): selection.stored(
-                states, site, lambda point: f"text {items[at[point, 0]]}, position {at[point, 1]}"
+                _padded(self._model, site, states, self._reach),
+                site,
+                lambda point: f"text {items[at[point, 0]]}, position {at[point, 1]}",
             )
             for site, states in zip(selection.sites, found.states, strict=True)
         }

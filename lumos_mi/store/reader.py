@@ -19,7 +19,7 @@ from jaxtyping import Float
 
 from lumos_mi.core.errors import InputError, LumosError, StoreError, require_choice, some
 from lumos_mi.core.files import PathLike, as_path
-from lumos_mi.core.sites import SITES
+from lumos_mi.core.sites import PATTERN, SITES
 from lumos_mi.core.text import as_typed
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.trials import Trials
@@ -233,8 +233,12 @@ class Store:
                 self.read(site, layer, role, option=option * (role == "answer_last"))[chosen] for role in self.positions
             ]
             states = torch.from_numpy(np.stack(read, axis=1)).reshape(len(lengths), -1, read[0].shape[-1])
-            by_head = states.unflatten(-1, (self.meta["model"]["heads"], -1)) if SITES[site].parts else states
-            tensors[SITES[site].hook_name(layer)] = by_head
+            if SITES[site].parts == "head":
+                heads = self.meta.get("key_heads") if SITES[site].is_attended else self.meta["model"]["heads"]
+                states = states.unflatten(-1, (heads, -1))
+            if site == PATTERN:
+                states = states.transpose(1, 2)[..., : lengths[0] if self.positions == ["all"] else None]
+            tensors[SITES[site].hook_name(layer)] = states
         return ActivationCache(tensors, model or _NoModel(cfg=_NoModel(n_layers=self.meta["model"]["layers"])))
 
     def has(self, name: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from lumos_mi.core.names import REPLY_TOKENS
 from lumos_mi.core.settings import Overwriting, option
@@ -36,6 +36,11 @@ class CaptureSettings(Scoring):
         "The tokens to keep. Facts have subject_last, prompt_last and answer_last by default. Raw texts have last "
         "by default, or all.",
         flag="--position",
+    )
+    at: Any = option(
+        None,
+        "For raw texts, a list with a place for each: an index, a slice or some words. Its last token is kept.",
+        flag=False,
     )
     behavior: bool = option(False, "Also generate, and score every possible answer, as a study needs.")
     dtype: Literal["float32", "float16"] = option(

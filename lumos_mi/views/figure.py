@@ -3,7 +3,9 @@
 import base64
 import html
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +21,27 @@ from matplotlib.ticker import MaxNLocator
 from lumos_mi.core.files import atomic
 from lumos_mi.core.names import ALL, SEEN, UNKNOWN, UNSEEN, ordered_strata
 from lumos_mi.core.text import as_typed
+from lumos_mi.views.fonts import add_fallback_fonts
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _STRATUM_COLOURS = {"rare": "#D55E00", "mid": "#009E73", "common": "#0072B2", "all": "#222222", "unknown": "#999999"}
 _STRATUM_COLOURS |= {"tail": "#D55E00", "torso": "#009E73", "head": "#0072B2", "seen": "#0072B2"}
 _STRATUM_COLOURS |= dict.fromkeys(("unseen", "zero", "never_seen"), "#CC79A7")
 # Text in a PDF stays editable, as publishers ask, and an SVG comes out the same each time.
-_OUTPUT: Any = {"pdf.fonttype": 42, "svg.hashsalt": "lumos_mi"}
+_OUTPUT: Any = {"pdf.fonttype": 42, "ps.fonttype": 42, "svg.hashsalt": "lumos_mi"}
 
 
 class Figure(_Figure):
     """A matplotlib figure that leaves pyplot's state alone and still shows in a notebook."""
 
+    def savefig(self, *given: Any, **options: Any) -> None:
+        add_fallback_fonts(self)
+        with mpl.rc_context(_OUTPUT):
+            super().savefig(*given, **options)
+
     def render(self, kind: str, dpi: int = 300) -> bytes:
         buffer = io.BytesIO()
-        with mpl.rc_context(_OUTPUT):
-            self.savefig(buffer, format=kind, dpi=dpi)
+        self.savefig(buffer, format=kind, dpi=dpi)
         return buffer.getvalue()
 
     def data_url(self) -> str:
@@ -44,8 +51,21 @@ class Figure(_Figure):
         return self.render("png", 110)
 
 
+_EXCHANGE: ContextVar[Callable[[Figure], Figure]] = ContextVar("exchange", default=lambda figure: figure)
+
+
 def new_figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), layout="constrained")
+    return _EXCHANGE.get()(Figure(figsize=(width, height), layout="constrained"))
+
+
+@contextmanager
+def figures_from(exchange: Callable[[Figure], Figure]) -> Iterator[None]:
+    """Inside the block, each new figure is exchanged for what this makes of it."""
+    token = _EXCHANGE.set(exchange)
+    try:
+        yield
+    finally:
+        _EXCHANGE.reset(token)
 
 
 def tidy(axes: Axes, title: str = "", across: str = "", up: str = "", *, legend: bool = False) -> None:
@@ -118,6 +138,7 @@ def without_empty_panels(figure: Figure) -> Figure:
 def settled(figure: Figure) -> Figure:
     """The figure laid out once and for all, which is most of the cost of each rendering."""
     if (engine := figure.get_layout_engine()) is not None:
+        add_fallback_fonts(figure)
         engine.execute(figure)
         figure.set_layout_engine(None)
     return figure

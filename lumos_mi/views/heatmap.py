@@ -1,5 +1,6 @@
 """Patching effects by layer, as a heat map."""
 
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from lumos_mi.views.figure import Figure, literal, new_figure
+
+_MOST_NEURONS = 20
 
 
 def draw_heatmap(
@@ -49,15 +52,21 @@ def plot_heatmap(
     figure = new_figure(6.4, max(2.6, 1.1 + 0.22 * len(columns)))
     axes = figure.subplots()
     draw_heatmap(axes, values, layers, columns, legend, centre=centre)
-    axes.set_title(literal(title), fontsize=9)
+    axes.set_title("\n".join(textwrap.wrap(literal(title), 80)), fontsize=9)
     return figure
 
 
 def patching_grid(cells: pd.DataFrame, measure: str) -> tuple[Float[np.ndarray, "layer column"], list[int], list[str]]:
-    """A patching table's values, layers and column labels."""
+    """A patching table's values, layers and column labels. Of neurons, only those with the largest values."""
     layers = cells["layer"].unique().tolist()
     first = cells[cells["layer"] == layers[0]]
-    if "role" in first:
+    if "neuron" in first:
+        values = cells[measure].to_numpy(dtype=float).reshape(len(layers), -1)
+        top = np.sort(np.argsort(-np.nan_to_num(np.abs(values)).max(0), kind="stable")[:_MOST_NEURONS])
+        return values[:, top], layers, [f"neuron {neuron}" for neuron in first["neuron"].iloc[top]]
+    if named := next((name for name in ("span", "sender") if name in first), None):
+        labels = first[named].tolist()
+    elif "role" in first:
         counts = first["normalized_n" if measure == "normalized" else "n"]
         labels = [f"{role.replace('_', ' ')} (n = {n})" for role, n in zip(first["role"], counts, strict=True)]
     elif "token" in first:
@@ -67,10 +76,16 @@ def patching_grid(cells: pd.DataFrame, measure: str) -> tuple[Float[np.ndarray, 
     return cells[measure].to_numpy(dtype=float).reshape(len(layers), -1), layers, labels
 
 
+def patching_title(cells: pd.DataFrame) -> str:
+    site, direction = cells["site"].iloc[0], cells["direction"].iloc[0]
+    return {"restore": f"Restoring {site}", "corrupt": f"Corrupting {site}"}.get(direction, "Attention knockout")
+
+
 def plot_patching(cells: pd.DataFrame, measure: str | None = None) -> Figure:
     measure = measure or ("normalized" if cells["normalized"].notna().any() else "effect")
-    site, direction = cells["site"].iloc[0], cells["direction"].iloc[0]
-    title = {"restore": f"Restoring {site}", "corrupt": f"Corrupting {site}"}.get(direction, "Attention knockout")
+    title, direction = patching_title(cells), cells["direction"].iloc[0]
+    if "neuron" in cells and cells["neuron"].nunique() > _MOST_NEURONS:
+        title += f": the {_MOST_NEURONS} with the largest effects"
     verb = "restored" if direction == "restore" else "lost"
     legend = {"normalized": f"share of the clean margin {verb}", "effect": f"score {verb}", "score": "score"}[measure]
     return plot_heatmap(*patching_grid(cells, measure), title, legend)

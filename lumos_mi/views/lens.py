@@ -1,8 +1,8 @@
-"""The logit lens by layer."""
+"""What a lens reads at each layer, and how close that is to the output."""
 
 import pandas as pd
 
-from lumos_mi.views.figure import Figure, legend_below, literal, new_figure, tidy
+from lumos_mi.views.figure import Figure, band, legend_below, literal, new_figure, tidy
 
 _MOST_NAMED = 8
 
@@ -26,3 +26,14 @@ def plot_lens(frame: pd.DataFrame) -> Figure:
             axes.invert_yaxis()
         tidy(axes, across="layer", up=measure.replace("_", " "))
     return legend_below(figure, 2, legend) if len(legend) <= _MOST_NAMED else figure
+
+
+def plot_divergence(frame: pd.DataFrame) -> Figure:
+    """How far each lens is from the model's own output."""
+    figure = new_figure(5.2, 3.0)
+    axes = figure.subplots()
+    for name, shade in (("logit", "#D55E00"), ("tuned", "#0072B2")):
+        band(axes, frame["layer"], frame, name, color=shade, label=f"{name} lens")
+    axes.set_ylim(bottom=0)
+    tidy(axes, across="layer", up="KL divergence from the output, in nats", legend=True)
+    return figure

@@ -117,7 +117,9 @@ def test_replies_are_batched_apart_from_the_parts_of_a_capture(monkeypatch):
     monkeypatch.setattr("lumos_mi.store.jobs._STREAMED_REPLIES", 20)
     run = mi.Model.continue_rows
     monkeypatch.setattr(
-        mi.Model, "continue_rows", lambda own, rows, *more, **how: sizes.append(len(rows)) or run(own, rows, *more, **how)
+        mi.Model,
+        "continue_rows",
+        lambda own, rows, *more, **how: sizes.append(len(rows)) or run(own, rows, *more, **how),
     )
     with mi.capture(mi.load_model(folder, stream=True), facts, "streamed.h5", behavior=True) as store:
         assert store.array("outputs/said").tolist() == expected

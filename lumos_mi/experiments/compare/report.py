@@ -7,13 +7,16 @@ import pandas as pd
 
 from lumos_mi.core.errors import some
 from lumos_mi.core.names import ALL
+from lumos_mi.experiments.compare import paired
 from lumos_mi.experiments.compare.figures import plot_comparison
 from lumos_mi.runs.page import Page, Section, Table
 from lumos_mi.runs.report import Report
 from lumos_mi.runs.tables import Tables, facts_in, grid, interval, where
+from lumos_mi.views.explorer.rows import rows_view
+from lumos_mi.views.explorer.view import Explorer
 from lumos_mi.views.figure import Figure, few_strata
 
-FIGURES = ("gaps", "scores")
+FIGURES = ("gaps", "scores", "paired")
 _MEANINGS = {
     "onset_depth_beyond_controls": "The share of the layers after which a probe beats its controls (onset depth)",
     "surfacing_gap": "The share of answers that are ranked first less the share that are said (surfacing gap)",
@@ -22,6 +25,7 @@ _MEANINGS = {
     "hidden_knowledge": "A probe's margin over all that the outputs allow (hidden knowledge)",
 }
 _MOST_MEASURES = 4
+_LISTED = ("run", "stratum", "measure", "value", "low", "high")
 
 
 def _measures(comparison: pd.DataFrame) -> dict[str, list[str]]:
@@ -33,6 +37,10 @@ def _measures(comparison: pd.DataFrame) -> dict[str, list[str]]:
 def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     """The two ends of the axis, without a claim of a trend: the runs' intervals are not paired."""
     comparison = tables["comparison"].dropna(subset="x").sort_values(["x", "model", "seed"])
+    if "paired" in tables:
+        yield from paired.findings(tables)
+        if comparison["x"].nunique() < 2:
+            return
     if "diarists" in comparison:
         yield from _diary_findings(comparison)
         return
@@ -69,7 +77,11 @@ def _cell(row: Any) -> str:
 
 def figures(tables: Tables) -> dict[str, Figure]:
     groups = _measures(tables["comparison"])
-    return {name: plot_comparison(tables["comparison"], measures) for name, measures in groups.items() if measures}
+    found = {name: plot_comparison(tables["comparison"], measures) for name, measures in groups.items() if measures}
+    if "paired" not in tables:
+        return found
+    changes = {"paired": paired.plot_paired(tables["paired"])}
+    return found | changes if tables["comparison"]["x"].nunique() > 1 else changes | found
 
 
 def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
@@ -84,10 +96,17 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
         for stratum, rows in tables["comparison"].groupby("stratum", sort=False)
     ]
     sections = [
-        Section("The comparison", [text], list(drawn.values()), shown),
+        *([paired.section(tables, drawn["paired"])] if "paired" in tables else []),
+        Section("The comparison", [text], [figure for name, figure in drawn.items() if name != "paired"], shown),
         Section("The runs", tables=[Table("Models, seeds and facts", tables["runs"])]),
     ]
     return Page(f"{len(tables['runs'])} runs by {settings['request']['by']}", sections)
 
 
-REPORT = Report("comparison", (), FIGURES, findings, figures, page)
+def view(tables: Tables, settings: dict[str, Any]) -> Explorer:
+    if len(tables.get("changed", ())):
+        return paired.changed_view(tables)
+    return rows_view("The comparison", "row", tables["comparison"], listed=_LISTED, filters=_LISTED[:3])
+
+
+REPORT = Report("comparison", ("changed",), FIGURES, findings, figures, page, view=view)

@@ -12,7 +12,7 @@ from lumos_mi.core.errors import InputError, differences, some, warn
 from lumos_mi.core.files import PathLike, as_path, digest, read_csv
 from lumos_mi.core.names import ALL
 from lumos_mi.core.settings import takes
-from lumos_mi.experiments.compare import diaries
+from lumos_mi.experiments.compare import diaries, paired
 from lumos_mi.experiments.compare.settings import CompareSettings
 from lumos_mi.experiments.reflect.settings import ReflectSettings
 from lumos_mi.experiments.study.settings import StudySettings
@@ -33,10 +33,14 @@ def compare(
 ) -> Run:
     """Set the gaps and onset depth of `study` or `plant` runs, or `reflect` or `diary` scores, side by side.
 
+    Two studies of the same facts are also paired, fact by fact. They may then differ in their prompt format.
+
     Args:
         runs: Runs, their folders, or a sweep's folder.
         out: The comparison's own folder. Without one, the results are only returned.
     """
+    if isinstance(out, Run):
+        raise InputError("Give the runs in one list, as compare([first, second]). The second argument is a folder.")
     found, notes = _gather([runs] if isinstance(runs, str | os.PathLike | Run) else runs)
     are_diaries = next(iter(found.values())).command == "diary"
     if unlike := list(diaries.unlike(found) if are_diaries else _unlike(found)):
@@ -53,6 +57,9 @@ def compare(
     measured = pd.concat([_measures(run).assign(run=name) for name, run in found.items()])
     tables = {"runs": table, "comparison": table.merge(measured, on="run").drop(columns=["fingerprint", "facts"])}
     tables["comparison"] = tables["comparison"].assign(x=tables["comparison"][by], by=by)
+    if paired.can_pair(found):
+        pairs, limits = paired.paired_tables(found)
+        tables, notes = tables | pairs, [*notes, *limits]
     compared = digest(sorted(digest(run.settings["request"]) for run in found.values()))[:16]
     inputs = [run.path / RESULTS for run in found.values() if run.path]
     with start(out, {"command": "compare", "by": by, "runs": compared}, settings, inputs) as work:
@@ -118,6 +125,10 @@ def _unlike(runs: dict[str, Run]) -> Iterator[str]:
         usual = (ReflectSettings if run.command == "reflect" else StudySettings).saved_defaults()
         facts = {key: request["facts"][key] for key in ("name", "count", "questions", "bins", "strata_within")}
         settings = _unseeded(usual | request["settings"])
+        if paired.can_pair(runs):
+            return {
+                "settings": {key: value for key, value in settings.items() if key not in ("chat", "shots", "system")}
+            }
         return {"facts": facts, "settings": settings, "the prompt format": str(Format.recorded(request))}
 
     def sample(run: Run) -> str:

@@ -10,6 +10,7 @@ from lumos_mi.core.claims import is_above
 from lumos_mi.core.errors import counted
 from lumos_mi.experiments.diary import figures as plots
 from lumos_mi.experiments.diary import mechanism_report as mechanism
+from lumos_mi.experiments.diary.explorer import recalls_view
 from lumos_mi.experiments.diary.score import OUTCOMES, pieces_of
 from lumos_mi.experiments.diary.text import question
 from lumos_mi.runs.page import Page, Section, Table
@@ -266,7 +267,15 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
         diarists = tables["per_diarist"]
         tested = where(diarists, split="test")
         more = {"Every measurement in words": list(details(tables))}
-        sections.append(Section("Every recall", tables=list(_examples(diarists)), searchable=tested, more=more))
+        sections.append(
+            Section(
+                "Every recall",
+                tables=list(_examples(diarists)),
+                searchable=tested,
+                more=more,
+                view=recalls_view(tables, settings),
+            )
+        )
         if len(tested):
             first = tested.iloc[0]
             shown = {
@@ -291,4 +300,5 @@ REPORT = Report(
     figures,
     page,
     ("diarists.jsonl", "model-standard", "model-simplified"),
+    recalls_view,
 )

@@ -1,4 +1,4 @@
-"""Running facts under many interventions at once. Each falls on the prompt's last token."""
+"""Running facts under many interventions at once. Each falls on one token of the prompt."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from lumos_mi.core.stats import top_hits
 from lumos_mi.facts.replies import trial_graders
 from lumos_mi.facts.trials import Trials
 from lumos_mi.models.baseline import MOST_REPLAYED
+from lumos_mi.models.erasure import Eraser
 from lumos_mi.models.metrics import AnswerScores
 from lumos_mi.models.model import Model
 from lumos_mi.models.passes import Intervention, Read, Write, on_copies, points
@@ -33,6 +34,8 @@ class Step:
     keep: float | Float[Tensor, "width"] = 1.0
     values: Float[Tensor, "value width"] | None = None
     which: Int[np.ndarray, "fact"] | None = None
+    position: str = "prompt_last"
+    eraser: Eraser | None = None
 
 
 Setting = Sequence[Step]
@@ -80,7 +83,7 @@ class FactRunner:
         for chunk in _chunks(items, len(settings)):
             prompts = self.prompt.prompts([self.asked[item] for item in chunk])
             graders = [self._graders[item] for item in chunk] * len(settings)
-            writes = on_copies([_writes(prompts, chunk, setting) for setting in settings], len(chunk))
+            writes = on_copies([writes_of(prompts, chunk, setting) for setting in settings], len(chunk))
             said = continue_prompts(
                 self.model, prompts * len(settings), graders, writes, limit=self.limit, grade_only=True
             )
@@ -99,7 +102,7 @@ class FactRunner:
         return np.concatenate(found)
 
     def _scores(self, rows: list[Row], owners: Items, settings: Sequence[Setting]) -> Float[Tensor, "setting row"]:
-        interventions = [Intervention(_writes(rows, owners, setting)) for setting in settings]
+        interventions = [Intervention(writes_of(rows, owners, setting)) for setting in settings]
         return self.model.intervene(rows, interventions, AnswerScores(rows, groups=owners.tolist())).float()
 
 
@@ -113,10 +116,11 @@ def _chunks(items: Items, rows_each: int) -> Iterator[Items]:
     return (items[start : start + step] for start in range(0, len(items), step))
 
 
-def _writes(rows: Sequence[Row], owners: Items, setting: Setting) -> list[Write]:
-    at = points((index, row.prompt_length - 1) for index, row in enumerate(rows))
+def writes_of(rows: Sequence[Row], owners: Items, setting: Setting) -> list[Write]:
     writes = []
     for step in setting:
+        at = points((index, row.position(step.position)) for index, row in enumerate(rows))
         which = np.zeros(len(rows), dtype=int) if step.which is None else step.which[owners]
-        writes.append(Write(step.site, step.layer, at[which >= 0], step.keep, step.values, which[which >= 0]))
+        write = Write(step.site, step.layer, at[which >= 0], step.keep, step.values, which[which >= 0])
+        writes.append(step.eraser.write(step.site, step.layer, write.at) if step.eraser else write)
     return writes

@@ -91,11 +91,14 @@ def diagnose(
         lost_layer=lost,
         **{f"{name}_lead": margin[:, 0] for name, margin in evidence.items()},
         **{f"{name}_threshold": bar for name, bar in bars.items()},
+        subject_probe_reads="" if margins.subject.reading is None else margins.subject.reading,
+        last_probe_reads="" if margins.last.reading is None else margins.last.reading,
     )
     paths = {"lens": margins.lens, "subject_probe": margins.subject.by_layer, "last_probe": margins.last.by_layer}
     trajectories = pd.DataFrame(
         {"row": rows.repeat(layers), "layer": np.tile(np.arange(layers), len(rows))}
         | {name: path[rows, :, 0].ravel().astype(float).round(5) for name, path in paths.items()}
+        | {"lens_rank": 1 + (margins.lens[rows] > margins.lens[rows, :, :1]).sum(2).ravel()}
     )
     groups = trials.rows["group"].to_numpy()
     results = {name: np.where(np.isnan(evidence[name]), np.nan, passed) for name, passed in passes.items()}

@@ -49,6 +49,7 @@ def gather_margins(model: Model, store: Store, probes: FactProbes, own_answers: 
         np.where(lacking[..., None], truth.by_layer, last.by_layer),
         np.where(lacking, truth.nested, last.nested),
         (truth if lacking.mean() > 0.5 else last).is_sound,
+        last.reading,
     )
     return Margins(
         margins(logprobs)[:, :count], margins(corrected(trials, logprobs)[0])[:, :count], lens, subject, last

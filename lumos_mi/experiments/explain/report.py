@@ -7,7 +7,9 @@ import pandas as pd
 
 from lumos_mi.core.errors import counted
 from lumos_mi.core.names import ALL, DIAGNOSES
+from lumos_mi.experiments.explain.explorer import facts_view
 from lumos_mi.experiments.explain.figures import plot_diagnoses, plot_interventions
+from lumos_mi.experiments.explain.route import report as route
 from lumos_mi.runs.example import fact_example
 from lumos_mi.runs.page import Page, Section, Table
 from lumos_mi.runs.report import Report
@@ -26,6 +28,7 @@ from lumos_mi.runs.tables import (
     where,
     with_intervals,
 )
+from lumos_mi.views.explorer.view import Explorer
 from lumos_mi.views.figure import Figure
 
 _MEANINGS = {
@@ -83,6 +86,12 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     if tables["detected"].empty:
         yield "The model says every fact that it finished a reply to, so there is nothing to explain."
     yield from unsaid_finding(tables, stratum)
+    if "verdicts" in tables:
+        yield from _tested_findings(tables, stratum)
+    yield from route.findings(tables, stratum)
+
+
+def _tested_findings(tables: Tables, stratum: str) -> Iterator[str]:
     verdicts = tables["verdicts"]
     if borne := [row for _, row in where(verdicts, verdict="borne out").iterrows()]:
         top = max(borne, key=lambda row: row["n"])
@@ -157,7 +166,7 @@ def figures(tables: Tables) -> dict[str, Figure]:
     found = {"interventions": plot_interventions(tables["interventions"])} if "interventions" in tables else {}
     if len(tables.get("diagnoses", ())):
         found["diagnoses"] = plot_diagnoses(tables["diagnoses"], tables["per_diagnosis"], tables["trajectories"])
-    return found
+    return found | route.figures(tables)
 
 
 def diagnosis_section(tables: Tables, figure: Figure) -> Section:
@@ -195,8 +204,33 @@ def diagnosis_section(tables: Tables, figure: Figure) -> Section:
     )
 
 
+def view(tables: Tables, settings: dict[str, Any]) -> Explorer:
+    return facts_view(tables, settings, _MEANINGS | {"expressed": "the model says the right answer"})
+
+
+def explorer_section(tables: Tables, request: dict[str, Any]) -> Section:
+    text = (
+        "Filter the facts, and click one for its story. For example, stratum rare, outcome wrong and probe among all "
+        "right are the rare facts that the probe reads and the model does not say. Rungs choose among a fact's few "
+        "options, while the curve and probe among all choose among all the answers."
+    )
+    has_probes = "trajectories" in tables
+    return Section(
+        "From the results to single facts", [text] if has_probes else [], view=view(tables, {"request": request})
+    )
+
+
 def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
-    request, repairs = settings["request"], tables["repairs"]
+    request = settings["request"]
+    sections = [fact_example(tables["per_diagnosis"], request)]
+    sections += [diagnosis_section(tables, drawn["diagnoses"])] if "diagnoses" in drawn else []
+    sections += _tested_sections(tables, drawn, request) if "verdicts" in tables else []
+    title = f"Why {request['model']['name']} does not say some facts of {request['facts']['name']}"
+    return Page(title, [*sections, *route.sections(tables, drawn), explorer_section(tables, request)])
+
+
+def _tested_sections(tables: Tables, drawn: dict[str, Figure], request: dict[str, Any]) -> list[Section]:
+    repairs = tables["repairs"]
     verdicts = "diagnosis intervention verdict n beats_controls", "gain gain_others difference"
     cells = "intervention diagnosis n layer strength oracle control_mean control_high before", "after gain"
     tested = Section(
@@ -234,17 +268,15 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
         ],
         tables=[Table("Every repair", every), Table("Over the full answer set", picks)],
     )
-    sections = [fact_example(tables["per_diagnosis"], request)]
-    sections += [diagnosis_section(tables, drawn["diagnoses"])] if "diagnoses" in drawn else []
-    title = f"Why {request['model']['name']} does not say some facts of {request['facts']['name']}"
-    return Page(title, [*sections, tested, repaired])
+    return [tested, repaired]
 
 
 REPORT = Report(
     "interventions",
-    ("per_diagnosis", "trajectories", "outcomes", "repair_edits"),
-    ("interventions", "diagnoses"),
+    ("per_diagnosis", "trajectories", "outcomes", "repair_edits", "heads"),
+    ("interventions", "diagnoses", "heads"),
     findings,
     figures,
     page,
+    view=view,
 )

@@ -9,5 +9,10 @@ from lumos_mi.store.settings import Answering
 @dataclass(frozen=True, kw_only=True)
 class ExplainSettings(Answering):
     stratum: str | None = option(None, "Whose diagnoses to test: by default the least exposed stratum's; or all.")
-    max_facts: int = option(400, "The most held-out facts of each stratum to intervene on.", least=1)
+    max_facts: int = option(
+        400, "The most held-out facts of each stratum to test diagnoses and repairs on; 0 for none.", least=0
+    )
     controls: int = option(20, "Random controls for each intervention. They take most of the time.", least=1)
+    route_facts: int = option(
+        64, "The most facts of a stratum on which to follow the answer's route; 0 for none.", least=0
+    )

@@ -7,6 +7,7 @@ from lumos_mi.core.errors import InputError
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.settings import takes
 from lumos_mi.experiments.explain.diagnosing import diagnosis_tables, knowing_strata
+from lumos_mi.experiments.explain.route.steps import follow_route
 from lumos_mi.experiments.explain.settings import ExplainSettings
 from lumos_mi.experiments.explain.testing import Split, in_test_wording, put_to_test
 from lumos_mi.facts.load import as_facts
@@ -25,7 +26,7 @@ from lumos_mi.store.settings import Answering, CaptureSettings
 
 @takes(ExplainSettings)
 def explain(model: Any, facts: FactSource = "cities", out: PathLike | None = None, *, settings: ExplainSettings) -> Run:
-    """Diagnose every fact that the model does not say, test the diagnoses, and offer a repair.
+    """Diagnose every fact that the model does not say, follow the answer's route, test the diagnoses, and repair.
 
     Facts are diagnosed in their first wording and intervened on in their second. Both are captured to
     activations/, where a study's capture of the first is reused. The repair is for the prompt format that was used.
@@ -40,7 +41,7 @@ def explain(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
     capturing, seed = CaptureSettings(**settings.shared_with(Answering), behavior=True), settings.seed
     planned = Planned.of(facts, capturing)
     trial_splits(planned.trials)
-    split = Split.of(planned.trials, settings.stratum, settings.max_facts, seed)
+    split = Split.of(planned.trials, settings.stratum, max(settings.max_facts, 1), seed)
 
     def analyse() -> Analysis:
         with capture_trials(model, planned, None, capturing) as first:
@@ -49,10 +50,15 @@ def explain(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
             probes, replies = Prober(first, "resid_post", positions, seed=seed).facts(), Replies.of(first)
             tables, notes = diagnosis_tables(model, first, replies, probes, seed)
             notes += [*example_notes(facts, planned.trials.facts), *reply_notes(replies, settings.max_new_tokens)]
-            knowing = knowing_strata(first, probes, seed)
+            knowing, stores = knowing_strata(first, probes, seed), [str(first.path)]
+            if settings.route_facts:
+                followed, more = follow_route(model, first, replies, probes, settings)
+                tables, notes = tables | followed, [*notes, *more]
+        if not settings.max_facts:
+            return Analysis(tables, notes, {"stores": stores})
         with capture(model, in_test_wording(facts), **vars(capturing) | {"positions": "prompt_last"}) as second:
             tested, more = put_to_test(model, second, tables["per_diagnosis"], split, settings.controls, seed, knowing)
-        return Analysis(tables | tested, [*notes, *more], {"stores": [str(first.path), str(second.path)]})
+        return Analysis(tables | tested, [*notes, *more], {"stores": [*stores, str(second.path)]})
 
     saved = settings.saved() | {"stratum": split.stratum}
     request = {"command": "explain", "facts": describe_facts(facts), "settings": saved}

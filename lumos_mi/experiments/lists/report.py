@@ -9,6 +9,7 @@ import pandas as pd
 from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above, is_below
 from lumos_mi.core.errors import counted
 from lumos_mi.core.names import ALL
+from lumos_mi.experiments.lists.explorer import lists_view
 from lumos_mi.runs.example import example_section
 from lumos_mi.runs.page import Page, Section, Table
 from lumos_mi.runs.report import Report
@@ -177,11 +178,19 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
         ),
     ]
     example = {"model_input": first["model_input"], "said": first["said"], "object": first["truth"]}
-    everything = Section("Every list", searchable=lists.drop(columns=["said", "model_input"]))
+    everything = Section(
+        "Every list", searchable=lists.drop(columns=["said", "model_input"]), view=lists_view(tables, settings)
+    )
     sections = [example_section(example, request), *(section for section in sections if section.tables), everything]
     return Page(f"{request['model']['name']} lists the members of {request['facts']['name']}", sections)
 
 
 REPORT = Report(
-    "recall", ("per_list", "per_item", "per_name", "boundaries"), ("recall", "steering"), findings, figures, page
+    "recall",
+    ("per_list", "per_item", "per_name", "boundaries"),
+    ("recall", "steering"),
+    findings,
+    figures,
+    page,
+    view=lists_view,
 )

@@ -14,9 +14,12 @@ from lumos_mi.runs.example import example_section
 from lumos_mi.runs.page import Page, Section, Table
 from lumos_mi.runs.report import Report
 from lumos_mi.runs.tables import Tables, one, where, with_intervals
+from lumos_mi.views.explorer.patching import patching_view
+from lumos_mi.views.explorer.view import Explorer
 from lumos_mi.views.figure import Figure
 from lumos_mi.views.heatmap import plot_patching
 
+_MOST_NEURONS = 200
 _ROLES = {
     "before_subject": "the tokens before the subject",
     "subject": "the subject",
@@ -78,7 +81,7 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     if not is_knockout and (pairs["flagged"].all() or not (is_single or _tells_apart(pairs))):
         yield "The two scores are not shown to differ, so the patches locate nothing that the model knows."
         return
-    axis = next(name for name in ("role", "position", "head") if name in cells)
+    axis = next(name for name in ("role", "position", "head", "neuron") if name in cells)
     cells = cells[cells["effect"] != 0]
     if not is_single:
         cells = cells[[_stands_out(row, len(cells)) for _, row in cells.iterrows()]] if len(cells) else cells
@@ -114,8 +117,14 @@ def figures(tables: Tables) -> dict[str, Figure]:
     return {"patching": plot_patching(tables["patching"])} if len(tables.get("patching", ())) else {}
 
 
+def view(tables: Tables, settings: dict[str, Any]) -> Explorer:
+    return patching_view(tables["patching"], tables["per_pair"], tables["pairs"])
+
+
 def section(tables: Tables, figure: Figure, title: str, text: Sequence[str]) -> Section:
-    shown = with_intervals(tables["patching"], "layer role position token head n", "effect normalized")
+    cells = tables["patching"]
+    cells = cells.sort_values("effect", key=abs, ascending=False)[:_MOST_NEURONS] if "neuron" in cells else cells
+    shown = with_intervals(cells, "layer role position token head neuron n", "effect normalized")
     return Section(
         title,
         [*text, "A late patch at the last token merely copies the answer, so look for the earliest that works."],
@@ -125,6 +134,7 @@ def section(tables: Tables, figure: Figure, title: str, text: Sequence[str]) -> 
             Table("Values", shown),
             Table("Pairs", tables["pairs"]),
         ],
+        view=view(tables, {}) if "per_pair" in tables else None,
     )
 
 
@@ -143,4 +153,4 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
     return Page(f"Patching {settings['request']['model']['name']}", sections)
 
 
-REPORT = Report("patching", ("pairs", "per_pair", "confirmed"), ("patching",), findings, figures, page)
+REPORT = Report("patching", ("pairs", "per_pair", "confirmed"), ("patching",), findings, figures, page, view=view)

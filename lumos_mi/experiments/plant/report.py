@@ -85,4 +85,5 @@ REPORT = Report(
     figures,
     page,
     ("corpus.jsonl", "facts.jsonl", "exposure.csv", "model"),
+    study.REPORT.view,
 )

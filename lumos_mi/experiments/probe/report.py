@@ -22,7 +22,9 @@ from lumos_mi.runs.tables import (
     stratum_rows,
     where,
 )
-from lumos_mi.views.curves import plot_curves, plot_separability
+from lumos_mi.views.curves import measure_of, plot_curves, plot_separability
+from lumos_mi.views.explorer.rows import probed_view
+from lumos_mi.views.explorer.view import Explorer
 from lumos_mi.views.figure import Figure
 
 _PLACES = {
@@ -73,10 +75,11 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     for row in (one(main, stratum=name) for name in dict.fromkeys([*reversed(strata), ALL])):
         if row is not None:
             verdict = "reliably beats" if row["beats_controls"] else "is not shown to beat"
+            score = f"explains {row['r2']:.0%} of the variance" if "r2" in row else f"gets {row['accuracy']:.0%} right"
             yield (
-                f"On {facts_in(row['stratum'], row['n'])} that it was not trained on, the probe gets "
-                f"{row['accuracy']:.0%} right (95% interval {row['low']:.0%} to {row['high']:.0%}), which {verdict} "
-                f"chance ({row['chance']:.0%}) and the other controls."
+                f"On {facts_in(row['stratum'], row['n'])} that it was not trained on, the probe {score} (95% interval "
+                f"{row['low']:.0%} to {row['high']:.0%}), which {verdict} chance ({row['chance']:.0%}) and the other "
+                "controls."
             )
 
 
@@ -99,7 +102,7 @@ def _onsets(rows: pd.DataFrame) -> pd.DataFrame:
 def probe_section(tables: Tables, drawn: dict[str, Figure]) -> Section:
     nested, onsets = tables["probes"], tables["onsets"]
     nested = nested[["probe", "position", "stratum", "relation", "n", "chance", "layer", "beats_controls"]].assign(
-        accuracy=[interval(row, "accuracy") for _, row in nested.iterrows()]
+        **{measure_of(nested): [interval(row, measure_of(nested)) for _, row in nested.iterrows()]}
     )
     task = {
         "answer": "names the answer, among all of its relation's answers, from the state at {}",
@@ -133,10 +136,16 @@ def probe_section(tables: Tables, drawn: dict[str, Figure]) -> Section:
     )
 
 
+def view(tables: Tables, settings: dict[str, Any]) -> Explorer:
+    curves, rows = (where(tables[name], position=main_position(tables["onsets"])) for name in ("curves", "held_out"))
+    return probed_view(curves, rows)
+
+
 def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
     request = settings["request"]
     sections = [example_section(tables["example"].iloc[0], request), probe_section(tables, drawn)]
+    sections.append(Section("Every held-out row", view=view(tables, settings)))
     return Page(f"Probes of {request['model']['name']}", sections)
 
 
-REPORT = Report("curves", ("held_out",), ("curves", "separability"), findings, probe_figures, page, ("probes",))
+REPORT = Report("curves", ("held_out",), ("curves", "separability"), findings, probe_figures, page, ("probes",), view)

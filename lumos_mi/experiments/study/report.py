@@ -128,6 +128,7 @@ def study_sections(tables: Tables, drawn: dict[str, Figure], request: dict[str, 
     sections.append(_ladder_section(tables, drawn))
     if "diagnoses" in drawn:
         sections.append(explain.diagnosis_section(tables, drawn["diagnoses"]))
+    sections.append(explain.explorer_section(tables, request))
     sections += detection_section(
         tables, drawn, "With --samples and --judge, a study tests consistency and the spoken verdict too."
     )
@@ -152,9 +153,10 @@ def study_sections(tables: Tables, drawn: dict[str, Figure], request: dict[str, 
 
 REPORT = Report(
     "ladder",
-    ("per_fact", "pairs", "per_diagnosis", "trajectories"),
+    ("per_fact", "pairs", "per_pair", "per_diagnosis", "trajectories"),
     ("ladder", "curves", "separability", "patching", "diagnoses", "coverage"),
     study_findings,
     figures,
     page,
+    view=explain.view,
 )

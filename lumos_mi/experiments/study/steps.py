@@ -116,7 +116,7 @@ def measure(model: Model, facts: FactSet, planned: Planned, settings: StudySetti
     tables |= {"probes": sweep.summary, "curves": sweep.to_frame(), "onsets": sweep.onsets}
     tables["contrasts"] = with_onsets(contrast_table(trials, ladders[0].hits, tables["ladder"], seed), sweep)
 
-    tables["patching"], tables["pairs"] = _patch_sample(model, prompt, scored, settings.pairs, seed)
+    tables |= _patch_sample(model, prompt, scored, settings.pairs, seed)
     tables["per_fact"] = ladder.fact_table(trials, said, evidence, ladders)
     notes += [*sweep.notes, *_notes(trials, evidence, settings.max_answers), *limits]
     return Measured(Analysis(tables, notes, more), evidence)
@@ -133,14 +133,12 @@ def _open_tables(trials: Trials, replies: Replies, said: pd.DataFrame, seed: int
     return tables | {"contrasts": contrast_table(trials, rung.hits, tables["ladder"], seed), "per_fact": said}
 
 
-def _patch_sample(
-    model: Model, prompt: Prompt, facts: FactSet, count: int, seed: int
-) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _patch_sample(model: Model, prompt: Prompt, facts: FactSet, count: int, seed: int) -> dict[str, pd.DataFrame]:
     examples = fact_examples(model, prompt, facts, count, seed, swap=True, answered=False) if count else []
     if not examples:
-        return pd.DataFrame(), pd.DataFrame()
+        return {"patching": pd.DataFrame(), "pairs": pd.DataFrame()}
     result = patch_examples(model, examples, PatchGrid("resid_post", range(model.n_layers)), seed, by_role=True)
-    return result.to_frame(), result.pairs
+    return {"patching": result.to_frame(), "pairs": result.pairs, "per_pair": result.to_frame(per_example=True)}
 
 
 def _notes(trials: Trials, evidence: ladder.Evidence, max_answers: int) -> Iterator[str]:

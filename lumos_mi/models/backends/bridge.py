@@ -13,7 +13,7 @@ from torch import Tensor
 from lumos_mi.core.errors import ModelError
 from lumos_mi.core.sites import SITES
 from lumos_mi.models.backends.base import Backend
-from lumos_mi.models.families import missing_sites
+from lumos_mi.models.families import missing_sites, native_sites
 from lumos_mi.models.fingerprint import fingerprint, identify, parameter_hashes
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.taps import Place, Taps
@@ -36,7 +36,7 @@ class BridgeBackend(Backend):
     def __init__(self, bridge: Any) -> None:
         super().__init__(bridge.original_model)
         self.bridge = bridge
-        self.missing = missing_sites(self.config, parallel=bridge.cfg.parallel_attn_mlp)
+        self.missing = missing_sites(self.config, parallel=bridge.cfg.parallel_attn_mlp) | native_sites()
 
     def forward(self, batch: Batch, taps: Taps) -> None:
         def visit(place: Place, tensor: Tensor, hook: Any) -> Tensor:

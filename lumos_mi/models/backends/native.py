@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lumos_mi.core.errors import ModelError
-from lumos_mi.core.sites import SITES
+from lumos_mi.core.sites import HEAD_INPUTS, PATTERN, RESULT, SITES
 from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.bands import banded
 from lumos_mi.models.families import family_of
+from lumos_mi.models.heads import unfused, watching_pattern, with_results
 from lumos_mi.models.kernels import fast_linear
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.precision import is_plain_linear
@@ -110,7 +111,7 @@ class NativeBackend(Backend):
 
     def forward(self, batch: Batch, taps: Taps, cache: Any = None, mask: Tensor | None = None) -> None:
         self._require_unshared({site for _, site in taps.stops()})
-        with self.hooked(taps, last=taps.stops()[-1]), suppress(Finished):
+        with self.hooked(taps, stop=True), suppress(Finished):
             self.hf(**self.inputs(batch, mask), past_key_values=cache, use_cache=cache is not None)
 
     def _require_unshared(self, sites: Iterable[str]) -> None:
@@ -133,31 +134,53 @@ class NativeBackend(Backend):
         return nn.functional.linear(normed, head.weight[tokens], None if head.bias is None else head.bias[tokens])
 
     def attention(self, batch: Batch, taps: Taps) -> Float[Tensor, "layer head query key"]:
-        patterns, before = [], self.config._attn_implementation
-        with ExitStack() as undo:
-            # The fused kernels never form the pattern.
-            undo.callback(self.hf.set_attn_implementation, before)
-            self.hf.set_attn_implementation("eager")
-            for block in self.blocks:
-                module = block.get_submodule(self.family.z.rpartition(".")[0])
-                keep = Hook(lambda _, __, output: patterns.append(output[1][0].cpu()))
-                undo.enter_context(module.register_forward_hook(keep))
-            self.forward(batch, taps)
-        return torch.stack(patterns)
+        for layer in range(self.n_layers):
+            taps.wanted[layer, PATTERN].append(batch.slots[0])
+        self.forward(batch, taps)
+        patterns = torch.stack([taps.found[layer, PATTERN][0].cpu() for layer in range(self.n_layers)])
+        return patterns.unflatten(2, (self.config.num_attention_heads, -1)).transpose(1, 2)
 
     @contextmanager
-    def hooked(self, taps: Taps, last: Place | None = None) -> Iterator[None]:
-        """Attach the taps. Only these hooks are removed afterwards, however the block ends."""
+    def hooked(self, taps: Taps, *, stop: bool = False) -> Iterator[None]:
+        """Attach the taps. Only these hooks are removed afterwards, however the block ends.
+
+        With `stop`, the last tap raises `Finished`.
+        """
+        heads = self.config.num_attention_heads
+
+        def done() -> None:
+            if stop and taps.visits[-1] == stops[-1]:
+                raise Finished
 
         def visit(place: Place, tensor: Tensor) -> Tensor:
             tensor = taps.visit(*place, tensor)
-            if place == last:
-                raise Finished
+            done()
             return tensor
 
+        def visit_fused(place: Place, tensor: Tensor) -> Tensor:
+            index, groups = HEAD_INPUTS.index(place[1]), self.family.fused_groups(heads)
+            old = unfused(tensor, groups)[..., index, :]
+            if (new := visit(place, old)) is not old:
+                tensor = tensor.clone()
+                unfused(tensor, groups)[..., index, :] = new
+            return tensor
+
+        def visit_results(layer: int, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+            output = with_results(taps, layer, heads, module, args[0], output)
+            done()
+            return output
+
         with ExitStack() as hooks:
-            for layer, site in taps.stops():
+            for layer, site in (stops := taps.stops()):
                 module = self.hf.get_submodule(self.family.path(SITES[site], layer))
-                hooks.enter_context(attach(module, (layer, site), visit))
+                if site == PATTERN:
+                    divert = hooks.enter_context(watching_pattern(taps, layer, self.config, done))
+                    handle = module.register_forward_pre_hook(Hook(divert), with_kwargs=True)
+                elif site == RESULT:
+                    handle = module.register_forward_hook(Hook(visit_results, layer))
+                else:
+                    is_fused = site in HEAD_INPUTS and self.family.fused
+                    handle = attach(module, (layer, site), visit_fused if is_fused else visit)
+                hooks.enter_context(handle)
             yield
         self.require_visited(taps)

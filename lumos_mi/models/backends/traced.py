@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lumos_mi.core.sites import SITES
 from lumos_mi.models.backends.base import Backend
-from lumos_mi.models.families import family_of
+from lumos_mi.models.families import family_of, native_sites
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.taps import Taps
 
@@ -29,6 +29,7 @@ class TracedBackend(Backend):
         super().__init__(envoy._module)
         self.envoy = envoy
         self.family = family_of(self.config)
+        self.missing |= native_sites()
 
     def forward(self, batch: Batch, taps: Taps) -> None:
         ids = torch.from_numpy(batch.ids).to(self.device)

@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from lumos_mi.core.errors import InputError, ModelError
-from lumos_mi.core.sites import SITES
+from lumos_mi.core.sites import PATTERN, RESULT, SITES
 from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.backends.native import Finished, Hook, attach, without_stray_hooks
 from lumos_mi.models.packing import Batch
@@ -25,7 +25,9 @@ from lumos_mi.models.taps import Change, Place, Taps
 from lumos_mi.prompts.rows import Row
 
 # Within a block. The last sublayer is the MLP in both stacks.
-_SUBLAYERS = {"z": 0, "attn_out": 0, "cross_z": 1, "cross_attn_out": 1, "mlp_out": -1}
+_SUBLAYERS = {"cross_z": 1, "cross_attn_out": 1, "neurons": -1, "mlp_out": -1}
+# Within a sublayer, where the site is not its output.
+_PROJECTIONS = {"q": "q", "k": "k", "v": "v", "z": "o", "cross_z": "o", "neurons": "wo"}
 
 
 class TwoStackBackend(Backend):
@@ -37,6 +39,7 @@ class TwoStackBackend(Backend):
         self.n_layers, self.encoder_layers = len(self.blocks), len(hf.encoder.block)
         self.separator = self.config.eos_token_id, self.config.decoder_start_token_id
         self.missing = {"resid_mid": "its decoder has two attention sublayers. Use attn_out or cross_attn_out"}
+        self.missing |= dict.fromkeys((PATTERN, RESULT), "it is read only in a decoder-only model. Use z")
 
     def cannot(self, what: str) -> ModelError:
         return ModelError(f"lumos_mi cannot {what} in an encoder-decoder.")
@@ -106,8 +109,8 @@ class TwoStackBackend(Backend):
     def _module(self, layer: int, site: str) -> nn.Module:
         if SITES[site].is_residual:
             return self.blocks[layer]
-        inner = next(self.blocks[layer].layer[_SUBLAYERS[site]].children())
-        return inner.o if SITES[site].parts else inner
+        inner = next(self.blocks[layer].layer[_SUBLAYERS.get(site, 0)].children())
+        return getattr(inner, _PROJECTIONS[site]) if site in _PROJECTIONS else inner
 
 
 class _Stack:

@@ -1,0 +1,1 @@
+"""What happens inside the model on one prompt?"""

@@ -1,0 +1,145 @@
+"""`explore`: the lens, attention and patching for one prompt, as an interactive view."""
+
+import base64
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from lumos_mi.core.errors import InputError, ModelError
+from lumos_mi.core.settings import takes
+from lumos_mi.experiments.explore.settings import ExploreSettings
+from lumos_mi.models.edits import Edit
+from lumos_mi.models.loading import as_model
+from lumos_mi.models.model import Model
+from lumos_mi.models.passes import Read, points
+from lumos_mi.patching.patch import patch
+from lumos_mi.prompts.given import Given, as_answers, one_prompt
+from lumos_mi.prompts.prompt import for_own_prompts
+from lumos_mi.prompts.rows import Row, Text
+from lumos_mi.views.explorer.view import Data, Explorer, rounded
+
+MOST_TOKENS, MOST_WEIGHTS = 128, 4_000_000
+_TOP, _STATES_AT_ONCE = 5, 256
+
+
+@takes(ExploreSettings)
+def explore(model: Any, prompt: Given, corrupt: Given | None = None, *, settings: ExploreSettings) -> Explorer:
+    """Look inside the model on one prompt, by pointing. In a running notebook, you can change it or switch heads off.
+
+    Args:
+        model: A model, or anything that `load_model` takes.
+        prompt: A text, or a list of messages.
+        corrupt: A second prompt, which adds a map of patches from the first into it.
+    """
+    prompt, corrupt = one_prompt(prompt), None if corrupt is None else one_prompt(corrupt)
+    for given in (settings.answer, settings.foil):
+        if given is not None:
+            as_answers(given)
+    if settings.foil is not None and settings.answer is None:
+        raise InputError("A foil is set against an answer, so give answer= too.")
+    model = as_model(model)
+    if model.encoder_layers:
+        raise InputError(f"{model.name} is an encoder-decoder, and the explorer needs a decoder-only model.")
+    model.require_shared_edits()
+    settings, edits = replace(settings, lens=model.checked_lens(settings.lens)), model.edits
+
+    def respond(request: Data) -> Data:
+        """The view again, under the edits that it was made with, and with some heads off."""
+        by_layer, answer = defaultdict(list), request["answer"].strip() or None
+        for layer, head in request["off"]:
+            by_layer[layer].append(head)
+        asked, off = _reworded(prompt, request["prompt"]), [Edit.zero(layer=i, head=own) for i, own in by_layer.items()]
+        is_same = asked == prompt and answer == (settings.answer and settings.answer.strip())
+        own = settings if is_same else replace(settings, answer=answer, foil=None)
+        with model.edit([edit for edit in edits if edit not in model.edits], off):
+            data = _data(model, asked, corrupt if is_same else None, own) | {"off": request["off"]}
+        data["notes"] += [] if is_same or corrupt is None else ["Patching is shown for the original prompt and answer."]
+        return data
+
+    return Explorer(f"Inside {model.name}", _data(model, prompt, corrupt, settings), respond)
+
+
+def _editable(prompt: Any) -> str:
+    """The text, or a chat's last message."""
+    return prompt if isinstance(prompt, str) else prompt[-1]["content"]
+
+
+def _reworded(prompt: Any, words: str) -> Given:
+    return words if isinstance(prompt, str) else [*prompt[:-1], {**prompt[-1], "content": words}]
+
+
+def _data(model: Model, prompt: Given, corrupt: Given | None, settings: ExploreSettings) -> Data:
+    (text,) = for_own_prompts(model, [prompt], settings.chat, settings.system)
+    (row,), ends = model.encode([text]), model.end_tokens
+    first = max(0, len(row.ids) - MOST_TOKENS)
+    notes = [f"Only the last {MOST_TOKENS} of the {len(row.ids):,} tokens are shown."] if first else []
+    (made,) = model.continue_rows(
+        [row], min(settings.max_new_tokens, model.room(row) + 1), lambda _, own: own[-1] in ends
+    )
+    target = made[0]
+    if settings.answer is not None:
+        (answered,) = model.encode([text], [settings.answer])
+        target = answered.ids[answered.prompt_length]
+    data: Data = {
+        "kind": "prompt",
+        "prompt": _editable(prompt),
+        "answer": settings.answer or "",
+        "off": [],
+        "notes": notes,
+    }
+    data |= {"tokens": [model.label(token) for token in row.ids[first:]], "target": model.label(target)}
+    data["reply"] = model.decode([token for token in made if token not in ends], after=row.ids)
+    lens, likeliest = _lens(model, row, first, target, settings.lens)
+    rival = next(token for token in likeliest if token != target)
+    data |= lens | _heads(model, text, row, first, (target, rival), settings, notes)
+    if corrupt is not None:
+        answer = settings.answer or model.decode([target], after=row.ids)
+        asking = {name: getattr(settings, name) for name in ("foil", "subjects", "chat", "system")}
+        data["patching"] = patch(model, prompt, corrupt, answer=answer, **asking).explore().data
+    return data
+
+
+def _lens(model: Model, row: Row, first: int, target: int, lens: Any) -> tuple[Data, list[int]]:
+    """Each token's and layer's likeliest next tokens and the target's rank; and the model's own likeliest."""
+    at = points((0, position) for position in range(first, len(row.ids)))
+    states, found = model.read([row], Read("resid_post", range(model.n_layers), at)), []
+    for part in (lens(states) if lens else states).flatten(0, 1).split(_STATES_AT_ONCE):
+        logits = model.logits(part)
+        best, tokens = logits.topk(_TOP)
+        rank = 1 + (logits > logits[:, target, None]).count_nonzero(1)
+        found.append(((best - logits.logsumexp(1, keepdim=True)).exp(), tokens, rank))
+    probability, tokens, rank = (torch.cat(own).unflatten(0, states.shape[:2]) for own in zip(*found, strict=True))
+    vocabulary, top = tokens.unique(return_inverse=True)
+    data = {"vocabulary": [model.label(token) for token in vocabulary.tolist()], "top": top.tolist()}
+    return data | {"probability": rounded(probability), "rank": rank.tolist()}, tokens[-1, -1].tolist()
+
+
+def _heads(
+    model: Model, text: Text, row: Row, first: int, tokens: tuple[int, int], settings: ExploreSettings, notes: list[str]
+) -> Data:
+    """The heads by their direct effect, with their patterns. Some backends give only the patterns, or neither."""
+    effects, contrast = np.full((model.n_layers, model.n_heads), np.nan), None
+    try:
+        patterns = model.attention(text).flatten(0, 1)[:, first:, first:]
+    except ModelError as error:
+        notes.append(f"Attention is not shown. {error}")
+        return {"heads": []}
+    if model.backend == "native" and settings.answer is not None and settings.foil is not None:
+        found = model.attribute(text, settings.answer, settings.foil)
+        effects, contrast = found.heads, list(found.tokens)
+    elif model.backend == "native":
+        effects, contrast = model.direct_effects([row], np.array([tokens]))[0, :, :-1], list(map(model.label, tokens))
+    queries, keys = np.tril_indices(patterns.shape[1])
+    order = np.argsort(-np.abs(effects), axis=None, kind="stable")[: MOST_WEIGHTS // len(keys)]
+    if len(order) < effects.size:
+        notes.append(f"Only the {len(order)} heads with the largest effects are shown, of {effects.size:,}.")
+    order = order[np.argsort(-effects.flat[order], kind="stable")]
+    weights = (255 * patterns[order][:, queries, keys]).round().clamp(0, 255).to(torch.uint8).numpy()
+    heads = [
+        {"layer": i // model.n_heads, "head": i % model.n_heads, "effect": rounded(effects.flat[i])}
+        for i in order.tolist()
+    ]
+    return {"heads": heads, "contrast": contrast, "attention": base64.b64encode(weights.tobytes()).decode()}

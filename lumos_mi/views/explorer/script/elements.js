@@ -1,0 +1,79 @@
+// Elements are built from text nodes alone, so a user's text can never become markup.
+
+function element(tag, attributes = {}, ...children) {
+  const isSvg = ["svg", "path", "circle", "line", "text"].includes(tag);
+  const node = isSvg ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    else if (value !== false && value != null) node.setAttribute(name, value);
+  }
+  return fill(node, children);
+}
+
+function fill(node, ...children) {
+  node.replaceChildren(...children.flat(3).filter((child) => child != null && child !== false && child !== ""));
+  return node;
+}
+
+const button = (label, onclick, attributes = {}) => element("button", { type: "button", onclick, ...attributes }, label);
+const quiet = (...text) => element("p", { class: "quiet" }, text);
+const heading = (text) => element("h4", {}, text);
+const words = (name) => String(name).replaceAll("_", " ");
+const count = (value) => value.toLocaleString("en");
+const percent = (share) => `${(100 * share).toFixed(share < 0.0995 ? 1 : 0)}%`;
+const range = (length) => Array.from({ length }, (_, index) => index);
+
+function shown(value) {
+  if (typeof value !== "number") return String(value ?? "");
+  if (Number.isInteger(value)) return count(value);
+  return Math.abs(value) < 0.01 ? value.toPrecision(2) : value.toFixed(2);
+}
+
+// A token with its white space and control characters made visible.
+function visible(token) {
+  const marks = { " ": "\u00b7", "\n": "\u21b5", "\t": "\u21e5" };
+  const code = (character) => `\u27e8U+${character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}\u27e9`;
+  return token.replace(/[\p{Z}\p{Cc}\p{Cf}]/gu, (character) => marks[character] ?? code(character));
+}
+
+function choice(label, values, onchange, name = label) {
+  const options = values.map(([value, text]) => element("option", { value }, text));
+  const select = element("select", { name, onchange: () => onchange(select.value) }, options);
+  return Object.assign(element("label", {}, label, select), { select });
+}
+
+function table(header, rows) {
+  const line = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell instanceof Node ? cell : shown(cell))));
+  const body = element("tbody", {}, rows.map((cells) => line("td", cells)));
+  return element("div", { class: "scroll" }, element("table", {}, element("thead", {}, line("th", header)), body));
+}
+
+const terms = (pairs) => element("dl", {}, pairs.map(([term, text]) => [element("dt", {}, term), element("dd", {}, text)]));
+
+// Items share one tab stop, and the arrow keys move among them, `width` to a line. Pointing and focusing both choose.
+function navigable(container, items, width, choose, first = 0, { onHover = true } = {}) {
+  let current = first;
+  const take = (index) => {
+    items[current].tabIndex = -1;
+    items[current].classList.remove("chosen");
+    items[(current = index)].tabIndex = 0;
+    items[current].classList.add("chosen");
+    choose(index);
+  };
+  items.forEach((item, index) => Object.assign(item, { tabIndex: -1 }).setAttribute("data-index", index));
+  for (const kind of onHover ? ["pointerover", "focusin"] : ["focusin", "click"]) {
+    container.addEventListener(kind, ({ target }) => {
+      const index = Number(target.closest("[data-index]")?.dataset.index ?? current);
+      if (index !== current) take(index);
+    });
+  }
+  container.addEventListener("keydown", (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -width, ArrowDown: width, Home: -current, End: items.length - 1 - current };
+    if (!(event.key in step)) return;
+    event.preventDefault();
+    const next = items[current + step[event.key]];
+    if (next) next.focus();
+  });
+  take(first);
+  return container;
+}

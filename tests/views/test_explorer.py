@@ -1,0 +1,298 @@
+"""Each view in Chromium, with the numbers that it shows set against plain transformers or the results' tables."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from playwright.sync_api import expect
+
+import lumos_mi as mi
+from tests.patching.oracle import states_of
+from tests.support import plain_states, tiny_chat_model, tiny_hf, tiny_model, tiny_tokenizer, toy_facts, toy_rows
+from tests.views.browser import cells, chromium, needs_browser, opened, terms
+
+pytestmark = [needs_browser, pytest.mark.slow, pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")]
+
+HOSTILE = "</script><img src=x onerror=document.title='ran'>$x$"
+CLEAN, CORRUPT = "The capital of Peru is in", "The capital of Korea is in"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as own:
+        yield own
+
+
+def number(text):
+    return float(text.split()[0].rstrip("%").replace(",", ""))
+
+
+def check_lens(view, model, prompt, answer):
+    """Point at one cell, and go to the next by keyboard."""
+    ids, (target,) = model.tokenizer.encode(prompt), model.tokenizer.encode(answer)
+    with torch.no_grad():
+        logits = model.hf.lm_head(model.hf.model.norm(plain_states(model.hf, ids)["resid_post"]))
+    cell = view.locator(".grid tbody tr").nth(2).locator("td").nth(1)
+    for act, (token, layer) in ((cell.hover, (2, 1)), (lambda: cell.press("ArrowDown"), (3, 1))):
+        act()
+        own = logits[token, layer]
+        expect(view.locator(".rank")).to_contain_text(f"has rank {1 + (own > own[target]).sum()}.")
+        shown = [number(row[1]) for row in cells(view.locator(".detail"))]
+        assert shown == pytest.approx((100 * own.softmax(0).topk(5).values).tolist(), abs=0.51)
+
+
+def test_a_prompt(browser):
+    model = tiny_model()
+    with opened(browser, mi.explore(model, CLEAN, CORRUPT, answer="Italy", foil="Peru"), "prompt") as page:
+        check_lens(page, model, CLEAN, " Italy")
+        assert (
+            page.locator(".reply").text_content() == model.generate(CLEAN, 12)[0]
+            and not page.locator("textarea").count()
+        )
+
+        page.get_by_role("tab", name="Attention").press("Enter")
+        effects = model.attribute(CLEAN, "Italy", "Peru").heads
+        shown = [text.split() for text in page.locator(".head").all_text_contents()]
+        assert [name for name, _ in shown] == [f"{own // 4}.{own % 4}" for own in np.argsort(-effects, axis=None)]
+        assert [float(value) for _, value in shown] == pytest.approx(sorted(effects.ravel())[::-1], abs=0.006)
+        page.get_by_label("head 1.2").click()
+        page.locator(".token").nth(3).hover()
+        weights = states_of(model.hf, model.tokenizer.encode(CLEAN), "pattern")[1][3].view(4, -1)[2]
+        token, weight = page.locator(".reading").text_content().split("most to ")[1].split(",")[0].split()
+        assert token == model.tokens(CLEAN)[weights.argmax()].replace(" ", "·")
+        assert float(weight[1:-1]) == pytest.approx(float(weights.max()), abs=0.008)
+
+        page.get_by_role("tab", name="Patching").click()
+        page.locator(".grid tbody tr").nth(3).locator("td").nth(1).click()
+        expected = mi.patch(model, CLEAN, CORRUPT, answer="Italy", foil="Peru").values[1, 3]
+        assert number(terms(page.locator(".detail"))["score after the patch"]) == pytest.approx(expected, abs=0.006)
+
+
+def test_tokens_are_visible_and_text_stays_text(browser, monkeypatch):
+    chat = [{"role": "user", "content": f"{HOSTILE} 京\n\u200d is"}]
+    with opened(browser, mi.explore(tiny_chat_model(), chat), "chat") as page:
+        shown = "".join(page.locator(".grid tbody th").all_text_contents())
+        assert HOSTILE.replace(" ", "·") + "·⟨E4⟩⟨BA⟩⟨AC⟩↵⟨E2⟩⟨80⟩⟨8D⟩·is" in shown
+        assert not page.locator("img").count()
+        page.get_by_role("tab", name="Attention").click()
+    monkeypatch.setattr("lumos_mi.experiments.explore.steps.MOST_TOKENS", 8)
+    monkeypatch.setattr("lumos_mi.experiments.explore.steps.MOST_WEIGHTS", 200)
+    data = mi.explore(tiny_chat_model(), chat).data
+    assert (len(data["tokens"]), len(data["heads"]), len(data["notes"])) == (8, 5, 2)
+
+
+def check_facts(view, run):
+    facts, curves = (
+        run.to_frame("per_fact"),
+        run.to_frame("curves").query("position == 'prompt_last' and relation == 'all'"),
+    )
+    point = curves.query("stratum == 'rare' and layer == 1").iloc[0]
+    view.get_by_role("button", name="rare, layer 1:").press("Enter")
+    expect(view.get_by_role("status")).to_contain_text(f"{round(point['accuracy'] * point['n'])} of {len(facts)} facts")
+    picks = facts.query("stratum == 'common'")["picks"]
+    view.get_by_label(f"picks, common: {100 * picks.mean():.{int(picks.mean() < 0.0995)}f}%").click()
+    chosen = facts[(facts["stratum"] == "common") & (facts["picks"] == 1)]
+    assert [row[0] for row in cells(view.locator(".list"))] == list(chosen["subject"])
+
+    view.locator(".list tbody tr").first.press("ArrowDown")
+    row, story = chosen.index[1], view.locator(".story")
+    assert story.locator("pre").first.text_content() == facts["model_input"][row]
+    diagnosed = run.to_frame("per_diagnosis").set_index("row").loc[row]
+    assert terms(story)["probe at last token"] == diagnosed["last_probe_reads"]
+    assert number(terms(story)["exposure"]) == facts["exposure"][row]
+    path = run.to_frame("trajectories").query("row == @row")
+    shown = [
+        number(text.rpartition(": ")[2])
+        for text in story.locator("circle").evaluate_all("(all) => all.map((own) => own.ariaLabel)")
+    ]
+    assert shown == pytest.approx([*path["lens_rank"], *path["last_probe"], *path["subject_probe"]], abs=0.006)
+
+
+def check_pairs(view, run):
+    view.locator(".grid tbody tr").last.locator("td").first.click()
+    expected = (
+        run.to_frame("per_pair").query("layer == 0 and role == 'prompt_last'").join(run.to_frame("pairs"), on="pair")
+    )
+    shown = {row[4]: number(row[0]) for row in cells(view.locator(".detail"))}
+    assert shown == pytest.approx(dict(zip(expected["subject"], expected["effect"], strict=True)), abs=0.006)
+
+
+def test_a_report_leads_to_facts_and_pairs(browser):
+    rows = toy_rows()
+    rows[5]["subject"] = HOSTILE
+    run = mi.study(tiny_model(), rows, "out", pairs=3)
+    with opened(browser, Path("out/report.html"), "report") as page:
+        facts, patches = page.locator(".lumos").all()
+        check_facts(facts, run)
+        check_pairs(patches, run)
+        facts.get_by_role("button", name="Clear").click()
+        facts.get_by_label("search").fill("ONERROR")
+        assert [row[0] for row in cells(facts.locator(".list"))] == [HOSTILE]
+        facts.get_by_label("search").fill("")
+        diagnosis = run.to_frame("per_diagnosis").query("stratum == 'mid'")["diagnosis"].value_counts()
+        facts.locator("[name=stratum]").select_option("mid")
+        facts.locator("[name=diagnosis]").select_option(diagnosis.index[0])
+        expect(facts.get_by_role("status")).to_contain_text(f"{diagnosis.iloc[0]} of 72")
+    with opened(browser, mi.load_run("out").explore("patching"), "patching") as page:
+        check_pairs(page, run)
+    # The rank is of first tokens where the answers differ, so at the last layer it is 1 where the lens has it ahead.
+    last = run.to_frame("trajectories").query("layer == 2")
+    assert (last["lens_rank"][last["lens"] > 0] == 1).all() and last["lens_rank"].between(1, 6).all()
+
+
+def test_a_large_view_samples_and_says_so(browser, monkeypatch):
+    monkeypatch.setattr("lumos_mi.views.explorer.rows.MOST_ROWS", 30)
+    labels = np.arange(90) % 3
+    sweep = mi.probe_layers(np.random.default_rng(0).normal(size=(90, 4, 3)) + labels[:, None, None], labels)
+    with opened(browser, sweep.explore(), "probe") as page:
+        expect(page.locator(".note")).to_contain_text("30 of the 90 rows")
+        held = sweep.held_out().query("nested").set_index("row")
+        assert all(held["predicted"][int(row[0])] == int(row[1]) for row in cells(page.locator(".list")))
+
+
+def test_a_recall_has_the_stop_margin_at_each_boundary(browser):
+    def run(command, **tables):
+        return mi.Run(
+            command,
+            {name: pd.DataFrame(own) for name, own in tables.items()},
+            (),
+            (),
+            {"request": {"model": {"name": "m"}}},
+        )
+
+    key = {"relation": "borders", "subject": "Peru"}
+    items = key | {"number": [1, 2, 3], "forced": [False, False, True]}
+    lists = run(
+        "lists",
+        per_list=[key | {"subject": "Chad"}, key],
+        per_item=items | {"item": ["Chile", "Mali", "Brazil"], "verdict": ["right", "wrong", "right"]},
+        boundaries=items
+        | {"margin": [-2.5, 0.25, 4.5], "stopped": [False, True, False], "is_last": [False, False, True]},
+    )
+    with opened(browser, lists.explore(), "lists") as page:
+        assert not page.locator(".boundaries").count()
+        page.get_by_role("cell", name="Peru").click()
+        assert cells(page.locator(".boundaries")) == [
+            ["Chile", "-2.50", "right"],
+            ["Mali", "0.25", "wrong; it stopped here"],
+            ["Brazil", "4.50", "right; forced; the list is whole"],
+        ]
+    key = {"setup": "standard", "name": "Al Bo"}
+    diary = run(
+        "diary",
+        per_diarist=[key | {"entries": 2, "recalled": " Al Bo's first.<|entry|> Al Bo's second."}],
+        boundaries=key
+        | {
+            "context": ["teacher_forced", "self_generated", "self_generated"],
+            "entry": [1, 1, 2],
+            "margin": [9, -1.5, 3.5],
+        },
+    )
+    with opened(browser, diary.explore(), "diary") as page:
+        assert cells(page.locator(".boundaries")) == [
+            ["Al Bo's first.", "-1.50", ""],
+            ["Al Bo's second.", "3.50", "it should stop here"],
+        ]
+
+
+def test_two_conditions_are_paired(browser):
+    model, facts = tiny_chat_model(), toy_facts()
+    plain = mi.study(model, facts, "plain", pairs=0, chat=False)
+    with model.edit(mi.Edit.zero(layer=1, site="mlp_out")):
+        edited = mi.study(model, facts, "edited", pairs=0, max_new_tokens=48)
+    comparison = mi.compare([plain, edited], "compared")
+    change = edited.to_frame("per_fact")["picks"] - plain.to_frame("per_fact")["picks"]
+    row = comparison.to_frame("paired").query("stratum == 'all' and measure == 'picks'").iloc[0]
+    assert (row["value"], row["gained"], row["lost"]) == (
+        pytest.approx(change.mean()),
+        (change > 0).sum(),
+        (change < 0).sum(),
+    )
+    assert row["high"] - row["low"] == pytest.approx(2 * 1.96 * change.sem(), rel=0.2)
+    with opened(browser, Path("compared/report.html"), "compare") as page:
+        page.locator("[name=picks]").select_option("lost")
+        assert [row[0] for row in cells(page.locator(".list"))] == list(
+            plain.to_frame("per_fact")["subject"][change < 0]
+        )
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """The address of a JupyterLab of our own, which serves the scratch folder."""
+    folders = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("RUNTIME", "CONFIG", "DATA")}
+    options = [
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        "--port=0",
+        f"--IdentityProvider.token={secrets.token_hex()}",
+    ]
+    options += ["--LabApp.news_url=", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    environment = (
+        os.environ | folders | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
+    )
+    with subprocess.Popen(
+        [sys.executable, "-m", "jupyterlab", *options], env=environment, stderr=subprocess.DEVNULL
+    ) as server:
+
+        def address():
+            while not (found := [own for own in (tmp_path / "RUNTIME").glob("jpserver-*.json") if own.stat().st_size]):
+                assert server.poll() is None
+                time.sleep(0.2)
+            about = json.loads(found[0].read_text())
+            return f"{about['url']}lab/tree/views.ipynb?token={about['token']}"
+
+        yield address
+        server.terminate()
+
+
+def test_views_in_a_running_jupyterlab(browser, lab):
+    tiny_hf("olmo2").save_pretrained("tiny")
+    tiny_tokenizer().save_pretrained("tiny")
+    model = mi.load_model("tiny")
+    run = mi.study(model, toy_facts(), "out", pairs=3)
+    code = [f"import lumos_mi as mi\nview = mi.explore('tiny', {CLEAN!r}, answer='Italy')", "view"]
+    code += ["mi.load_run('out').explore()", "mi.load_run('out').explore('patching')"]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(
+        nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, code)), metadata=kernel), "views.ipynb"
+    )
+    page = browser.new_page(viewport={"width": 1500, "height": 3000})
+    page.set_default_timeout(120_000)
+    page.goto(lab())
+    page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").wait_for()
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+    prompt, facts, patches = (page.locator(".lumos").nth(index) for index in range(3))
+    patches.wait_for()
+    check_lens(prompt, model, CLEAN, " Italy")
+    check_facts(facts, run)
+    check_pairs(patches, run)
+
+    prompt.locator("textarea").fill("")
+    prompt.locator("textarea").press_sequentially(other := "Paris is located in")
+    prompt.get_by_role("button", name="Run").click()
+    expect(prompt.locator(".grid tbody th").first).to_have_text(model.tokens(other)[0], timeout=60_000)
+    check_lens(prompt, model, other, " Italy")
+    prompt.get_by_role("tab", name="Attention").click()
+    prompt.get_by_label("head 0.1").click()
+    prompt.get_by_role("button", name="Switch this head off").click()
+    prompt.get_by_text("with 0.1 switched off").wait_for()
+    with model.edit(mi.Edit.zero(layer=0, head=1)):
+        (without,) = model.generate(other, 12)
+    assert prompt.locator(".reply").text_content() == without != model.generate(other, 12)[0]
+    if folder := os.environ.get("LUMOS_MI_SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/jupyterlab.png")
+    prompt.locator("textarea").fill("a " * 500)
+    prompt.get_by_role("button", name="Run").click()
+    expect(page.locator(".lumos-status").first).to_contain_text("tokens", timeout=60_000)
+    page.close()
