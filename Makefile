@@ -4,7 +4,7 @@ QUICK := tests/core tests/promises tests/patching/test_circuit.py \
 	tests/behavior/test_scoring.py tests/store/test_converting.py tests/experiments/test_ladder.py \
 	tests/experiments/test_interventions.py $(addprefix tests/facts/test_,reading.py questions.py grading.py published_samples.py)
 
-.PHONY: setup demo demo-olmo test test-quick test-versions lint reference
+.PHONY: setup demo demo-olmo test test-quick test-versions lint reference notebooks
 
 setup: .venv/.installed
 
@@ -30,6 +30,11 @@ test-versions: setup
 
 reference: setup
 	$(BIN)/pdoc lumos_mi --docformat google --no-show-source --output-directory build/reference
+
+# Runs each notebook, and keeps its output. NOTEBOOKS=notebooks/00_start.ipynb runs only that one.
+NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
+notebooks: setup
+	$(BIN)/python notebooks/refresh.py $(NOTEBOOKS)
 
 lint: setup
 	$(BIN)/ruff check .

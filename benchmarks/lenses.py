@@ -1,6 +1,6 @@
 """What erasure leaves for a fresh probe, and how close each lens is to the output. Nothing here is a race.
 
-python benchmarks/lenses.py C4.json.gz [--model pythia-160m] [--layer 8]
+python benchmarks/lenses.py C4.json.gz [--model pythia-70m] [--layer 4]
 """
 
 import argparse
@@ -42,8 +42,8 @@ def erasure(model: mi.Model, layer: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("documents")
-    parser.add_argument("--model", default="pythia-160m")
-    parser.add_argument("--layer", type=int, default=8)
+    parser.add_argument("--model", default="pythia-70m")
+    parser.add_argument("--layer", type=int, default=4)
     args = parser.parse_args()
     os.environ["LUMOS_MI_QUIET"] = "1"
     model = mi.load_model(args.model, device="cpu", bos=True)

@@ -24,6 +24,7 @@ SMALL["ASKING"] = {
     "pairs": 1,
     "controls": 1,
 }
+OWN_SETTINGS = {"00_start": {"LIMIT": 72}, "03_olmo2": {"MODEL": "local"}, "06_circuits": {"MODEL": "gpt2", "PAIRS": 4}}
 
 
 def run_notebook(path):
@@ -31,7 +32,7 @@ def run_notebook(path):
     settings, *cells = ("".join(c["source"]) for c in json.loads(path.read_text())["cells"] if c["cell_type"] == "code")
     names, shown = {}, []
     exec(settings, names)
-    names |= SMALL | {"MODEL": "local" if "olmo2" in path.stem else "pythia-14m"}
+    names |= SMALL | {"MODEL": "pythia-14m"} | OWN_SETTINGS.get(path.stem, {})
     for cell in cells:
         *opening, last = ast.parse(cell).body
         exec(ast.unparse(opening), names)
@@ -164,12 +165,31 @@ def check_reflection(notebook):
     assert reported["value"].item() == pytest.approx(change.mean())
 
 
+def check_start(notebook):
+    before, after = (run.to_frame("per_fact")["picks"] for run in (notebook.run, notebook.edited))
+    paired = notebook.comparison.to_frame("paired").query("stratum == 'all' and measure == 'picks'")
+    assert paired["value"].item() == pytest.approx(after.mean() - before.mean())
+    assert not set(notebook.paths.pairs["subject"]) & {fact.subject for fact in notebook.facts}
+    assert [view.data["kind"] for view in shown_of(notebook, mi.Explorer)] == ["prompt", "rows"]
+
+
+def check_circuits(notebook):
+    """Even four pairs show most of the heads of Wang et al."""
+    assert {(9, 6), (9, 9)} <= set(notebook.name_movers)
+    assert set(notebook.negative_movers) == {(10, 7), (11, 10)}
+    assert len({(7, 3), (7, 9), (8, 6), (8, 10)} & set(notebook.inhibitors)) >= 3
+    assert (9, 9) in notebook.circuit.heads
+    assert notebook.circuit.faithfulness > 0.5 > notebook.circuit.to_frame()["faithfulness"][1:].max()
+
+
 CHECKS = {
+    "00_start": check_start,
     "01_layer_sweep": check_layer_sweep,
     "02_patching": check_patching,
     "03_olmo2": check_olmo2,
     "04_diaries": check_diaries,
     "05_reflection": check_reflection,
+    "06_circuits": check_circuits,
 }
 
 
@@ -178,6 +198,7 @@ CHECKS = {
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_gives_the_right_values(path):
     notebook = run_notebook(path)
-    assert (notebook.run.path / "report.html").is_file()
-    assert "<img" in notebook.run._repr_html_()
+    if path.stem != "06_circuits":
+        assert (notebook.run.path / "report.html").is_file()
+        assert "<img" in notebook.run._repr_html_()
     CHECKS[path.stem](notebook)

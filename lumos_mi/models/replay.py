@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from lumos_mi.models.devices import stacked
 from lumos_mi.models.engine import Engine, taps_for
 from lumos_mi.models.packing import trees
 from lumos_mi.models.passes import Intervention, Points, Read, Write
+from lumos_mi.models.shortcuts import spared
 from lumos_mi.models.taps import Place, Taps
 from lumos_mi.prompts.rows import Row
 
@@ -180,9 +181,17 @@ class Replay:
                 taps.changes[layer, site].append(change)
             if layer == place[0]:
                 taps.wanted[place].append(index[:, wanted][index[:, wanted] >= 0])
-            with backend.hooked(taps, stop=layer == place[0]), suppress(Finished):
+            with backend.hooked(taps, stop=layer == place[0]), self._spared(layer, taps, place), suppress(Finished):
                 hidden = backend.blocks[layer](hidden[None], **arguments)[0]
         return taps.found[place][0], index[:, wanted]
+
+    def _spared(self, layer: int, taps: Taps, place: Place) -> AbstractContextManager[None]:
+        """In the last layer, a node that is not read matters only for its keys and values."""
+        if not (mlp := self._backend.family.neurons.rpartition(".")[0]):
+            return nullcontext()
+        is_last = layer == place[0] and (layer, "neurons") not in taps.stops()
+        needed = torch.from_numpy(np.unique(taps.wanted[place][0])) if is_last else None
+        return spared(self._backend.blocks[layer].get_submodule(mlp), needed)
 
     def _base_taps(self, layer: int, nodes: Int[np.ndarray, "copy"]) -> Taps:
         """The base run's own writes, such as noise, fall on the copies of their nodes too."""

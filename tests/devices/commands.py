@@ -31,7 +31,7 @@ ON_A_MODEL = {
     "noise": "patch --model olmo2 --facts toy.csv --pairs 1 --noise 3 --draws 2 --site resid_mid",
     "attribution": f"{PATCH} --method attribution",
     "knockout": f"{PATCH} --method knockout",
-    "explain": "explain --model pythia --facts toy.csv --controls 1 --max-facts 8",
+    "explain": "explain --model pythia --facts toy.csv --controls 1 --max-facts 8 --route-facts 4",
     "reflect": "reflect --model letters --facts toy.csv --limit 36 --as-questions --samples 1 --pairs 1 --controls 1",
     "reason": "reason --model olmo2 --facts sums.jsonl --samples 2 --max-new-tokens 4",
     "questions": "questions --model olmo2 --corpus corpus.txt --entities names.txt --scorer none --passages 1",
@@ -79,6 +79,15 @@ def _library(layout, out):
             found[f"{name} lens"] = model.lens(TEXTS, "red").to_frame()["logprob"].mean()
         found[f"{name} attention"] = float(model.attention(TEXTS[0]).std())
         found[f"{name} attribute"] = model.attribute(TEXTS[0], "red", "blue").heads.std()
+        pairs = [f"The capital of {own} is" for own in ("Peru", "Korea", "Italy", "Lima", "Peru")]
+        given = {"clean": pairs[:-1], "corrupt": pairs[1:], "metric": "kl"}
+        for site in ("k", "pattern", "neurons"):
+            found[f"{name} {site}"] = mi.patch(model, **given, site=site, layers=1).effects.std()
+        paths = mi.trace_paths(model, **given, receiver="v", heads=[(2, 1)], through_mlps=True)
+        found[f"{name} paths"] = paths.effects.std() + mi.trace_paths(model, **given).effects.std()
+        if layout != "streamed":
+            assert mi.find_circuit(model, **given, edges=999, controls=1).faithfulness > 0.99
+        found[f"{name} explore"] = mi.explore(model, TEXTS[0], max_new_tokens=1).data["rank"][-1][0]
         half = mi.load_model(name, dtype="bfloat16", **where)
         assert (half.score(TEXTS, "red") - model.score(TEXTS, "red")).abs().max() < 0.5
         assert 0 < half.rounding_error().mean < 0.2

@@ -12,16 +12,20 @@ RECORD = Path(__file__).with_name("interface.txt")
 
 # The methods and properties that the docs show.
 MEMBERS = {
+    mi.Circuit: "edges faithfulness heads plot to_frame",
     mi.DirectEffects: "plot to_frame",
-    mi.Edit: "add mean project_out replace zero",
+    mi.Edit: "add erase mean project_out replace resample zero",
+    mi.Explorer: "save widget",
     mi.FactSet: "filter sample to_frame",
-    mi.Lens: "plot to_frame",
-    mi.Model: "activations attention attribute describe edit generate lens logits score tokens width",
-    mi.Patching: "plot to_frame",
+    mi.Lens: "explore plot to_frame",
+    mi.Model: "activations attention attribute describe edit generate lens logits parts sample score tokens width",
+    mi.Patching: "explore plot to_frame",
+    mi.Paths: "mlps",
     mi.Probe: "bias directions format predict save scores",
-    mi.ProbeSweep: "fit fit_all held_out plot to_frame",
-    mi.Run: "figures plot repair story to_frame",
+    mi.ProbeSweep: "explore fit fit_all held_out plot r2 to_frame",
+    mi.Run: "explore figures plot repair story to_frame",
     mi.Store: "close facts format read rows scores to_activation_cache to_arrays",
+    mi.TunedLens: "plot save to_frame",
 }
 
 

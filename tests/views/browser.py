@@ -33,7 +33,7 @@ def opened(browser, view, name, **context):
     page.on("pageerror", lambda error: problems.append(error))
     page.on("request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or problems.append(request))
     page.goto(path.resolve().as_uri())
-    page.wait_for_selector(".lumos > *")
+    page.wait_for_function("!document.querySelector('[data-view]:empty')")
     yield page
     for width, theme in ((1200, "light"), (400, "dark")):
         page.set_viewport_size({"width": width, "height": 800})

@@ -69,13 +69,22 @@ def _step_findings(tables: Tables, stratum: str) -> Iterator[str]:
         )
     if len(given := tables.get("transplants", pd.DataFrame())) and given["n"].iloc[0] >= FEWEST_SUBJECTS:
         values, attention = (one(given, given=name) for name in ("values", "attention"))
-        lack = "what the subject's state holds" if values["claimed"] else "attention" if attention["claimed"] else ""
+        verdict = " So a better state at the subject helps more than attention does." if values["claimed"] else ""
+        verdict = " So attention helps more than a better state does." if attention["claimed"] else verdict
         yield (
             f"When those heads read the subject of a said fact with the same answer, {share(estimate(values, 'said'))} "
             f"of {facts_in(values['stratum'], values['n'])} that were unsaid get said. When they only attend to their "
-            f"own subject as much as to that one, {share(estimate(attention, 'said'))} do."
-            + (f" So they lack {lack} more than they lack the other." if lack else "")
+            f"own subject as much as to that one, {share(estimate(attention, 'said'))} do.{verdict}"
         )
+
+
+def _trace(row: Any) -> str:
+    if "probe_after_by_others" not in row or not is_above(estimate(row, "probe_after_by_others"), row["chance"]):
+        return ""
+    return (
+        f" The erasure is incomplete on these new subjects: a probe trained among them still reads "
+        f"{row['probe_after_by_others']:.0%}, down from {row['probe_before_by_others']:.0%}."
+    )
 
 
 def _erasure_findings(table: pd.DataFrame) -> Iterator[str]:
@@ -86,7 +95,7 @@ def _erasure_findings(table: pd.DataFrame) -> Iterator[str]:
             yield (
                 f"Erasing what a linear probe can read of the answer at {place}, in layer {row['layer']}, {verdict} "
                 f"from {row['before']:.0%} to {share(estimate(row, 'after'))} of {facts_in(ALL, row['n'])}, where "
-                f"erasing shuffled labels leaves {row['control']:.0%}."
+                f"erasing shuffled labels leaves {row['control']:.0%}.{_trace(row)}"
             )
 
 

@@ -20,7 +20,7 @@ function paint(node, stops, share) {
 function legend(stops, low, high, label) {
   const bar = element("span", { class: "scale" });
   bar.style.background = `linear-gradient(to right, ${stops.map((stop) => `rgb(${stop})`)})`;
-  return element("p", { class: "quiet legend" }, `${label}: `, low, bar, high);
+  return element("p", { class: "quiet legend" }, `${label}: `, element("span", { class: "key" }, low, bar, high));
 }
 
 // `cell(row, column)` gives a text and a place on the scale, or null.
@@ -46,7 +46,7 @@ function lineChart(title, series, { isRank = false, limits = null, open = null, 
   const [width, height, left, bottom] = [420, 170, 42, 30];
   const points = series.flatMap((own) => own.points).filter((point) => point.y != null);
   const [xs, ys] = [points.map((point) => point.x), points.map((point) => point.y)];
-  const [low, high] = limits ?? (isRank ? [Math.max(...ys, 2), 1] : [Math.min(...ys, 0), Math.max(...ys, 0) || 1]);
+  const [low, high] = limits ?? (isRank ? [Math.max(...ys, 2), 1] : [Math.min(...ys, 0), ys.some(Boolean) ? Math.max(...ys, 0) : 1]);
   const [first, last, warp] = [Math.min(...xs), Math.max(...xs), isRank ? Math.log : (y) => y];
   const across = (x) => left + ((x - first) / (last - first || 1)) * (width - left - 10);
   const up = (y) => height - bottom - ((warp(y) - warp(low)) / (warp(high) - warp(low))) * (height - bottom - 10);

@@ -11,7 +11,7 @@ function element(tag, attributes = {}, ...children) {
 }
 
 function fill(node, ...children) {
-  node.replaceChildren(...children.flat(3).filter((child) => child != null && child !== false && child !== ""));
+  node.replaceChildren(...children.flat(Infinity).filter((child) => child != null && child !== false && child !== ""));
   return node;
 }
 

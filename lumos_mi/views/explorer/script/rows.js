@@ -13,8 +13,9 @@ function rowsView(data) {
 
   const changed = () => draw(PAGE);
   const anyOr = (values) => [["", "any"], ...values.map((value) => [value, words(value)])];
-  const distinct = (name) => [...new Set(columns[name].map((value) => String(value ?? "")))].filter(Boolean).sort();
-  const filters = Object.fromEntries(data.filters.map((name) => [name, choice(words(name), anyOr(distinct(name)), changed, name)]));
+  const rungs = new Set(data.ladder?.map((point) => point.rung));
+  const distinct = (name) => [...new Set([...columns[name], rungs.has(name) ? "right" : ""].map((value) => String(value ?? "")))].filter(Boolean).sort();
+  const filters = Object.fromEntries([...new Set([...data.filters, ...rungs])].map((name) => [name, choice(words(name), anyOr(distinct(name)), changed, name)]));
   const layer = probe && choice("probe at layer", anyOr(probe.layers), changed, "layer");
   const reads = probe && choice("is", [["right", "right"], ["wrong", "wrong"]], changed, "reads");
   const search = element("input", { type: "search", name: "search", oninput: changed });
@@ -95,7 +96,7 @@ function storyOf(data, row) {
   const others = Object.keys(data.columns).filter((name) => !(name in data.verbatim) && (value(name) ?? "") !== "");
   const held = Object.values(data.paths).filter((path) => path.values[row].some((own) => own != null));
   const charts = [...Map.groupBy(held, (path) => path.kind)].map(([kind, paths]) => {
-    const series = paths.map((path) => ({ name: path.title, points: path.layers.map((x, index) => ({ x, y: path.values[row][index] })) }));
+    const series = paths.map((path) => ({ name: kind === "rank" ? "rank" : path.title, points: path.layers.map((x, index) => ({ x, y: path.values[row][index] })) }));
     const title = kind === "margin" ? "The right answer's margin, which is above zero where it is ahead" : paths[0].title;
     return lineChart(title, series, { isRank: kind === "rank" });
   });
