@@ -71,7 +71,7 @@ class Settings:
             if value is not None and about.most is not None and value > about.most:
                 raise InputError(f"{declared.name} must be at most {about.most:,}, not {value:,}.")
             is_own = callable(value) or hasattr(value, "fit")
-            if value is not None and not is_own and (choices := list(choices_of(declared.type))):
+            if value is not None and not is_own and (choices := list(dict.fromkeys(choices_of(declared.type)))):
                 is_several = hasattr(value, "__iter__") and not isinstance(value, str)
                 for chosen in (own for own in (value if is_several else [value]) if not callable(own)):
                     require_choice(about.noun or declared.name.removesuffix("s"), chosen, choices)

@@ -1,12 +1,13 @@
 """Run some rows under many interventions, and measure each: by replay where that can be done, or by plain passes."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lumos_mi.core.errors import ModelError
 from lumos_mi.models.backends.native import NativeBackend
@@ -82,7 +83,9 @@ class Baseline:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with self._engine.backend.running(), torch.set_grad_enabled(self._gradients):
+        # The fused kernels' gradients can be off by a factor of two where attention scores are as huge as Pythia's.
+        attention = sdpa_kernel(SDPBackend.MATH) if self._gradients else nullcontext()
+        with self._engine.backend.running(), torch.set_grad_enabled(self._gradients), attention:
             yield
 
     def _needs_replay(self, what: str) -> ModelError:

@@ -82,6 +82,8 @@ class Edit:
             if Site.named(site).parts != part and chosen is not None:
                 apart = ", ".join(f'"{name}"' for name, own in SITES.items() if own.parts == part and not own.is_cross)
                 raise InputError(f"{part.title()}s are separate only at site {apart}, not at {site}.")
+            if chosen is not None and not _listed(chosen):
+                raise InputError(f"The list of {part}s is empty, so this edit would change nothing.")
         if isinstance(position, str):
             require_choice("position", position, POSITIONS)
         elif not (listed := _listed(position)) or not all(isinstance(index, Integral) for index in listed):
@@ -110,7 +112,7 @@ class Edit:
 
     @classmethod
     def mean(cls, states: Any, *, by_position: bool = False, reference_at: At | None = None, **where: Any) -> Self:
-        """Set the state to the mean of reference states: [row, d_model], or [row, layer, d_model] for all layers.
+        """Set the state to the mean of reference states: [row, d_model], or [row, layer, d_model] by layer.
 
         Give reference prompts instead, and their states are read at the edit's own site and tokens. With
         `by_position`, each token of the prompt then gets the mean at its own position, over the references that have
@@ -196,7 +198,10 @@ class Edit:
             return self
         rows, places = encode(self.references.prompts), self.references.at
         theirs = replace(self, at=None if places is None else checked_places(places))
-        chosen = [list(theirs._positions(row)) for row in rows]
+        try:
+            chosen = [list(theirs._positions(row)) for row in rows]
+        except InputError as error:
+            raise InputError(f"Among the reference prompts, whose places reference_at= gives: {error}") from None
         at = points((index, position) for index, own in enumerate(chosen) for position in own)
         states = read(rows, Read(self.site, self._layers(n_layers), at)).split(list(map(len, chosen)))
         references, table = self.references.tabled(rows, states)
@@ -221,9 +226,9 @@ class Edit:
             drawn = [self.references.which(row, len(own)) for row, own in zip(rows, chosen, strict=True)]
             by_layer, which = list(values.unbind(1)), np.concatenate([at[:0, 0], *drawn])
         elif self.operation == "mean" and values is not None and values.ndim == 2:
-            if len(values) != n_layers:
+            if len(values) not in (n_layers, len(layers)):
                 raise InputError(f"The reference states have {len(values)} layers, and the model has {n_layers}.")
-            by_layer = [values[layer, None] for layer in layers]
+            by_layer = list((values[layers] if len(values) == n_layers else values).split(1))
         elif self._has_value_each:
             which = np.array([row.source for row in rows], dtype=int)[at[:, 0]]
         keep = 1.0 if self.operation == "add" else 1 - mask
@@ -275,7 +280,7 @@ class Edit:
         length = row.prompt_length
         if not isinstance(self.position, str):
             if outside := [index for index in _listed(self.position) if not -length <= index < length]:
-                raise InputError(f"The prompt of {row.text[:60]!r} has {length} tokens, so no position {outside[0]}.")
+                raise InputError(f"The prompt of {row.asked[:60]!r} has {length} tokens, so no position {outside[0]}.")
             return sorted({index % length for index in _listed(self.position)})
         spans = {"all": (0, len(row.ids)), "prompt": (0, length), "generated": (length, len(row.ids))}
         if self.position == "subject":
@@ -284,6 +289,9 @@ class Edit:
 
 
 def _are_prompts(given: Any) -> bool:
+    given = (
+        list(given) if hasattr(given, "shape") and len(given.shape) == 1 and not isinstance(given, Tensor) else given
+    )
     while isinstance(given, list | tuple) and given:
         given = given[0]
     return isinstance(given, str | Mapping)

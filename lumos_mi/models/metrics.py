@@ -60,7 +60,12 @@ class Applied(Metric):
 
 
 def _one_each(function: Callable[[Tensor], Tensor], values: Float[Tensor, "run ..."]) -> Float[Tensor, "run"]:
-    if (found := torch.as_tensor(function(values))).shape != (len(values),):
+    try:
+        found = torch.as_tensor(function(values))
+    except IndexError as error:
+        error.add_note(f"The metric was given shape {list(values.shape)}: a row for each run, at one position.")
+        raise
+    if found.shape != (len(values),):
         raise InputError(
             f"The metric got a row for each of {len(values)} runs and must return one number for each, not shape "
             f"{list(found.shape)}."

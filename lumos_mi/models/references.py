@@ -54,7 +54,8 @@ class References:
         starts = [start for ids, size, start in self.sources if size == count and ids != row.prompt.ids]
         if not starts:
             raise InputError(
-                f"This edit falls on {count} tokens of {row.text[:60]!r}, and needs another prompt with as many. Its "
+                f"This edit falls on {count} tokens of {row.asked[:60]!r}, and needs another prompt with as many, "
+                "since a text never draws its own. Its "
                 f"reference prompts have {some(sorted({size for _, size, _ in self.sources}))}. Add prompts of that "
                 "length, or choose fewer tokens with position= or at=."
             )

@@ -42,7 +42,7 @@ class EdgeRun:
         self._run = model.baseline([*pair.clean.rows, *pair.corrupt.rows], [*reads, final])
         by_layer = [states.transpose(0, 1) for states in self._run.states]
         self._stream, self._mlp_input = by_layer[4:6]
-        self._final, self._sent = by_layer[-1][0], self._outputs(*by_layer[4:8])
+        self._final, self._sent = by_layer[-1][0].to(self._stream), self._outputs(*by_layer[4:8])
         self._changes = self._outputs(*by_layer[:4]) - self._sent
         self.clean = float(self._run.measure([Intervention()], as_metric(model, self._score, pair.clean)))
         self.corrupt = float(self._run.measure([Intervention()], self._metric))

@@ -1,14 +1,15 @@
 """A clean prompt and a corrupt one, and which of their tokens stand for one another."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
 from lumos_mi.core.errors import InputError
+from lumos_mi.facts.mentions import spans_of
 from lumos_mi.facts.templates import Span
 from lumos_mi.models.model import Model
 from lumos_mi.patching.spans import AFTER, LAST, START
-from lumos_mi.prompts.places import mentions_of
 from lumos_mi.prompts.rows import Row, Text
 
 # Left to right. A subject of one token is its own last, and has no first.
@@ -37,14 +38,6 @@ class Side:
         if not (found := [p for p in range(self.prompt.prompt_length) if self.is_among(p, [place])]):
             raise InputError(f"No token of {self.prompt.text!r} is at {place!r}, where the metric is to be read.")
         return found[-1]
-
-    def parts(self) -> dict[str, list[int]]:
-        """The tokens of each span, of what lies between the spans, and the prompt's last."""
-        found: dict[str, list[int]] = {}
-        for position in range(self.prompt.prompt_length):
-            for name in self.roles(position):
-                found.setdefault(name, []).append(position)
-        return found
 
     @property
     def marks(self) -> tuple[Span, ...]:
@@ -90,7 +83,8 @@ def find_subject(prompt: str, subject: str) -> list[Span]:
     """The subject's mentions as whole words; or, if it has none, as parts of words."""
     if not isinstance(subject, str):
         raise InputError(f"A subject must be one text, not {str(subject)[:60]}.")
-    if not subject.strip() or not (found := mentions_of(subject, prompt)):
+    found = spans_of(subject, prompt) or [match.span() for match in re.finditer(re.escape(subject), prompt)]
+    if not subject.strip() or not found:
         raise InputError(f"The subject {subject!r} is not in the prompt {prompt!r}.")
     return found
 

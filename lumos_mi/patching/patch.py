@@ -23,6 +23,7 @@ from lumos_mi.patching.pair_run import PairRun, PatchGrid, embedding_deviation
 from lumos_mi.patching.pairs import TOKEN_ROLES, Side
 from lumos_mi.patching.result import Patching, warn_of_weak_pairs
 from lumos_mi.patching.settings import PatchSettings
+from lumos_mi.patching.spans import AFTER, LAST, START
 
 
 @takes(PatchSettings)
@@ -62,7 +63,9 @@ def _checked_neurons(given: Sequence[int] | None, count: int) -> list[int] | Non
     if given is None:
         return None
     listed = given.tolist() if hasattr(given, "tolist") else [given] if isinstance(given, Integral) else list(given)
-    for neuron in listed or [None]:
+    if not listed:
+        raise InputError("neurons is empty. Leave it out to patch them all.")
+    for neuron in listed:
         if not isinstance(neuron, Integral) or not 0 <= int(neuron) < count:
             raise InputError(f"Unknown neuron {neuron!r}: the neurons are 0 to {count - 1}.")
     return list(dict.fromkeys(map(int, listed)))
@@ -110,8 +113,8 @@ def _columns(model: Model, grid: PatchGrid, targets: Sequence[Side], by_role: bo
     """What kind the columns are of, and their names."""
     if grid.part:
         return grid.part, [f"{grid.part} {index}" for index in grid.neurons or range(model.parts(grid.site))]
-    if targets[0].spans:
-        return "span", _in_order([side.parts() for side in targets])
+    if any(side.spans for side in targets):
+        return "span", _in_order(targets)
     if by_role:
         return "role", list(TOKEN_ROLES)
     tokens = [model.pieces(side.prompt) for side in targets]
@@ -124,10 +127,11 @@ def _columns(model: Model, grid: PatchGrid, targets: Sequence[Side], by_role: bo
     return "position", [min(own) if len(own) == 1 else "(varies)" for own in at_each]
 
 
-def _in_order(parts: Sequence[dict[str, list[int]]]) -> list[str]:
-    """Every part of any prompt, by its mean place in those that have it."""
-    places = pd.DataFrame([{name: own[0] + 1 for name, own in each.items()} for each in parts])
-    return places.div(places.max(axis=1), axis=0).mean().sort_values(kind="stable").index.tolist()
+def _in_order(sides: Sequence[Side]) -> list[str]:
+    """The spans by their mean place in the prompts that have them, each with what follows it."""
+    places = pd.DataFrame([{name: start / len(side.prompt.ids) for name, (start, _) in side.spans} for side in sides])
+    names = places.mean().sort_values(kind="stable").index
+    return [START, *(own for name in names for own in (name, AFTER + name)), LAST]
 
 
 def _by_role(values: Float[np.ndarray, "layer position"], side: Side) -> Float[np.ndarray, "layer role"]:

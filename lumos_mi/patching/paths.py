@@ -68,7 +68,7 @@ def trace_paths(
 
     model = as_model(model)
     with model.components():
-        receivers = _receivers(model, sites, settings.heads or ())
+        receivers = _receivers(model, sites, () if settings.heads is None else settings.heads)
     examples, values, pairs = examples_of(model, source, settings, swap=True), [], []
     with model.memory_budget(settings.memory_mb):
         for example in track(examples, "Tracing paths", unit="pair"):
@@ -138,7 +138,7 @@ def _trace(
             found = run.measure(_cells(model, inputs, receivers, moved), metric) if inputs else torch.empty(0)
         else:
             changes = moved.spread(inputs[model.n_layers, "logits"], metric.at)
-            found = model.measure(metric, final[:, 0] + changes)
+            found = model.measure(metric, final[:, 0].to(changes) + changes)
         values[: len(found)] = found.numpy()
     return values.reshape(model.n_layers, -1), scores[0], scores[1]
 

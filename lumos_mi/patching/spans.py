@@ -7,12 +7,14 @@ from numbers import Integral
 from typing import Any
 
 from lumos_mi.core.errors import InputError, counted
+from lumos_mi.facts.mentions import spans_of
 from lumos_mi.facts.templates import Span
-from lumos_mi.prompts.places import Place, mentions_of, tokens_at
+from lumos_mi.prompts.places import Place, tokens_at
 from lumos_mi.prompts.rows import Row
 
 # Each span's place in the clean prompt, and in the corrupt one if that was given too.
 Named = dict[str, tuple[Place, Place | None]]
+_FORMS = "A list has an entry for each pair, and a tuple has one pair's clean words and then its corrupt ones."
 START, LAST, AFTER = "start", "prompt_last", "after "
 
 
@@ -22,7 +24,8 @@ def named_spans(spans: Any, count: int) -> list[Named]:
         return [{}] * count
     spans = spans.to_dict("list") if hasattr(spans, "to_dict") else spans
     if isinstance(spans, Mapping):
-        columns = {name: own if isinstance(own, list) else [own] * count for name, own in spans.items()}
+        columns = {name: own.tolist() if hasattr(own, "tolist") else own for name, own in spans.items()}
+        columns = {name: own if isinstance(own, list) else [own] * count for name, own in columns.items()}
         for name, column in columns.items():
             if len(column) != count:
                 raise InputError(f"spans[{name!r}] has {len(column)} entries, for {counted(count, 'pair')} of prompts.")
@@ -34,7 +37,10 @@ def named_spans(spans: Any, count: int) -> list[Named]:
     for name in {name for own in spans for name in own}:
         if not isinstance(name, str) or name in (START, LAST) or name.startswith(AFTER):
             raise InputError(f"A span cannot be called {name!r}. Name it with a word of your own.")
-    return [{name: _entry(entry, name, index) for name, entry in own.items()} for index, own in enumerate(spans)]
+    return [
+        {name: _entry(entry, name, index) for name, entry in own.items() if entry is not None}
+        for index, own in enumerate(spans)
+    ]
 
 
 def _entry(entry: Any, name: str, index: int) -> tuple[Place, Place | None]:
@@ -57,9 +63,9 @@ def characters_of(places: Mapping[str, Place], text: str) -> dict[str, Span]:
     words = {name: place.strip() for name, place in places.items() if isinstance(place, str)}
     found: dict[str, Span] = {}
     for own, count in Counter(words.values()).items():
-        names, mentions = [name for name in words if words[name] == own], mentions_of(own, text)
+        names, mentions = [name for name in words if words[name] == own], spans_of(own, text)
         if not mentions:
-            raise InputError(f"The span {names[0]!r} is {own!r}, which is not in the prompt {text.strip()!r}.")
+            raise InputError(f"The span {names[0]!r} is {own!r}, which is not in the prompt {text.strip()!r}. {_FORMS}")
         if len(mentions) != count:
             raise InputError(
                 f"The prompt {text.strip()!r} holds {own!r} {counted(len(mentions), 'time')}, and it is named by "

@@ -89,7 +89,7 @@ class Probe:
     def save(self, path: PathLike) -> None:
         """Write an .npz archive of plain arrays."""
         if self._fits.opaque:
-            raise InputError(f"{self.meta['method']} is not linear, and only a pickle could hold it. Save its scores.")
+            raise InputError(f"{self.meta['method']} has no weights that give its scores, and saving it needs those.")
         about = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "classes": self.classes, "meta": self.meta}
         arrays: dict[str, Any] = {"about": json.dumps(plain(about), default=str)}
         for index, (weights, bias) in enumerate(self._fits.layers):

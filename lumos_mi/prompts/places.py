@@ -1,13 +1,11 @@
 """Places in a prompt, as users name them: a token's index, a slice of tokens, or some of the prompt's own words."""
 
-import re
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
 from lumos_mi.core.errors import InputError
 from lumos_mi.facts.mentions import spans_of
-from lumos_mi.facts.templates import Span
 from lumos_mi.prompts.rows import Row
 
 Place: TypeAlias = int | str | slice
@@ -35,19 +33,14 @@ def one_each(at: Any, count: int, what: str = "texts") -> list[Place]:
     return list(places) if isinstance(places, tuple) else [places] * count
 
 
-def mentions_of(words: str, text: str) -> list[Span]:
-    """Where the words stand whole; or, if nowhere, where they are parts of words."""
-    return spans_of(words, text) or [match.span() for match in re.finditer(re.escape(words), text)]
-
-
 def tokens_at(row: Row, place: Place) -> range:
     """The positions of a place in the row's prompt. Negative indices count from the prompt's end."""
-    length, shown = row.prompt_length, f"The prompt of text {row.source}, {row.text[:60]!r},"
+    length, shown = row.prompt_length, f"The prompt of text {row.source}, {row.asked[:60]!r},"
     if isinstance(place, str):
-        end = max(stop for _, stop in row.offsets[:length])
-        found = [row.tokens_in(span) for span in mentions_of(place.strip(), row.text[:end])]
+        # A part of a word is no place of its own: "India" is not in "Indiana".
+        found = [row.tokens_in(span) for span in spans_of(place.strip(), row.asked)]
         if not found:
-            raise InputError(f"{shown} does not hold {place!r}.")
+            raise InputError(f"{shown} does not hold {place!r} as whole words.")
         if len(found) > 1:
             choices = " or ".join(f"slice{span}" for span in found)
             raise InputError(f"{shown} holds {place!r} {len(found)} times. Say which, as {choices}.")

@@ -177,6 +177,11 @@ class Row:
         return replace(self, ids=self.ids[: self.prompt_length])
 
     @property
+    def asked(self) -> str:
+        """The prompt's text, without any answer."""
+        return self.text[: max((stop for _, stop in self.offsets[: self.prompt_length]), default=0)]
+
+    @property
     def scored(self) -> range:
         return range(self.prompt_length if self.scored_from is None else self.scored_from, len(self.ids))
 

@@ -22,10 +22,11 @@ def draw_heatmap(
     legend: str,
     *,
     centre: float = 0,
+    reach: float = 0,
 ) -> None:
-    """Layers run across and columns down. White is `centre`, and grey has no value."""
+    """Layers run across and columns down. White is `centre`, and grey has no value. `reach` fixes the scale."""
     finite = np.abs(values[np.isfinite(values)] - centre)
-    reach = finite.max() if finite.size and finite.max() > 0 else 1
+    reach = reach or (finite.max() if finite.size and finite.max() > 0 else 1)
     axes.set_facecolor("0.85")
     edges = np.arange(len(layers) + 1) - 0.5, np.arange(len(columns) + 1) - 0.5
     mesh = axes.pcolormesh(*edges, values.T, cmap="RdBu", vmin=centre - reach, vmax=centre + reach)

@@ -53,6 +53,8 @@ def test_a_planted_gap_is_found_split_and_repaired(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["linear", "saplma"])
 def test_lumoss_probes_find_a_planted_option_too(monkeypatch, kind):
+    if kind == "saplma":
+        pytest.importorskip("sklearn", minversion="1.7", reason="an MLP takes weights from scikit-learn 1.7")
     questions = QUESTIONS.sample(40)
     marking_the_right_option(monkeypatch, questions, layer=2)
     monkeypatch.setattr("lumos_mi.experiments.reflect.expression.PROBED_LAYERS", 1)

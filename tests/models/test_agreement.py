@@ -50,8 +50,9 @@ def test_packed_equals_plain(family, attention):
 def test_backends_agree_at_every_site(family, backend):
     native, other = tiny_model(family), tiny_model(family, backend=backend)
     check_against_transformers(other, native.hf, 1e-5, 1e-4)
-    assert other.engine.backend.missing.keys() == native.engine.backend.missing.keys()
-    for site in set(SITES) - set(native.engine.backend.missing):
+    inner = {"q", "k", "v", "pattern", "result", "neurons"}
+    assert other.engine.backend.missing.keys() == native.engine.backend.missing.keys() | inner
+    for site in set(SITES) - set(other.engine.backend.missing):
         assert_states_close(other.activations(TEXTS, site), native.activations(TEXTS, site), 2e-5)
     assert other.generate(TEXTS, 4) == native.generate(TEXTS, 4)
     assert other.describe()["fingerprint"] == native.describe()["fingerprint"]

@@ -96,6 +96,15 @@ def test_attribution_is_exact_for_a_small_change(family, site):
     assert np.abs(real - estimated).max() < 0.1 * np.abs(real).max()
 
 
+@pytest.mark.slow
+def test_gradients_survive_pythias_huge_attention_scores():
+    model, given = mi.load_model("pythia-14m", device="cpu"), "When Anna and Mark left, {} gave a key to"
+    wide = mi.load_model(copy.deepcopy(model.hf).double(), tokenizer=model.tokenizer)
+    options = {"answer": "Anna", "foil": "Mark", "site": "z", "method": "attribution", "confirm": 0}
+    found, expected = (mi.patch(own, given.format("Mark"), given.format("Anna"), **options) for own in (model, wide))
+    assert np.abs(found.effects - expected.effects).sum() < 0.03 * np.abs(expected.effects).sum()
+
+
 @pytest.mark.parametrize("site", SITES)
 @pytest.mark.parametrize("family", ["olmo2", "pythia", "gpt2"])
 def test_an_edit_holds_in_scores_and_in_generation(family, site):

@@ -34,7 +34,7 @@ def test_any_classifier_gives_scikit_learns_own_predictions(method, classes):
         probe.save("probe.npz")
         np.testing.assert_allclose(mi.load_probe("probe.npz").scores(x[:, 0]), probe.scores(x[:, 0]))
     elif isinstance(method, KNeighborsClassifier):
-        with pytest.raises(mi.LumosError, match="is not linear"):
+        with pytest.raises(mi.LumosError, match="no weights that give its scores"):
             probe.save("probe.npz")
 
 

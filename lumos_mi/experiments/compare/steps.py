@@ -126,9 +126,7 @@ def _unlike(runs: dict[str, Run]) -> Iterator[str]:
         facts = {key: request["facts"][key] for key in ("name", "count", "questions", "bins", "strata_within")}
         settings = _unseeded(usual | request["settings"])
         if paired.can_pair(runs):
-            return {
-                "settings": {key: value for key, value in settings.items() if key not in ("chat", "shots", "system")}
-            }
+            return {"facts": facts, "settings": settings | dict.fromkeys(("chat", "shots", "system"))}
         return {"facts": facts, "settings": settings, "the prompt format": str(Format.recorded(request))}
 
     def sample(run: Run) -> str:

@@ -34,7 +34,8 @@ def erasure_table(
 ) -> pd.DataFrame:
     """A row for each position and layer, for one relation. `sizes` are the most facts to generate for, and controls.
 
-    The controls erase shuffled labels, which removes as many directions.
+    The controls erase shuffled labels, which removes as many directions. The oracle is fitted on the tested facts too,
+    so it leaves no linear trace in them; it has one control of its own.
     """
     labels, rng = part.task.right[0], np.random.default_rng(seed)
     groups, is_fitting = runner.trials.rows["group"].to_numpy(), np.isin(part.task.splits.folds, _FITTING_FOLDS)
@@ -42,18 +43,21 @@ def erasure_table(
     asked = np.sort(rng.permutation(held[~np.isnan(says[held])])[: sizes[0]])
     shuffled = [rng.permutation(labels[is_fitting]) for _ in range(min(sizes[1], _MOST_CONTROLS))]
     concepts = [concept_of(own, len(own)) for own in (labels[is_fitting], *shuffled)]
+    of_all = [concept_of(own, len(own)) for own in (labels, rng.permutation(labels))]
     settings, table = [], []
     for position, layer in track(places, "Fitting erasers", unit="place"):
         x = torch.from_numpy(store.read("resid_post", layer, position)[part.rows]).double()
         erasers = [fit_eraser(x[torch.from_numpy(is_fitting)], concept) for concept in concepts]
+        erasers += [fit_eraser(x, concept) for concept in of_all]
         settings += [[Step("resid_post", layer, position=position, eraser=eraser)] for eraser in erasers]
         row: dict[str, Any] = {"relation": part.name, "position": position, "layer": layer, "n": len(asked)}
         states = {"probe_before": x.numpy(), "probe_after": erasers[0](x).numpy()}
         table.append(row | _fresh_probes(states, labels, groups[part.rows], is_fitting, seed))
-    said = runner.says(asked, settings).reshape(len(places), len(concepts), -1) if len(asked) else ()
-    for row, (after, *controls) in zip(table, said, strict=False):
+    said = runner.says(asked, settings).reshape(len(places), -1, len(asked)) if len(asked) else ()
+    for row, (after, *controls, oracle, oracle_control) in zip(table, said, strict=False):
         worst = controls[int(np.mean(controls, 1).argmin())]
-        row |= rate_columns({"before": says[asked], "after": after, "control": worst}, groups[asked], seed)
+        found = {"before": says[asked], "after": after, "control": worst}
+        row |= rate_columns(found | {"oracle": oracle, "oracle_control": oracle_control}, groups[asked], seed)
         (loss,) = means((worst - after)[:, None], groups[asked], seed, bounds=(-1, 1))
         row |= loss.columns("loss") | {"claimed": len(asked) >= FEWEST_SUBJECTS and is_above(loss)}
     return pd.DataFrame(table if len(asked) else [])

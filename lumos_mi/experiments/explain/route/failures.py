@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above
 from lumos_mi.core.names import by_stratum
-from lumos_mi.core.stats import means, rate_columns, share_table
+from lumos_mi.core.stats import rate_columns, share_table
 from lumos_mi.experiments.explain.asked import FactRunner, Items
 from lumos_mi.experiments.explain.route.subject_terms import Heads, SubjectTerms, setting
 from lumos_mi.facts.trials import Trials
@@ -59,7 +58,5 @@ def transplants(runner: FactRunner, heads: Heads, failed: Items, donors: Items, 
     attention = {name: float(some.attention[:, heads].mean()) for name, some in (("own", own), ("donor", donor))}
     for name, hits in zip(given, said, strict=True):
         row: dict[str, Any] = {"given": name, "n": count} | rate_columns({"said": hits}, groups, seed)
-        (lead,) = means((hits - said[int(name == "values")])[:, None], groups, seed, bounds=(-1, 1))
-        row |= {f"{whose}_attention": share for whose, share in attention.items()}
-        table.append(row | {"claimed": name != "both" and count >= FEWEST_SUBJECTS and is_above(lead)})
+        table.append(row | {f"{whose}_attention": share for whose, share in attention.items()})
     return pd.DataFrame(table)

@@ -66,7 +66,6 @@ class Carriers:
     """The heads that were chosen on all strata together, and the tables `heads` and `head_sets`."""
 
     heads: Heads
-    strongest_layer: int
     tables: dict[str, pd.DataFrame]
 
 
@@ -110,8 +109,7 @@ def find_carriers(
     for name, pairs in held_out.items():
         lost = np.concatenate([_Swaps(model, batch).lost(tried) for batch in _batches(pairs, "Swapping heads")])
         rows += _shares(name, list(sets), lost, _groups(pairs), seed)
-    strongest = int(estimates[ALL].mean(0).argmax()) // model.n_heads
-    return Carriers(sets[ALL], strongest, {"heads": pd.DataFrame(table), "head_sets": pd.DataFrame(rows)})
+    return Carriers(sets[ALL], {"heads": pd.DataFrame(table), "head_sets": pd.DataFrame(rows)})
 
 
 def _others(heads: Heads, rng: np.random.Generator) -> Heads:

@@ -53,7 +53,8 @@ def follow_route(
         if len(failed):
             tables["transplants"] = transplants(runner, carriers.heads, failed, donors, seed).assign(stratum=strata[0])
         # The probe's own layer may come after the heads have read the subject.
-        places += [("subject_last", carriers.strongest_layer - 1)] if places and carriers.strongest_layer else []
+        first = int(carriers.heads.any(1).argmax())
+        places += [("subject_last", first - 1)] if places and first else []
     except (ModelError, InputError) as error:
         notes.append(f"The heads that carry the answer were not looked for. {error}")
     try:
