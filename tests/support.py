@@ -1,5 +1,6 @@
 """Tiny models, small fact sets and plain-transformers oracles that the tests share."""
 
+import os
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,12 @@ import lumos_mi as mi
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the public fact sets are not beside the checkout")
+
+
+def child_path(first=None):
+    """PYTHONPATH for a subprocess, which keeps the library versions that these tests are run with."""
+    return os.pathsep.join(filter(None, [first or str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+
 
 TEXTS = [
     "Paris is in",

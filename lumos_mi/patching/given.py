@@ -101,7 +101,7 @@ def _prompts(given: Any) -> list[Given] | tuple[Given]:
 
 def _subjects(given: Any, count: int, noise: bool) -> list[tuple[str | None, str | None]]:
     names = [given] if isinstance(given, str) else [] if given is None else list(given)
-    is_each = any(isinstance(own, list | tuple) for own in names) or (count > 1 and noise and len(names) > 1)
+    is_each = count > 1 and len(names) > 1 if noise else any(isinstance(own, list | tuple) for own in names)
     if is_each and len(names) != count:
         raise InputError(f"subjects has {len(names)} entries, for {counted(count, 'pair')} of prompts.")
     each = [[own] if isinstance(own, str) else list(own) for own in names] if is_each else [names] * count

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from lumos_mi.core.errors import InputError
 from lumos_mi.core.settings import Seeded, option
 
 ProbeMethod = Literal["ridge", "logistic", "mean_difference", "mlp"]
@@ -15,6 +16,11 @@ class Probing(Seeded):
         "ridge", "The kind of probe. Ridge is fast. In Python, also any scikit-learn classifier.", flag_type=str
     )
     train: Any = option(None, "Train probes on this stratum alone, such as common, and score all.", flag_type=str)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.method, str) or hasattr(self.method, "fit")):
+            raise InputError(f"method is one name, or a scikit-learn estimator, and not {str(self.method)[:60]}.")
 
     def saved(self) -> dict[str, Any]:
         return super().saved() | {"method": str(self.method)}

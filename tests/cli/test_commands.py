@@ -88,7 +88,7 @@ def test_patch(run, flags, axis, finding):
 
 @pytest.mark.renders
 def test_explain(run):
-    assert "No repair is shown to help" in run("explain --model tiny --facts toy.csv --controls 1")
+    assert "No repair is shown to help" in run("explain --model tiny --facts toy.csv --controls 1 --route-facts 4")
     assert mi.load_run("runs/tiny-toy-explain").repair()
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import lumos_mi as mi
 from lumos_mi.core.sites import SITES, SiteName
-from tests.support import tiny_hf, tiny_tokenizer, toy_rows
+from tests.support import child_path, tiny_hf, tiny_tokenizer, toy_rows
 
 PACKAGE = Path(mi.__file__).parent
 USING_THE_NEW_OPTION = """
@@ -51,7 +51,7 @@ def test_one_new_field_is_a_keyword_a_flag_a_sweep_key_and_a_saved_setting():
     tiny_tokenizer().save_pretrained("tiny")
     Path("toy.json").write_text(json.dumps(toy_rows(36)))
     Path("plan.toml").write_text('models = ["tiny"]\n[flags]\ncolour = "green"\n')
-    environment = os.environ | {"PYTHONPATH": "."}
+    environment = os.environ | {"PYTHONPATH": child_path(".")}
     done = subprocess.run([sys.executable, "-c", USING_THE_NEW_OPTION], capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     assert "--colour=green" in done.stdout

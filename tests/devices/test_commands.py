@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from functools import cache
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -13,7 +12,7 @@ import pytest
 import lumos_mi as mi
 from tests.devices.commands import ON_A_MODEL, TRAINING
 from tests.experiments.test_lists import teach_lists
-from tests.support import assert_states_close, spelling_letters, tiny_chat_model, tiny_model, toy_rows
+from tests.support import assert_states_close, child_path, spelling_letters, tiny_chat_model, tiny_model, toy_rows
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +52,7 @@ def outcomes(tmp_path_factory):
     @cache
     def of(layout):
         command = [sys.executable, "-m", "tests.devices.commands", layout, *RUNS[layout]]
-        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+        environment = os.environ | {"PYTHONPATH": child_path()}
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return json.loads((folder / f"{layout}.json").read_text())

@@ -26,7 +26,7 @@ def said(model, facts, wording):
 
 def test_the_saved_repair_does_what_the_report_says(cities):
     model = mi.load_model("pythia-70m", bos=True, device="cpu")
-    mi.explain(model, cities, "out", controls=2, stratum="all")
+    mi.explain(model, cities, "out", controls=2, stratum="all", route_facts=0)
     run = mi.load_run("out")
     fields = {"diagnosis", "intervention", "before", "after", "control_mean", "control_high", "n"}
     assert fields <= set(json.loads(Path("out/results.json").read_text())["interventions"][0])
@@ -86,7 +86,7 @@ def test_a_donor_at_the_last_layer_copies_the_answer_and_a_wrong_donor_does_not(
     ],
 )
 def test_olmo2s_architecture_awkward_facts_and_other_backends(backend, facts, notes):
-    run = mi.explain(tiny_model(backend=backend), facts(), "out", controls=1, max_facts=8)
+    run = mi.explain(tiny_model(backend=backend), facts(), "out", controls=1, max_facts=8, route_facts=4)
     assert all(any(note in text for text in run.notes) for note in notes)
     assert set(run.to_frame("verdicts")["verdict"]) == {"too few facts"}
 

@@ -134,6 +134,8 @@ def test_replay_gives_each_kind_of_layer_its_own_rotary_embeddings(recwarn):
 @pytest.mark.filterwarnings("ignore:The (clean|corrupt)")
 def test_the_check_on_loading_catches_a_wrong_replay_and_patching_goes_on_without_it(monkeypatch):
     hf, start = two_kinds_of_layer(), Replay.__init__
+    if not hasattr(hf.model.rotary_emb, "full_attention_inv_freq"):
+        pytest.skip("this transformers gives all of OLMo 3's layers one rotary embedding")
     expected = mi.patch(mi.load_model(hf, tokenizer=tiny_tokenizer()), **PAIR).values
 
     def with_the_first_rotary(replay, *given):

@@ -66,7 +66,7 @@ def touching(hf, site, layer, touch):
     block = blocks_of(hf)[layer]
 
     def changed(tensor):
-        flat = tensor.clone().view(len(tensor) if tensor.ndim == 2 else tensor.shape[1], -1)
+        flat = tensor.clone().view(tensor.shape[:2].numel() if tensor.ndim > 2 else len(tensor), -1)
         columns = columns_of(hf, site, flat.shape[1])
         touch(states := flat[:, columns])
         flat[:, columns] = states

@@ -14,9 +14,7 @@ from filelock import FileLock
 
 import lumos_mi as mi
 from lumos_mi.store.jobs import FactJob
-from tests.support import TEXTS, blocks_of, tiny_model, toy_facts
-
-ROOT = str(Path(__file__).parents[2])
+from tests.support import TEXTS, blocks_of, child_path, tiny_model, toy_facts
 
 # Forks one child for each way of dying, so that the libraries are imported only once.
 CHILDREN = """
@@ -74,7 +72,7 @@ def test_a_killed_or_starved_capture_keeps_the_old_file_and_resumes_to_the_same_
     ways = {"computing": 1, "saving": 2, "assembling": 3, "renaming": 3, "full": 3}
     for name in ways:
         mi.capture(tiny_model(), toy_facts(12), f"{name}.h5")
-    environment = os.environ | {"PYTHONPATH": ROOT, "TOKENIZERS_PARALLELISM": "false"}
+    environment = os.environ | {"PYTHONPATH": child_path(), "TOKENIZERS_PARALLELISM": "false"}
     done = subprocess.run([sys.executable, "-c", CHILDREN], env=environment, capture_output=True, text=True, check=True)
     assert "full Could not write full.h5: File too large" in done.stderr
     expected = contents("whole.h5")

@@ -21,7 +21,7 @@ from lumos_mi.training.batches import Example, Mix, collate, of_like_length
 from lumos_mi.training.checkpoints import through_snapshots
 from lumos_mi.training.loss import SummedLoss
 from lumos_mi.training.trainer import Recipe, train
-from tests.support import tiny_hf, tiny_tokenizer
+from tests.support import child_path, tiny_hf, tiny_tokenizer
 
 _rng = np.random.default_rng(0)
 EXAMPLES = [Example(_rng.integers(2, 60, size).tolist(), 1 + size // 8) for size in _rng.integers(3, 60, 41).tolist()]
@@ -102,7 +102,7 @@ def validated(folder, killed_at=None):
 def test_a_killed_run_resumes_and_keeps_the_weights_that_validated_best():
     seen = validated("whole")
     job = "from tests.training.test_trainer import validated; validated('killed', 2)"
-    ended = subprocess.run([sys.executable, "-c", job], env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])})
+    ended = subprocess.run([sys.executable, "-c", job], env=os.environ | {"PYTHONPATH": child_path()})
     assert ended.returncode == -signal.SIGKILL
     (last,) = validated("killed", -1)
     assert torch.equal(last, seen[2]) and not torch.equal(seen[0], seen[2])
@@ -165,7 +165,7 @@ def test_two_processes_under_accelerate_launch_give_what_one_does():
     Path("job.py").write_text("from tests.training.test_trainer import trained\ntrained('two', 'olmo2')\n")
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
     launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port), "job.py"]
-    settings = {"PYTHONPATH": str(Path(__file__).parents[2]), "ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
+    settings = {"PYTHONPATH": child_path(), "ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
     subprocess.run(launch, env=os.environ | settings, check=True, timeout=300)
     shared = load_file("two/model.safetensors")
     assert all(torch.allclose(shared[name], whole[name], atol=2e-5) for name in whole)

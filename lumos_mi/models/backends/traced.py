@@ -3,6 +3,8 @@
 from operator import attrgetter
 from typing import Any
 
+# nnsight gives every object a `save`, after which this module, which HTTP clients need, fails to import.
+import anyio.streams.tls  # noqa: F401
 import torch
 from jaxtyping import Int
 from torch import Tensor
