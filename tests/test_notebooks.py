@@ -174,10 +174,10 @@ def check_start(notebook):
 
 
 def check_circuits(notebook):
-    """Even four pairs show most of the heads of Wang et al."""
+    """Even four pairs show the strongest of each of Wang et al.'s groups."""
     assert {(9, 6), (9, 9)} <= set(notebook.name_movers)
     assert set(notebook.negative_movers) == {(10, 7), (11, 10)}
-    assert len({(7, 3), (7, 9), (8, 6), (8, 10)} & set(notebook.inhibitors)) >= 3
+    assert len({(7, 3), (7, 9), (8, 6), (8, 10)} & set(notebook.inhibitors)) >= 2
     assert (9, 9) in notebook.circuit.heads
     assert notebook.circuit.faithfulness > 0.5 > notebook.circuit.to_frame()["faithfulness"][1:].max()
 

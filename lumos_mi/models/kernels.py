@@ -86,8 +86,9 @@ class _FastLinear(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if func is torch.nn.functional.linear and len(args) == 3 and self._suits(args[0], args[1]):
             return self._linear(*args)
-        # GPT-2 stores its weights transposed and calls addmm.
-        if func is torch.addmm and len(args) == 3 and args[0].ndim == 1 and self._suits(args[1], args[2]):
+        # GPT-2 stores its weights transposed and calls addmm. With AVX2 alone, oneDNN is slower at that.
+        is_addmm = func is torch.addmm and len(args) == 3 and args[0].ndim == 1
+        if is_addmm and (self._most_rows == math.inf or self._widened) and self._suits(args[1], args[2]):
             return self._linear(args[1], args[2].T, args[0])
         return func(*args)
 
