@@ -90,6 +90,15 @@ def test_tokens_are_visible_and_text_stays_text(browser, monkeypatch):
     assert (len(data["tokens"]), len(data["heads"]), len(data["notes"])) == (8, 5, 2)
 
 
+def test_heads_are_not_ranked_against_another_spelling_of_the_answer():
+    model = tiny_model()
+    spaced, bare, other = (model.tokenizer.encode(text)[0] for text in (" Italy", "Italy", " Peru"))
+    lead = torch.zeros(model.hf.lm_head.out_features)
+    lead[[spaced, bare, other]] = torch.tensor([300.0, 200.0, 100.0])
+    model.hf.lm_head.bias = torch.nn.Parameter(lead)
+    assert mi.explore(model, CLEAN, answer="Italy").data["contrast"] == [" Italy", " Peru"]
+
+
 def check_facts(view, run):
     facts, curves = (
         run.to_frame("per_fact"),

@@ -10,7 +10,7 @@ from lumos_mi.core.settings import Settings, option
 @dataclass(frozen=True, kw_only=True)
 class ExploreSettings(Settings):
     answer: str | None = option(None, "The answer whose first token is followed. By default, the model's own.")
-    foil: str | None = option(None, "The answer to set against it. By default, the likeliest other token.")
+    foil: str | None = option(None, "The answer to set against it. By default, the likeliest other word.")
     subjects: Sequence[str] | None = option(None, "With two prompts of unequal length, their subjects, as for `patch`.")
     lens: Any = option(None, "A tuned lens, or the path of one, in place of the logit lens.")
     chat: bool | None = option(None, "Put a text through the chat template. Messages always go through it.")

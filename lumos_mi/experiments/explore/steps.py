@@ -93,13 +93,24 @@ def _data(model: Model, prompt: Given, corrupt: Given | None, settings: ExploreS
     data |= {"tokens": [model.label(token) for token in row.ids[first:]], "target": model.label(target)}
     data["reply"] = model.decode([token for token in made if token not in ends], after=row.ids)
     lens, likeliest = _lens(model, row, first, target, settings.lens)
-    rival = next(token for token in likeliest if token != target)
+    rival = _rival(model, target, likeliest)
     data |= lens | _heads(model, text, row, first, (target, rival), settings, notes)
     if corrupt is not None:
         answer = settings.answer or model.decode([target], after=row.ids)
         asking = {name: getattr(settings, name) for name in ("foil", "subjects", "chat", "system")}
         data["patching"] = patch(model, prompt, corrupt, answer=answer, **asking).explore().data
     return data
+
+
+def _rival(model: Model, target: int, likeliest: list[int]) -> int:
+    """The likeliest other token. Against "japan" or "J", the heads that carry "Japan" would cancel, so those come last."""
+    own = model.label(target).strip().casefold()
+
+    def is_alike(token: int) -> bool:
+        other = model.label(token).strip().casefold()
+        return own.startswith(other) or other.startswith(own)
+
+    return min((token for token in likeliest if token != target), key=is_alike)
 
 
 def _lens(model: Model, row: Row, first: int, target: int, lens: Any) -> tuple[Data, list[int]]:

@@ -54,6 +54,6 @@ function lensView(data, state) {
 
   const mode = choice("Each cell shows", [["top", "the likeliest next token"], ["rank", `the rank of ${visible(data.target)}`]], draw, "cells");
   draw((mode.select.value = state.colour ?? "top"));
-  const marks = quiet("A dot is a space, \u21b5 a line break, and \u27e8E4\u27e9 a byte of a character that spans tokens.");
+  const marks = quiet("A dot is a space, \u21b5 a line break, \u27e8U+200B\u27e9 an invisible character, and \u27e8E4\u27e9 a byte of a character that spans tokens.");
   return element("div", { class: "beside wide-left" }, element("div", {}, element("div", { class: "controls" }, mode), holder, marks), detail);
 }
