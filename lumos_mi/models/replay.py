@@ -36,7 +36,7 @@ class _FrozenCache:
 
 
 class Replay:
-    """Some rows, run once. Make and use it while the backend is running. `states` has the result of each read."""
+    """Some rows, run once. Make and use it while the backend is running. `states` has the reads, on one device."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Replay:
         self._final = taps.found[engine.last_place].pop()
         found = (stacked([taps.found[layer, read.site].pop(0) for layer in read.layers], 1) for read in reads)
         self.states = [
-            engine.trimmed(read.site, read.at, states).to(engine.result_dtype)
+            engine.trimmed(read.site, read.at, states).to(self._final.device, engine.result_dtype)
             for read, states in zip(reads, found, strict=True)
         ]
 

@@ -122,7 +122,7 @@ LIST = ["a", "b"]
         lambda model: mi.capture(model, ["Paris"], LIST),
         lambda model: mi.capture(model, ["Paris"], system=LIST),
         lambda model: mi.capture(model, ["Paris"]).read(LIST, 0),
-        lambda model: mi.patch(model, LIST, "b", answer="a"),
+        lambda model: mi.patch(model, [LIST], "b", answer="a"),
         lambda model: mi.patch(model, "a", "b", answer=LIST),
         lambda model: mi.patch(model, "a", "b", answer="a", site=["z"]),
         lambda model: mi.patch(model, "a", subjects=[LIST], answer="a", noise=1),

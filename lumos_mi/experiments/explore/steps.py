@@ -103,7 +103,7 @@ def _data(model: Model, prompt: Given, corrupt: Given | None, settings: ExploreS
 
 
 def _rival(model: Model, target: int, likeliest: list[int]) -> int:
-    """The likeliest other token. Against "japan" or "J", the heads that carry "Japan" would cancel, so those come last."""
+    """The likeliest other token. "japan" and "J" come last, since the heads that carry "Japan" would carry them too."""
     own = model.label(target).strip().casefold()
 
     def is_alike(token: int) -> bool:
