@@ -53,7 +53,7 @@ def prompt(name: str) -> None:
 
 def report(count: int) -> None:
     facts, tokenizer = invented(count)
-    model = mi.load_model(new_model("olmo2", tokenizer, layers=16, width=16, seed=0), tokenizer=tokenizer)
+    model = mi.load_model(new_model("olmo2", tokenizer, layers=16, width=32, seed=0), tokenizer=tokenizer)
     run = mi.study(model, facts, "run", max_answers=0)
     print(f"A report on {count:,} facts and 16 layers:")
     in_a_browser(run.path / "report.html", {"Listing a point's facts": ["circle", "click"]})

@@ -1,8 +1,8 @@
 """Faster linear layers on a CPU.
 
 float32 goes through oneDNN, which torch ships but does not use for it by default. MKL, the default, leaves AVX-512
-unused on AMD processors. With AVX2 alone it is as fast, except on a wide model's products of few rows, which are most
-of generation. The arithmetic is float32 either way.
+unused on AMD processors. On Intel's, or with AVX2 alone, it is as fast or faster, except on a wide model's products of
+few rows, which are most of generation. The arithmetic is float32 either way.
 
 Half precision is torch's own where the processor has instructions for it. Elsewhere torch's is many times slower than
 float32, so each product is made in float32 and rounded, which is also what those instructions do.
@@ -22,8 +22,8 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 # Below this many weights, the call costs more than it saves.
 _SMALLEST = 1 << 16
-_MOST_ROWS = {"AVX512": math.inf, "AVX2": 128}
-_NARROWEST_FOR_AVX2 = 576
+_FEW_ROWS = 128
+_NARROWEST_FOR_FEW_ROWS = 576
 # A half-precision weight is widened this many numbers at a time, which stay in the processor's cache.
 _PIECE = 1 << 21
 _HALF_INSTRUCTIONS = {
@@ -37,6 +37,18 @@ def is_native(dtype: torch.dtype) -> bool:
     if dtype not in _HALF_INSTRUCTIONS or not hasattr(torch.cpu, "get_capabilities"):
         return True
     return any(map(torch.cpu.get_capabilities().get, _HALF_INSTRUCTIONS[dtype]))
+
+
+def _most_rows(d_model: int) -> float:
+    """The most rows of a float32 product at which oneDNN beats the default, or -1 if it never does."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    if not has_onednn or capability not in ("AVX2", "AVX512"):
+        return -1
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    if capability == "AVX512" and "Intel" not in name:
+        return math.inf
+    return _FEW_ROWS if d_model >= _NARROWEST_FOR_FEW_ROWS else -1
 
 
 class _FastLinear(TorchFunctionMode):
@@ -86,7 +98,7 @@ class _FastLinear(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if func is torch.nn.functional.linear and len(args) == 3 and self._suits(args[0], args[1]):
             return self._linear(*args)
-        # GPT-2 stores its weights transposed and calls addmm. With AVX2 alone, oneDNN is slower at that.
+        # GPT-2 stores its weights transposed and calls addmm. Where MKL is at its best, oneDNN is slower at that.
         is_addmm = func is torch.addmm and len(args) == 3 and args[0].ndim == 1
         if is_addmm and (self._most_rows == math.inf or self._widened) and self._suits(args[1], args[2]):
             return self._linear(args[1], args[2].T, args[0])
@@ -96,11 +108,5 @@ class _FastLinear(TorchFunctionMode):
 def fast_linear(device: torch.device, d_model: int, dtype: torch.dtype = torch.float32) -> AbstractContextManager[Any]:
     if device.type != "cpu" or torch.is_autocast_enabled("cpu") or os.environ.get("LUMOS_MI_ONEDNN") == "0":
         return nullcontext()
-    capability = torch.backends.cpu.get_cpu_capability()
-    has_onednn = (
-        (capability == "AVX512" or (capability == "AVX2" and d_model >= _NARROWEST_FOR_AVX2))
-        and torch.backends.mkldnn.is_available()
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    )
-    most_rows, widened = _MOST_ROWS[capability] if has_onednn else -1, None if is_native(dtype) else dtype
-    return _FastLinear(most_rows, widened) if has_onednn or widened else nullcontext()
+    most_rows, widened = _most_rows(d_model), None if is_native(dtype) else dtype
+    return _FastLinear(most_rows, widened) if most_rows > 0 or widened else nullcontext()

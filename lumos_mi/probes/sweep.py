@@ -145,7 +145,8 @@ class ProbeSweep:
         readout = self._readout(probe, position)
         curves = self._curves[(self._curves["probe"] == readout.probe) & (self._curves["position"] == readout.position)]
         held = self.held_out(probe, position)
-        return probed_view(curves, held[held["nested"]].join(self._rows, on="row", rsuffix="_given"), held)
+        rows = held[held["nested"]].merge(self._rows, "left", left_on="row", right_index=True, suffixes=("", "_given"))
+        return probed_view(curves, rows, held)
 
     def __repr__(self) -> str:
         return f"ProbeSweep\n{self.summary[self.summary['relation'] == ALL].round(3).to_string(index=False)}"

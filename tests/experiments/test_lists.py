@@ -237,7 +237,11 @@ def test_a_run_finds_the_planted_early_stops_and_what_was_left_out(taught):
 
     forcing, knowledge, names = (run.to_frame(name) for name in ("forcing", "knowledge", "per_name"))
     assert forcing["next_is_missing"][0] == 1 and forcing["other_lists"][0] < 0.2
-    assert knowledge["logprob_auroc"][0] > 0.95 and knowledge["p_yes_auroc_low"][0] < 0.5
+    assert knowledge["logprob_auroc"][0] > 0.95
+    # It was never taught Yes and No, so that interval holds chance.
+    assert knowledge["p_yes_auroc_low"][0] <= 0.5 <= knowledge["p_yes_auroc_high"][0]
+    paired = names[names["is_paired"]]
+    assert knowledge["p_yes_auroc"][0] == pytest.approx(roc_auc_score(paired["is_member"], paired["p_yes"]))
     truths = {row["subject"]: row["objects"] for row in rows}
     assert all((row.name in truths[row.subject]) == row.is_member for row in names.itertuples())
     steering = run.to_frame("steering").set_index("strength")
