@@ -58,8 +58,8 @@ def many_facts(count: int) -> None:
     model = mi.load_model(new_model("olmo2", tokenizer, layers=4, width=64, seed=0), tokenizer=tokenizer)
     store = timed(lambda: mi.capture(model, facts, "facts.h5", behavior=True))
     timed(lambda: mi.probe(store))
-    run = timed(lambda: mi.study(model, facts, "run", store="facts.h5", pairs=0))
-    print(f" {(run.path / 'report.html').stat().st_size / 2**20:.0f} MiB |")
+    timed(lambda: mi.study(model, facts, "run", store="facts.h5", pairs=0))
+    print()
 
 
 def one_relation() -> None:

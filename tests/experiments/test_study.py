@@ -51,6 +51,7 @@ def test_the_run_folder_and_users_text():
 
 SEARCHING = """<script>
 const box = [...document.querySelectorAll(".searchable")].pop(), input = box.querySelector("input"), found = {};
+box.dispatchEvent(new Event("toggle"));
 for (const words of ["", "SCRIPT>", "stratum:rare object:red", "nothing-like-it"]) {
   input.value = words;
   input.dispatchEvent(new Event("input"));

@@ -1,6 +1,6 @@
 const fold = (text) => String(text ?? "").normalize("NFKD").replace(/[\u0300-\u036f]/g, "").toLowerCase();
 
-for (const box of document.querySelectorAll(".searchable")) {
+function searchable(box) {
   const rows = JSON.parse(box.querySelector("script").textContent);
   const folded = rows.map((row) => row.map(fold));
   const columns = [...box.querySelectorAll("th")].map((cell) => fold(cell.textContent));
@@ -32,3 +32,6 @@ for (const box of document.querySelectorAll(".searchable")) {
   more.addEventListener("click", () => { shown += page; draw(); });
   draw();
 }
+
+// A table is read only once it is unfolded, so that a large report opens quickly.
+for (const box of document.querySelectorAll(".searchable")) box.addEventListener("toggle", () => searchable(box), { once: true });
