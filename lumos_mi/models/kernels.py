@@ -45,7 +45,7 @@ def _most_rows(d_model: int) -> float:
     has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     if not has_onednn or capability not in ("AVX2", "AVX512"):
         return -1
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     if capability == "AVX512" and "Intel" not in name:
         return math.inf
     return _FEW_ROWS if d_model >= _NARROWEST_FOR_FEW_ROWS else -1

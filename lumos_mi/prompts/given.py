@@ -1,6 +1,6 @@
 """Prompts and answers as users give them: checked, and joined."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -25,6 +25,8 @@ class TooLongError(InputError):
 
 def as_prompts(given: Given | Sequence[Given], what: str) -> list[Given]:
     """A list of prompts, from several or from one. Each is a text or a list of messages."""
+    if not isinstance(given, Iterable | Text):
+        raise InputError(f"A {what} is a text or a list of messages, not a {type(given).__name__}.")
     listed: list[Any] = [given] if isinstance(given, str | Text | Mapping) else list(given)
     if not listed:
         raise InputError(f"No {what}s were given.")
@@ -46,7 +48,7 @@ def one_prompt(given: Given) -> Given:
 
 
 def as_answers(given: str | Sequence[str]) -> list[str]:
-    listed = [given] if isinstance(given, str) else list(given)
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not listed:
         raise InputError("No answers were given.")
     for index, answer in enumerate(listed):

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.views.figure import Figure, figures_from
+from lumos_mi.views.figure import Figure, figures_from, legend_below
 from lumos_mi.views.fonts import add_fallback_fonts
 
 # Width and height, in inches.
@@ -68,4 +68,20 @@ def drawn(draw: Callable[[], Figure], ax: Any, size: Size) -> Figure:
         add_fallback_fonts(figure)
     if size is not None:
         figure.set_size_inches(size)
+        if ax is None:
+            _fit(figure)
     return figure
+
+
+def _fit(figure: Figure) -> None:
+    """Wrap the labels, and give the legend fewer columns, so that a small figure cuts neither off."""
+    add_fallback_fonts(figure)
+    for axes in figure.axes:
+        for label in (axes.title, axes.xaxis.label, axes.yaxis.label):
+            label.set_wrap(True)
+    for legend in list(figure.legends):
+        entries = dict(zip((text.get_text() for text in legend.get_texts()), legend.legend_handles, strict=True))
+        for columns in range(len(entries) - 1, 0, -1):
+            if legend.get_window_extent().width > figure.bbox.width:
+                legend.remove()
+                legend = legend_below(figure, columns, entries).legends[-1]

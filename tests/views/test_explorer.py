@@ -59,7 +59,7 @@ def test_a_prompt(browser):
             and not page.locator("textarea").count()
         )
 
-        page.get_by_role("tab", name="Attention").press("Enter")
+        page.get_by_role("tab", name="Lens").press("ArrowRight")
         effects = model.attribute(CLEAN, "Italy", "Peru").heads
         shown = [text.split() for text in page.locator(".head").all_text_contents()]
         assert [name for name, _ in shown] == [f"{own // 4}.{own % 4}" for own in np.argsort(-effects, axis=None)]
@@ -99,13 +99,31 @@ def test_heads_are_not_ranked_against_another_spelling_of_the_answer():
     assert mi.explore(model, CLEAN, answer="Italy").data["contrast"] == [" Italy", " Peru"]
 
 
+def test_mistakes_are_named():
+    model = tiny_model()
+    for message, given, options in [
+        ("is 4, which is not text", (model, CLEAN), {"answer": 4}),
+        ("not a Model", (CLEAN, model), {}),
+        ("both 'Peru'", (model, CLEAN), {"answer": "Peru", "foil": "Peru"}),
+        ("give it as answer=", (model, CLEAN, "Peru"), {}),
+    ]:
+        with pytest.raises(mi.LumosError, match=message):
+            mi.explore(*given, **options)
+    view = mi.explore(model, CLEAN + " ")
+    assert "ends in a space" in view.data["notes"][0]
+    with pytest.raises(mi.LumosError, match=r"the ending \.html"):
+        view.save("view.png")
+
+
 def check_facts(view, run):
     facts, curves = (
         run.to_frame("per_fact"),
         run.to_frame("curves").query("position == 'prompt_last' and relation == 'all'"),
     )
     point = curves.query("stratum == 'rare' and layer == 1").iloc[0]
-    view.get_by_role("button", name="rare, layer 1:").press("Enter")
+    view.get_by_role("button", name="mid, layer 0:").press("Enter")
+    expect(view.get_by_role("status")).to_contain_text("stratum: mid; probe at layer 0")
+    view.get_by_role("button", name="rare, layer 1:").click()
     expect(view.get_by_role("status")).to_contain_text(f"{round(point['accuracy'] * point['n'])} of {len(facts)} facts")
     picks = facts.query("stratum == 'common'")["picks"]
     view.get_by_label(f"picks, common: {100 * picks.mean():.{int(picks.mean() < 0.0995)}f}%").click()
@@ -117,6 +135,10 @@ def check_facts(view, run):
     assert story.locator("pre").first.text_content() == facts["model_input"][row]
     diagnosed = run.to_frame("per_diagnosis").set_index("row").loc[row]
     assert terms(story)["probe at last token"] == diagnosed["last_probe_reads"]
+    leads = diagnosed.filter(like="_lead").astype(float)
+    passed = (leads.to_numpy() > diagnosed.filter(like="_threshold").to_numpy(float)) & (leads > 0)
+    evidence = terms(story)["evidence"]
+    assert (evidence.count(" by "), evidence.count("(enough)")) == ((leads > 0).sum(), passed.sum())
     assert number(terms(story)["exposure"]) == facts["exposure"][row]
     path = run.to_frame("trajectories").query("row == @row")
     shown = [
@@ -232,6 +254,7 @@ def test_two_conditions_are_paired(browser):
         assert [row[0] for row in cells(page.locator(".list"))] == list(
             plain.to_frame("per_fact")["subject"][change < 0]
         )
+        assert all("picks lost" in row[2] for row in cells(page.locator(".list")))
 
 
 @pytest.fixture

@@ -39,6 +39,13 @@ def test_every_plot_draws_the_same_in_the_users_axes_and_at_their_size():
         run.plot(size=3)
 
 
+def test_a_figure_of_one_column_cuts_no_text_off():
+    figure = mi.study(tiny_model(), toy_facts(), pairs=0).plot("separability", size=(3.3, 2.4))
+    figure.draw_without_rendering()
+    for part in (*figure.legends, figure.axes[0].yaxis.label):
+        assert all(figure.bbox.padded(1).contains(*corner) for corner in part.get_window_extent().corners())
+
+
 def test_a_pdf_embeds_truetype():
     mi.probe_layers(np.random.default_rng(0).normal(size=(30, 2, 3)), np.arange(30) % 2).plot().savefig(
         pdf := io.BytesIO(), format="pdf"

@@ -105,14 +105,18 @@ def plot_paired(paired: pd.DataFrame) -> Figure:
 
 
 def changed_view(tables: Tables) -> Explorer:
-    first, second = tables["runs"]["run"]
+    (first, second), rows = tables["runs"]["run"], tables["changed"]
+    changes = [
+        ", ".join(f"{name.replace('_', ' ')} {how}" for name, how in fact.items() if how in ("gained", "lost"))
+        for fact in rows.filter(_MEASURES).to_dict("records")
+    ]
     return rows_view(
         f"Facts that changed from {first} to {second}",
         "changed fact",
-        tables["changed"],
-        listed=["subject", "object", "said_first", "said_second", "says"],
+        rows.assign(changes=changes),
+        listed=["subject", "object", "changes", "said_first", "said_second"],
         filters=["stratum", "relation", *_MEASURES],
-        verbatim={"said_first": f"The reply in {first}", "said_second": f"The reply in {second}"},
+        verbatim={"said_first": f"The first reply ({first})", "said_second": f"The second reply ({second})"},
     )
 
 

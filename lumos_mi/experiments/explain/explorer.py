@@ -6,15 +6,15 @@ from typing import Any
 import pandas as pd
 
 from lumos_mi.core.files import plain
-from lumos_mi.core.names import ALL
-from lumos_mi.runs.tables import Tables, main_position, where
+from lumos_mi.core.names import ALL, DIAGNOSES
+from lumos_mi.runs.tables import Tables, claimed, main_position, where
 from lumos_mi.views.explorer.rows import Path, as_verdicts, by_layer, curve_data, rows_view
 from lumos_mi.views.explorer.view import Explorer
 
 _RUNGS = ("spelling", "says", "letter", "picks", "picks_corrected", "probe")
 _STORY = (
-    "subject object said model_input outcome diagnosis lost_at own_answer probe_at_subject probe_at_last_token "
-    "relation stratum exposure options picked"
+    "subject object said model_input outcome diagnosis evidence caution lost_at own_answer probe_at_subject "
+    "probe_at_last_token relation stratum exposure options picked"
 )
 _READINGS = {"subject_probe_reads": "probe_at_subject", "last_probe_reads": "probe_at_last_token"}
 _PATHS = {
@@ -22,11 +22,46 @@ _PATHS = {
     "last_probe": ("probe at the last token", "margin"),
     "subject_probe": ("probe at the subject", "margin"),
 }
+_TESTS = {
+    "output": "the output",
+    "corrected": "the output less each answer's prior",
+    "lens": "the lens in a middle layer",
+    "subject_probe": "the probe at the subject",
+    "last_probe": "the probe at the last token",
+}
+_CAUTION = "In this stratum the tests are not shown to beat guessing, so the diagnosis may be luck."
+
+
+def _standing(lead: float, threshold: float) -> str:
+    if pd.isna(threshold):
+        return "not counted, since that probe does not beat its controls"
+    return "enough" if lead > threshold else "too little to rule out luck"
+
+
+def _evidence(fact: Mapping[Any, Any]) -> str:
+    """The tests that put the right answer ahead, and whether by enough."""
+    ahead = [
+        f"{words} by {lead:.2g} ({_standing(lead, fact[f'{name}_threshold'])})"
+        for name, words in _TESTS.items()
+        if (lead := fact.get(f"{name}_lead", 0)) > 0
+    ]
+    return f"The right answer leads under {'; '.join(ahead)}." if ahead else "The right answer leads under no test."
+
+
+def _with_evidence(diagnosed: pd.DataFrame, detected: pd.DataFrame) -> pd.DataFrame:
+    unsaid = diagnosed[diagnosed["diagnosis"].isin(DIAGNOSES)]
+    evidence = pd.Series([_evidence(fact) for fact in unsaid.to_dict("records")], unsaid.index, dtype=object)
+    is_doubtful = unsaid["diagnosis"].isin(DIAGNOSES[:4]) & ~unsaid["stratum"].isin(
+        claimed(detected).get("stratum", [])
+    )
+    return diagnosed.assign(evidence=evidence, caution=is_doubtful.map({True: _CAUTION, False: ""}))
 
 
 def facts_view(tables: Tables, settings: dict[str, Any], diagnoses: Mapping[str, str]) -> Explorer:
     """`diagnoses` has the meaning of each. Older runs lack some of the tables and columns."""
     diagnosed = tables.get("per_diagnosis", pd.DataFrame(columns=["row"])).set_index("row").rename(columns=_READINGS)
+    if "detected" in tables:
+        diagnosed = _with_evidence(diagnosed, tables["detected"])
     facts = tables.get("per_fact", diagnosed)
     facts = facts.join(diagnosed.drop(columns=facts.columns, errors="ignore"))
     rows = facts.filter(_STORY.split()).join(facts.filter(_RUNGS).apply(as_verdicts))
@@ -47,7 +82,7 @@ def facts_view(tables: Tables, settings: dict[str, Any], diagnoses: Mapping[str,
         f"{request['model']['name']} on {request['facts']['name']}",
         "fact",
         rows,
-        listed=["subject", "object", "said", "stratum", "diagnosis"],
+        listed=["subject", "object", "diagnosis", "stratum", "said"],
         filters=["stratum", "relation", "outcome", "diagnosis", *_RUNGS, "probe_among_all"],
         verbatim={"model_input": "The model's input", "said": "Its reply"},
         paths=paths,

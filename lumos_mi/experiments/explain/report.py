@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above
 from lumos_mi.core.errors import counted
 from lumos_mi.core.names import ALL, DIAGNOSES
 from lumos_mi.experiments.explain.explorer import facts_view
@@ -36,7 +37,7 @@ _MEANINGS = {
     "outvoted": "the right answer wins once the model's general liking for each answer is taken away",
     "overwritten": "the right answer leads at an earlier layer, and later layers replace it",
     "not_moved": "a probe finds the answer at the subject's name, but not at the token that must produce it",
-    "not_detected": "no test finds the right answer",
+    "not_detected": "no test finds the right answer by a margin that rules out luck",
     "unclear": "the evidence is too weak, or fits none of these",
 }
 _TREATMENTS = {
@@ -69,6 +70,13 @@ def unsaid_finding(tables: Tables, stratum: str) -> Iterator[str]:
     does = {"wrong_answer": "gives a wrong answer for", "abstained": "declines", "no_answer": "gives no answer for"}
     instead = both([f"{words} {count(row[name])}" for name, words in does.items() if row[name]])
     opening = f"Of the {facts_in(stratum, row['n'])} that it does not say, it {instead}"
+    if not row["claimed"] and row["n"] >= FEWEST_SUBJECTS and is_above(estimate(row, "excess")):
+        yield (
+            f"{opening}, and although tests find the right answer inside it for {row['true']:.0%} of them, against "
+            f"{row['wrong']:.0%} for a wrong option, that may be guesswork: on such facts neither its picks nor a "
+            "probe reliably beat guessing and spelling."
+        )
+        return
     if not row["claimed"]:
         yield f"{opening}, and our tests do not find the right answers inside it more often than luck would."
         return

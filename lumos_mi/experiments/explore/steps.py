@@ -40,6 +40,8 @@ def explore(model: Any, prompt: Given, corrupt: Given | None = None, *, settings
             as_answers(given)
     if settings.foil is not None and settings.answer is None:
         raise InputError("A foil is set against an answer, so give answer= too.")
+    if settings.answer and settings.foil and settings.answer.strip() == settings.foil.strip():
+        raise InputError(f"The answer and the foil are both {settings.answer!r}. The foil must be another answer.")
     model = as_model(model)
     if model.encoder_layers:
         raise InputError(f"{model.name} is an encoder-decoder, and the explorer needs a decoder-only model.")
@@ -76,6 +78,10 @@ def _data(model: Model, prompt: Given, corrupt: Given | None, settings: ExploreS
     (row,), ends = model.encode([text]), model.end_tokens
     first = max(0, len(row.ids) - MOST_TOKENS)
     notes = [f"Only the last {MOST_TOKENS} of the {len(row.ids):,} tokens are shown."] if first else []
+    if not text.opens_reply and text.text.endswith(" "):
+        notes.append(
+            "The prompt ends in a space. Most words' tokens begin with one, so the model may not expect a word."
+        )
     (made,) = model.continue_rows(
         [row], min(settings.max_new_tokens, model.room(row) + 1), lambda _, own: own[-1] in ends
     )
@@ -98,7 +104,14 @@ def _data(model: Model, prompt: Given, corrupt: Given | None, settings: ExploreS
     if corrupt is not None:
         answer = settings.answer or model.decode([target], after=row.ids)
         asking = {name: getattr(settings, name) for name in ("foil", "subjects", "chat", "system")}
-        data["patching"] = patch(model, prompt, corrupt, answer=answer, **asking).explore().data
+        try:
+            data["patching"] = patch(model, prompt, corrupt, answer=answer, **asking).explore().data
+        except InputError as error:
+            if settings.answer is not None:
+                raise
+            raise InputError(
+                f"{error} If {corrupt!r} is the answer and not a second prompt, give it as answer=."
+            ) from error
     return data
 
 

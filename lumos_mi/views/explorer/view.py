@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from lumos_mi.core.errors import LumosError
+from lumos_mi.core.errors import InputError, LumosError
 from lumos_mi.core.files import PathLike, as_path, plain, write_text
 
 _PARTS = ("elements.js", "charts.js", "rows.js", "patching.js", "attention.js", "prompt.js", "mount.js")
@@ -63,6 +63,8 @@ class Explorer:
 
     def save(self, path: PathLike) -> None:
         """Write one HTML file, which needs no network and no kernel."""
+        if as_path(path).suffix.lower() in (".png", ".pdf", ".svg", ".jpg", ".jpeg"):
+            raise InputError(f"A view is saved as a page, so give {path} the ending .html. For a figure, use plot().")
         title = html.escape(self.title)
         write_text(
             as_path(path),

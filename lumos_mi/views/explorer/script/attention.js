@@ -46,7 +46,7 @@ function attentionView(data, state, ask) {
   }
 
   const first = Math.max(data.heads.findIndex((own) => name(own) === state.head), 0);
-  const heads = navigable(element("div", { class: "heads scroll tall" }, thumbnails), thumbnails, 1, choose, first, { onHover: false });
+  const heads = navigable(element("div", { class: "heads scroll tall" }, thumbnails), thumbnails, null, choose, first, { onHover: false });
   const order = data.contrast ? `ranked by what each adds directly to the logit of ${visible(data.contrast[0])} over ${visible(data.contrast[1])}` : "in order";
   return element("div", { class: "beside" }, element("div", {}, heading(`The heads (layer.head), ${order}`), heads), detail);
 }

@@ -48,11 +48,11 @@ function lineChart(title, series, { isRank = false, limits = null, open = null, 
   const [xs, ys] = [points.map((point) => point.x), points.map((point) => point.y)];
   const [low, high] = limits ?? (isRank ? [Math.max(...ys, 2), 1] : [Math.min(...ys, 0), ys.some(Boolean) ? Math.max(...ys, 0) : 1]);
   const [first, last, warp] = [Math.min(...xs), Math.max(...xs), isRank ? Math.log : (y) => y];
-  const across = (x) => left + ((x - first) / (last - first || 1)) * (width - left - 10);
+  const across = (x) => left + ((x - first) / (last - first || 1)) * (width - left - 14);
   const up = (y) => height - bottom - ((warp(y) - warp(low)) / (warp(high) - warp(low))) * (height - bottom - 10);
   const label = (x, y, anchor, text) => element("text", { x, y, "text-anchor": anchor }, text);
   const ticks = [...new Set([low, high, ...(isRank ? [] : [0])])].map((y, index) => [
-    element("line", { x1: left, x2: width - 10, y1: up(y), y2: up(y) }),
+    element("line", { x1: left, x2: width - 14, y1: up(y), y2: up(y) }),
     (index < 2 || Math.min(up(low) - up(y), up(y) - up(high)) > 12) && label(left - 7, up(y) + 4, "end", shown(y)),
   ]);
   const every = Math.ceil(new Set(xs).size / 16);
@@ -60,15 +60,17 @@ function lineChart(title, series, { isRank = false, limits = null, open = null, 
   const items = [];
   const marks = series.map((own, index) => {
     const [colour, held] = [SERIES[index % SERIES.length], own.points.filter((point) => point.y != null)];
+    // Points that can be clicked are set a little apart, so that none hides another.
+    const shift = open ? (index - (series.length - 1) / 2) * Math.min(6, (across(first + 1) - left) / series.length) : 0;
     const dots = held.map((point) => {
       const text = describe?.(own, point) ?? `${own.name}, layer ${point.x}: ${shown(point.y)}`;
-      const dot = element("circle", { cx: across(point.x), cy: up(point.y), r: open ? 4.5 : 3, fill: colour, "aria-label": text, role: open ? "button" : "img" });
+      const dot = element("circle", { cx: across(point.x) + shift, cy: up(point.y), r: open ? 4.5 : 3, fill: colour, "aria-label": text, role: open ? "button" : "img" });
       dot.addEventListener("click", () => open?.(own, point));
       dot.addEventListener("keydown", (event) => ["Enter", " "].includes(event.key) && (event.preventDefault(), open?.(own, point)));
       items.push(dot);
       return dot;
     });
-    const d = `M${held.map((point) => `${across(point.x)},${up(point.y)}`).join("L")}`;
+    const d = `M${held.map((point) => `${across(point.x) + shift},${up(point.y)}`).join("L")}`;
     return [held.length > 0 && element("path", { d, stroke: colour, "stroke-dasharray": ["", "6 3", "2 2"][index % 3] }), dots];
   });
   const svg = element("svg", { viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": title }, ticks, layers, label(width / 2, height - 2, "middle", "layer"), marks);

@@ -50,7 +50,7 @@ function table(header, rows) {
 
 const terms = (pairs) => element("dl", {}, pairs.map(([term, text]) => [element("dt", {}, term), element("dd", {}, text)]));
 
-// Items share one tab stop, and the arrow keys move among them, `width` to a line. Pointing and focusing both choose.
+// Items share one tab stop, and the arrow keys move among them, `width` to a line or as many as fit. Pointing and focusing both choose.
 function navigable(container, items, width, choose, first = 0, { onHover = true } = {}) {
   let current = first;
   const take = (index) => {
@@ -68,7 +68,8 @@ function navigable(container, items, width, choose, first = 0, { onHover = true 
     });
   }
   container.addEventListener("keydown", (event) => {
-    const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -width, ArrowDown: width, Home: -current, End: items.length - 1 - current };
+    const line = width ?? items.filter((item) => item.offsetTop === items[0].offsetTop).length;
+    const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -line, ArrowDown: line, Home: -current, End: items.length - 1 - current };
     if (!(event.key in step)) return;
     event.preventDefault();
     const next = items[current + step[event.key]];

@@ -5,13 +5,15 @@ function promptView(data, state, ask) {
   if (data.heads.length) tabs.Attention = () => attentionView(data, state, ask);
   if (data.patching) tabs.Patching = () => patchingView(data.patching);
   const panel = element("div", { role: "tabpanel" });
-  const buttons = Object.keys(tabs).map((name) => button(name, () => open(name), { role: "tab" }));
+  const buttons = Object.keys(tabs).map((name) => element("button", { type: "button", role: "tab" }, name));
   function open(name) {
     state.tab = name;
     for (const own of buttons) own.setAttribute("aria-selected", own.textContent === name);
     fill(panel, tabs[name]());
   }
-  open(state.tab in tabs ? state.tab : "Lens");
+  const names = Object.keys(tabs);
+  const first = Math.max(names.indexOf(state.tab), 0);
+  const tablist = navigable(element("div", { role: "tablist" }, buttons), buttons, 1, (index) => open(names[index]), first, { onHover: false });
 
   const prompt = element("textarea", { name: "prompt", rows: 2 }, data.prompt);
   const answer = element("input", { name: "answer", value: data.answer });
@@ -20,7 +22,7 @@ function promptView(data, state, ask) {
   return [
     ask && element("div", { class: "controls" }, element("label", { class: "grow" }, "prompt", prompt), element("label", {}, "answer", answer), run),
     element("p", {}, "The reply", off, ": ", element("code", { class: "reply" }, data.reply || "(nothing)")),
-    element("div", { role: "tablist" }, buttons),
+    tablist,
     panel,
   ];
 }
