@@ -37,17 +37,23 @@ def report(times: Mapping[str, list[float]], errors: Mapping[str, float], tolera
 
 
 def best_product_rate(width: int) -> float:
-    """The operations a second of one linear layer on 1,024 rows, on the better of the two kinds of kernel."""
+    """The operations a second of one linear layer on 1,024 rows, on the best of the kernels that lumos_mi has."""
     # Imported here, since some scripts measure the memory of steps that need no torch.
     import torch
 
     layer, states = torch.nn.Linear(width, 4 * width), torch.randn(1024, width)
 
-    def onednn() -> None:
-        torch.ops.mkldnn._linear_pointwise(states, layer.weight, layer.bias, "none", [], "")
+    def onednn(weight: torch.Tensor) -> None:
+        torch.ops.mkldnn._linear_pointwise(states, weight, layer.bias, "none", [], "")
 
     with torch.no_grad():
-        times, _ = race({"default": lambda: layer(states), "oneDNN": onednn}, 2 + 2**24 // width**2)
+        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, len(states))
+        ways = {
+            "default": lambda: layer(states),
+            "oneDNN": lambda: onednn(layer.weight),
+            "packed": lambda: onednn(packed),
+        }
+        times, _ = race(ways, 2 + 2**24 // width**2)
     return 2 * 1024 * layer.weight.numel() / min(map(statistics.median, times.values()))
 
 

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from lumos_mi.core.sites import PATTERN
 from lumos_mi.models.backends.native import NativeBackend
+from lumos_mi.models.devices import free_memory
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.growing import Growing
+from lumos_mi.models.kernels import pack_weights
 from lumos_mi.models.packing import Batch, common_opening, trees
 from lumos_mi.models.passes import Read, Write, points
 from lumos_mi.prompts.rows import Row
@@ -21,6 +23,8 @@ Choose = Callable[[Sequence[int], Sequence[int], Float[Tensor, "row vocab"]], li
 _ROLLING_GROWTH = 40
 # Most rows end long before a generous limit, so no more room than this is kept for one.
 _MOST_GROWTH = 128
+# Packing the weights takes about as long as it saves in this many steps.
+_PACKING_GROWTH = 12
 
 
 def _likeliest(rows: Sequence[int], steps: Sequence[int], logits: Float[Tensor, "row vocab"]) -> list[int]:
@@ -99,6 +103,8 @@ def _grow(
     most = min(2 * cap, engine.most_cached)
     is_rolling = growth >= _ROLLING_GROWTH and not backend.is_streamed
     tree_cap = min(max(cap // 4, 1) if is_rolling else cap, (4 if backend.is_streamed else 2) * engine.node_cap)
+    if growth >= _PACKING_GROWTH and not backend.is_streamed:
+        pack_weights(backend.hf, free_memory("cpu") // 4)
 
     def trees_of(chosen: set[int]) -> Iterator[Batch]:
         so_far = [(*row.ids, *made[n]) if n in chosen else () for n, row in enumerate(rows)]

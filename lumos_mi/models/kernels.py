@@ -12,12 +12,12 @@ LUMOS_MI_ONEDNN=0 keeps torch's defaults.
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 # Below this many weights, the call costs more than it saves.
@@ -26,6 +26,8 @@ _FEW_ROWS = 128
 _NARROWEST_FOR_FEW_ROWS = 576
 # A half-precision weight is widened this many numbers at a time, which stay in the processor's cache.
 _PIECE = 1 << 21
+# Packed weights are a second copy, so only a small model gets them.
+_MOST_PACKED_BYTES = 1 << 30
 _HALF_INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
@@ -59,6 +61,12 @@ class _FastLinear(TorchFunctionMode):
     def __init__(self, most_rows: float, widened: torch.dtype | None) -> None:
         super().__init__()
         self._most_rows, self._widened = most_rows, widened
+        self._packed: dict[Tensor, Tensor] = {}
+
+    def pack(self, weights: Iterable[Tensor], room: int) -> None:
+        suited = {own for own in weights if own.is_cpu and own.dtype == torch.float32 and own.numel() >= _SMALLEST}
+        if self._most_rows > 0 and sum(own.nbytes for own in suited) <= min(room, _MOST_PACKED_BYTES):
+            self._packed = {own: torch.ops.mkldnn._reorder_linear_weight(own, _FEW_ROWS) for own in suited}
 
     def _suits(self, inputs: Any, weight: Any) -> bool:
         return (
@@ -68,11 +76,11 @@ class _FastLinear(TorchFunctionMode):
             and weight.is_cpu
             and weight.numel() >= _SMALLEST
             and not torch.is_grad_enabled()
-            and (weight.dtype == self._widened or (weight.dtype == torch.float32 and self._are_few(inputs)))
+            and (weight.dtype == self._widened or (weight.dtype == torch.float32 and self._is_faster(inputs, weight)))
         )
 
-    def _are_few(self, inputs: Tensor) -> bool:
-        return inputs.shape[:-1].numel() <= self._most_rows
+    def _is_faster(self, inputs: Tensor, weight: Tensor) -> bool:
+        return weight in self._packed or inputs.shape[:-1].numel() <= self._most_rows
 
     def _linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if weight.dtype == self._widened:
@@ -81,13 +89,13 @@ class _FastLinear(TorchFunctionMode):
             for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
                 out[..., rows] = self._linear(wide, weight[rows].float(), None if bias is None else bias[rows].float())
             return out
-        if self._are_few(inputs):
-            return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        if self._is_faster(inputs, weight):
+            return torch.ops.mkldnn._linear_pointwise(inputs, self._packed.get(weight, weight), bias, "none", [], "")
         return torch.nn.functional.linear(inputs, weight, bias)
 
     def __exit__(self, *details: object) -> None:
         """After Ctrl-C, garbage collection may end this mode late, when another is on top of torch's stack."""
-        self.is_over = True
+        self.is_over, self._packed = True, {}
         while isinstance(top := _get_current_function_mode(), _FastLinear) and top.is_over:
             super().__exit__(*details)
 
@@ -103,6 +111,16 @@ class _FastLinear(TorchFunctionMode):
         if is_addmm and (self._most_rows == math.inf or self._widened) and self._suits(args[1], args[2]):
             return self._linear(args[1], args[2].T, args[0])
         return func(*args)
+
+
+def pack_weights(model: nn.Module, room: int) -> None:
+    """Lay out the model's linear weights as oneDNN reads them, if they fit in `room` bytes.
+
+    oneDNN otherwise does that for every product, which is a large part of one that has few rows. The copies last until
+    the present `fast_linear` ends, and the weights must not change before then.
+    """
+    if isinstance(mode := _get_current_function_mode(), _FastLinear):
+        mode.pack((module.weight for module in model.modules() if type(module) is nn.Linear), room)
 
 
 def fast_linear(device: torch.device, d_model: int, dtype: torch.dtype = torch.float32) -> AbstractContextManager[Any]:

@@ -18,11 +18,6 @@ def stream(seed: int, draw: int, about: object) -> np.random.Generator:
     return np.random.default_rng([seed, draw, int(digest(about), 16)])
 
 
-def _tempered(logprobs: Float[Tensor, "row vocab"], temperature: float) -> Float[Tensor, "row vocab"]:
-    """In proportion to the probabilities at that temperature. The likeliest token has 1, however low it is."""
-    return ((logprobs - logprobs.amax(-1, keepdim=True)) / max(temperature, 1e-30)).exp()
-
-
 class Sampler:
     """Only one number for each row goes to the device, and only a token and its log-probability come back.
 
@@ -45,16 +40,21 @@ class Sampler:
 
     def __call__(self, rows: Sequence[int], steps: Sequence[int], logits: Float[Tensor, "row vocab"]) -> list[int]:
         drawn = list(map(self._draw, rows, steps))
-        logprobs = logits.float().log_softmax(-1)
+        logits = logits.float()
+        highest, chances = logits.amax(-1, keepdim=True), logits.softmax(-1)
+        # This spares a log_softmax, since an array of that size costs as much to allocate as to fill.
+        highest_logprob = chances.amax(-1, keepdim=True).log()
         if max(drawn) < 0:
-            tokens = logprobs.argmax(-1, keepdim=True)
+            tokens = logits.argmax(-1, keepdim=True)
         else:
-            draws = torch.tensor(drawn)[:, None].to(logprobs)
-            chances = logprobs.exp() if self._temperature == 1 else _tempered(logprobs, self._temperature)
+            draws = torch.tensor(drawn)[:, None].to(logits)
+            if self._temperature != 1:
+                chances.copy_(logits).sub_(highest).div_(max(self._temperature, 1e-30)).exp_()
             below = chances.cumsum_(-1)
             tokens = torch.searchsorted(below, draws * below[:, -1:], right=True)
             if min(drawn) < 0:
-                tokens = torch.where(draws < 0, logprobs.argmax(-1, keepdim=True), tokens)
-        for row, step, logprob in zip(rows, steps, logprobs.gather(1, tokens)[:, 0].tolist(), strict=True):
+                tokens = torch.where(draws < 0, logits.argmax(-1, keepdim=True), tokens)
+        logprobs = logits.gather(1, tokens) - highest + highest_logprob
+        for row, step, logprob in zip(rows, steps, logprobs[:, 0].tolist(), strict=True):
             self.logprobs[row][step:] = [logprob]
         return tokens[:, 0].tolist()

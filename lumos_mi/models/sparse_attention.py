@@ -33,8 +33,7 @@ class Sight:
         tree: Int[np.ndarray, "key"],
         tree_mask: Float[Tensor, "1 1 node key"] | None,
     ) -> None:
-        self._places = torch.from_numpy(np.nonzero(sees)[1])
-        self._lengths = torch.from_numpy(sees.sum(1))
+        self._places = [np.flatnonzero(own) for own in sees]
         self._tree, self._tree_mask = torch.from_numpy(tree), tree_mask
         self._pattern: Tensor | None = None
 
@@ -46,7 +45,7 @@ class Sight:
         values: Float[Tensor, "1 key_head place d_head"],
         **options: Any,
     ) -> Float[Tensor, "1 node head d_head"]:
-        count, parts = len(self._lengths), []
+        count, parts = len(self._places), []
         if count:
             scale = options.get("scaling") or query.shape[-1] ** -0.5
             own = self._of_rows(query[0, :, :count].to(keys.dtype) * scale, keys[0], values[0])
@@ -62,24 +61,33 @@ class Sight:
         keys: Float[Tensor, "key_head place d_head"],
         values: Float[Tensor, "key_head place d_head"],
     ) -> Float[Tensor, "head row d_head"]:
-        heads = len(query)
+        # The heads that share a row's keys come one after another, and so find them in the processor's cache.
+        grouped = query.unflatten(0, (len(keys), -1)).transpose(1, 2)
         if self._pattern is None:
-            self._pattern = self._pairs(heads, keys)
-            self._owners = torch.repeat_interleave(self._pattern.crow_indices().diff())
+            self._pattern = self._pairs(grouped.shape[2], keys)
         starts, columns = self._pattern.crow_indices(), self._pattern.col_indices()
-        scores = torch.sparse.sampled_addmm(self._pattern, query.flatten(0, 1), keys.flatten(0, 1).T, beta=0).values()
-        highest = torch.segment_reduce(scores, "max", offsets=starts)
-        weights = scores.sub_(highest.index_select(0, self._owners)).exp_()
+        scores = torch.sparse.sampled_addmm(self._pattern, grouped.flatten(0, 2), keys.flatten(0, 1).T, beta=0).values()
+        # numpy reduces runs of numbers three times as fast as torch does. `flat` shares its memory with `scores`.
+        flat, edges = scores.numpy(), starts.numpy()
+        flat -= np.repeat(np.maximum.reduceat(flat, edges[:-1]), np.diff(edges))
         sums = nn.functional.embedding_bag(
-            columns, values.flatten(0, 1), starts, mode="sum", per_sample_weights=weights, include_last_offset=True
+            columns,
+            values.flatten(0, 1),
+            starts,
+            mode="sum",
+            per_sample_weights=scores.exp_(),
+            include_last_offset=True,
         )
-        return (sums / torch.segment_reduce(weights, "sum", offsets=starts)[:, None]).unflatten(0, (heads, -1))
+        sums /= torch.from_numpy(np.add.reduceat(flat, edges[:-1]))[:, None]
+        return sums.view(grouped.shape).transpose(1, 2).flatten(0, 1)
 
-    def _pairs(self, heads: int, keys: Float[Tensor, "key_head place d_head"]) -> Tensor:
-        """A sparse matrix with an entry for each query and each key that it sees. Neighbouring heads may share keys."""
+    def _pairs(self, sharing: int, keys: Float[Tensor, "key_head place d_head"]) -> Tensor:
+        """A sparse matrix with an entry for each query and each key that it sees. `sharing` heads use each key."""
         key_heads, room, _ = keys.shape
-        columns = (torch.arange(heads)[:, None] // (heads // key_heads) * room + self._places).flatten()
-        starts = nn.functional.pad(self._lengths.repeat(heads).cumsum(0), (1, 0))
+        places = torch.from_numpy(np.concatenate([np.tile(own, sharing) for own in self._places]))
+        columns = (torch.arange(key_heads)[:, None] * room + places).flatten()
+        lengths = torch.tensor(list(map(len, self._places))).repeat_interleave(sharing)
+        starts = nn.functional.pad(lengths.repeat(key_heads).cumsum(0), (1, 0))
         shape = (len(starts) - 1, key_heads * room)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")

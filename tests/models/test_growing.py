@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lumos_mi.models import growing
+from lumos_mi.models import growing, kernels
 from lumos_mi.models.generation import generate
 from lumos_mi.models.sampling import Sampler
 from lumos_mi.models.sparse_attention import Sight
@@ -69,6 +69,27 @@ def test_rows_in_places_that_others_left_equal_transformers(monkeypatch, family,
     assert rooms[0].size < 200 < sum(map(len, made))
     for row, tokens, own in list(zip(rows, made, logprobs, strict=True))[::5]:
         assert own == pytest.approx(plain_logprobs(model.hf, row, tokens), abs=1e-4)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
+@pytest.mark.parametrize("family", ["olmo2", "pythia"])
+def test_packed_weights_give_the_same_tokens_and_do_not_outlast_the_call(monkeypatch, family):
+    model, packed, pack = tiny_model(family), [], torch.ops.mkldnn._reorder_linear_weight
+    monkeypatch.setattr(kernels, "_SMALLEST", 1)
+    monkeypatch.setattr(kernels, "_most_rows", lambda width: 4)
+    monkeypatch.setattr("lumos_mi.models.generation._PACKING_GROWTH", 6)
+    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", lambda *own: packed.append(own) or pack(*own))
+    for _ in range(2):
+        rows, made, logprobs = sampled(model)
+        for row, tokens, own in list(zip(rows, made, logprobs, strict=True))[::5]:
+            assert own == pytest.approx(plain_logprobs(model.hf, row, tokens), abs=1e-4)
+        model.hf.get_output_embeddings().weight.data.neg_()
+    assert {own[0] for own in packed} == {own.weight for own in model.hf.modules() if type(own) is torch.nn.Linear}
+
+    packed.clear()
+    monkeypatch.setattr(kernels, "_MOST_PACKED_BYTES", 1000)
+    sampled(model)
+    assert not packed
 
 
 def test_bfloat16_generates_as_transformers_does_within_its_rounding():
