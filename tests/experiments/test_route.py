@@ -1,6 +1,7 @@
 """The route of an answer: swaps against plain hooks, and a planted head."""
 
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,13 @@ import torch
 
 import lumos_mi as mi
 from lumos_mi.experiments.explain.route import report
+from lumos_mi.experiments.explain.route.erasing import best_read_layer
 from lumos_mi.experiments.explain.route.heads import _Swaps, find_carriers
 from lumos_mi.patching.pairs import align, text_side
 from lumos_mi.patching.partners import fact_pairs
+from lumos_mi.probes.crossval import Splits
+from lumos_mi.probes.readout import Part
+from lumos_mi.probes.tasks import Classification
 from tests.patching.oracle import lead, states_of, touching
 from tests.support import blocks_of, tiny_model, toy_facts
 
@@ -74,6 +79,19 @@ def test_each_stratums_planted_head_is_found():
     shares = tables["head_sets"].set_index(["stratum", "heads"])["value"]["rare"]
     assert list(shares[["rare", "all", "common", "best random"]]) == pytest.approx([1, 1, 0, 0], abs=1e-4)
     assert "use partly different heads" in list(report.findings(tables, "rare"))[1]
+
+
+def test_the_facts_that_test_an_erasure_have_no_say_in_its_layer():
+    """Layer 1 holds most of the fitting facts' answers. Layer 2 holds fewer of theirs, and all of the tested facts'."""
+    rng, rows = np.random.default_rng(0), np.arange(400)
+    labels, folds = rows % 4, rows % 5
+    shares = np.array([[0] * 5, [0.8, 0.8, 0.8, 0, 0], [0.55, 0.55, 0.55, 1, 1]])[:, folds]
+    states = rng.normal(size=(3, 400, 4)) + 9 * np.eye(4)[labels] * (rng.random((3, 400)) < shares)[..., None]
+    task = Classification(labels, range(4), rows, Splits.of(folds, rows), seed=None)
+    assert np.argmax([(task.held_out(x).scores[0].argmax(1) == labels).mean() for x in states]) == 2
+    trials = SimpleNamespace(rows=pd.DataFrame({"group": rows}))
+    store = SimpleNamespace(trials=trials, layers=range(3), read=lambda site, layer, position: states[layer])
+    assert best_read_layer(store, Part("colour", rows, task), "subject_last") == 1
 
 
 def test_the_route_of_a_real_model(pythia):

@@ -16,11 +16,25 @@ from lumos_mi.experiments.explain.asked import FactRunner, Step
 from lumos_mi.models.erasure import concept_of, fit_eraser
 from lumos_mi.probes.arrays import label_task
 from lumos_mi.probes.readout import Part
+from lumos_mi.probes.tasks import Classification
 from lumos_mi.store.reader import Store
 
-# Of the five folds, these fit the eraser.
+# Of the five folds, these choose the layers and fit the eraser.
 _FITTING_FOLDS = (0, 1, 2)
 _MOST_CONTROLS = 3
+
+
+def best_read_layer(store: Store, part: Part, position: str) -> int:
+    """Where a probe reads the answer best, by cross-validation among the facts that fit the eraser."""
+    fitting = np.flatnonzero(np.isin(part.task.splits.folds, _FITTING_FOLDS))
+    labels, rows = part.task.right[0, fitting], part.rows[fitting]
+    groups = store.trials.rows["group"].to_numpy()[rows]
+    task = Classification(labels, part.task.choices, groups, part.task.splits.take(fitting), seed=None)
+    hits = {
+        layer: top_hits(task.held_out(store.read("resid_post", layer, position)[rows]).scores[0], labels).sum()
+        for layer in track(store.layers, "Choosing where to erase", unit="layer")
+    }
+    return max(hits, key=hits.__getitem__)
 
 
 def erasure_table(

@@ -10,7 +10,7 @@ from lumos_mi.behavior.says import Replies
 from lumos_mi.core.errors import InputError, ModelError
 from lumos_mi.core.names import ALL
 from lumos_mi.experiments.explain.asked import FactRunner, Items
-from lumos_mi.experiments.explain.route.erasing import erasure_table
+from lumos_mi.experiments.explain.route.erasing import best_read_layer, erasure_table
 from lumos_mi.experiments.explain.route.failures import step_tables, transplants
 from lumos_mi.experiments.explain.route.heads import find_carriers
 from lumos_mi.experiments.explain.settings import ExplainSettings
@@ -21,7 +21,7 @@ from lumos_mi.patching.partners import fact_pairs
 from lumos_mi.probes.facts import answer_parts, trial_splits
 from lumos_mi.probes.stores import FactProbes
 from lumos_mi.prompts.prompt import Prompt
-from lumos_mi.runs.tables import end_strata, one
+from lumos_mi.runs.tables import end_strata
 from lumos_mi.store.reader import Store
 
 # Of the five folds, these choose the heads. The others test them.
@@ -40,8 +40,7 @@ def follow_route(
     )
     members = {name: (trials.frame["stratum"].to_numpy() == name) | (name == ALL) for name in strata}
     tables, notes = step_tables(trials, probes, says, seed), []
-    chosen = (one(probes.sweep.summary, position=place) for place in ("subject_last", "prompt_last"))
-    places = [(row["position"], int(row["layer"])) for row in chosen if row is not None]
+    places: list[tuple[str, int]] = []
     try:
         fitting, held_out = (
             {name: _pairs(runner, side, rows, (most + 1) // 2, seed) for name, rows in members.items()}
@@ -54,13 +53,14 @@ def follow_route(
             tables["transplants"] = transplants(runner, carriers.heads, failed, donors, seed).assign(stratum=strata[0])
         # The probe's own layer may come after the heads have read the subject.
         first = int(carriers.heads.any(1).argmax())
-        places += [("subject_last", first - 1)] if places and first else []
+        places += [("subject_last", first - 1)] if first else []
     except (ModelError, InputError) as error:
         notes.append(f"The heads that carry the answer were not looked for. {error}")
     try:
         if not (parts := answer_parts(trials, trial_splits(trials), None)):
             raise InputError("No relation has an answer probe.")
         largest, sizes = max(parts, key=lambda part: len(part.rows)), (most, settings.controls)
+        places += [(place, best_read_layer(store, largest, place)) for place in ("subject_last", "prompt_last")]
         tables["erasure"] = erasure_table(runner, store, largest, sorted(set(places), key=_order), says, sizes, seed)
     except InputError as error:
         notes.append(f"Nothing was erased. {error}")
