@@ -9,13 +9,21 @@ from collections import Counter
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
 _MOVES = (aten.copy_, aten._to_copy)
 _TAKE_CPU_INDICES = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+
+
+def _leaves(values):
+    """An operation's arguments nest only in lists. torch's pytree allows for more, and takes most of the time."""
+    return [leaf for own in values for leaf in (own if isinstance(own, list | tuple) else [own])]
+
+
+def _mapped(change, value):
+    return type(value)([_mapped(change, own) for own in value]) if isinstance(value, list | tuple) else change(value)
 
 
 class Backend(_DummyBackendModule):
@@ -77,9 +85,9 @@ class OnDevice(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         kwargs, kind = kwargs or {}, func.overloadpacket
-        operands = tree_leaves(((args[0], args[2:]) if kind in _TAKE_CPU_INDICES else args, kwargs))
+        operands = _leaves([*((args[0], *args[2:]) if kind in _TAKE_CPU_INDICES else args), *kwargs.values()])
         places = {own.device for own in operands if isinstance(own, torch.Tensor) and (own.ndim or not own.is_cpu)}
-        places |= {own.device for own in tree_leaves(args) if isinstance(own, cls)}
+        places |= {own.device for own in _leaves(args) if isinstance(own, cls)}
         if len(places) > 1 and kind not in _MOVES:
             raise RuntimeError(f"Expected all tensors to be on the same device, but {func} got {places}.")
         place = kwargs.get("device") or (args[0].device if kind in _MOVES else next(iter(places)))
@@ -91,10 +99,10 @@ class OnDevice(torch.Tensor):
             is_ours = isinstance(value, torch.device) and value.type == "sim"
             return value.held if isinstance(value, cls) else CPU if is_ours else value
 
-        result = func(*tree_map(on_cpu, args), **tree_map(on_cpu, kwargs))
+        result = func(*_mapped(on_cpu, args), **{name: _mapped(on_cpu, own) for name, own in kwargs.items()})
         if place.type != "sim":
             return result
-        result = tree_map(lambda own: cls(own, place) if isinstance(own, torch.Tensor) else own, result)
+        result = _mapped(lambda own: cls(own, place) if isinstance(own, torch.Tensor) else own, result)
         if "out" in kwargs:
             # A factory such as arange resizes the empty tensor that it is given.
             torch.Tensor.data.__set__(kwargs["out"], result)
