@@ -22,6 +22,8 @@ import lumos_mi as mi
 from lumos_mi.facts.templates import fill
 from lumos_mi.facts.trials import make_trials
 from lumos_mi.models.packing import trees
+from lumos_mi.models.statements import encode_trials, run_trials
+from lumos_mi.store.capture import DEFAULT_POSITIONS
 
 BATCH = 64
 States = Float[Tensor, "statement layer d_model"]
@@ -90,6 +92,12 @@ def main() -> None:
         offered = trials.is_option[:, : trials.n_options]
         return torch.stack([torch.from_numpy(states[offered]) for states in layers], 1)
 
+    encoded = encode_trials(model.prompt(), trials, range(len(trials.rows)))
+
+    def own_passes() -> States:
+        wanted = [("resid_post", position) for position in DEFAULT_POSITIONS]
+        return run_trials(model, encoded, wanted, range(model.n_layers))[0][DEFAULT_POSITIONS.index("answer_last")]
+
     def on_default_kernels() -> States:
         with default_kernels():
             return model.activations(texts)
@@ -97,6 +105,7 @@ def main() -> None:
     times, results = race(
         {
             "`mi.capture`: also scores, fingerprints, writes the file and reads it back": captured,
+            "its own forward passes, which give the states and the scores": own_passes,
             "`model.activations`: the states alone, as the rivals give": lambda: model.activations(texts),
             "`model.activations` on torch's default kernels": on_default_kernels,
             "transformers, length-sorted, no unembedding": lambda: loop(hooked),
