@@ -202,10 +202,12 @@ def test_a_recall_has_the_stop_margin_at_each_boundary(browser):
 
     key = {"relation": "borders", "subject": "Peru"}
     items = key | {"number": [1, 2, 3], "forced": [False, False, True]}
+    said = {"item": ["Chile", "Mali", "Brazil"], "verdict": ["right", "wrong", "right"]}
+    cut = {"subject": "Chad", "number": 1, "forced": False, "item": "Niger", "verdict": "right"}
     lists = run(
         "lists",
-        per_list=[key | {"subject": "Chad"}, key],
-        per_item=items | {"item": ["Chile", "Mali", "Brazil"], "verdict": ["right", "wrong", "right"]},
+        per_list=[key | {"subject": "Chad", "cut_off": True}, key | {"cut_off": False}],
+        per_item=pd.concat([pd.DataFrame(own) for own in (items | said, [key | cut])]),
         boundaries=items
         | {"margin": [-2.5, 0.25, 4.5], "stopped": [False, True, False], "is_last": [False, False, True]},
     )
@@ -216,6 +218,10 @@ def test_a_recall_has_the_stop_margin_at_each_boundary(browser):
             ["Chile", "-2.50", "right"],
             ["Mali", "0.25", "wrong; it stopped here"],
             ["Brazil", "4.50", "right; forced; the list is whole"],
+        ]
+        page.get_by_role("cell", name="Chad").click()
+        assert cells(page.locator(".boundaries")) == [
+            ["Niger", "", "right; no margin is read, since the token limit cut the reply off"]
         ]
     key = {"setup": "standard", "name": "Al Bo"}
     diary = run(

@@ -12,6 +12,7 @@ _KEYS = ["relation", "subject"]
 
 def lists_view(tables: Tables, settings: dict[str, Any]) -> Explorer:
     lists, items, boundaries = tables["per_list"], tables["per_item"], defaultdict(list)
+    is_cut = lists["cut_off"].astype(bool)
     if len(items):
         items = items.merge(lists[_KEYS].reset_index(names="list"), on=_KEYS)
         items = (
@@ -22,6 +23,7 @@ def lists_view(tables: Tables, settings: dict[str, Any]) -> Explorer:
     for item in items.to_dict("records"):
         remarks = [item["verdict"], item["forced"] and "forced", item.get("stopped") is True and "it stopped here"]
         remarks.append(item.get("is_last") is True and "the list is whole")
+        remarks.append(is_cut[item["list"]] and "no margin is read, since the token limit cut the reply off")
         about = {"text": item["item"], "margin": item.get("margin"), "remark": "; ".join(own for own in remarks if own)}
         boundaries[item["list"]].append(about)
     return rows_view(
