@@ -56,10 +56,14 @@ def main() -> None:
 
     torch.manual_seed(0)
     model.generate(chats[:2], 2)
-    peak = best_product_rate(model.d_model)
     runners = {"`model.sample`": ours, "the same, on torch's default kernels": default_kernels()(ours)}
     runners |= {f"`generate`, batches of {n}": partial(theirs, n) for n in args.batches}
-    times, results = race(runners, args.repeats, warm=False)
+    # A machine's speed drifts, and one slow reading of its best rate would flatter every share.
+    peaks: list[float] = []
+    times, results = race(
+        runners, args.repeats, warm=False, between=lambda: peaks.append(best_product_rate(model.d_model))
+    )
+    peak = statistics.median(peaks)
 
     # The least work that there is: each distinct opening once, and then each new token.
     head = model.hf.get_output_embeddings().weight.numel()

@@ -9,13 +9,18 @@ from typing import Any
 
 
 def race(
-    runners: Mapping[str, Callable[[], Any]], repeats: int, *, warm: bool = True
+    runners: Mapping[str, Callable[[], Any]],
+    repeats: int,
+    *,
+    warm: bool = True,
+    between: Callable[[], Any] = lambda: None,
 ) -> tuple[dict[str, list[float]], dict[str, Any]]:
-    """Each runner's times and its result. With `warm`, a first round warms up and is not timed."""
+    """Each runner's times and its result. With `warm`, a first round warms up. Neither it nor `between` is timed."""
     results = {name: run() for name, run in runners.items() if warm}
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(repeats):
         for name, run in runners.items():
+            between()
             started = time.perf_counter()
             results[name] = run()
             times[name].append(time.perf_counter() - started)
