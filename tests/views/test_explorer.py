@@ -206,7 +206,7 @@ def test_a_recall_has_the_stop_margin_at_each_boundary(browser):
     cut = {"subject": "Chad", "number": 1, "forced": False, "item": "Niger", "verdict": "right"}
     lists = run(
         "lists",
-        per_list=[key | {"subject": "Chad", "cut_off": True}, key | {"cut_off": False}],
+        per_list=[key | {"subject": own, "cut_off": own == "Chad"} for own in ("Fiji", "Chad", "Peru")],
         per_item=pd.concat([pd.DataFrame(own) for own in (items | said, [key | cut])]),
         boundaries=items
         | {"margin": [-2.5, 0.25, 4.5], "stopped": [False, True, False], "is_last": [False, False, True]},
