@@ -108,7 +108,7 @@ def main() -> None:
     for part in args.parts:
         if part == "facts":
             print(
-                "| | Reading | Capture | Probing | Study, on that capture | Report |\n|---|---|---|---|---|---|",
+                "| | Reading | Capture | Probing | Study and report, on that capture |\n|---|---|---|---|---|",
                 flush=True,
             )
         # Peak memory only rises, so each size has a process of its own.
