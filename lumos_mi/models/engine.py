@@ -1,6 +1,7 @@
 """The engine: rows, reads and writes in; states and log-probabilities out; each piece of work done once."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -49,12 +50,30 @@ class Engine:
         self.n_layers, self.sizes = backend.n_layers, sizes_of(backend.config)
         self.d_model, self.n_heads, self.d_head = self.sizes.d_model, self.sizes.heads, self.sizes.d_head
         self.last_place = (self.n_layers - 1, "resid_post")
-        self.edits: list[Edit] = []
+        self._blocks: dict[object, tuple[int, Sequence[Edit] | None]] = {}
         self._memory = DEFAULT_MEMORY_MB * 2.0**20
         self._shrunk = 1
         self._spare = free_memory(backend.device)
         self.noted: list[Row] = []
         self._noted_among = 0
+
+    @property
+    def edits(self) -> list[Edit]:
+        """The edits of the blocks that this thread is in, the outermost first."""
+        active: list[Edit] = []
+        for thread, edits in self._blocks.copy().values():
+            if thread == threading.get_ident():
+                active = [] if edits is None else [*active, *edits]
+        return active
+
+    @contextmanager
+    def editing(self, edits: Sequence[Edit] | None) -> Iterator[None]:
+        """Add edits for this block and thread, or with None set the active ones aside. Blocks end in any order."""
+        self._blocks[key := object()] = threading.get_ident(), edits
+        try:
+            yield
+        finally:
+            del self._blocks[key]
 
     def note_rows(self, rows: Sequence[Row], *, anew: bool = False) -> None:
         """Keep a few rows of the largest call so far, on which the error of half precision can be measured."""

@@ -177,31 +177,20 @@ class Model(RowModel):
     def edit(self, *edits: Edit | Iterable[Edit]) -> Iterator[Self]:
         """Apply edits, in order, to everything that lumos_mi runs on this model inside the block.
 
-        Blocks nest. No hook stays on the transformers model between calls, so calling `hf` itself is unedited.
+        Blocks nest, and hold only in the thread that entered them.
+        No hook stays on the transformers model between calls, so calling `hf` itself is unedited.
         """
-        engine, before = self.engine, self.engine.edits
+        engine = self.engine
         listed = [edit for item in edits for edit in (item if isinstance(item, Iterable) else [item])]
         for edit in listed:
             if not isinstance(edit, Edit):
                 raise InputError(f"model.edit takes edits, such as Edit.add(vector, layer=5), not {edit!r}.")
-        with self._apart():
+        with engine.editing(None):
             listed = [edit.with_references_read(self.encode, self.read, self.n_layers) for edit in listed]
         for edit in listed:
             edit.writes([], self.n_layers, engine.shape(edit.site))
-        engine.edits = [*before, *listed]
-        try:
+        with engine.editing(listed):
             yield self
-        finally:
-            engine.edits = before
-
-    @contextmanager
-    def _apart(self) -> Iterator[None]:
-        """Inside the block, no edit is active."""
-        before, self.engine.edits = self.engine.edits, []
-        try:
-            yield
-        finally:
-            self.engine.edits = before
 
     def lens(
         self,
