@@ -1,6 +1,7 @@
 """`load_model`: from a name, a folder, or a model that another library has loaded."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,7 @@ from lumos_mi.models.kernels import is_native
 from lumos_mi.models.model import Model
 from lumos_mi.models.pretrained import Placement, load_weights
 from lumos_mi.models.wrappers import libraries_of, unwrapped
+from lumos_mi.prompts.chat import template_arguments
 from lumos_mi.prompts.encoder import Encoder
 
 BACKENDS = ("native", "transformer_lens", "nnsight")
@@ -43,6 +45,7 @@ def load_model(
     tokenizer: Any = None,
     remote: bool | str = False,
     stream: bool | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Model:
     """Load a decoder-only language model or a T5, and check it against the family table.
 
@@ -61,6 +64,7 @@ def load_model(
         remote: True runs on NDIF through nnsight, with no weights here. "local" is nnsight's dry run of that.
         stream: Whether to leave the blocks on disk, and read each when its turn comes. By default, that is done if
             the weights would not fit on the device.
+        chat_template_kwargs: Arguments for the chat template, such as {"enable_thinking": True}.
     """
     # nnsight would take any other text as the address of a host.
     require_choice("value of remote", remote, (False, True, "local"))
@@ -70,8 +74,10 @@ def load_model(
     require_texts(revision=revision)
     if backend is not None:
         require_choice("backend", backend, BACKENDS)
+    arguments = template_arguments(chat_template_kwargs)
     if isinstance(model, Model):
-        if any(value is not None for value in (revision, device, dtype, backend, bos, tokenizer, remote or None)):
+        given = (revision, device, dtype, backend, bos, tokenizer, remote or None, chat_template_kwargs)
+        if any(value is not None for value in given):
             raise ModelError("This model is already set up. To wrap its weights anew, pass model.hf.")
         return model
     runner: Backend
@@ -102,7 +108,8 @@ def load_model(
     if not remote and runner.device.type == "cpu" and not is_native(runner.dtype):
         warn(f"The model is {runner.dtype} on a CPU that has no instructions for it, so it is slower than float32.")
 
-    encoder = Encoder(tokenizer, bos, getattr(runner.config, "max_position_embeddings", None), runner.separator)
+    context = getattr(runner.config, "max_position_embeddings", None)
+    encoder = Encoder(tokenizer, bos, context, runner.separator, arguments)
     check_tokenizer(tokenizer, runner.config)
     engine = Engine(runner)
     ids = tokenizer.encode("The capital of France is Paris.", add_special_tokens=False)

@@ -18,6 +18,12 @@ _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _MARKER = re.compile(r"<\|\w+\|>")
 
 
+def template_arguments(given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None) or not all(isinstance(name, str) for name in given or ()):
+        raise InputError(f'chat_template_kwargs is a dict, such as {{"enable_thinking": True}}, not {str(given)[:60]}.')
+    return dict(given or {})
+
+
 def checked_messages(messages: Sequence[Any], place: str) -> None:
     for number, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("content"), str):

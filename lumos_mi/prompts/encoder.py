@@ -1,7 +1,7 @@
 """The one route from text to tokens and back."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -18,11 +18,18 @@ from lumos_mi.prompts.rows import Format, Row, Text
 class Encoder:
     """A tokenizer, with one rule for the leading token and one for where an answer begins."""
 
-    def __init__(self, tokenizer: Any, bos: bool | None, context: int | None, separator: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        bos: bool | None,
+        context: int | None,
+        separator: Sequence[int] = (),
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> None:
         """`separator` is the tokens between an encoder-decoder's input and its output."""
         if not getattr(tokenizer, "is_fast", False):
             raise ModelError("The tokenizer must be a fast one, since spans come from its character offsets.")
-        self.tokenizer = tokenizer
+        self.tokenizer, self.template_arguments = tokenizer, dict(template_arguments or {})
         self._context, self.separator = context, "".join(tokenizer.convert_ids_to_tokens(list(separator)))
         if separator and bos:
             raise ModelError("An encoder-decoder's input has no leading token. Leave bos unset.")
