@@ -2,11 +2,37 @@
 
 import re
 import unicodedata
+from functools import cache
 
 # Latin, Greek and Cyrillic accents only: marks in other scripts tell words apart.
 _ACCENTS = re.compile("[\u0300-\u036f]")
 # Letters with a stroke have no decomposition.
 _PLAIN = str.maketrans("łøđħıŁØĐĦ\u2018\u2019", "lodhiLODH''")
+# What shows nothing or may be left out, though Unicode files it under letters, marks or symbols: variation selectors,
+# Hangul fillers, the Arabic tatweel, letters that serve as apostrophes, and trade marks.
+_SILENT = re.compile("[\ufe00-\ufe0f\U000e0100-\U000e01ef\u115f\u1160\u3164\uffa0\u0640\u02b9-\u02bf\u00b4®™©]")
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
+_LIGATURES = str.maketrans({"æ": "ae", "œ": "oe", "þ": "th", "ð": "d"})
+# "Zuerich" and "Aarhus" spell out accents.
+_SPELT_OUT = re.compile("(?<=[aou])e+|(?<=a)a+")
+_SHORT_FORMS = {
+    "the": "",
+    "and": "",
+    "saint": "st",
+    "sainte": "st",
+    "ste": "st",
+    "sankt": "st",
+    "street": "st",
+    "mount": "mt",
+    "fort": "ft",
+    "doctor": "dr",
+    "junior": "jr",
+    "senior": "sr",
+    "company": "co",
+    "corporation": "corp",
+    "incorporated": "inc",
+    "limited": "ltd",
+}
 
 
 def unaccented(text: str) -> str:
@@ -16,6 +42,29 @@ def unaccented(text: str) -> str:
 def comparable(text: str) -> str:
     """The text without case, accents or spare white space."""
     return " ".join(unaccented(text.casefold()).split())
+
+
+def name_identity(name: str) -> str:
+    """A key that the spellings of one name share, so that they share a fold.
+
+    It ignores case, accents, spacing, punctuation, invisible characters, "the" and common abbreviations. It errs
+    towards joining, which costs a little power, where parting leaks. So it is no test of whether an answer is right.
+    """
+    text = comparable(unaccented(_SILENT.sub("", name)))
+    spaced = "".join(map(_in_a_word, _THOUSANDS.sub("", text)))
+    words = [_SHORT_FORMS.get(word, word) for word in spaced.split()]
+    # Numbers stay apart, or "1.25" would be "12.5".
+    joined = re.sub(r"(?<!\d) | (?!\d)", "", " ".join(filter(None, words)))
+    return _SPELT_OUT.sub("", joined.translate(_LIGATURES)) or text
+
+
+@cache
+def _in_a_word(character: str) -> str:
+    """The character itself; a space if it parts words; nothing if it is invisible."""
+    kind = unicodedata.category(character)
+    if kind in ("Cf", "Cc"):
+        return ""
+    return " " if kind[0] in "PZ" or kind == "Sk" or character == "\u2212" else character
 
 
 def as_typed(markup: str) -> str:
