@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.core.errors import InputError, counted, require_at_least, require_choice, some, warn
-from lumos_mi.core.names import UNKNOWN
+from lumos_mi.core.names import UNKNOWN, Decimal
 from lumos_mi.core.text import as_typed, comparable
 from lumos_mi.facts.bad_rows import each, is_skipping, reject
 from lumos_mi.facts.fact import ExposureSource, Fact, changed
@@ -39,6 +39,7 @@ class FactSet:
         questions: Whether these are questions: each subject a question, and its answers its options, if it has any.
         files: What the facts and their counts were read from. It is not stored.
         skipped: The place and the problem of each row that `skip_bad` left out. It is not stored either.
+        decimal: The mark before decimals, if the user stated it. Answers stay as typed, and are read by it as numbers.
     """
 
     facts: tuple[Fact, ...]
@@ -50,6 +51,7 @@ class FactSet:
     questions: bool = False
     files: tuple[Path, ...] = field(default=(), compare=False)
     skipped: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    decimal: Decimal | None = None
 
     @property
     def is_open(self) -> bool:
@@ -134,7 +136,7 @@ def to_plain(facts: FactSet) -> dict[str, Any]:
             numbers[id(fact.answers)] = sets.setdefault(fact.answers, len(sets))
         row = vars(fact) | {"answers": numbers[id(fact.answers)]}
         rows.append({key: value for key, value in row.items() if key != "place"})
-    stored = {key: value for key, value in vars(facts).items() if key not in ("files", "skipped")}
+    stored = {key: value for key, value in vars(facts).items() if key not in ("files", "skipped") and value is not None}
     return stored | {"facts": rows, "source": asdict(facts.source), "answer_sets": list(sets)}
 
 
@@ -145,7 +147,8 @@ def from_plain(data: dict[str, Any]) -> FactSet:
         for row in data["facts"]
     )
     source = ExposureSource(**data["source"])
-    return FactSet(facts, data["name"], source, data["strata_within"], data["credit"], data["bins"], data["questions"])
+    about = {key: data[key] for key in ("strata_within", "credit", "bins", "questions")}
+    return FactSet(facts, data["name"], source, **about, decimal=data.get("decimal"))
 
 
 def identity(fact: Fact, questions: bool) -> tuple[Hashable, ...]:

@@ -63,7 +63,7 @@ def load_facts(
         date_column: The column of dates, if it is not called date or question_date.
         date_order: "dmy", "mdy" or "ymd", where dates such as 04/05/2021 do not settle it.
         columns: The column for each role, such as {"subject": "name", "options": "question.choices.text"}.
-        decimal: "point" or "comma": the mark before decimals in counts, where the table does not settle it.
+        decimal: "point" or "comma": the mark before decimals in counts and answers, where a table leaves it open.
         skip_bad: Leave out rows that cannot be read, and list them in the result's `skipped`.
     """
     require_texts(count_column=count_column, date_column=date_column, strata_within=strata_within)
@@ -94,7 +94,7 @@ def load_facts(
             found = replace(found, facts=tuple(checked(found.facts, found.name, questions=found.questions)))
     if listed := [f"{place} ({problem.rstrip('.')})" for place, problem in skipped.items()]:
         warn(f"Left out {counted(len(listed), 'row')} that could not be used: {some(listed, 3, '; ')}.")
-    return replace(found, skipped=(*found.skipped, *skipped.items()))
+    return replace(found, skipped=(*found.skipped, *skipped.items()), decimal=decimal or found.decimal)
 
 
 def _counted(

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import lumos_mi as mi
+from lumos_mi.facts.factset import from_plain, to_plain
 from lumos_mi.facts.templates import fill, parse_template
 from tests.support import DATA, needs_data
 
@@ -161,3 +162,12 @@ def test_published_sets():
     assert popqa.source.unit == "page views"
     assert all(f.exposure is not None and f.templates[0].endswith("? A: {object}") for f in popqa)
     assert sum(bool(fact.aliases) for fact in popqa) > 250
+
+
+def test_the_stated_decimal_mark_stays_with_the_set():
+    rows = [{"question": f"What is sum {n}?", "answer": f"1{n}.500"} for n in range(4)]
+    facts = mi.load_facts(rows, decimal="comma")
+    assert facts[0].object == "10.500"
+    kept = (facts.sample(2), facts.filter(object="11.500"), mi.load_facts(facts), from_plain(to_plain(facts)))
+    assert [found.decimal for found in kept] == ["comma"] * 4
+    assert mi.load_facts(rows).decimal is None
