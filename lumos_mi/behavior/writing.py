@@ -30,24 +30,25 @@ class Written(NamedTuple):
 def write(
     model: Model, prompts: Sequence[Text], limits: Sequence[int], stop: re.Pattern[str], sampler: Sampler
 ) -> list[Written]:
-    """Each prompt is continued until the model ends its turn, the text matches `stop`, or its limit is reached."""
-    rows, closing = model.encode(prompts), model.end_tokens | model.control_tokens
+    """Each prompt's reply, after any thought: until the model ends its turn, it matches `stop`, or the limit comes."""
+    rows = model.encode(prompts)
+    outputs = model.outputs(rows, also_ending=model.control_tokens)
     for row, limit in zip(rows, limits, strict=True):
         model.room(row, limit)
 
-    def text(row: int, tokens: Sequence[int]) -> str:
-        return model.decode([token for token in tokens if token not in closing], after=rows[row].ids)
-
     def ended(row: int, tokens: Sequence[int]) -> bool:
-        return tokens[-1] in closing or stop.search(text(row, tokens)) is not None
+        return outputs.has_ended(row, tokens) or stop.search(outputs.reply(row, tokens).reply) is not None
 
     def written(row: int, tokens: list[int]) -> Written:
-        def ends() -> list[float]:
-            # A character of several tokens decodes as U+FFFD, and counts as a half until it is whole.
-            texts = (text(row, tokens[:count]) for count in range(len(tokens) + 1))
-            return [len(prefix.rstrip("\ufffd")) + prefix.endswith("\ufffd") / 2 for prefix in texts]
+        reply = outputs.reply(row, tokens).reply
 
-        return Written(text(row, tokens), ends, sampler.logprobs[row], not ended(row, tokens))
+        def ends() -> list[float]:
+            thought = len(outputs.text(row, tokens)) - len(reply)
+            # A character of several tokens decodes as U+FFFD, and counts as a half until it is whole.
+            texts = (outputs.text(row, tokens[:count]) for count in range(len(tokens) + 1))
+            return [len(prefix.rstrip("\ufffd")) + prefix.endswith("\ufffd") / 2 - thought for prefix in texts]
+
+        return Written(reply, ends, sampler.logprobs[row], not ended(row, tokens))
 
     def finished(row: int, tokens: Sequence[int]) -> bool:
         return len(tokens) >= limits[row] or ended(row, tokens)

@@ -1,8 +1,10 @@
 """Flags that several commands share, and the flags of a settings class. Nothing here imports torch before it must."""
 
 import inspect
+import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import Field, dataclass, fields, is_dataclass
 from functools import partial
 from pathlib import Path
@@ -27,6 +29,18 @@ Out = Annotated[Path | None, Option(help="The run folder. By default, one in run
 _model, _facts = partial(option, None, panel="Model"), partial(option, None, panel="Facts")
 
 
+def _template_arguments(given: list[str]) -> dict[str, Any]:
+    """A value that reads as JSON, such as false or 3, is taken so. Any other is text."""
+    arguments = {}
+    for name, sign, value in (pair.partition("=") for pair in given):
+        if not sign:
+            raise InputError(f"--chat-template-kwarg takes NAME=VALUE, such as enable_thinking=true, not {name!r}.")
+        arguments[name] = value
+        with suppress(ValueError):
+            arguments[name] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    return arguments
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags(Settings):
     revision: str | None = _model("A hub branch or commit, such as step1000.")
@@ -35,6 +49,12 @@ class ModelFlags(Settings):
     stream: bool | None = _model("Hold one block in memory at a time. By default, only if the weights would not fit.")
     backend: str | None = _model("native (the default), transformer_lens or nnsight.")
     bos: bool | None = _model("Start rows with a leading token. Facts do by default.")
+    chat_template_kwargs: Any = _model(
+        "NAME=VALUE for the chat template, such as enable_thinking=true.",
+        flag="--chat-template-kwarg",
+        flag_type=list[str],
+        parse=_template_arguments,
+    )
 
     def later(self, name: str) -> Any:
         """The model, to be loaded once everything else has been checked."""

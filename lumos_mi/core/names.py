@@ -27,6 +27,9 @@ CUT_OFF = "cut_off"
 OUTCOMES = ("right", "wrong", "abstained", CUT_OFF)
 # The most tokens of a reply, unless the user gives another limit.
 REPLY_TOKENS = 48
+# The largest limit that a user may give, and the most samples of one prompt.
+MOST_TOKENS = 131_072
+MOST_SAMPLES = 100_000
 
 # Where only the best layer matters, probes try this many.
 PROBED_LAYERS = 8

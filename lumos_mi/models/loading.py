@@ -27,7 +27,7 @@ from lumos_mi.models.kernels import is_native
 from lumos_mi.models.model import Model
 from lumos_mi.models.pretrained import Placement, load_weights
 from lumos_mi.models.wrappers import libraries_of, unwrapped
-from lumos_mi.prompts.chat import template_arguments
+from lumos_mi.prompts.chat_template import template_arguments
 from lumos_mi.prompts.encoder import Encoder
 
 BACKENDS = ("native", "transformer_lens", "nnsight")

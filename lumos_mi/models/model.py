@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lumos_mi.core.errors import InputError, require_at_least
 from lumos_mi.core.files import PathLike, digest
-from lumos_mi.core.names import resolve_layers
+from lumos_mi.core.names import MOST_SAMPLES, MOST_TOKENS, resolve_layers
 from lumos_mi.core.sites import SiteName
 from lumos_mi.models.direct import DirectEffects, attribute_pair
 from lumos_mi.models.edits import Edit
@@ -27,17 +27,19 @@ from lumos_mi.models.wiring import wiring
 from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.prompts.given import Given, as_answers, as_prompts, one_prompt
 from lumos_mi.prompts.origins import remember
-from lumos_mi.prompts.places import At, one_each, tokens_at
+from lumos_mi.prompts.places import EVERY_TOKEN, At, one_each, tokens_at
 from lumos_mi.prompts.rows import Row
 
 # Settings that do not change what the model computes, or that the record holds elsewhere.
 _IDLE_SETTINGS = ("transformers_version", "use_cache", "dtype", "architectures", "output_attentions")
 
 
-def _require_whole(name: str, value: Any, least: int) -> None:
+def _require_whole(name: str, value: Any, least: int, most: float = math.inf) -> None:
     if not isinstance(value, Integral):
         raise InputError(f"{name} must be a whole number, not {value!r}.")
     require_at_least(name, int(value), least)
+    if int(value) > most:
+        raise InputError(f"{name} must be at most {most:,}, not {value:,}.")
 
 
 class Model(RowModel):
@@ -92,7 +94,10 @@ class Model(RowModel):
         rows = self.encoder.encode(as_prompts(texts, "text"))
         self.engine.require_texts(len(rows))
         if not isinstance(position, Integral) or (at is not None and position != -1):
-            raise InputError(f"position is one index for all texts. For {position!r}, give only at=.")
+            raise InputError(
+                f"position is one index for all texts, such as -1 for the last token, and not {position!r}. For words "
+                f"of the prompt, or a place in each text, give only at=. {EVERY_TOKEN}"
+            )
         places = zip(rows, one_each(position if at is None else at, len(rows)), strict=True)
         chosen = points((index, tokens_at(row, place)[-1]) for index, (row, place) in enumerate(places))
         read = Read(site, resolve_layers(layers, self.n_layers), chosen)
@@ -101,23 +106,26 @@ class Model(RowModel):
             remember(states[..., :2][[row.format == used for row in rows]].numpy(), used)
         return states
 
-    def score(self, prompts: Given | Sequence[Given], answers: str | Sequence[str]) -> Float[Tensor, "pair"]:
+    def score(
+        self, prompts: Given | Sequence[Given], answers: str | Sequence[str], *, space: bool | None = None
+    ) -> Float[Tensor, "pair"]:
         """The summed log-probability of each whole answer after its prompt.
 
-        A single prompt, or a single answer, pairs with each of the others. One space joins the two,
-        whether the prompt, the answer or neither brings it. An answer that opens a chat reply gets none.
+        A single prompt, or a single answer, pairs with each of the others. By default one space joins the two, unless
+        the answer plainly continues the prompt, as "58" does "ended in 17". `space=True` always puts one, and
+        `space=False` joins them exactly as they are.
         """
-        rows = self._pairs(prompts, answers)
+        rows = self._pairs(prompts, answers, space)
         targets = answer_targets(rows)
         return row_sums(self.engine.run(rows, targets=targets, label="Scoring").logprobs, targets, len(rows))
 
-    def _pairs(self, prompts: Given | Sequence[Given], answers: str | Sequence[str]) -> list[Row]:
+    def _pairs(self, prompts: Given | Sequence[Given], answers: str | Sequence[str], space: bool | None) -> list[Row]:
         heads, tails = as_prompts(prompts, "prompt"), as_answers(answers)
         count = max(len(heads), len(tails))
         if {len(heads), len(tails)} - {1, count}:
             raise InputError(f"There are {len(heads)} prompts and {len(tails)} answers; they must pair up.")
         self.engine.require_texts(count)
-        return self.encoder.pairs(heads * (count // len(heads)), tails * (count // len(tails)))
+        return self.encoder.pairs(heads * (count // len(heads)), tails * (count // len(tails)), space)
 
     def generate(self, prompts: Given | Sequence[Given], max_new_tokens: int = 16, *, cache: bool = True) -> list[str]:
         """Each prompt's greedy continuation, until the model ends its text or its turn."""
@@ -136,8 +144,8 @@ class Model(RowModel):
         A sample depends on its prompt, its number and the seed, and not on what else is in the call. Tokens are drawn
         from the whole vocabulary, whatever the model's generation config says. A temperature of 0 is greedy.
         """
-        for name, value, least in (("n", n, 1), ("seed", seed, 0)):
-            _require_whole(name, value, least)
+        _require_whole("n", n, 1, MOST_SAMPLES)
+        _require_whole("seed", seed, 0)
         if not isinstance(temperature, Real) or not 0 <= float(temperature) < math.inf:
             raise InputError(f"temperature must be a finite number that is at least 0, not {temperature!r}.")
         rows = self._prompt_rows(prompts, max_new_tokens)
@@ -147,7 +155,7 @@ class Model(RowModel):
         return [texts[start : start + n] for start in range(0, len(texts), n)]
 
     def _prompt_rows(self, prompts: Given | Sequence[Given], max_new_tokens: int) -> list[Row]:
-        _require_whole("max_new_tokens", max_new_tokens, 1)
+        _require_whole("max_new_tokens", max_new_tokens, 1, MOST_TOKENS)
         rows = self.encoder.encode(as_prompts(prompts, "prompt"))
         self.engine.require_texts(len(rows))
         for row in rows:
@@ -155,12 +163,9 @@ class Model(RowModel):
         return rows
 
     def _continued(self, rows: Sequence[Row], most: int, **how: Any) -> list[str]:
-        ends = self.end_tokens
-        made = self.continue_rows(rows, most, lambda _, tokens: tokens[-1] in ends, expected=most // 2, **how)
-        return [
-            self.encoder.decode([token for token in tokens if token not in ends], after=row.ids)
-            for row, tokens in zip(rows, made, strict=True)
-        ]
+        outputs = self.outputs(rows)
+        made = self.continue_rows(rows, most, outputs.has_ended, expected=most // 2, **how)
+        return [outputs.text(index, tokens) for index, tokens in enumerate(made)]
 
     def rounding_error(self) -> RoundingError | None:
         """How far half precision has moved this model's results. Print it for a sentence.
@@ -198,6 +203,7 @@ class Model(RowModel):
         answers: str | Sequence[str] | None = None,
         *,
         lens: TunedLens | PathLike | None = None,
+        space: bool | None = None,
     ) -> Lens:
         """What each layer's state would say, and the rank and probability of each answer.
 
@@ -205,7 +211,7 @@ class Model(RowModel):
         """
         tuned = self.checked_lens(lens)
         if answers is not None:
-            return self.lens_of_rows(self._pairs(prompts, answers), tuned)
+            return self.lens_of_rows(self._pairs(prompts, answers, space), tuned)
         rows = self.encoder.encode(as_prompts(prompts, "prompt"))
         self.engine.require_texts(len(rows))
         return self.lens_of_rows(rows, tuned)
@@ -227,13 +233,14 @@ class Model(RowModel):
         with engine.backend.running():
             return engine.backend.attention(batch, taps).to(engine.result_dtype)
 
-    def attribute(self, prompt: Given, answer: str, foil: str) -> DirectEffects:
+    def attribute(self, prompt: Given, answer: str, foil: str, *, space: bool | None = None) -> DirectEffects:
         """Direct logit attribution: each head's and MLP's own part in the answer's margin over the foil.
 
         It is read at the first token where the two differ, with the norms' scales held as they were.
         """
         self.engine.require_texts(None)
-        return attribute_pair(self.engine, self.encoder, *self.encoder.pairs([one_prompt(prompt)] * 2, [answer, foil]))
+        rows = self.encoder.pairs([one_prompt(prompt)] * 2, [answer, foil], space)
+        return attribute_pair(self.engine, self.encoder, *rows)
 
     def describe(self) -> dict[str, Any]:
         """What this model is now: its name, settings, and fingerprints of its weights, wiring and tokenizer."""
@@ -257,6 +264,7 @@ class Model(RowModel):
             )[:16],
             "tokenizer_fingerprint": self.encoder.fingerprint(),
             "leading_tokens": {"texts": list(self.encoder.text_leading), "facts": list(self.encoder.fact_leading)},
+            **({"chat_template_kwargs": arguments} if (arguments := self.encoder.template_arguments) else {}),
             "edits": [edit.describe() for edit in self.engine.edits],
             "user_hooks": backend.has_user_hooks(),
             "wiring": wiring(backend.hf, backend.device, self.end_tokens),

@@ -1,6 +1,6 @@
 """The half of a model's interface that works on rows of tokens. Every method and experiment is built on it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -23,6 +23,7 @@ from lumos_mi.models.metrics import Metric
 from lumos_mi.models.passes import Intervention, Read, Write
 from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.prompts.given import Given
+from lumos_mi.prompts.outputs import Outputs
 from lumos_mi.prompts.prompt import Prompt
 from lumos_mi.prompts.rows import Row
 
@@ -56,9 +57,9 @@ class RowModel:
             raise ModelError(f"{self.name} has no chat template. Leave chat unset, for plain prompts.")
         return Prompt(self.encoder, self.encoder.has_template and chat is not False, system or "", shots, (*examples,))
 
-    def encode(self, prompts: Sequence[Given], answers: Sequence[str] = ()) -> list[Row]:
-        """A row of tokens for each prompt, followed by its answer if there are answers."""
-        return self.encoder.pairs(prompts, answers) if answers else self.encoder.encode(prompts)
+    def encode(self, prompts: Sequence[Given], answers: Sequence[str] = (), space: bool | None = None) -> list[Row]:
+        """A row of tokens for each prompt, followed by its answer if there are answers. `space` is as in `score`."""
+        return self.encoder.pairs(prompts, answers, space) if answers else self.encoder.encode(prompts)
 
     def decode(self, ids: Sequence[int], *, after: Sequence[int] = ()) -> str:
         """The text of some tokens, as it reads after others."""
@@ -81,8 +82,13 @@ class RowModel:
     def end_tokens(self) -> set[int]:
         """The tokens with which the model ends its text or its turn."""
         configured = getattr(getattr(self.engine.backend.hf, "generation_config", None), "eos_token_id", None)
-        listed = configured if isinstance(configured, list) else [configured]
-        return {token for token in (*listed, self.encoder.tokenizer.eos_token_id) if token is not None}
+        listed = list(configured) if isinstance(configured, list) else [configured]
+        listed += [self.encoder.tokenizer.eos_token_id, *self.encoder.endings.tokens]
+        return {token for token in listed if token is not None}
+
+    def outputs(self, rows: Sequence[Row], also_ending: Iterable[int] = ()) -> Outputs:
+        """A reader of what the model writes after these rows."""
+        return Outputs(self.encoder, rows, self.end_tokens, also_ending)
 
     @property
     def control_tokens(self) -> set[int]:

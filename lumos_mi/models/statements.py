@@ -1,8 +1,8 @@
 """Trials through the model: their prompts and statements as rows, scored and read in one pass, and their replies."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lumos_mi.core.names import REPLY_TOKENS
 from lumos_mi.facts.replies import Grader
+from lumos_mi.facts.thoughts import USUAL_MARKS
 from lumos_mi.facts.trials import Trials
 from lumos_mi.models.engine import answer_targets, row_sums
 from lumos_mi.models.model import Model
@@ -20,6 +21,8 @@ from lumos_mi.prompts.rows import Row, Text
 
 # Enough of a wrong continuation for a reader to see what the model said instead.
 _FEWEST_SAID = 6
+_LINE = re.compile(r"(\s*\S.*)\n")
+_THOUGHT = USUAL_MARKS[0].opening
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +106,10 @@ def run_trials(
 
 
 class Said(NamedTuple):
-    """`hit_limit` is whether the token limit, or the model's context, ended it."""
+    """`hit_limit` is whether the token limit, or the model's context, ended it.
+
+    `text` is the reply, without any thought. If there is only a thought, it is that thought, after "<think>".
+    """
 
     text: str
     hit_limit: bool
@@ -118,47 +124,30 @@ def continue_prompts(
     limit: int = REPLY_TOKENS,
     grade_only: bool = False,
 ) -> list[Said]:
-    """What the model writes greedily after each prompt.
+    """What the model writes greedily after each prompt, in at most `limit` tokens.
 
-    A reply runs until the model ends its turn, which in plain text is its line, or for `limit` tokens. A statement's
-    continuation runs until it is settled whether it begins with the answer. With `grade_only`, so does a reply.
+    A reply runs until the model ends its turn, which in plain text is its line. A plain statement's continuation
+    also ends once it has answered. With `grade_only`, so does a reply.
     """
     if not prompts:
         return []
-    encoder, ends = model.encoder, model.end_tokens
+    outputs = model.outputs(prompts)
+    limits = [min(limit, model.room(row) + 1) for row in prompts]
 
-    @cache
-    def decoded(before: tuple[int, ...], tokens: tuple[int, ...]) -> str:
-        return encoder.decode([token for token in tokens if token not in ends], after=before)
-
-    def text(index: int, tokens: Sequence[int]) -> str:
-        return decoded(prompts[index].ids[-4:], tuple(tokens))
-
-    def ended(index: int, tokens: Sequence[int]) -> bool:
-        grader = graders[index]
-        if tokens[-1] in ends:
-            return True
-        if not grader.is_reply:
-            return (grade_only or len(tokens) >= _FEWEST_SAID) and grader.settled(text(index, tokens))
-        said = text(index, tokens)
-        return (not grader.chat and "\n" in said.lstrip()) or (grade_only and grader.settled(said))
-
-    # A token is at least a byte, and an article, white space and the boundary need a few more.
-    enough = max((grader.matcher.longest + _FEWEST_SAID for grader in graders if not grader.is_reply), default=0)
-    limits = [
-        min(limit if grader.is_reply else enough, encoder.room(row) + 1)
-        for grader, row in zip(graders, prompts, strict=True)
-    ]
-    # A reply to a question is a sentence, and one after a prefill a few words.
-    expected = sum(limit // 2 for grader in graders if grader.is_question) // len(graders)
+    def said(index: int, tokens: Sequence[int]) -> Said:
+        grader, (reply, is_thinking) = graders[index], outputs.reply(index, tokens)
+        has_ended = outputs.has_ended(index, tokens)
+        if is_thinking:
+            return Said(_THOUGHT + outputs.text(index, tokens).removeprefix(_THOUGHT), not has_ended)
+        if not grader.chat and (line := _LINE.match(reply)):
+            return Said(line[1], False)
+        may_stop = grade_only or (not grader.is_reply and len(tokens) >= min(_FEWEST_SAID, limits[index]))
+        return Said(reply, not (has_ended or (may_stop and grader.settled(reply))))
 
     def finished(index: int, tokens: Sequence[int]) -> bool:
-        return len(tokens) >= limits[index] or ended(index, tokens)
+        return len(tokens) >= limits[index] or not said(index, tokens).hit_limit
 
-    said = []
-    for index, tokens in enumerate(model.continue_rows(prompts, max(limits), finished, writes, expected=expected)):
-        reply = text(index, tokens)
-        if graders[index].is_reply and not graders[index].chat and "\n" in reply.lstrip():
-            reply = reply[: reply.index("\n", len(reply) - len(reply.lstrip()))]
-        said.append(Said(reply, not ended(index, tokens)))
-    return said
+    # A reply to a question is a sentence, and one after a prefill a few words.
+    expected = sum(limit // 2 for grader in graders if grader.is_question) // len(graders)
+    made = model.continue_rows(prompts, max(limits), finished, writes, expected=expected)
+    return [said(index, tokens) for index, tokens in enumerate(made)]

@@ -4,24 +4,17 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from jinja2 import TemplateError
-
 from lumos_mi.core.errors import InputError, ModelError, warn
 from lumos_mi.facts.templates import Span
-from lumos_mi.prompts.rows import Format, Text
+from lumos_mi.prompts.chat_template import ChatTemplate
+from lumos_mi.prompts.rows import Format, Opening, Text
 
 Messages: TypeAlias = Sequence[Mapping[str, str]]
 
 ROLES = ("system", "user", "assistant")
-# Unicode sets these two aside for a program's own use, so no text holds them.
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+# Unicode sets these aside for a program's own use, so no text holds them.
+_OPEN, _CLOSE, _REPLY = "\ufdd0", "\ufdd1", "\ufdd2"
 _MARKER = re.compile(r"<\|\w+\|>")
-
-
-def template_arguments(given: Any) -> dict[str, Any]:
-    if not isinstance(given, Mapping | None) or not all(isinstance(name, str) for name in given or ()):
-        raise InputError(f'chat_template_kwargs is a dict, such as {{"enable_thinking": True}}, not {str(given)[:60]}.')
-    return dict(given or {})
 
 
 def checked_messages(messages: Sequence[Any], place: str) -> None:
@@ -35,40 +28,44 @@ def checked_messages(messages: Sequence[Any], place: str) -> None:
             raise InputError(
                 f"{place} has the role {message.get('role')!r} in message {number}. Use {', '.join(ROLES)}."
             )
-        if _OPEN in message["content"] or _CLOSE in message["content"]:
-            raise InputError(f"{place} holds U+FDD0 or U+FDD1 in message {number}, which are not characters.")
+        if any(mark in message["content"] for mark in (_OPEN, _CLOSE, _REPLY)):
+            raise InputError(f"{place} holds one of U+FDD0 to U+FDD2 in message {number}, which are not characters.")
     if not any(message["role"] == "user" for message in messages):
         raise InputError(f"{place} has no message from the user, so there is nothing to reply to.")
 
 
-def chat_text(tokenizer: Any, messages: Messages) -> Text:
+def chat_text(template: ChatTemplate, messages: Messages) -> Text:
     """The conversation, ready for the model's reply. A last assistant message is a prefill, which is left open.
 
     `literal` has a span for each message that is not empty.
     """
-    if not getattr(tokenizer, "chat_template", None):
-        raise ModelError("This model's tokenizer has no chat template, so it cannot take messages. Give plain text.")
     history = list(messages)
     prefill = history.pop()["content"] if history[-1]["role"] == "assistant" else ""
     marked = [{**message, "content": _marked(message["content"])} for message in history]
-    if prefill:
-        # A template may put something between the role and the reply, so the reply is rendered and then cut off.
-        whole = _render(tokenizer, [*marked, {"role": "assistant", "content": _marked("x")}], reply=False)
-        rendered = whole.rpartition(_OPEN)[0]
-    else:
-        rendered = _render(tokenizer, marked, reply=True)
-    text, spans = _unmarked(rendered)
+    said, closed, cue = template.render(marked, cued=True).rpartition(_CLOSE)
+    text, spans = _unmarked(said + closed)
     if len(spans) != sum(bool(message["content"].strip()) for message in history):
         raise ModelError(
             "The chat template drops or repeats a message, as some do with system text. Leave that message out, "
             "or pass chat=False (--no-chat)."
         )
-    _warn_of_markers(tokenizer, text, spans, [message["content"] for message in messages])
+    opening = Opening(text + cue, text + _reply_start(template, marked, cue))
+    _warn_of_markers(template.tokenizer, opening.cue, spans, [message["content"] for message in messages])
     system = "\n".join(message["content"] for message in history if message["role"] == "system")
     shots = sum(message["role"] == "assistant" for message in history)
     # The empty span keeps what is added later literal, even if every message is empty.
-    head = Text(text, Format(True, False, system, shots), literal=tuple(spans) or ((0, 0),), opens_reply=True)
-    return head.then(prefill) if prefill else head
+    literal = tuple(spans) or ((0, 0),)
+    cued = Text(opening.cue, Format(True, False, system, shots), literal=literal, opens_reply=True, opening=opening)
+    return cued.then(prefill)
+
+
+def _reply_start(template: ChatTemplate, marked: Messages, cue: str) -> str:
+    """What stands between the last message and the first word of a reply to it. `cue` is the generation prompt."""
+    before, has_reply, _ = template.render([*marked, {"role": "assistant", "content": _REPLY}]).partition(_REPLY)
+    start = before.rpartition(_CLOSE)[2]
+    # Some generation prompts hold an empty thought that the template leaves out of finished replies.
+    has_thought = cue.rstrip().endswith(tuple(marks.closing for marks in template.thought_marks))
+    return cue if not has_reply or (has_thought and not start.startswith(cue)) else start
 
 
 def _marked(content: str) -> str:
@@ -83,13 +80,6 @@ def _unmarked(rendered: str) -> tuple[str, list[Span]]:
             spans.append((len(text), len(text) + len(piece)))
         text += piece
     return text, spans
-
-
-def _render(tokenizer: Any, messages: Messages, *, reply: bool) -> str:
-    try:
-        return str(tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=reply))
-    except TemplateError as error:
-        raise ModelError(f"The chat template failed: {error}. Pass chat=False (--no-chat).") from error
 
 
 def _warn_of_markers(tokenizer: Any, text: str, spans: Sequence[Span], contents: Sequence[str]) -> None:

@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from lumos_mi.core.errors import InputError, ModelError
-from lumos_mi.core.files import digest
+from lumos_mi.core.errors import InputError, ModelError, warn
+from lumos_mi.core.files import digest, plain
+from lumos_mi.facts.mentions import is_unspaced
 from lumos_mi.facts.templates import Span
 from lumos_mi.prompts.chat import chat_text
-from lumos_mi.prompts.given import Given, TooLongError, as_answers, leading_token, with_answer
+from lumos_mi.prompts.chat_template import ChatTemplate, Endings
+from lumos_mi.prompts.given import Given, TooLongError, as_answers, leading_token
+from lumos_mi.prompts.joining import with_answer
 from lumos_mi.prompts.rows import Format, Row, Text
 
 
@@ -29,7 +33,10 @@ class Encoder:
         """`separator` is the tokens between an encoder-decoder's input and its output."""
         if not getattr(tokenizer, "is_fast", False):
             raise ModelError("The tokenizer must be a fast one, since spans come from its character offsets.")
-        self.tokenizer, self.template_arguments = tokenizer, dict(template_arguments or {})
+        self.tokenizer, self._arguments = tokenizer, dict(template_arguments or {})
+        self._templates: dict[str, ChatTemplate] = {}
+        if self._arguments:
+            self.template.render([{"role": "user", "content": "a"}], cued=True)
         self._context, self.separator = context, "".join(tokenizer.convert_ids_to_tokens(list(separator)))
         if separator and bos:
             raise ModelError("An encoder-decoder's input has no leading token. Leave bos unset.")
@@ -55,6 +62,26 @@ class Encoder:
         return bool(getattr(self.tokenizer, "chat_template", None))
 
     @property
+    def template(self) -> ChatTemplate:
+        """The tokenizer's chat template as it is now, since users may set another after loading."""
+        if (source := str(getattr(self.tokenizer, "chat_template", None))) not in self._templates:
+            self._templates[source] = ChatTemplate(self.tokenizer, self._arguments)
+        return self._templates[source]
+
+    @property
+    def endings(self) -> Endings:
+        """A template that cannot be read has none, so that the model can still be asked in plain text."""
+        with suppress(ModelError):
+            return self.template.endings
+        return Endings()
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        with suppress(ModelError):
+            return dict(plain(self.template.arguments))
+        return {}
+
+    @property
     def control_tokens(self) -> set[int]:
         added = self.tokenizer.backend_tokenizer.get_added_tokens_decoder()
         return {number for number, token in added.items() if token.special}
@@ -64,7 +91,7 @@ class Encoder:
         if isinstance(given, Text):
             return given
         if not isinstance(given, str):
-            return chat_text(self.tokenizer, given)
+            return chat_text(self.template, given)
         starts_led = bool(self._lead_text) and given.startswith(self._lead_text)
         return Text(given, Format(leading_token=bool(self.text_leading) or starts_led), self.text_leading)
 
@@ -76,6 +103,7 @@ class Encoder:
         """A row for each text. Where it has an answer, a token that straddles prompt and answer is the answer's."""
         texts, rows = [self.text(given).parted(self.separator) for given in prompts], []
         control = self.control_tokens if any(text.literal for text in texts) else set()
+        unknown = self.tokenizer.unk_token_id
         for index, (text, tokens) in enumerate(zip(texts, self._tokenise([t.text for t in texts]), strict=True)):
             ids, offsets = tokens if control.isdisjoint(tokens[0]) else self._keep_literal(text, *tokens, control)
             leading = () if not text.literal and tuple(ids[: len(text.leading)]) == text.leading else text.leading
@@ -87,8 +115,22 @@ class Encoder:
             if text.subject or text.answer:
                 subject, earlier = text.subject and row.tokens_in(text.subject), tuple(map(row.tokens_in, text.earlier))
                 row = replace(row, subject=subject, earlier=earlier, prompt_length=_answer_start(row, text))
+            if unknown in ids:
+                self._check_unknown(row, text, unknown)
             rows.append(row)
         return rows
+
+    def _check_unknown(self, row: Row, text: Text, unknown: int) -> None:
+        """All that the vocabulary lacks becomes one token, so such an answer has no score of its own."""
+        for token, (start, end) in zip(row.ids, row.offsets, strict=True):
+            if token == unknown and (piece := row.text[start:end].strip()) not in ("", self.tokenizer.unk_token):
+                if text.answer and start < text.answer[1] and end > text.answer[0]:
+                    raise InputError(
+                        f"This tokenizer has no token for {piece!r}, so the answer "
+                        f"{row.text[slice(*text.answer)].strip()[:60]!r} cannot be scored. Spell it another way, or "
+                        "leave it out."
+                    )
+                warn(f"This tokenizer has no token for {piece!r}, so the model gets {self.tokenizer.unk_token} there.")
 
     def _tokenise(self, texts: list[str], *, literal: bool = False) -> list[tuple[list[int], list[Span]]]:
         if not texts:
@@ -124,10 +166,26 @@ class Encoder:
             tokens += kept[index : index + 1]
         return [token for token, _ in tokens], [span for _, span in tokens]
 
-    def pairs(self, prompts: Sequence[Given], answers: Sequence[str]) -> list[Row]:
+    def pairs(self, prompts: Sequence[Given], answers: Sequence[str], space: bool | None = None) -> list[Row]:
         """Each prompt and its answer, encoded as one text."""
         pairs = zip(prompts, as_answers(answers), strict=True)
-        return self.encode([with_answer(self.text(prompt), answer) for prompt, answer in pairs])
+        texts = [with_answer(self.text(prompt), answer, space) for prompt, answer in pairs]
+        rows = self.encode(texts)
+        return [
+            self._split_at_answer(row, text) if not self.separator and _merges_into_word(row, text) else row
+            for row, text in zip(rows, texts, strict=True)
+        ]
+
+    def _split_at_answer(self, row: Row, text: Text) -> Row:
+        """The prompt's own tokens, then the answer's. Otherwise "00" and "58" would follow different ends of "17"."""
+        (prompt,), start = self.encode([text.prompt]), len(text.prompt.text)
+        # After a line break, no tokenizer puts a space of its own before the answer.
+        ((ids, offsets),) = self._tokenise(["\n" + text.text[start:]], literal=bool(text.literal))
+        own = [(token, (start + a - 1, start + b - 1)) for token, (a, b) in zip(ids, offsets, strict=True) if b > 1]
+        ids, offsets = [*prompt.ids, *(token for token, _ in own)], [*prompt.offsets, *(span for _, span in own)]
+        row = replace(row, ids=tuple(ids), offsets=tuple(offsets), prompt_length=len(prompt.ids))
+        self.require_room(row)
+        return row
 
     def model_input(self, text: Text) -> str:
         """The exact text that is tokenised, with its leading token spelled out."""
@@ -163,6 +221,13 @@ class Encoder:
 
     def pieces(self, row: Row) -> list[str]:
         return [self.piece(row, position) for position in range(len(row.ids))]
+
+
+def _merges_into_word(row: Row, text: Text) -> bool:
+    """Whether one token holds the end of the prompt's last word or number, and the start of the answer."""
+    at = text.asking or 0
+    is_within = at > 0 and text.text[at - 1 : at + 1].isalnum() and not is_unspaced(text.text[at - 1])
+    return is_within and row.offsets[row.prompt_length][0] < at
 
 
 def _answer_start(row: Row, text: Text) -> int:

@@ -1,20 +1,15 @@
-"""Prompts and answers as users give them: checked, and joined."""
+"""Prompts and answers as users give them, checked."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.facts.mentions import is_unspaced
 from lumos_mi.facts.templates import SPACES
 from lumos_mi.prompts.chat import Messages, checked_messages
 from lumos_mi.prompts.rows import Text
 
 # One prompt, as a user or the library gives it.
 Given: TypeAlias = str | Messages | Text
-
-_NO_SPACE_AFTER = "\n\t([{\u201c\u2018"
-_NO_SPACE_BEFORE = "\n\t.,;:!?)]}"
 
 
 class TooLongError(InputError):
@@ -57,24 +52,6 @@ def as_answers(given: str | Sequence[str]) -> list[str]:
         if not answer.strip(SPACES):
             raise InputError(f"The answer at index {index} is empty, so there is nothing to score.")
     return listed
-
-
-def join(prompt: str, answer: str) -> str:
-    """A prompt and its answer with one space between, whichever of them brought it, where one belongs."""
-    head, tail = prompt.rstrip(SPACES), answer.lstrip(SPACES)
-    opens_quote = head[-1:] in ('"', "'") and head[-2:-1] in ("", " ", "\n")
-    unspaced = not head or head[-1] in _NO_SPACE_AFTER or opens_quote or is_unspaced(head[-1])
-    closes = tail[:1] in _NO_SPACE_BEFORE and not tail[1:2].isalnum()
-    had_space = head != prompt or tail != answer
-    return head + (" " if had_space or not (unspaced or closes) else "") + tail
-
-
-def with_answer(prompt: Text, answer: str) -> Text:
-    """The prompt followed by an answer. One that opens a chat reply gets no space before it."""
-    head = prompt.text if prompt.opens_reply else prompt.text.rstrip(SPACES)
-    whole = head + answer.lstrip(SPACES) if prompt.opens_reply else join(prompt.text, answer)
-    longer = replace(prompt, text=head).then(whole[len(head) :])
-    return replace(longer, asking=len(head), answer=(len(head), len(whole)))
 
 
 def leading_token(tokenizer: Any) -> tuple[int, ...]:

@@ -12,9 +12,16 @@ Place: TypeAlias = int | str | slice
 # One place for all texts, or one for each.
 At: TypeAlias = Place | Sequence[Place]
 
+EVERY_TOKEN = 'For the states of every token, call mi.capture(model, texts, positions="all").'
+
 
 def checked_places(at: Any) -> Place | tuple[Place, ...]:
     at = at.tolist() if hasattr(at, "tolist") else at
+    if isinstance(at, str) and at == "all":
+        raise InputError(
+            f'at takes words of the prompt, so "all" is not every token. {EVERY_TOKEN} An edit takes position="all". '
+            'For the word itself, give a list with "all" for each text.'
+        )
     is_each = isinstance(at, list | tuple)
     for index, place in enumerate(at if is_each and at else [at]):
         is_slice = isinstance(place, slice) and place.step is None

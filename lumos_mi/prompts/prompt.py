@@ -10,6 +10,7 @@ from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.templates import Span, fill, split_question
 from lumos_mi.facts.trials import Trials
 from lumos_mi.prompts.chat import chat_text, checked_messages
+from lumos_mi.prompts.chat_template import ChatTemplate
 from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.prompts.given import Given
 from lumos_mi.prompts.rows import Format, Row, Text
@@ -98,7 +99,7 @@ class Prompt:
         if self.chat:
             question, start = split_question(asked.template, asked.subject)
             request = filled.text[slice(*question)] if question else REQUEST
-            head = _chat_head(self.encoder, self._template, self.system, tuple(_turn(*e) for e in shown), request)
+            head = _chat_head(self.encoder.template, self.system, tuple(_turn(*e) for e in shown), request)
         else:
             head = self._plain("".join(f"{_sentence(*example)}\n" for example in shown), len(shown))
 
@@ -115,10 +116,6 @@ class Prompt:
             answer=moved(filled.object),
             statement=moved((start, filled.end)),
         )
-
-    @property
-    def _template(self) -> str:
-        return str(self.encoder.tokenizer.chat_template)
 
     def _plain(self, text: str, shots: int) -> Text:
         whole = f"{self.system}\n\n{text}" if self.system else text
@@ -151,7 +148,7 @@ class Prompt:
         if not self.chat:
             return self._plain(plain_dialogue(turns), len(turns) - 1)
         told = [(f"{asked}\n{instruction}" if instruction else asked, reply) for asked, reply in turns]
-        return chat_text(self.encoder.tokenizer, _messages(self.system, told))
+        return chat_text(self.encoder.template, _messages(self.system, told))
 
     def given(self, given: Given) -> Text:
         """A user's own prompt. In a chat, a text that ends in a question mark is a turn, and any other a prefill."""
@@ -164,7 +161,7 @@ class Prompt:
         if not self.chat:
             return self._plain(given, 0)
         turn = (given, "") if given.rstrip().endswith(("?", "\uff1f")) else (REQUEST, given)
-        return chat_text(self.encoder.tokenizer, _messages(self.system, [turn]))
+        return chat_text(self.encoder.template, _messages(self.system, [turn]))
 
 
 def for_own_prompts(model: Any, prompts: Sequence[Given], chat: bool | None, system: str | None) -> list[Text]:
@@ -195,7 +192,6 @@ def _messages(system: str, turns: Sequence[Turn]) -> list[dict[str, str]]:
 
 
 @lru_cache(maxsize=64)
-def _chat_head(encoder: Encoder, template: str, system: str, shown: tuple[Turn, ...], request: str) -> Text:
-    """All that comes before the reply. `template` is here only so that a changed one is rendered anew."""
-    opened = chat_text(encoder.tokenizer, _messages(system, [*shown, (request, "x" if request == REQUEST else "")]))
-    return replace(opened, text=opened.text[:-1], literal=opened.literal[:-1]) if request == REQUEST else opened
+def _chat_head(template: ChatTemplate, system: str, shown: tuple[Turn, ...], request: str) -> Text:
+    """All that comes before the reply's first word."""
+    return chat_text(template, _messages(system, [*shown, (request, "")])).at_reply

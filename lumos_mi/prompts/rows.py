@@ -54,6 +54,18 @@ def format_change(old: dict[str, Any], new: dict[str, Any]) -> str:
     return f"the format was {before}, is now {after}" if before != after else ""
 
 
+class Opening(NamedTuple):
+    """A conversation up to the model's turn, as its chat template renders it.
+
+    Attributes:
+        cue: It ends in the generation prompt, from where the model writes.
+        start: It ends where the reply's own words begin, which may be after a space or an empty thought.
+    """
+
+    cue: str
+    start: str
+
+
 @dataclass(frozen=True)
 class Text:
     """What is tokenised. Spans are half-open, and count characters.
@@ -64,7 +76,8 @@ class Text:
         asking: How many characters are the prompt. It is None where the whole text is, and 0 where nothing is.
         answer: The answer, where the text has one.
         statement: A fact's own sentence, without worked examples or closing punctuation.
-        opens_reply: Whether the text ends where a chat reply begins, so that no space belongs before an answer.
+        opening: In a chat with no prefill, the two ways in which the conversation ends.
+        opens_reply: Whether the text is its opening's cue. Any words that are added go after its `start` instead.
         earlier: The subject's mentions before `subject`, which is the prompt's last.
     """
 
@@ -78,10 +91,21 @@ class Text:
     statement: Span | None = None
     opens_reply: bool = False
     earlier: tuple[Span, ...] = ()
+    opening: Opening | None = None
 
     @property
     def prompt(self) -> "Text":
-        return replace(self, text=self.text[: self.asking], asking=None, answer=None, statement=None)
+        """What the model is given to continue."""
+        asked = replace(self, text=self.text[: self.asking], asking=None, answer=None, statement=None)
+        if self.opening is None or asked.text.rstrip(" ") != self.opening.start.rstrip(" "):
+            return asked
+        literal = tuple(span for span in self.literal if span[0] < len(asked.text.rstrip(" "))) or ((0, 0),)
+        return replace(asked, text=self.opening.cue, literal=literal, opens_reply=True)
+
+    @property
+    def at_reply(self) -> "Text":
+        """The text as far as the reply's first word, if it opens one."""
+        return replace(self, text=self.opening.start, opens_reply=False) if self.opens_reply and self.opening else self
 
     @property
     def own_words(self) -> str:
@@ -117,8 +141,11 @@ class Text:
 
     def then(self, more: str) -> "Text":
         """The text with more words after it. They are literal if any part of the text is."""
-        literal = (*self.literal, (len(self.text), len(self.text) + len(more))) if self.literal else ()
-        return replace(self, text=self.text + more, literal=literal, opens_reply=self.opens_reply and not more)
+        if not more:
+            return self
+        text = self.at_reply.text
+        literal = (*self.literal, (len(text), len(text) + len(more))) if self.literal else ()
+        return replace(self, text=text + more, literal=literal, opens_reply=False)
 
 
 @dataclass(frozen=True)

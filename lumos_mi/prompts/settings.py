@@ -14,7 +14,9 @@ _asking = partial(option, saved=False, panel="Asking")
 @dataclass(frozen=True, kw_only=True)
 class Asking(Seeded):
     chat: bool | None = _asking(None, "Ask through the chat template. By default, facts are if the model has one.")
-    shots: int = _asking(0, "Worked examples before each fact. They are set aside, and never scored.", least=0)
+    shots: int = _asking(
+        0, "Worked examples before each fact. They are set aside, and never scored.", least=0, most=1000
+    )
     system: str | None = _asking(None, "Text that goes before everything else; in a chat, the system message.")
 
     def __post_init__(self) -> None:

@@ -109,7 +109,7 @@ def capture_trials(model: Any, planned: Planned, path: PathLike | None, settings
     request["settings"] |= (
         {name: getattr(settings, name) for name in ("wordings", "options", "seed", "behavior", "whole_statements")}
         | {"max_answers": settings.max_answers if settings.behavior else None}
-        | ({"max_new_tokens": limit} if job.has_replies else {})
+        | ({"max_new_tokens": limit} if limit else {})
     )
     store = _write(job, request, trials.facts.name, path, settings)
     store.trials = trials

@@ -79,7 +79,6 @@ class FactJob:
         self._limit, self._whole, self.is_precise = limit, whole, model.engine.backend.is_precise
         self.is_streamed = model.is_streamed
         self._graders = trial_graders(trials, prompt.chat) if limit else []
-        self.has_replies = any(grader.is_reply for grader in self._graders)
         self._replied: dict[int, Said] = {}
         count, options = len(trials.rows), trials.n_options
         self.starts = np.arange(count + 1)
@@ -106,9 +105,7 @@ class FactJob:
             Array("embeddings/answer", (count, options, embedding), "float32"),
         ]
         if limit:
-            self.arrays.append(Array("outputs/said", (count,), "str"))
-        if self.has_replies:
-            self.arrays.append(Array("outputs/hit_limit", (count,), "float32"))
+            self.arrays += [Array("outputs/said", (count,), "str"), Array("outputs/hit_limit", (count,), "float32")]
         self._require_room()
 
     def _require_room(self) -> None:
@@ -161,8 +158,7 @@ class FactJob:
             said = [replied[items[trial]] for trial in asked]
             out["outputs/said"][asked] = [reply.text for reply in said]
             out["outputs/said"] = out["outputs/said"].astype(str)
-            if self.has_replies:
-                out["outputs/hit_limit"][asked] = [reply.hit_limit for reply in said]
+            out["outputs/hit_limit"][asked] = [reply.hit_limit for reply in said]
         return out
 
     def _replies(self, encoded: EncodedTrials, items: range) -> dict[int, Said]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lumos_mi.core.names import REPLY_TOKENS
+from lumos_mi.core.names import MOST_TOKENS, REPLY_TOKENS
 from lumos_mi.core.settings import Overwriting, option
 from lumos_mi.core.sites import SiteName
 from lumos_mi.prompts.settings import Asking
@@ -14,15 +14,15 @@ Position = Literal["subject_first", "subject_last", "prompt_last", "answer_last"
 
 @dataclass(frozen=True, kw_only=True)
 class Answering(Asking, Overwriting):
-    max_answers: int = option(100, "The largest set of possible answers that is scored whole.", least=0)
+    max_answers: int = option(100, "The largest set of possible answers that is scored whole.", least=0, most=100_000)
     max_new_tokens: int = option(
-        REPLY_TOKENS, "The most tokens of a reply, in a chat or to a question.", least=1, panel="Asking"
+        REPLY_TOKENS, "The most tokens of a reply, any thought included.", least=1, most=MOST_TOKENS, panel="Asking"
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring(Answering):
-    wordings: int = option(1, "How many of each fact's templates to use.", least=1)
+    wordings: int = option(1, "How many of each fact's templates to use.", least=1, most=1000)
     options: int = option(4, "How many options each fact gets, the true one included.", least=2, most=1000)
     whole_statements: bool = option(False, "Score each whole statement, and not only its answer.")
 

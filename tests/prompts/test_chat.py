@@ -53,6 +53,7 @@ def turns(*texts):
 @pytest.mark.parametrize(("messages", "answer"), [(QUESTION, "Lima"), (PREFILLED, " Lima")], ids=["turn", "prefill"])
 def test_every_call_takes_messages(template, messages, answer):
     model = chat_model(template, bos=True)
+    answer = f" {answer.strip()}" if template == TRIMMING else answer
     ids, tail = ids_of(model.tokenizer, messages), model.tokenizer.encode(answer)
     assert model.generate([messages], 6) == model.generate(messages, 6) == [greedy(model, ids, 6)]
     expected = plain_score(model.hf, ids, tail)
