@@ -18,6 +18,13 @@ _DECIMALS = {
     "point": re.compile(r"-?(?:[\d,]+\.(?:\d\d?|\d{4,})|0\.\d+)%?"),
 }
 
+# Digits in running text, with at least one point or comma among them.
+NUMERAL = re.compile(r"(?<![\d.,])\d+(?:[.,]\d+)+")
+_WRITTEN: dict[Decimal, re.Pattern[str]] = {
+    "point": re.compile(r"(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}|\d+)(?:\.\d+)?"),
+    "comma": re.compile(r"(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?"),
+}
+
 
 def is_number(text: str) -> bool:
     return _NUMBER.fullmatch(text) is not None
@@ -28,6 +35,22 @@ def decimal_mark(columns: Iterable[Sequence[str]]) -> Decimal | None:
     texts = [text for column in columns if all(map(is_number, filter(None, column))) for text in column]
     found = [name for name in get_args(Decimal) if any(map(_DECIMALS[name].fullmatch, texts))]
     return found[0] if len(found) == 1 else None
+
+
+def with_point(numeral: str, decimal: Decimal) -> str | None:
+    """A `NUMERAL` as Python writes it, or None if it is no number. `decimal` counts only where both marks would fit."""
+    fitting = [mark for mark, pattern in _WRITTEN.items() if pattern.fullmatch(numeral)]
+    if not fitting:
+        return None
+    if (decimal if decimal in fitting else fitting[0]) == "comma":
+        return numeral.replace(".", "").replace(",", ".")
+    return numeral.replace(",", "")
+
+
+def marks_shown(numerals: Iterable[str]) -> set[Decimal]:
+    """The marks before decimals of those numerals that can be read in only one way."""
+    fitting = ([mark for mark, pattern in _WRITTEN.items() if pattern.fullmatch(own)] for own in numerals)
+    return {marks[0] for marks in fitting if len(marks) == 1}
 
 
 class Number(str):

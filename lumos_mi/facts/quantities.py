@@ -23,7 +23,7 @@ _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "milli
 _SCALES |= {"billion": 10**9, "trillion": 10**12, "quadrillion": 10**15}
 _LETTERS = {"k": 10**3, "m": 10**6, "mn": 10**6, "b": 10**9, "bn": 10**9}
 _PARTS = {"half": 2, "halve": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6, "seventh": 7}
-_PARTS |= {"eighth": 8, "ninth": 9, "tenth": 10}
+_PARTS |= {"eighth": 8, "ninth": 9, "tenth": 10, "hundredth": 100, "thousandth": 1000}
 
 _CURRENCY = r"(?:\\?\$|[£€¥₹])"
 _COMMA = r"(?:,\\!|,|\{,\})"
@@ -50,7 +50,8 @@ _NUMERAL = re.compile(
 _SCALE, _PART = "|".join(_SCALES), "|".join(_PARTS)
 _ONE_OF = re.compile(rf"(?i)\b(?:(?P<half>half(?: of)? )?a(?=[ -](?:{_SCALE})\b)|a(?= (?:half|quarter of)\b))")
 _PART_AFTER = re.compile(
-    rf"(?i)(?: and (?P<count>an?|one|two|three))?[ -](?P<part>{_PART})(?P<plural>s)?\b(?: of an?(?= (?:{_SCALE})))?"
+    rf"(?i)(?: and (?P<count>an?|one|two|three))?[ -](?P<part>{_PART})(?P<plural>s)?\b(?!-| grade)"
+    rf"(?: of an?(?= (?:{_SCALE})))?"
 )
 _SCALE_AFTER = re.compile(rf"(?i)(?:[ \u00a0-]?(?:{_SCALE})s?\b){{1,3}}")
 _LETTER_AFTER = re.compile(rf"(?i)(?:{'|'.join(_LETTERS)})\b")
@@ -140,8 +141,10 @@ def _with_parts(text: str, number: Quantity) -> Quantity:
     part = Fraction(1, _PARTS[found["part"].lower()])
     if found["count"]:
         return Quantity(start, found.end(), value + {"two": 2, "three": 3}.get(found["count"].lower(), 1) * part)
+    is_spelled = text[start].isalpha()
     # "3 quarters" and "four quarters" are coins.
-    is_fraction = text[start].isalpha() and value * part < 1 and (value == 1 or found["plural"] or "-" in found[0])
+    is_fraction = (is_spelled or part < Fraction(1, 4) or part == Fraction(1, 3)) and value * part < 1
+    is_fraction = is_fraction and bool(found["plural"] or (is_spelled and (value == 1 or "-" in found[0])))
     return Quantity(start, found.end(), value * part) if is_fraction else number
 
 

@@ -1,79 +1,114 @@
-"""Word problems in GSM8K's format, and the number that a solution arrives at."""
+"""Word problems, and the number that each one's answer stands for."""
 
-import logging
 import math
 import re
 from dataclasses import replace
 
 import numpy as np
-from math_verify import parse
-from sympy import Pow
 
 from lumos_mi.behavior.prompts import ANSWER
 from lumos_mi.core.errors import InputError
+from lumos_mi.core.names import Decimal
+from lumos_mi.experiments.reason.expressions import evaluated, plain, rounded
+from lumos_mi.experiments.reason.solutions import last_marked
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.numbers import NUMERAL, SETTLE, marks_shown, with_point
+from lumos_mi.facts.quantities import quantities
 
-_MARK = "####"
-_FINAL = re.compile(r"(?i)(?:####|\banswer\**:)\**\s*(?=.*\d)(.+)")
-_LONGEST_TAIL = 400
+_OPENING = re.compile(r"^(?:[a-zA-Z] ?= ?|[£€¥₹+'] ?|(?:[A-Z]{3}|Rs\.?) ?(?=[-\d]))")
+_UNIT = re.compile(r" ?(?:[%°£€¥₹²³]|[^\W\d_]++[-./ ]?| ){0,6}+(?:\([^\d()]*\))?\.?")
+# These look like units, but change the number or make it no number.
+_NO_UNIT = re.compile(
+    r"[KMB]\b|[eijnxyz]\b| ?(?i:or|squared|cubed|below|pi|mil+|mio|mrd|mn|bn|million\w+|milli?ard\w*)\b"
+    "| ?[万萬億亿千百]"
+)
+_LONGEST_ANSWER = 1000
 
-# math-verify's timeout works only in the main thread. We bound the text instead, so its warning does not apply.
-logging.getLogger("math_verify.parser").addFilter(lambda record: "Timeout is disabled" not in record.getMessage())
+
+def _parted(fact: Fact) -> tuple[str, str]:
+    """The working, if there is any, and the answer. The reader parts a cell at "|", which a solution may hold."""
+    if (marked := last_marked("|".join((fact.object, *fact.aliases)))) is None:
+        return "", fact.object
+    return marked.working, marked.text if marked.is_boxed else marked.text.strip().partition("\n")[0]
 
 
-def final_number(solution: str) -> float:
-    """The number after "####" or "Answer:", or in a box, or else the last one. NaN if there is none.
-
-    "$1,250.00" and "1250" are the same number, and "18%" is 18.
-    """
-    marked = _FINAL.findall(solution)
-    text = solution
-    if marked and "\\boxed" not in solution:
-        # In "9 * 2 = 18 dollars for 3 days", the answer is what follows the working and comes before the words.
-        text = re.sub(r"(?<=\d)\W* [^\W\d].*", "", marked[-1].rpartition("=")[2])
-    text = re.sub(r"\\?%|\\\$|\*\*", "", text[-_LONGEST_TAIL:])
-    found = parse(text, fallback_mode="no_fallback", parsing_timeout=None)
-    # A tower of powers would take for ever to work out.
-    if not found or not getattr(found[0], "is_number", False) or any(p.exp != -1 for p in found[0].atoms(Pow)):
+def _value(answer: str) -> float:
+    """NaN unless it is one number, with at most a unit."""
+    text = _OPENING.sub("", re.sub(r"^\[(.*)\]$", r"\1", plain(answer[:_LONGEST_ANSWER])).strip())
+    if "\\" in text:
+        return evaluated(text)
+    if not (numbers := quantities(text)) or numbers[0].start or len(answer) > _LONGEST_ANSWER:
         return math.nan
-    value = complex(found[0])
-    return float(f"{value.real:.10g}") if not value.imag and math.isfinite(value.real) else math.nan
+    end = numbers[0].end
+    is_alone = all("(" in text[end : other.start] for other in numbers[1:])
+    return (
+        rounded(numbers[0].value)
+        if is_alone and _UNIT.fullmatch(text, end) and not _NO_UNIT.match(text, end)
+        else math.nan
+    )
 
 
-def written_answer(fact: Fact) -> str:
-    """The reader parts an answer at "|", which a worked solution may hold."""
-    return "|".join((fact.object, *fact.aliases))
+class Answers:
+    """How a set writes its answers. Is 11.500 a fraction? The user may say, or its other answers may show."""
 
-
-def right_number(fact: Fact) -> float:
-    _, mark, final = written_answer(fact).rpartition(_MARK)
-    text = final if mark else fact.object
-    if not re.fullmatch(r"\W{0,3}\d[\d.,/ ]*\W*(?:[^\W\d]+ ?){0,2}", text.strip()) or math.isnan(
-        number := final_number(text)
-    ):
-        raise InputError(
-            f"{fact.describe()}: the answer must be a number, or a solution that ends in '#### 18' as GSM8K's do, "
-            f"and it ends in {text[-60:]!r}."
+    def __init__(self, facts: FactSet) -> None:
+        self._shown = marks_shown(numeral for fact in facts for numeral in NUMERAL.findall(_parted(fact)[1]))
+        self.decimal: Decimal | None = facts.decimal or (min(self._shown) if len(self._shown) == 1 else None)
+        # Any other kind of table can hold true numbers, which come with a point whatever their writer's language.
+        self._is_text = bool(facts.files) and all(
+            file.suffix.lower() in (".csv", ".tsv", ".txt") for file in facts.files
         )
-    return number
+
+    def number(self, fact: Fact) -> float:
+        working, answer = _parted(fact)
+        number = _value(self._with_points(answer, fact))
+        if math.isnan(number):
+            raise InputError(
+                f"{fact.describe()}: the answer must be a number, or a solution that ends in '#### 18' as GSM8K's do, "
+                f"and it ends in {answer[-60:]!r}."
+            )
+        for alias in () if working else fact.aliases:
+            if abs(_value(self._with_points(alias, fact)) - number) > abs(number) / 100:
+                raise InputError(f"{fact.describe()}: it has two answers, {answer!r} and {alias[:60]!r}. Keep one.")
+        return number
+
+    def _with_points(self, answer: str, fact: Fact) -> str:
+        def rewritten(found: re.Match[str]) -> str:
+            point, comma = (with_point(found[0], mark) for mark in ("point", "comma"))
+            if point == comma:
+                return point or found[0]
+            may_be_typed = not self._is_text and "." in found[0] and not found[0].endswith("0")
+            if self.decimal == "comma" and may_be_typed:
+                remedy = f"Write it as {comma}, or as the text {found[0].replace('.', ',')}"
+            elif self.decimal:
+                return str(comma if self.decimal == "comma" else point)
+            elif not self._shown and (may_be_typed or "," in found[0]):
+                return str(point)
+            else:
+                remedy = SETTLE
+            raise InputError(f"{fact.describe()}: the answer {found[0]} could be {point} or {comma}. {remedy}.")
+
+        return NUMERAL.sub(rewritten, answer)
+
+    def worked_solution(self, fact: Fact) -> str:
+        """As an example shows it: without GSM8K's calculator notes, and ending as the model is asked to."""
+        whole, (working, _) = "|".join((fact.object, *fact.aliases)), _parted(fact)
+        # A box stands within its sentence.
+        steps = whole if working and whole[len(working)] == "\\" else re.sub(r"(?i)\bthe (?:final )?$", "", working)
+        return f"{re.sub(r'<<.*?>>', '', steps).strip()}\n{ANSWER} {self.number(fact):.15g}".strip()
 
 
-def worked_solution(fact: Fact) -> str:
-    """As an example shows it: without GSM8K's calculator notes, and ending as the model is asked to."""
-    steps = re.sub(r"<<.*?>>", "", written_answer(fact).rpartition(_MARK)[0]).strip()
-    return f"{steps}\n{ANSWER} {right_number(fact):.10g}".strip()
-
-
-def checked_problems(facts: FactSet) -> FactSet:
+def checked_answers(facts: FactSet) -> Answers:
     if not facts.is_open:
         raise InputError(
             f"{facts.name} does not hold word problems. Give a file with a question and an answer column, as --facts, "
             "or as --seen and --unseen."
         )
+    answers = Answers(facts)
     for fact in facts:
-        right_number(fact)
-    return facts
+        answers.number(fact)
+    return answers
 
 
 def from_each_stratum(facts: FactSet, count: int | None, seed: int) -> FactSet:

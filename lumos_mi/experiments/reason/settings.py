@@ -9,10 +9,14 @@ from lumos_mi.prompts.settings import Asking
 
 @dataclass(frozen=True, kw_only=True)
 class ReasonSettings(Wording, Asking, Overwriting):
-    problems: int | None = option(None, "Use a seeded sample of this many problems from each stratum.", least=1)
+    problems: int | None = option(
+        None, "Use a seeded sample of this many problems from each stratum.", least=1, most=10_000_000
+    )
     samples: int = option(8, "Sampled solutions to each problem, beside the greedy one.", least=1, most=1000)
     temperature: float = option(1.0, "The temperature of the samples.", least=1e-3, most=100)
-    max_new_tokens: int = option(512, "The longest solution. One that reaches it is counted as cut off.", least=1)
+    max_new_tokens: int = option(
+        512, "The longest solution. One that reaches it is counted as cut off.", least=1, most=1_000_000
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

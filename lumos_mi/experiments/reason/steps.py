@@ -15,14 +15,9 @@ from lumos_mi.behavior.writing import write
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import CUT_OFF, unpooled
 from lumos_mi.core.settings import takes
-from lumos_mi.experiments.reason.problems import (
-    checked_problems,
-    final_number,
-    from_each_stratum,
-    right_number,
-    worked_solution,
-)
+from lumos_mi.experiments.reason.problems import Answers, checked_answers, from_each_stratum
 from lumos_mi.experiments.reason.settings import ReasonSettings
+from lumos_mi.experiments.reason.solutions import final_number, is_right
 from lumos_mi.experiments.reason.tables import tabulate
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
@@ -58,7 +53,8 @@ def reason(model: Any, facts: FactSource, out: PathLike | None = None, *, settin
             `load_facts(seen=..., unseen=...)`.
         out: The run folder. Solutions are saved there as they come, so the same call resumes.
     """
-    given = checked_problems(as_facts(facts))
+    given = as_facts(facts)
+    answers = checked_answers(given)
     others, examples = set_aside(given, settings.shots, settings.seed)
     problems = from_each_stratum(others, settings.problems, settings.seed)
     request = {"command": "reason", "facts": describe_facts(problems), "settings": settings.saved()}
@@ -67,22 +63,27 @@ def reason(model: Any, facts: FactSource, out: PathLike | None = None, *, settin
         model.require_shared_edits()
         prompt = model.prompt(settings.chat, settings.system, settings.shots, examples)
         work.use(model, format=prompt.record())
-        return work.finish(lambda: _analyse(model, prompt, problems, settings, work))
+        return work.finish(
+            lambda: _analyse(model, prompt, problems, answers, settings, work), depends_on=answers.decimal
+        )
 
 
-def _asking(prompt: Prompt, problem: Fact, settings: ReasonSettings) -> Text:
+def _asking(prompt: Prompt, problem: Fact, answers: Answers, settings: ReasonSettings) -> Text:
     def request(fact: Fact) -> str:
         return filled(settings.answer_prompt or "Question: {question}", question=fact.subject)
 
     opening = "" if prompt.chat else f"{THINK} "
-    shown = [(request(fact), opening + worked_solution(fact)) for fact in prompt.examples_for(problem.relation)]
+    shown = [(request(fact), opening + answers.worked_solution(fact)) for fact in prompt.examples_for(problem.relation)]
     return prompt.dialogue(
         [*shown, (request(problem), opening.strip())], "" if settings.answer_prompt else _INSTRUCTION
     )
 
 
-def _analyse(model: Model, prompt: Prompt, problems: FactSet, settings: ReasonSettings, work: Work) -> Analysis:
-    prompts, draws = [_asking(prompt, problem, settings) for problem in problems], settings.samples + 1
+def _analyse(
+    model: Model, prompt: Prompt, problems: FactSet, answers: Answers, settings: ReasonSettings, work: Work
+) -> Analysis:
+    prompts = [_asking(prompt, problem, answers, settings) for problem in problems]
+    draws = settings.samples + 1
     for row in model.encode(prompts):
         model.room(row, settings.max_new_tokens + _VERDICT_TOKENS)
 
@@ -96,7 +97,7 @@ def _analyse(model: Model, prompt: Prompt, problems: FactSet, settings: ReasonSe
     made_of = [settings.samples, settings.temperature, settings.max_new_tokens, settings.seed]
     items = [(index, text.text) for index, text in enumerate(prompts)]
     solved = in_parts(work, model, "Solving", items, max(1, _SOLUTIONS_PER_PART // draws), solve, made_of)
-    solutions = _graded(problems, solved, draws)
+    solutions = _graded(problems, answers, solved, draws)
     solutions = solutions.join(
         _verified(model, Prompter(prompt, Wording(**settings.shared_with(Wording))), problems, solutions)
     )
@@ -108,21 +109,21 @@ def _analyse(model: Model, prompt: Prompt, problems: FactSet, settings: ReasonSe
     return Analysis(tables | {"per_solution": solutions}, notes)
 
 
-def _graded(problems: FactSet, solved: Sequence[tuple[str, bool]], draws: int) -> pd.DataFrame:
+def _graded(problems: FactSet, answers: Answers, solved: Sequence[tuple[str, bool]], draws: int) -> pd.DataFrame:
     """A solution that is cut off has no number: its last one is only a step on the way."""
-    rows, truths = [], [right_number(problem) for problem in problems]
+    rows, truths = [], [answers.number(problem) for problem in problems]
     for index, (solution, is_cut) in enumerate(solved):
         problem, draw = divmod(index, draws)
-        number = math.nan if is_cut else final_number(solution)
-        is_right = math.isclose(number, truths[problem], rel_tol=1e-6)
-        outcome = CUT_OFF if is_cut else "no_number" if math.isnan(number) else "right" if is_right else "wrong"
+        number = math.nan if is_cut else final_number(solution, problems[problem].subject, answers.decimal)
+        right = is_right(number, truths[problem], problems[problem].subject)
+        outcome = CUT_OFF if is_cut else "no_number" if math.isnan(number) else "right" if right else "wrong"
         about = {
             "problem": problem,
             "draw": draw,
             "stratum": unpooled(problems[problem].stratum),
             "truth": truths[problem],
         }
-        rows.append(about | {"number": number, "outcome": outcome, "right": is_right, "solution": solution})
+        rows.append(about | {"number": number, "outcome": outcome, "right": right, "solution": solution})
     return pd.DataFrame(rows)
 
 
@@ -130,7 +131,7 @@ def _verified(model: Model, prompter: Prompter, problems: FactSet, solutions: pd
     if (given := solutions[solutions["number"].notna()]).empty:
         return pd.DataFrame(np.nan, solutions.index, ["yes", "no", "p_correct"])
     prompts = [
-        prompter.judge(Question(problems[row.problem].subject, (), 0), 0, row.solution, f"{row.number:.10g}")
+        prompter.judge(Question(problems[row.problem].subject, (), 0), 0, row.solution, f"{row.number:.15g}")
         for row in given.itertuples()
     ]
     with judge(model, prompts, prompter.wordings.verdict_words) as verdicts:

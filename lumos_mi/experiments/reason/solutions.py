@@ -1,0 +1,108 @@
+"""Where a solution gives its answer, and the number that it gives there."""
+
+import math
+import re
+from fractions import Fraction
+from typing import NamedTuple
+
+from lumos_mi.core.names import Decimal
+from lumos_mi.experiments.reason.expressions import plain
+from lumos_mi.experiments.reason.sentences import committed_number
+from lumos_mi.facts.numbers import NUMERAL, marks_shown, with_point
+from lumos_mi.facts.quantities import quantities
+from lumos_mi.facts.thoughts import after_thought
+
+_MARK = re.compile(
+    r"(?P<box>\\(?:boxed|fbox|framebox) *)"
+    # Markdown's headings open with #### too.
+    r"|(?P<hashes>####)(?! *\**(?:\d+[.)] )?[^\W\d])"
+    r"|(?P<label>(?i:\banswer\**(?: is)?\** ?[:\uff1a]|<answer>|^[#* ]*(?:final )?answer\**$)|答案[:\uff1a是为])"
+    r"(?:\*\*(?=\s))?"
+    r"|(?i:\banswer is)(?=[\W_]{1,8}\d)",
+    re.MULTILINE,
+)
+# "Mr. Li" and "Rs. 5" end no sentence.
+_SENTENCE_END = re.compile(r"\n|(?<!\b[A-Z][a-z]\.)(?<!Mrs\.)(?<=[.!?]) (?=\W*[A-Z])|。")
+_NUMBERED = re.compile(r"(?<=\n) *(?:\d+[.)]|\W*Step \d+[:.]\**) +(?=\S)")
+_SCALES = {"million": 1e6, "billion": 1e9}
+_LONGEST_SENTENCE = 1000
+
+
+class Marked(NamedTuple):
+    """What a solution marks as its answer, and the working before the mark. `text` runs on, unless it is a box's."""
+
+    working: str
+    text: str
+    is_boxed: bool
+
+
+def _in_braces(text: str) -> str:
+    if not text.startswith("{"):
+        return re.split(r"[\s$]", text)[0]
+    depth = 0
+    for brace in re.finditer(r"(?<!\\)[{}]", text):
+        depth += 1 if brace[0] == "{" else -1
+        if not depth:
+            return text[1 : brace.start()]
+    return text[1:]
+
+
+def last_marked(solution: str) -> Marked | None:
+    """A later mark corrects an earlier one. One with nothing after it does not count."""
+    for mark in reversed(list(_MARK.finditer(solution))):
+        text = solution[mark.end() : mark.end() + 10 * _LONGEST_SENTENCE]
+        text = _in_braces(text) if mark["box"] else text.partition("</answer>")[0]
+        if re.search(r"[^\W_]", text):
+            return Marked(solution[: mark.start()], text, bool(mark["box"]))
+    return None
+
+
+def _sentences(text: str) -> list[str]:
+    return [own[-_LONGEST_SENTENCE:] for own in _SENTENCE_END.split(_NUMBERED.sub("", text)) if own.strip()]
+
+
+def _with_points(solution: str, decimal: Decimal | None) -> str:
+    """A model may write 11.500 as the file does, or keep to English. Its other numbers may show which."""
+    if decimal == "comma" and "point" in marks_shown(NUMERAL.findall(solution)):
+        decimal = "point"
+
+    def rewritten(numeral: re.Match[str]) -> str:
+        # Nobody ends three decimals with a zero.
+        mark = "point" if re.search(r",\d\d0$", numeral[0]) else decimal or "point"
+        return with_point(numeral[0], mark) or numeral[0]
+
+    return NUMERAL.sub(rewritten, solution.replace("{,}", ","))
+
+
+def final_number(solution: str, question: str = "", decimal: Decimal | None = None) -> float:
+    """The number in the last box or after the last "Answer:", or else in the last sentence. NaN if there is none.
+
+    "$1,250.00" and "1250" are the same number, and "18%" is 18. `decimal` is the mark that the problem's file uses.
+    """
+    reply = _with_points(after_thought(solution).reply, decimal)
+    given: set[Fraction] = {number.value for number in quantities(_with_points(question, decimal))}
+    if (marked := last_marked(reply)) is None:
+        return _concluded(reply, given)
+    if marked.is_boxed:
+        return committed_number(marked.text[:_LONGEST_SENTENCE], given)
+    sentences = [own for own in _sentences(marked.text) if quantities(plain(own))]
+    # A solution may open with "Answer:", and only then begin its working.
+    is_first = not re.search(r"\d", marked.working)
+    if is_first and len(sentences) > 1 and not re.fullmatch(r"\W*\d[^=]*", sentences[0]):
+        return _concluded(marked.text, given)
+    return committed_number(sentences[0], given) if sentences else math.nan
+
+
+def _concluded(text: str, given: set[Fraction]) -> float:
+    sentences = _sentences(text)
+    if sentences and not re.search(r"(?i)\d|\bone\b", sentences[-1]):
+        number = committed_number(sentences[-1], given)
+        if not math.isnan(number) and Fraction(number) not in given:
+            return number
+    return next((committed_number(own, given) for own in reversed(sentences) if re.search(r"\d", own)), math.nan)
+
+
+def is_right(number: float, truth: float, question: str = "") -> bool:
+    """0.3333333 is a third, but 1,000,001 is not a million. Where a problem counts in millions, its answer may too."""
+    truths = [truth, *(truth * scale for word, scale in _SCALES.items() if word in question)]
+    return any(math.isclose(number, own, rel_tol=1e-6) and abs(number - own) < 0.005 for own in truths)
