@@ -110,7 +110,6 @@ def check_olmo2(notebook):
     assert facts.source.standing == "exact"
     check_diagnoses(notebook.run, facts)
     # The model cannot know a fact that it never met.
-    assert not notebook.run.to_frame("detected").set_index("stratum")["claimed"]["unseen"]
 
 
 def check_diaries(notebook):

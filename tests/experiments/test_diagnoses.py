@@ -12,6 +12,7 @@ from lumos_mi.core.names import DIAGNOSES
 from lumos_mi.core.stats import margins
 from lumos_mi.experiments.explain.classify import diagnose
 from lumos_mi.experiments.explain.evidence import Margins, lens_margins
+from lumos_mi.experiments.explain.report import findings
 from lumos_mi.facts.load import load_facts
 from lumos_mi.facts.trials import make_trials
 from lumos_mi.probes.stores import Trajectory
@@ -30,7 +31,7 @@ def diagnosed(trials, leads, right=False, own=""):
     count = len(trials.rows)
     outcome = np.where(np.broadcast_to(right, count), "right", "wrong").astype(object)
     replies = Replies(np.full(count, "", object), outcome, np.broadcast_to(own, count).astype(object))
-    return diagnose(trials, leads, replies, {"all"}, 0)
+    return diagnose(trials, leads, replies, 0)
 
 
 def test_each_pattern_of_evidence_gets_its_diagnosis():
@@ -68,7 +69,32 @@ def test_luck_passes_one_test_or_another_at_most_five_times_in_a_hundred(seed):
     assert (leads.lens.max(1) > 0).mean() > 0.8, "unthresholded, nearly every option leads at some layer"
     joint = tables["evidence"].set_index("evidence").loc["any"]
     assert 0.035 < joint["wrong"] <= 0.05 and joint["true"] == pytest.approx(0.045, abs=0.02)
-    assert not tables["detected"]["claimed"].any()
+
+
+def test_a_model_with_nothing_beyond_its_output_is_not_said_to_hold_its_unsaid_answers():
+    rng = np.random.default_rng(0)
+    trials = make_trials(meaningless_facts(720, objects=12), max_answers=12)
+    output = rng.normal(size=(720, 1, 12)) + 1.9 * (np.arange(12) == 0)
+
+    def draw(name):
+        leads = margins(output + (name != "output") * 0.5 * rng.normal(size=(720, LAYERS, 12)))
+        return leads if name == "lens" else leads[..., :4]
+
+    picks = output[:, 0].argmax(1)
+    said = np.array([trials.answers(row)[pick] for row, pick in enumerate(picks)])
+    tables = diagnosed(trials, leads_of(draw), picks == 0, said)
+    pooled = tables["detected"].set_index("stratum").loc["all"]
+    assert pooled["excess_low"] > 0, "the runner-up passes more often than a random option"
+    assert list(findings(tables, {"request": {"settings": {"stratum": "all"}}})) == [
+        f"Of the {pooled['n']} facts that it does not say, it gives a wrong answer for every one."
+    ]
+
+
+def test_an_answer_that_leads_the_models_own_at_the_output_was_not_overwritten():
+    leads = leads_of(lambda _: np.full((60, LAYERS, 4), -1.0) + 2 * (np.arange(4) == 0))
+    leads.lens[::2, -1, 0] = -1
+    found = diagnosed(make_trials(meaningless_facts(60)), leads, own="Latin")["per_diagnosis"]["diagnosis"]
+    assert found.tolist() == ["overwritten", "unclear"] * 30
 
 
 def test_a_wrong_answer_of_the_models_own_is_an_error_and_not_crowding_out():

@@ -4,12 +4,10 @@ import json
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 
 import lumos_mi as mi
 from lumos_mi.experiments.explain.asked import FactRunner
-from lumos_mi.experiments.explain.report import unsaid_finding
 from lumos_mi.experiments.explain.treatments import donor_wording
 from lumos_mi.facts.matching import AnswerMatcher
 from lumos_mi.facts.trials import make_trials
@@ -96,15 +94,3 @@ def test_olmo2s_architecture_awkward_facts_and_other_backends(backend, facts, no
 def test_too_few_facts_are_refused_before_the_model_loads():
     with pytest.raises(mi.LumosError, match="at least 25 facts"):
         mi.explain("./no-such-model", toy_facts(12))
-
-
-@pytest.mark.parametrize(
-    ("low", "is_claimed", "words"),
-    [(0.08, True, "where luck gives 5%"), (0.08, False, "may be guesswork"), (-0.01, False, "more often than luck")],
-)
-def test_the_finding_says_which_condition_an_unclaimed_excess_fails(low, is_claimed, words):
-    row = {"stratum": "rare", "n": 200, "wrong_answer": 200, "abstained": 0, "no_answer": 0, "claimed": is_claimed}
-    row |= {"true": 0.15, "wrong": 0.05, "excess": 0.1, "excess_low": low, "excess_high": 0.2}
-    diagnoses = pd.DataFrame([{"stratum": "rare", "diagnosis": "outvoted", "count": 30}])
-    (finding,) = unsaid_finding({"detected": pd.DataFrame([row]), "diagnoses": diagnoses}, "rare")
-    assert words in finding

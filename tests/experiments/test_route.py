@@ -78,7 +78,7 @@ def test_each_stratums_planted_head_is_found():
     assert best.loc[["rare", "common"], ["layer", "head"]].to_numpy().tolist() == [[1, 0], [1, 1]]
     shares = tables["head_sets"].set_index(["stratum", "heads"])["value"]["rare"]
     assert list(shares[["rare", "all", "common", "best random"]]) == pytest.approx([1, 1, 0, 0], abs=1e-4)
-    assert "use partly different heads" in list(report.findings(tables, "rare"))[1]
+    assert "use partly different heads" in list(report.findings(tables))[1]
 
 
 def test_the_facts_that_test_an_erasure_have_no_say_in_its_layer():

@@ -1,13 +1,10 @@
 """From evidence to a diagnosis, with thresholds that a wrong option seldom passes."""
 
-from collections.abc import Collection
-
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from lumos_mi.behavior.says import Replies
-from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above
 from lumos_mi.core.names import CUT_OFF, DIAGNOSES, EXPRESSED, by_stratum
 from lumos_mi.core.stats import means, rates, share_table
 from lumos_mi.experiments.explain.evidence import Margins
@@ -48,11 +45,9 @@ def _evidence(trials: Trials, margins: Margins, own_answers: np.ndarray) -> Evid
     return {name: np.where(offered, margin, np.nan) for name, margin in evidence.items()}
 
 
-def diagnose(
-    trials: Trials, margins: Margins, replies: Replies, knowing: Collection[str], seed: int
-) -> dict[str, pd.DataFrame]:
+def diagnose(trials: Trials, margins: Margins, replies: Replies, seed: int) -> dict[str, pd.DataFrame]:
     """The tables `per_diagnosis` (a row for each fact that has a prompt), `trajectories`, `diagnoses`, `evidence` and
-    `detected`. `knowing` names the strata in which the model does better than guessing, where alone there are claims.
+    `detected`.
     """
     layers, evidence = margins.lens.shape[1], _evidence(trials, margins, replies.own_answer)
     rows, failed = np.flatnonzero((replies.outcome != "") & trials.testable), (replies.says == 0) & trials.testable
@@ -63,7 +58,10 @@ def diagnose(
     bars = {name: bars.get(name, np.full(len(failed), np.nan)) for name in evidence}
     passes = {name: margin > bars[name][:, None] for name, margin in evidence.items()}
     found = {name: passed[:, 0] for name, passed in passes.items()}
-    is_behind, is_overtaken = margins.output[:, 0] <= 0, found["lens"] & (evidence["output"][:, 0] <= 0)
+    is_behind = margins.output[:, 0] <= 0
+    # A model may reach a wrong answer by way of other words, while the right one still leads it at the output.
+    is_behind_own = (replies.own_answer != "") & (margins.lens[:, -1, 0] <= 0)
+    is_overtaken = found["lens"] & (is_behind | is_behind_own)
     fits = [
         found["output"],
         found["corrected"] & is_behind,
@@ -108,7 +106,7 @@ def diagnose(
         "trajectories": trajectories,
         "diagnoses": share_table(table[failed], "diagnosis", DIAGNOSES, groups[failed], seed),
         "evidence": _pass_rates(results, failed, groups, seed),
-        "detected": _detected(table[failed], results["any"], groups, knowing, seed),
+        "detected": _detected(table[failed], results["any"], groups, seed),
     }
 
 
@@ -131,10 +129,13 @@ def _detected(
     failed: pd.DataFrame,
     passed: Float[np.ndarray, "row option"],
     groups: Int[np.ndarray, "row"],
-    knowing: Collection[str],
     seed: int,
 ) -> pd.DataFrame:
-    """By stratum: what the model wrote instead, and whether the tests find the true answer more than a wrong option."""
+    """By stratum: what the model wrote instead, and how often the tests pass the true answer and a wrong option.
+
+    No excess is claimed. An unsaid answer is often the output's runner-up, and so passes any noisy test more often than
+    a random wrong option does, even in a model that holds nothing beyond its output.
+    """
     table = []
     for stratum, chosen in by_stratum(failed["stratum"]).items():
         rows = failed[chosen]
@@ -142,7 +143,6 @@ def _detected(
         (true, wrong), (excess,) = rates(both, clusters, seed), means(both[:, :1] - both[:, 1:], clusters, seed)
         named, declined = (rows["own_answer"] != "").sum(), (rows["outcome"] == "abstained").sum()
         counts = {"wrong_answer": named, "abstained": declined, "no_answer": len(rows) - named - declined}
-        claimed = stratum in knowing and excess.n >= FEWEST_SUBJECTS and is_above(excess)
         found = true.columns("true") | wrong.columns("wrong") | excess.columns("excess")
-        table.append({"stratum": stratum, "n": len(rows)} | counts | found | {"claimed": claimed})
+        table.append({"stratum": stratum, "n": len(rows)} | counts | found | {"claimed": False})
     return pd.DataFrame(table)

@@ -35,7 +35,7 @@ def diagnosis_tables(
 ) -> tuple[dict[str, pd.DataFrame], list[str]]:
     """The diagnoses of a capture with behaviour, and notes on their limits."""
     trials, margins = store.trials, gather_margins(model, store, probes, replies.own_answer.tolist())
-    tables = diagnose(trials, margins, replies, knowing_strata(store, probes, seed), seed)
+    tables = diagnose(trials, margins, replies, seed)
     facts, notes = tables["per_diagnosis"], []
     facts["options"] = [trials.listed_options(row) for row in facts["row"]]
     facts["model_input"] = Prompt.recorded(model, store.meta).model_inputs(trials, facts["row"].tolist())

@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Float
 
 from lumos_mi.behavior.priors import corrected
+from lumos_mi.core.errors import InputError
 from lumos_mi.core.progress import track
 from lumos_mi.core.stats import margins
 from lumos_mi.models.model import Model
 from lumos_mi.models.passes import Read, points
 from lumos_mi.probes.stores import FactProbes, Trajectory
-from lumos_mi.prompts.given import TooLongError
 from lumos_mi.prompts.prompt import Prompt, asked_in
 from lumos_mi.prompts.rows import Row
 from lumos_mi.store.reader import Store
@@ -72,8 +72,8 @@ def lens_margins(model: Model, store: Store, own_answers: Sequence[str]) -> Floa
             answers, own_answer = trials.answers(row), own_answers[row]
             rivals = prompt.answers(wording, answers, whole=True)
             if own_answer and own_answer not in answers:
-                # A long reply's answer may not fit the context, and is then left out.
-                with suppress(TooLongError):
+                # An answer that does not fit the context, or that the tokenizer cannot spell, is left out.
+                with suppress(InputError):
                     rivals += prompt.answers(wording, [own_answer])
             forks += [(row, fork, fork.context.ids == opening.ids, len(answers)) for fork in _forks(rivals)]
         if not forks:

@@ -5,7 +5,6 @@ from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above
 from lumos_mi.core.errors import counted
 from lumos_mi.core.names import ALL, DIAGNOSES
 from lumos_mi.experiments.explain.explorer import facts_view
@@ -17,7 +16,6 @@ from lumos_mi.runs.report import Report
 from lumos_mi.runs.tables import (
     Tables,
     both,
-    claimed,
     difference,
     estimate,
     facts_in,
@@ -58,7 +56,7 @@ def _words(name: str) -> str:
 
 
 def unsaid_finding(tables: Tables, stratum: str) -> Iterator[str]:
-    """What the model writes instead, and whether the right answer can be found inside it all the same."""
+    """What the model writes instead."""
     if (row := one(tables["detected"], stratum=stratum)) is None:
         if (row := one(tables["detected"], stratum=ALL)) is None:
             return
@@ -69,24 +67,7 @@ def unsaid_finding(tables: Tables, stratum: str) -> Iterator[str]:
 
     does = {"wrong_answer": "gives a wrong answer for", "abstained": "declines", "no_answer": "gives no answer for"}
     instead = both([f"{words} {count(row[name])}" for name, words in does.items() if row[name]])
-    opening = f"Of the {facts_in(stratum, row['n'])} that it does not say, it {instead}"
-    if not row["claimed"] and row["n"] >= FEWEST_SUBJECTS and is_above(estimate(row, "excess")):
-        yield (
-            f"{opening}, and although tests find the right answer inside it for {row['true']:.0%} of them, against "
-            f"{row['wrong']:.0%} for a wrong option, that may be guesswork: on such facts neither its picks nor a "
-            "probe reliably beat guessing and spelling."
-        )
-        return
-    if not row["claimed"]:
-        yield f"{opening}, and our tests do not find the right answers inside it more often than luck would."
-        return
-    shares = where(tables["diagnoses"], stratum=stratum)
-    top = shares[shares["diagnosis"].isin(DIAGNOSES[:4])].nlargest(1, "count").iloc[0]
-    cause = f"; for {top['count']} of the {row['n']}, {_MEANINGS[top['diagnosis']]}" if top["count"] else ""
-    yield (
-        f"{opening}, yet tests that choose among the set's answers find the right one inside the model for "
-        f"{row['true']:.0%} of them, where luck gives {row['wrong']:.0%}{cause}."
-    )
+    yield f"Of the {facts_in(stratum, row['n'])} that it does not say, it {instead}."
 
 
 def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
@@ -96,7 +77,7 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     yield from unsaid_finding(tables, stratum)
     if "verdicts" in tables:
         yield from _tested_findings(tables, stratum)
-    yield from route.findings(tables, stratum)
+    yield from route.findings(tables)
 
 
 def _tested_findings(tables: Tables, stratum: str) -> Iterator[str]:
@@ -185,11 +166,11 @@ def diagnosis_section(tables: Tables, figure: Figure) -> Section:
         "answer of its own, the right one must beat that too, so a plain factual error is never called crowded out.",
         "The lower panels show how often the right answer is ahead of all others at each layer: for a probe, and "
         "under the lens, which reads a layer's state as if it were the last.",
+        "These are descriptions, and no evidence that the model holds what it does not say. A right answer that is "
+        "merely the output's runner-up passes these tests too, more often than a random wrong option does.",
     ]
-    if claimed(tables["detected"]).empty:
-        text.append("In this run the tests are not shown to find more than luck, so do not read these as causes.")
-    elif "verdicts" not in tables:
-        text.append("These are descriptions, not yet causes: lumos-mi explain tests them by intervention.")
+    if "verdicts" not in tables:
+        text.append("lumos-mi explain tests the diagnoses by intervention.")
     rate = "" if pd.isna(luck) else f" In this run it did {luck:.1%} of the time."
     return Section(
         "Why does it not say the rest?",
@@ -204,9 +185,7 @@ def diagnosis_section(tables: Tables, figure: Figure) -> Section:
                 "are set on other facts, so that a wrong option that the model did not say passes any of the tests at "
                 f"most 5% of the time.{rate}",
                 Table("By test", with_intervals(tables["evidence"], "evidence n", "true wrong"), folded=False),
-                Table(
-                    "By stratum", with_intervals(tables["detected"], "stratum n claimed", "true wrong"), folded=False
-                ),
+                Table("By stratum", with_intervals(tables["detected"], "stratum n", "true wrong"), folded=False),
             ]
         },
     )

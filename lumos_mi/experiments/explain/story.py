@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.errors import InputError, ModelError, require_texts, some, suggestion, warn
+from lumos_mi.core.errors import InputError, ModelError, require_texts, some, suggestion
 from lumos_mi.core.text import comparable
 from lumos_mi.experiments.explain.story_figure import plot_story
 from lumos_mi.models.loading import as_model
@@ -29,7 +29,7 @@ def tell(
     if model is not None and (now := model.describe())["fingerprint"] != request["model"]["fingerprint"]:
         raise InputError(f"This run was made with other weights: {request['model']['name']}'s.")
     if model is not None and (changed := rewiring(request, {"model": now})):
-        warn(f"The new panels may not agree with the run, because {changed}.")
+        raise InputError(f"The new panels would not agree with the run, because {changed}. Leave model= out.")
     facts = tables["per_diagnosis"]
     found = facts[facts["subject"] == subject]
     found = found if len(found) else facts[facts["subject"].map(comparable) == comparable(subject)]

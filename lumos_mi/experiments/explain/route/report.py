@@ -85,15 +85,7 @@ def _head_findings(tables: Tables) -> Iterator[str]:
         )
 
 
-def _step_findings(tables: Tables, stratum: str) -> Iterator[str]:
-    failed = where(tables.get("failed_steps", pd.DataFrame()), stratum=stratum)
-    if len(failed) and failed["n"].iloc[0] >= FEWEST_SUBJECTS:
-        first, second, third = (share(one(failed, step=step)) for step in _STEPS)
-        yield (
-            f"Of the {facts_in(stratum, failed['n'].iloc[0])} that it does not say, {first} fail in the subject's "
-            f"state, where no probe finds the answer; {second} in transport, since a probe finds it at the subject "
-            f"alone; and {third} in the read-out, since a probe finds it at the last token, if only from the spelling."
-        )
+def _transplant_findings(tables: Tables) -> Iterator[str]:
     if len(given := tables.get("transplants", pd.DataFrame())) and given["n"].iloc[0] >= FEWEST_SUBJECTS:
         values, attention = (one(given, given=name) for name in ("values", "attention"))
         yield (
@@ -128,12 +120,12 @@ def _erasure_findings(table: pd.DataFrame, last_layer: int) -> Iterator[str]:
             )
 
 
-def findings(tables: Tables, stratum: str) -> Iterator[str]:
-    """Steps and erasure are spoken of only where the model is shown to know something."""
+def findings(tables: Tables) -> Iterator[str]:
+    """Transplants and erasure are spoken of only where the model is shown to know something."""
     if "head_sets" in tables:
         yield from _head_findings(tables)
     if "trajectories" in tables and any(len(claimed(tables.get(n, pd.DataFrame()))) for n in ("head_sets", "erasure")):
-        yield from _step_findings(tables, stratum)
+        yield from _transplant_findings(tables)
         yield from _erasure_findings(tables.get("erasure", pd.DataFrame()), tables["trajectories"]["layer"].max())
 
 
@@ -176,11 +168,11 @@ def sections(tables: Tables, drawn: dict[str, Figure]) -> list[Section]:
             shown("head_sets", "Heads chosen on each stratum", "stratum heads n margin claimed", "share short_of_own"),
         ),
         Section(
-            "At which step does a fact fail?",
+            "Where do probes read the answer?",
             [
                 "Held-out probes choose among all the answers, at the subject and at the last token. A probe can be "
-                "right from the name's spelling alone, and can miss what the model holds, so these shares describe "
-                "and do not prove.",
+                "right from the name's spelling alone, and can miss what the model holds, so these shares do not "
+                "show where a fact fails. Noise alone puts about a tenth of the facts under transport.",
                 "The last table intervenes. Each unsaid fact's carrying heads get the values, the attention to the "
                 "subject, or both, of a said fact with the same answer. The values hold the answer, so they show "
                 "that the rest of the route works, and are no repair.",
@@ -188,7 +180,7 @@ def sections(tables: Tables, drawn: dict[str, Figure]) -> list[Section]:
             tables=[
                 *shown("steps", "Facts that pass each step", "stratum n", "at_subject at_last said moved read_out"),
                 *(
-                    [Table("Where the unsaid facts stop", grid(failed, "stratum", "step"), False)]
+                    [Table("Where probes read the unsaid facts", grid(failed, "stratum", "step"), False)]
                     if len(failed)
                     else []
                 ),
