@@ -18,8 +18,9 @@ from lumos_mi.core.progress import track
 from lumos_mi.core.stats import top_hits
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.grading import first_sentence
-from lumos_mi.facts.quizzes import LETTERS, TEMPLATE
+from lumos_mi.facts.quizzes import LETTERS
 from lumos_mi.facts.replies import Grader
+from lumos_mi.facts.stems import TEMPLATE
 from lumos_mi.models.model import Model
 from lumos_mi.models.sampling import Sampler, stream
 
@@ -129,12 +130,11 @@ def letter_hits(model: Model, prompter: Prompter, questions: Sequence[Question])
         pairs = [
             (prompt, letter)
             for question in some
-            for prompt in (prompter.ask(question, draw, "zero_shot") for draw in range(len(question.options)))
+            for prompt in (prompter.ask(question, draw, "zero_shot") for draw in range(question.rotations))
             for letter in LETTERS[: len(question.options)]
         ]
-        scores = model.score(*zip(*pairs, strict=True)).split([len(question.options) ** 2 for question in some])
+        scores = model.score(*zip(*pairs, strict=True)).split([q.rotations * len(q.options) for q in some])
         for question, by_draw in zip(some, scores, strict=True):
-            count = len(question.options)
-            right = (question.first_place + np.arange(count)) % count
-            earned.append(top_hits(by_draw.reshape(count, count).numpy(), right).mean())
+            right = np.array([question.order(draw).index(question.right) for draw in range(question.rotations)])
+            earned.append(top_hits(by_draw.reshape(len(right), -1).numpy(), right).mean())
     return np.array(earned)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lumos_mi.core.errors import InputError, warn
+from lumos_mi.core.errors import InputError
 from lumos_mi.core.settings import Settings, option
 
 # The verdicts are words, so they cannot be mistaken for an option's letter. benchmarks/judge_wordings.py chose this.
@@ -29,8 +29,11 @@ def require_slots(name: str, template: object, needed: Sequence[str], optional: 
             f"{name} needs the slot {{{missing[0]}}}. It is the prompt's own text, and the slots that it may have are "
             f"{allowed}."
         )
-    if "\\n" in template:
-        warn(f"{name} holds a backslash and an n, which the model gets as they are. For a new line, type a real one.")
+    if "\n" not in template and re.search(r"\\n(?![a-z])", template):
+        raise InputError(
+            f"{name} holds a backslash and an n, which the model would get as they are. For a new line, type a real "
+            "one; in bash, as in $'{question}\\nAnswer briefly.'."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

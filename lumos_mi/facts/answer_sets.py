@@ -22,6 +22,7 @@ from lumos_mi.facts.records import Record, keys_of
 REFERENCE = "answer_set_id"
 _TRUTHS: dict[str | float, bool] = {"true": True, "yes": True, "false": False, "no": False, 1: True, 0: False}
 _MARKS = (";", ", ", ",")
+_SETTLE = "Settle it with --column aliases=answers, or with --column options=answers."
 _STATEMENT = ("statement", "claim")
 # "D.C." and "Jr." belong to the name before their comma.
 _SUFFIX = re.compile(r"(?:[A-Z]\.){2,}|(?:Jr|Sr|Inc|Ltd|Co)\.?|LLC")
@@ -95,15 +96,21 @@ def require_not_aliases(facts: Sequence[Fact], keys: Sequence[str]) -> None:
     shared = sum(name in objects for _, name in others)
     if not others or 20 * shared > len(others):
         return
-    advice = "Settle it with --column aliases=answers, or with --column options=answers."
     for fact, name in others:
         if name_key(name) == name_key(fact.object) or spans_of(fact.object, name):
             raise InputError(
                 f"{fact.place}: the column answers lists {name!r} beside {fact.object!r}, so it may hold other names "
-                f"for the right answer, or wrong options. {advice}"
+                f"for the right answer, or wrong options. {_SETTLE}"
             )
     if len(objects) > 1 and all(fact.object in fact.answers[:1] for fact in facts):
-        warn(f"{facts[0].place}: the column answers is read as options, but it may hold aliases. {advice}")
+        raise InputError(may_be_aliases(facts[0].place))
+
+
+def may_be_aliases(place: str) -> str:
+    return (
+        f"{place}: every list in the column answers opens with the right answer, so it may go on with other names for "
+        f"it, or with wrong options. {_SETTLE}"
+    )
 
 
 def truth_column(records: Sequence[Record]) -> str | None:

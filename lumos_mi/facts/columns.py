@@ -5,8 +5,9 @@ import math
 import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
-from lumos_mi.core.errors import InputError, some, warn
+from lumos_mi.core.errors import InputError, some
 from lumos_mi.core.names import Decimal
 from lumos_mi.facts.bad_rows import each
 from lumos_mi.facts.fact import Fact
@@ -34,6 +35,17 @@ EXPECTED = "a subject and an object column, or a question and its answer (--colu
 DATE = ("date", "question_date", "published", "created", "timestamp", "year")
 _MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[ T]00:00:00(?:\.0+)?")
 TRUTH = ("is_true", "truth", "truth_value", "is_correct", "label")
+WORDINGS = ("templates", "prompt", "question")
+_PROSE_FIELDS = ("title", "text", "sentences", "contexts", "content", "paragraph_text", "passage_text")
+# These say what their column is, whatever stands beside it. Published sets put a label beside an identifier.
+_TELLING = re.compile(r"(?:sub|obj)(?:j|ject|ect)?(?:_label|_name)?|count|exposure")
+
+
+class Read(NamedTuple):
+    """What a reader made of a table, and the keys of the columns that went into it."""
+
+    facts: list[Fact]
+    keys: set[str | None]
 
 
 def first_of(keys: Iterable[str], names: Sequence[str]) -> str | None:
@@ -49,6 +61,11 @@ def is_fact_header(keys: Sequence[str]) -> bool:
     return column(keys, "subject") is not None and column(keys, "object") is not None
 
 
+def is_missing(value: object) -> bool:
+    """pandas holds a missing cell as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def cell(record: Record, key: str | None) -> str:
     """One value as text, or "" where there is none."""
     value = record.values.get(key) if key else None
@@ -58,10 +75,9 @@ def cell(record: Record, key: str | None) -> str:
         raise InputError(f"{record.place}: {key} must be one value, not {str(value)[:60]}.")
     if isinstance(value, bool):
         return json.dumps(value)
-    # pandas holds a missing cell as NaN, and a date as its midnight.
-    is_missing = value is None or (isinstance(value, float) and math.isnan(value))
-    if len(text := "" if is_missing else str(value).strip()) > MOST_CHARACTERS:
+    if len(text := "" if is_missing(value) else str(value).strip()) > MOST_CHARACTERS:
         raise InputError(too_long(record.place, str(key), len(text)))
+    # pandas holds a date as its midnight.
     return date[1] if (date := _MIDNIGHT.fullmatch(text)) else text
 
 
@@ -78,6 +94,20 @@ def cells(record: Record, key: str | None, *, keep_empty: bool = False) -> tuple
     items = value if isinstance(value, list | tuple) else cell(record, key).split("|")
     texts = (cell(Record({str(key): item}, record.place), key) for item in items)
     return tuple(text for text in texts if text or keep_empty)
+
+
+def prose(value: object) -> str:
+    """All the text in a value, a line for each part: a passage may come as sentences, or as titled paragraphs."""
+    value = structure(value)
+    if isinstance(value, dict):
+        parts = [item for key, item in value.items() if key in _PROSE_FIELDS] or list(value.values())
+        if all(isinstance(part, list) for part in parts) and len({len(part) for part in parts}) == 1:
+            # datasets keeps a list of objects as an object of lists.
+            parts = list(zip(*parts, strict=True))
+        value = parts
+    if isinstance(value, list | tuple):
+        return "\n".join(filter(None, map(prose, value)))
+    return "" if is_missing(value) else str(value).strip()
 
 
 def other_cells(record: Record, used: Collection[str | None]) -> dict[str, str]:
@@ -132,19 +162,22 @@ def with_counts(records: Sequence[Record], key: str | None, decimal: Decimal | N
     if doubts:
         raise InputError(doubts[0])
     if notation.is_guess:
-        warn(f"{records[0].place}: counts such as {max(texts, key=len)} are read as fractions. {SETTLE}.")
+        raise InputError(
+            f"{records[0].place}: counts such as {max(texts, key=len)} could be thousands or fractions. {SETTLE}."
+        )
     return found
 
 
-def facts_of(records: Sequence[Record], relation: str, count: str | None = None) -> list[Fact]:
+def facts_of(records: Sequence[Record], relation: str, count: str | None = None) -> Read:
     """One fact per record. `relation` serves a table without that column, and `count` names the count column."""
     keys = keys_of(records)
     if records and not is_fact_header(keys):
         raise InputError(f"{records[0].place}: expected {EXPECTED}, found {some(keys)}.")
     names = {field: column(keys, field) for field in COLUMNS} | {"count": count}
     used = set(names.values())
-    warn_of_rivals(keys, ["subject", "object"])
-    is_worded = any(names[field] for field in ("templates", "prompt", "question"))
+    require_one_column(records, "subject", "--column subject=")
+    require_one_column(records, "object", "--column object=")
+    is_worded = any(names[field] for field in WORDINGS)
 
     def fact_of(record: Record) -> Fact:
         subject = cell(record, names["subject"])
@@ -164,15 +197,22 @@ def facts_of(records: Sequence[Record], relation: str, count: str | None = None)
             place=record.place,
         )
 
-    return each(fact_of, records)
+    # A row is worded by the first of these columns that it fills.
+    wordings = [key for field in WORDINGS if (key := names[field])]
+    served = {next((key for key in wordings if record.values.get(key)), None) for record in records}
+    return Read(each(fact_of, records), used - set(wordings) | served)
 
 
-def warn_of_rivals(keys: Sequence[str], fields: Sequence[str]) -> None:
-    for field in fields:
-        found = [name for name in COLUMNS[field] if name in keys]
-        # Published sets put a label beside an identifier.
-        if len(found) > 1 and found[0] != field and not found[0].endswith("_label"):
-            warn(f"The {field} is read from the column {found[0]}, not {some(found[1:])}. Choose with --column.")
+def require_one_column(records: Sequence[Record], field: str, flag: str) -> None:
+    """Of two columns that could each have a role, and that differ, the user must choose."""
+    keys = keys_of(records)
+    first, *others = [name for name in COLUMNS[field] if name in keys] or [""]
+    for other in () if _TELLING.fullmatch(first) else others:
+        if any(record.values.get(first) != record.values.get(other) for record in records):
+            raise InputError(
+                f"{records[0].place}: the {field} could be in the column {first} or in {other}. Choose with "
+                f"{flag}{first} or {flag}{other}."
+            )
 
 
 def template_cells(record: Record, key: str | None) -> tuple[str, ...]:

@@ -12,15 +12,14 @@ import pandas as pd
 from lumos_mi.core.errors import InputError, some, warn
 from lumos_mi.core.files import PathLike, unescaped
 from lumos_mi.core.names import UNKNOWN, UNSEEN, Decimal
-from lumos_mi.facts.columns import cell, column, first_of, with_counts
-from lumos_mi.facts.fact import CountKind, ExposureSource, Fact
+from lumos_mi.facts.columns import cell, column, first_of, require_one_column, with_counts
+from lumos_mi.facts.fact import SUBJECT_IDS, CountKind, ExposureSource, Fact
 from lumos_mi.facts.factset import FactSet, columns_of
 from lumos_mi.facts.grids import Header
 from lumos_mi.facts.records import Record, keys_of
 from lumos_mi.facts.roles import Roles
 from lumos_mi.facts.tables import read_records, records_in_memory
 
-_IDS = ("sub_id", "subj_id", "subject_id")
 # A set of counts stands no higher than its weakest known one.
 _WEAKEST_FIRST: tuple[CountKind, ...] = ("proxy", "declared", "estimated", "exact")
 
@@ -63,6 +62,8 @@ def join_counts(
     if not records:
         raise InputError(f"{name} has no rows.")
     keys = keys_of(records)
+    if count is None and "standing" not in keys:
+        require_one_column(records, "count", "--count-column ")
     count = count or column(keys, "count")
     if count is None or count not in keys:
         raise InputError(
@@ -133,7 +134,7 @@ def _records(counts: CountSource, roles: Roles) -> tuple[list[Record], str]:
     """The table's subject, relation and object may have the names that the user gave for the facts' own."""
 
     def is_header(keys: Sequence[str]) -> bool:
-        return len(keys) > 1 and bool(column(keys, "subject") or first_of(keys, _IDS) or roles.among(keys))
+        return len(keys) > 1 and bool(column(keys, "subject") or first_of(keys, SUBJECT_IDS) or roles.among(keys))
 
     header = Header(is_header, "a subject column and a count column")
     if isinstance(counts, str | os.PathLike):
@@ -146,7 +147,9 @@ def _records(counts: CountSource, roles: Roles) -> tuple[list[Record], str]:
     else:
         table = counts.to_frame("exposure") if isinstance(counts, HasTables) else counts
         records, name = records_in_memory(table, header, "the counts, row"), "the counts table"
-    return roles.among(keys_of(records)).applied(records), name
+    named = roles.among(keys_of(records))
+    roles.served.update(named.keys)
+    return named.applied(records), name
 
 
 def counts_file(counts: PathLike) -> Path:
@@ -164,7 +167,7 @@ def _count_kind(record: Record) -> str:
 def _match(
     facts: FactSet, records: list[Record], keys: list[str], count: str, name: str
 ) -> list[tuple[float | None, Record | None]]:
-    shared_id = next((key for key in _IDS if key in keys and all(key in fact.extra for fact in facts)), None)
+    shared_id = next((key for key in SUBJECT_IDS if key in keys and all(key in fact.extra for fact in facts)), None)
     fields = ("relation",) if shared_id else ("relation", "subject", "object")
     on = {field: header for field in fields if (header := column(keys, field))}
     if shared_id:

@@ -48,6 +48,19 @@ def by_date(facts: FactSet, cutoff: str | date, date_column: str | None, order: 
     return _declared(facts, listed, f"the cut-off {end}", key, caveat)
 
 
+def _require_same_relations(facts: FactSet | None, added: list[Fact]) -> None:
+    """A listed fact that differs from one of `facts` only in its relation's name would be asked twice."""
+    if facts is None or facts.questions:
+        return
+    relations, pairs = {fact.relation for fact in facts}, {(fact.subject, fact.object): fact for fact in facts}
+    for fact in added:
+        if fact.relation not in relations and (twin := pairs.get((fact.subject, fact.object))):
+            raise InputError(
+                f"{fact.describe()} is a fact of {facts.name}, where its relation is {twin.relation!r}. Give both a "
+                "relation column with the same names."
+            )
+
+
 def by_lists(facts: FactSet | None, lists: Mapping[str, FactSet]) -> FactSet:
     """The facts of every set, each under the stratum whose list names it. The rest of `facts` is unknown."""
     sets = [*lists.values()] if facts is None else [facts, *lists.values()]
@@ -64,11 +77,12 @@ def by_lists(facts: FactSet | None, lists: Mapping[str, FactSet]) -> FactSet:
                 raise InputError(f"{fact.describe()} is declared both seen and unseen: see {first.place}.")
     given = {identity(fact, questions) for fact in facts or ()}
     added = [fact for listed in lists.values() for fact in listed if identity(fact, questions) not in given]
+    _require_same_relations(facts, added)
     merged = [
         changed(fact, stratum=declared.get(identity(fact, questions), (UNKNOWN,))[0], exposure=None)
         for fact in (*(facts or ()), *added)
     ]
     if facts and len(added) == sum(map(len, lists.values())):
-        warn(f"The declared facts are none of those in {facts.name}, whose exposure stays unknown. Do relations match?")
+        warn(f"The declared facts are none of those in {facts.name}, whose exposure stays unknown.")
     named = replace(sets[0], name=sets[0].name if facts else "-".join(factset.name for factset in sets))
     return _declared(named, merged, f"the listing in {' and '.join(s.name for s in lists.values())}", "lists")

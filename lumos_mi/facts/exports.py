@@ -68,6 +68,14 @@ def rows_in_memory(source: Any, header: Header) -> list[Any]:
     return list(source)
 
 
+def _named(rows: dict[str, dict[str, Any]], header: Header) -> list[Any]:
+    """Rows that are kept by name, as in RAVEL or a frame's index. Where they have no subject, it is that name."""
+    keys = list(dict.fromkeys(column_key(key) for row in rows.values() for key in row))
+    if header.fits(keys) and not header.lacks_subject(keys):
+        return list(rows.values())
+    return [{"subject": name} | row for name, row in rows.items()]
+
+
 def json_rows(document: Any, header: Header) -> list[Any]:
     """The rows of one JSON document. Lists among them are rows of cells, and an object of no known layout is one."""
     if not isinstance(document, dict):
@@ -75,7 +83,8 @@ def json_rows(document: Any, header: Header) -> list[Any]:
     values = list(document.values())
     if header.fits([column_key(key) for key in document]):
         if all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
-            return [{name: column[index] for name, column in document.items()} for index in values[0]]
+            rows = {index: {name: column[index] for name, column in document.items()} for index in values[0]}
+            return _named(rows, header)
         if not all(isinstance(value, list) for value in values):
             return [document]
         if len(lengths := {len(value) for value in values}) > 1:
@@ -84,13 +93,11 @@ def json_rows(document: Any, header: Header) -> list[Any]:
     columns, data = document.get("columns"), document.get("data")
     if isinstance(columns, list) and isinstance(data, list) and all(isinstance(row, list) for row in data):
         return [dict(zip(map(str, columns), row, strict=False)) for row in data]
-    if values and all(isinstance(value, dict) and header.fits(list(map(column_key, value))) for value in values):
-        return values
-    # pandas saves a frame that is indexed by its subjects like this.
-    if values and all(
-        isinstance(value, dict) and header.fits(["subject", *map(column_key, value)]) for value in values
-    ):
-        return [{"subject": name} | row for name, row in document.items()]
+    if values and all(isinstance(value, dict) for value in values):
+        keys = ([*map(column_key, value)] for value in values)
+        fitting = sum(header.fits(own) or header.fits(["subject", *own]) for own in keys)
+        if 2 * fitting > len(values):
+            return _named(document, header)
     lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(lists) != 1:
         inner = [rows for value in values if isinstance(value, dict) and (rows := json_rows(value, header)) != [value]]

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 CountKind = Literal["exact", "estimated", "proxy", "declared", "unknown"]
+# The columns that tell namesakes apart, and that counts are joined on.
+SUBJECT_IDS = ("sub_id", "subj_id", "subject_id", "s_uri", "sub_uri", "subject_uri")
 
 
 @dataclass(frozen=True)

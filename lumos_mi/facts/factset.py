@@ -17,9 +17,9 @@ from lumos_mi.core.errors import InputError, counted, require_at_least, require_
 from lumos_mi.core.names import UNKNOWN, Decimal
 from lumos_mi.core.text import as_typed, comparable
 from lumos_mi.facts.bad_rows import each, is_skipping, reject
-from lumos_mi.facts.fact import ExposureSource, Fact, changed
-from lumos_mi.facts.records import MOST_CHARACTERS, too_long
-from lumos_mi.facts.templates import parse_template
+from lumos_mi.facts.fact import SUBJECT_IDS, ExposureSource, Fact, changed
+from lumos_mi.facts.records import MOST_CHARACTERS, column_key, too_long
+from lumos_mi.facts.templates import parse_template, with_columns
 
 _LISTS = ("aliases", "subject_aliases", "templates")
 # Enough to reach every option of a question. A relation's whole answer set would be read once for each fact.
@@ -206,10 +206,24 @@ def _without_clashes(facts: Sequence[Fact], questions: bool) -> list[Fact]:
                 first = repeats[0]
                 problem = f"{other.describe()} is {other.stratum}, but is {first.stratum} at {first.place}. Keep one."
                 clashes |= {id(fact): (fact.place, problem) for fact in group if fact.object == name}
+            if problem := _two_counts([fact for fact in group if fact.object == name]):
+                clashes |= {id(fact): (fact.place, problem) for fact in group if fact.object == name}
     reject(dict(clashes.values()), some({problem: None for _, problem in clashes.values()}, 3, " "))
     if several and not questions:
         warn(f"Subjects with more than one answer (all are taken as true): {some(several, 3)}.")
     return [fact for fact in facts if id(fact) not in clashes]
+
+
+def _two_counts(repeats: Sequence[Fact]) -> str:
+    """Namesakes, which their ids tell apart, may well have different counts. One subject may not."""
+    firsts: dict[tuple[str, ...], Fact] = {}
+    for fact in (fact for fact in repeats if fact.exposure is not None):
+        first = firsts.setdefault(tuple(fact.extra.get(key, "") for key in SUBJECT_IDS), fact)
+        if first.exposure != fact.exposure:
+            return (
+                f"{fact.describe()} has the count {fact.exposure:g}, but {first.exposure:g} at {first.place}. Keep one."
+            )
+    return ""
 
 
 def _complete(fact: Fact) -> Fact:
@@ -228,11 +242,17 @@ def _complete(fact: Fact) -> Fact:
     if fact.exposure is not None and not (isinstance(fact.exposure, Real) and 0 <= fact.exposure < np.inf):
         raise InputError(f"{place}: the count must be a number from 0 up, not {fact.exposure}.")
     answers = tuple(fact.answers)
+
+    def value_of(slot: str) -> str | None:
+        value = fact.relation if slot == "relation" else fact.extra.get(slot) or fact.extra.get(column_key(slot))
+        return None if value in (None, fact.object) else str(value)
+
+    templates = (with_columns(parse_template(template, place), value_of, place) for template in fact.templates)
     return replace(
         fact,
         aliases=tuple(dict.fromkeys(alias for alias in fact.aliases if alias != fact.object)),
         subject_aliases=tuple(fact.subject_aliases),
-        templates=tuple(dict.fromkeys(parse_template(template, place) for template in fact.templates)),
+        templates=tuple(dict.fromkeys(templates)),
         answers=answers if not answers or fact.object in answers else (*answers, fact.object),
         stratum=fact.stratum or UNKNOWN,
     )
@@ -257,17 +277,22 @@ def _merge_repeats(facts: Sequence[Fact], questions: bool) -> list[Fact]:
     """One fact per subject, relation and object. A repeat in other words adds its wordings."""
     kept: dict[Hashable, Fact] = {}
     repeats = []
+    namesakes: dict[Hashable, str] = {}
     for fact in facts:
         key = identity(fact, questions)
         first = kept.setdefault(key, fact)
         if first is fact:
             continue
-        if set(fact.templates) <= set(first.templates) or fact.exposure not in (None, first.exposure):
+        if None not in (first.exposure, fact.exposure) and first.exposure != fact.exposure:
+            namesakes[key] = f"{fact.describe()} and {first.place}"
+        elif set(fact.templates) <= set(first.templates):
             repeats.append(f"{fact.describe()} repeats {first.place}")
         merged: dict[str, Any] = {
             name: tuple(dict.fromkeys(getattr(first, name) + getattr(fact, name))) for name in _LISTS
         }
         kept[key] = replace(first, **merged, exposure=fact.exposure if first.exposure is None else first.exposure)
     if repeats:
-        warn(f"Duplicate facts are counted once, with the first count given: {some(repeats, 3)}.")
-    return list(kept.values())
+        warn(f"Duplicate facts are counted once: {some(repeats, 3)}.")
+    if namesakes:
+        warn(f"Namesakes with different counts make one fact, which has no count: {some(namesakes.values(), 3)}.")
+    return [changed(fact, exposure=None) if key in namesakes else fact for key, fact in kept.items()]

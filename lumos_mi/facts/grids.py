@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median_high
 from typing import NamedTuple
 
-from lumos_mi.core.errors import InputError, some, warn
+from lumos_mi.core.errors import InputError, some
 from lumos_mi.core.progress import notify
 from lumos_mi.facts.bad_rows import reject
 from lumos_mi.facts.numbers import Notation, is_number
@@ -34,11 +34,13 @@ class Header(NamedTuple):
         fits: Whether these keys are a header.
         expected: What it should have, for errors.
         guess: The keys for rows that have no header, if their layout gives them.
+        lacks_subject: Whether keys that fit still need a subject, which a JSON object may keep as each row's name.
     """
 
     fits: Callable[[Sequence[str]], bool]
     expected: str
     guess: Callable[[Sequence[Sequence[str]]], list[str] | None] = lambda _: None
+    lacks_subject: Callable[[Sequence[str]], bool] = lambda _: False
 
     def find(self, rows: Sequence[Sequence[str]]) -> int | None:
         """The header's index. It passes over any title above it."""
@@ -49,19 +51,32 @@ def records_under(keys: list[str], top: str, rows: Rows, advice: str) -> Iterato
     """Empty rows, repeats of the header, and rows of units or totals are passed over."""
     if repeated := [key for key, count in Counter(keys).items() if key and count > 1]:
         raise InputError(f"{top}: more than one column is named {some(sorted(repeated))}.")
-    # A first column without a name is a data frame's index.
-    unnamed, lost = [index for index, key in enumerate(keys) if index and not key], []
-    rows = [row for row in rows if any(map(str.strip, row[0])) and list(map(column_key, row[0])) != keys]
-    for cells, place in _without_margins(rows):
+    rows = _without_margins(
+        [row for row in rows if any(map(str.strip, row[0])) and list(map(column_key, row[0])) != keys]
+    )
+    keys, spare = _with_unnamed(keys, rows)
+    for cells, place in rows:
         if any(cell.strip() for cell in cells[len(keys) :]):
             reject({place: f"{place}: {len(cells)} cells under {len(keys)} columns. {advice}"})
+        elif spare < len(cells) and cells[spare].strip():
+            problem = f"{cells[spare][:40]!r} stands under a column with no name, so the row may have slipped"
+            reject({place: f"{place}: {problem}. If it is a note, name its column. {advice}"})
         elif (longest := max(len(cell.strip()) for cell in cells)) > MOST_CHARACTERS:
             reject({place: too_long(place, "a value", longest)})
         else:
-            lost += [f"{cells[at][:40]!r} ({place})" for at in unnamed if at < len(cells) and cells[at].strip()]
             yield Record({key: cell for key, cell in zip_longest(keys, cells, fillvalue="") if key}, place)
-    if lost:
-        warn(f"Values under a column with no name are left out: {some(lost, 3)}. {advice}")
+
+
+def _with_unnamed(keys: list[str], rows: Rows) -> tuple[list[str], int]:
+    """The keys, with one for each unnamed column that holds values; and the column that a slipped row would reach.
+
+    A first column without a name is a data frame's index.
+    """
+    filled = Counter(at for cells, _ in rows for at, cell in enumerate(cells) if cell.strip()) if "" in keys[1:] else {}
+    spare = max((at + 1 for at, key in enumerate(keys) if key), default=0)
+    is_column = len(rows) > 1 and 2 * filled.get(spare, 0) > len(rows)
+    named = [key or (f"column_{at + 1}" if at and at in filled else "") for at, key in enumerate(keys)]
+    return named, len(keys) if is_column else spare
 
 
 def _without_margins(rows: Rows) -> Rows:
@@ -165,14 +180,20 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _rows(path: Path, lines: list[str], start: int, delimiter: str) -> Rows:
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     rows: Rows = []
-    line, joined = start + 1, []
+    line = start + 1
+    # In running text a space follows each comma, but for those within a number.
+    parting = re.compile("\t" if delimiter == "\t" else rf"{re.escape(delimiter)}(?!\s|$|(?<=\d,)\d{{3}}\b)")
     try:
         for cells in reader:
             rows.append((cells, f"{path}, line {line}"))
             end = start + reader.line_num
             spanned = filter(str.strip, lines[line - 1 : end])
-            if end > line and all(text.count(delimiter) >= len(rows[0][0]) - 1 for text in spanned):
-                joined.append(f"{line} to {end}")
+            if end > line and all(len(parting.findall(text)) >= len(rows[0][0]) - 1 for text in spanned):
+                raise InputError(
+                    f"{path}, lines {line} to {end}: double quotes join these into one row, though each looks like a "
+                    'row. If a quote is part of a value, write it as in """Heroes". If they are one row, save the '
+                    "table as xlsx or JSON Lines."
+                )
             line = end + 1
     except csv.Error as error:
         place = f"{path}, line {line}"
@@ -180,9 +201,4 @@ def _rows(path: Path, lines: list[str], start: int, delimiter: str) -> Rows:
         raise InputError(
             f"{problem} A value that starts with a double quote must end with one, and quotes inside it are doubled."
         ) from error
-    if joined:
-        warn(
-            f"{path}, lines {some(joined, 3)}: double quotes join these into one row, though each looks like a row. "
-            'If a quote is part of a value, write it as in """Heroes".'
-        )
     return rows

@@ -9,7 +9,8 @@ from warnings import catch_warnings
 
 _QUOTED = "|".join(rf"{mark}(?:[^{mark}\\]|\\.)*{mark}" for mark in "'\"")
 _SPACED_LIST = re.compile(rf"\[(?:\s*(?:{_QUOTED}|-?\d+\b))+\s*\]")
-_STRUCTURE = re.compile(r"[\[(]\s*(?:['\"\d{].*)?[\])]|\{\s*['\"].*\}", re.DOTALL)
+# Numbers in round brackets are a point or a loss, as in (3, 4) or (1,000), and no list.
+_STRUCTURE = re.compile(r"\[\s*(?:(?:['\"\[{]|-?\d).*)?\]|\(\s*(?:['\"{].*)?\)|\{\s*['\"].*\}", re.DOTALL)
 
 
 class _Arrays(ast.NodeTransformer):

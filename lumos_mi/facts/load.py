@@ -1,8 +1,10 @@
 """`load_facts`: a built-in name, a file, a folder, a frame or a list, as one kind of set."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeAlias, get_args
 
@@ -17,7 +19,7 @@ from lumos_mi.facts.factset import FactSet, checked
 from lumos_mi.facts.grids import Header
 from lumos_mi.facts.records import column_key
 from lumos_mi.facts.roles import Columns, Roles
-from lumos_mi.facts.sources import FactSource, TableOptions, read_source
+from lumos_mi.facts.sources import BUILT_IN, FactSource, TableOptions, read_source
 from lumos_mi.facts.strata import Bins, cut_strata, parse_bins, scope_for
 from lumos_mi.facts.tables import read_records
 from lumos_mi.facts.templates import parse_template
@@ -73,17 +75,29 @@ def load_facts(
     by_counts = any(given is not None for given in (counts, count_column, strata_within, bins))
     if by_counts + bool(lists) + (cutoff is not None) > 1:
         raise InputError("Give exposure in one way: by counts and their bins, by seen and unseen, or by a cut-off.")
-    if date_column and cutoff is None:
-        raise InputError("A date column needs a cut-off to be set against.")
+    if (date_column or date_order) and cutoff is None:
+        raise InputError(f"A date {'column' if date_column else 'order'} needs a cut-off to be set against.")
     source = "cities" if source is None and not lists else source
+    if decimal and counts is None and not lists and isinstance(source, str) and source in BUILT_IN:
+        raise InputError("A decimal mark says how to read a table, and the built-in sets need none.")
     how = TableOptions(Roles(columns), decimal)
+    is_declared = bool(lists) or cutoff is not None
+    is_reworded = bool(templates) and not isinstance(templates, Mapping)
+    overruled = {
+        "count": is_declared or counts is not None or count_column is not None,
+        "stratum": is_declared or any(given is not None for given in (counts, strata_within, bins)),
+        "date": date_column is not None,
+        "templates": is_reworded,
+        "prompt": is_reworded,
+    }
+    kept = [key for key in how.roles.keys if not overruled.get(key)]
+    how.roles.require_served(kept, "another of your options takes its place. Give one of the two")
 
     def read(given: FactSource) -> FactSet:
-        found = read_source(given, how, unnamed="fact" if lists else "")
-        return replace(found, facts=tuple(_reworded(found.facts, templates) if templates else found.facts))
+        return read_source(given, how, unnamed="fact" if lists else "")
 
     with collecting(skip=skip_bad) as skipped:
-        if source is not None and not lists and cutoff is None:
+        if source is not None and not is_declared:
             found = _counted(source, how, counts, count_column, templates, strata_within, bins)
         else:
             if source is not None and cutoff is not None:
@@ -91,10 +105,16 @@ def load_facts(
             else:
                 found = by_lists(None if source is None else read(source), {k: read(v) for k, v in lists.items()})
             # They are checked last, so that answer sets span all the files, and a repeat with another date is caught.
-            found = replace(found, facts=tuple(checked(found.facts, found.name, questions=found.questions)))
+            found = _checked(found, templates)
+    how.roles.require_served(how.roles.served, f"{found.name} is not read from a table")
     if listed := [f"{place} ({problem.rstrip('.')})" for place, problem in skipped.items()]:
         warn(f"Left out {counted(len(listed), 'row')} that could not be used: {some(listed, 3, '; ')}.")
     return replace(found, skipped=(*found.skipped, *skipped.items()), decimal=decimal or found.decimal)
+
+
+def _checked(read: FactSet, templates: Templates | None) -> FactSet:
+    facts = _reworded(read.facts, templates) if templates else read.facts
+    return replace(read, facts=tuple(checked(facts, read.name, questions=read.questions)))
 
 
 def _counted(
@@ -108,9 +128,8 @@ def _counted(
 ) -> FactSet:
     count = column_key(count_column) if count_column else None
     cut = None if bins is None else parse_bins(bins)
-    read = read_source(source, how._replace(count_column=count if counts is None else None))
-    facts = _reworded(read.facts, templates) if templates else read.facts
-    found = replace(read, facts=tuple(checked(facts, read.name, questions=read.questions)))
+    read = read_source(source, how._replace(count_column=count, counts=True) if counts is None else how)
+    found = _checked(read, templates)
     if counts is not None:
         found = join_counts(found, counts, count, how.roles, how.decimal)
 
@@ -155,8 +174,17 @@ def _reworded(facts: Sequence[Fact], templates: Templates) -> list[Fact]:
     by_relation = templates if isinstance(templates, Mapping) else dict.fromkeys(relations, templates)
     if facts and not set(by_relation) & set(relations):
         raise InputError(f"The templates are for {some(by_relation)}, but the relations are {some(relations)}.")
-    if stray := [repr(relation) for relation in by_relation if relation not in relations]:
-        warn(f"No fact has the relation {some(stray, 3)}, so its templates are not used.")
+    stray = [relation for relation in by_relation if relation not in relations]
+    unworded = {column_key(relation): relation for relation in relations if relation not in by_relation}
+    for relation in stray:
+        for close in get_close_matches(column_key(relation), unworded, cutoff=0.85):
+            # P19 is no misspelling of P190.
+            if re.findall(r"\d+", close) == re.findall(r"\d+", str(relation)):
+                raise InputError(
+                    f"The templates are for the relation {relation!r}, but the facts call it {unworded[close]!r}."
+                )
+    if stray:
+        warn(f"No fact has the relation {some(list(map(repr, stray)), 3)}, so its templates are not used.")
     parsed = {
         relation: tuple(parse_template(text, "templates") for text in ([given] if isinstance(given, str) else given))
         for relation, given in by_relation.items()

@@ -1,19 +1,24 @@
 """Questions without options, as NQ-open and TriviaQA have them: each with an answer and its aliases."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from lumos_mi.core.errors import InputError, some
 from lumos_mi.facts.bad_rows import each
-from lumos_mi.facts.columns import COLUMNS, cell, cells, column, first_of, is_fact_header, loose_text, other_cells
-from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.columns import COLUMNS, Read, cell, cells, column, first_of, is_fact_header, loose_text
+from lumos_mi.facts.fact import Fact, changed
 from lumos_mi.facts.literals import structure
-from lumos_mi.facts.quizzes import ENTITY, QUESTION, TEMPLATE, TOPIC, warn_of_passages
 from lumos_mi.facts.records import Record, keys_of, record_of
+from lumos_mi.facts.stems import QUESTION, Stems
 from lumos_mi.facts.templates import has_slot
 
-_ANSWER = ("answer", "answers", "correct_answer", "gold_answer", "gold_answers", "golden_answers", "possible_answers")
-_ALIASES = (*COLUMNS["aliases"], "answer_aliases")
+_ANSWER = (
+    *("answer", "answer_text", "answers", "correct_answer"),
+    *("gold_answer", "gold_answers", "golden_answers", "possible_answers", "answers_spans"),
+)
+_ALIASES = (*COLUMNS["aliases"], "answer_aliases", "answer_alias")
+# Where an answer is an object, these fields hold its names: in TriviaQA, SQuAD, DROP and TempLAMA.
+_NAMES = ("value", "text", "spans", "name", "aliases")
 
 
 def is_header(keys: Sequence[str]) -> bool:
@@ -31,36 +36,29 @@ def holds_questions(records: Sequence[Record], keys: Sequence[str]) -> bool:
 
 
 def _names(record: Record, key: str) -> tuple[str, ...]:
-    """TriviaQA keeps an answer's value beside its aliases, and SQuAD its texts beside their places."""
-    if not isinstance(value := structure(record.values.get(key)), dict):
-        return cells(record, key)
-    inner = record_of(value, record.place)
-    return (*cells(inner, "value"), *cells(inner, "text"), *cells(inner, "aliases"))
+    value = structure(record.values.get(key))
+    parts = value if isinstance(value, list) else [value]
+    if not parts or not all(isinstance(part, dict) for part in parts):
+        # One bar on each side is an absolute value, and parts nothing.
+        return (text,) if isinstance(value, str) and _is_barred(text := cell(record, key)) else cells(record, key)
+    return tuple(name for part in parts for field in _NAMES for name in cells(record_of(part, record.place), field))
 
 
-def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
+def _is_barred(text: str) -> bool:
+    return text.startswith("|") and text.count("|") == 2
+
+
+def questions_of(records: Sequence[Record], count: str | None, named: Collection[str]) -> Read:
     """One question per record. The first of its answers is the object, and the others are aliases."""
     keys = keys_of(records)
-    asked, answer, aliases, topic = (first_of(keys, names) for names in (QUESTION, _ANSWER, _ALIASES, TOPIC))
-    used = {asked, answer, aliases, topic, count, "stratum"}
+    answer, aliases = str(first_of(keys, _ANSWER)), first_of(keys, _ALIASES)
+    stems, used = Stems(records, count, named), {answer, aliases}
 
     def question_of(record: Record) -> Fact:
-        names = _names(record, str(answer))
-        if not cell(record, asked) or not names:
-            raise InputError(f"{record.place}: the {'answer' if cell(record, asked) else 'question'} is empty.")
-        return Fact(
-            subject=cell(record, asked),
-            relation=cell(record, topic) or "question",
-            object=names[0],
-            aliases=(*names[1:], *cells(record, aliases)),
-            subject_aliases=tuple({cell(record, ENTITY)} - {""}),
-            templates=(TEMPLATE,),
-            answers=names[:1],
-            exposure=record.values.get(count or ""),
-            stratum=cell(record, "stratum"),
-            extra=other_cells(record, used),
-            place=record.place,
-        )
+        fact, names = stems.fact(record, used), _names(record, answer)
+        if not names:
+            raise InputError(f"{record.place}: the answer is empty.")
+        return changed(fact, object=names[0], aliases=(*names[1:], *cells(record, aliases)), answers=names[:1])
 
     questions = each(question_of, records)
     if questions and all(re.fullmatch(r"\(?[A-Ea-e][.)]?", question.object) for question in questions):
@@ -68,5 +66,4 @@ def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
             f"{records[0].place}: every answer is a letter, but no column holds the options. Name them A, B, C and "
             f"so on, or name their columns with --column options=NAME. The columns are {some(keys)}."
         )
-    warn_of_passages(records, keys)
-    return questions
+    return Read(questions, stems.keys | used)

@@ -4,20 +4,22 @@ PopQA is an ordinary table, which `columns` reads.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.facts.columns import cell, cells, column, facts_of, with_counts
+from lumos_mi.facts.columns import cell, cells, first_of, is_fact_header
 from lumos_mi.facts.fact import Fact
-from lumos_mi.facts.records import Record, keys_of, read_json, record_of
+from lumos_mi.facts.literals import structure
+from lumos_mi.facts.records import Record, read_json, record_of
 from lumos_mi.facts.templates import parse_template, template_of
 
 BEAR_METADATA = "metadata_relations.json"
 LAMA_RELATIONS = "relations.jsonl"
 _PATTERN_FOLDERS = ("patterns", "pattern_data/graphs_json", "graphs_json")
+_REWRITE = ("subject", "relation_id", "target_true", "prompt")
 _FACT_FOLDERS = ("facts", "trex_lms_vocab", "TREx")
 
 
@@ -30,16 +32,19 @@ def is_lre(document: Any) -> bool:
     return isinstance(document, dict) and "samples" in document and "prompt_templates" in document
 
 
-def read_lre(document: dict[str, Any], path: Path) -> list[Fact]:
+def lre_records(document: dict[str, Any], path: Path) -> list[Record]:
     header = record_of(document, str(path))
     templates = cells(header, "prompt_templates") + cells(header, "prompt_templates_zs")
     if not isinstance(document["samples"], list):
         raise InputError(f"{path}: samples must be a list.")
     records = [record_of(item, f"{path}, sample {n}") for n, item in enumerate(document["samples"], 1)]
-    count = column(keys_of(records), "count")
+    shared = {"relation": cell(header, "name") or path.stem, "templates": list(templates)}
     return [
-        replace(fact, subject=_unescape(fact.subject), object=_unescape(fact.object), templates=templates)
-        for fact in facts_of(with_counts(records, count, None), cell(header, "name") or path.stem, count)
+        Record(
+            shared | {key: _unescape(value) if type(value) is str else value for key, value in row.values.items()},
+            row.place,
+        )
+        for row in records
     ]
 
 
@@ -48,21 +53,29 @@ def _unescape(text: str) -> str:
     return re.sub(r"\\u((?![dD][89a-fA-F])[0-9a-fA-F]{4})", lambda found: chr(int(found[1], 16)), text)
 
 
+def is_header(keys: Sequence[str]) -> bool:
+    return "requested_rewrite" in keys or "requested_rewrite_subject" in keys or _edited(keys) is not None
+
+
+def _edited(keys: Collection[str]) -> str | None:
+    """In a flat set of edits, the column of the true object. The other target is the one that is edited in."""
+    is_edit = "subject" in keys and "target_new" in keys and not is_fact_header(list(keys))
+    return first_of(keys, ("target_true", "ground_truth")) if is_edit else None
+
+
 def flatten(record: Record) -> Record:
-    """A CounterFact or known_1000 record as an ordinary row; any other record as it is."""
+    """A CounterFact or known_1000 record with the columns of an ordinary row too; any other record as it is."""
     values = record.values
-    if "requested_rewrite" in values:
-        rewrite = record_of(values["requested_rewrite"], record.place)
-        # The true object, not the counterfactual that the benchmark edits in.
-        target = record_of(rewrite.values.get("target_true"), f"{record.place}, target_true")
-        row = {
-            "subject": cell(rewrite, "subject"),
-            "relation": cell(rewrite, "relation_id"),
-            "object": cell(target, "str"),
-            "template": [cell(rewrite, "prompt")],
-            "case_id": values.get("case_id"),
-        }
-        return Record(row, record.place)
+    # MQuAKE has a list of rewrites, and its facts are not those but its questions.
+    if isinstance(rewrite := structure(values.get("requested_rewrite")), dict):
+        inner = record_of(rewrite, record.place).values
+        return _rewritten(record, {key: inner.get(key) for key in _REWRITE})
+    if "requested_rewrite_subject" in values:
+        inner = {key: values.get(f"requested_rewrite_{key}") for key in _REWRITE}
+        inner["target_true"] = values.get("requested_rewrite_target_true_str")
+        return _rewritten(record, inner)
+    if key := _edited(values):
+        return Record(values | {"object": _true_object(values[key])}, record.place)
     if "known_id" in values and "prompt" in values:
         # The prompt, unlike the template, runs right up to the object.
         template, subject, prompt = (cell(record, key) for key in ("template", "subject", "prompt"))
@@ -74,6 +87,20 @@ def flatten(record: Record) -> Record:
         )
         return Record(values | {"template": [whole]}, record.place)
     return record
+
+
+def _rewritten(record: Record, rewrite: dict[str, Any]) -> Record:
+    row = {
+        "subject": rewrite["subject"],
+        "relation": rewrite["relation_id"],
+        "object": _true_object(rewrite["target_true"]),
+        "template": [rewrite["prompt"]],
+    }
+    return Record(row | record.values, record.place)
+
+
+def _true_object(target: Any) -> Any:
+    return target.get("str") if isinstance(target := structure(target), dict) else target
 
 
 def with_companions(facts: Sequence[Fact], path: Path) -> list[Fact]:

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 from lumos_mi.core.errors import InputError, require_at_least, some, warn
+from lumos_mi.facts.anchors import anchors_last, is_anchor
 from lumos_mi.facts.fact import Fact, changed
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.load import as_facts
-from lumos_mi.facts.quizzes import ENTITY, LETTERS, TEMPLATE
+from lumos_mi.facts.quizzes import LETTERS
 from lumos_mi.facts.sources import FactSource
+from lumos_mi.facts.stems import ENTITY, TEMPLATE
 from lumos_mi.facts.templates import fill, is_question, split_question
 from lumos_mi.facts.trials import chosen_templates, make_trials, require_templates
 
@@ -32,10 +34,24 @@ def _as_question(fact: Fact, template: str, answers: tuple[str, ...]) -> Fact:
     )
 
 
+def _answerable(questions: FactSet) -> list[Fact]:
+    """Without the options, nobody could answer "all of the above"."""
+    kept, left = [], []
+    for fact in questions:
+        needs_options = len(fact.answers) > 1 and is_anchor(fact.answers, fact.answers.index(fact.object))
+        (left if needs_options else kept).append(fact)
+    if not kept:
+        raise InputError(f"Every answer in {questions.name} speaks of the other options, so ask with the options.")
+    if left:
+        places = some([fact.place or fact.describe() for fact in left], 3)
+        warn(f"{len(left)} questions have an answer such as {left[0].object!r}, so cannot be asked openly: {places}.")
+    return kept
+
+
 def without_options(facts: FactSet) -> FactSet:
     """Each fact or question as an open question, which is answered in the model's own words."""
     if facts.questions:
-        return replace(facts, facts=tuple(changed(fact, answers=(fact.object,)) for fact in facts))
+        return replace(facts, facts=tuple(changed(fact, answers=(fact.object,)) for fact in _answerable(facts)))
     require_templates(facts)
     asked = (_as_question(fact, chosen_templates(fact, 1)[0], (fact.object,)) for fact in facts)
     return replace(facts, facts=tuple(asked), questions=True)
@@ -60,7 +76,7 @@ def make_questions(facts: FactSource, *, options: int = 4, seed: int = 0) -> Fac
         return facts
     trials = make_trials(facts, options=options, seed=seed)
     questions = [
-        _as_question(fact, template, tuple(sorted(trials.answers(row)[:count])))
+        _as_question(fact, template, anchors_last(sorted(trials.answers(row)[:count])))
         for row, (fact, template, count) in enumerate(
             zip(facts, trials.rows["template"], trials.rows["options"], strict=True)
         )

@@ -1,8 +1,8 @@
-"""Published layouts of questions as ordinary rows: ARC, LUMOS, RealTimeQA, TruthfulQA, BIG-bench and MMLU."""
+"""Published layouts of questions as ordinary rows: ARC, LUMOS, RealTimeQA, TruthfulQA, BIG-bench and others."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import dropwhile
 from operator import not_
 from string import ascii_uppercase as LETTERS
@@ -11,19 +11,27 @@ from typing import Any
 from lumos_mi.core.errors import InputError
 from lumos_mi.facts.columns import cell, cells, column, first_of
 from lumos_mi.facts.literals import structure
-from lumos_mi.facts.quizzes import ANSWER, LISTED, QUESTION
+from lumos_mi.facts.quizzes import ANSWER, LISTED
 from lumos_mi.facts.records import Record, record_of
+from lumos_mi.facts.stems import QUESTION
 
 # Each option with its score. TruthfulQA's mc1 has one right option, and its mc2 several.
 _SCORED = ("mc1_targets", "mc2_targets", "target_scores")
 # On the hub, BIG-bench has its options and its labels written into each question.
 _FRAME = re.compile(r"^\s*Q: |\n +choice: .*|\nA:\s*$")
+_ASKED_IN = {"src": ("subject", "answers"), "questions": ("answer", "answer_alias"), "ctx": ("endings", "label")}
 _SIGNS = (*_SCORED, "task_sample", "multiple_choice_scores", "mc1_targets_choices", "choices_text", "best_answer")
 
 
 def is_header(keys: Sequence[str]) -> bool:
     is_nested = first_of(keys, QUESTION) and ("answerkey" in keys or "question_choices" in keys)
-    return bool(first_of(keys, _SIGNS) or is_nested or _is_big_bench(keys))
+    return bool(first_of(keys, _SIGNS) or is_nested or _is_big_bench(keys) or _other_question(keys))
+
+
+def _other_question(keys: Collection[str]) -> str | None:
+    """Where zsRE, MQuAKE and HellaSwag keep the question, under names that could mean anything elsewhere."""
+    fitting = (key for key, beside in _ASKED_IN.items() if all(own in keys for own in (key, *beside)))
+    return None if first_of(keys, QUESTION) else next(fitting, None)
 
 
 def _is_big_bench(keys: Sequence[str]) -> bool:
@@ -40,9 +48,22 @@ def guess_header(rows: Sequence[Sequence[str]]) -> list[str] | None:
     return ["question", *letters.lower(), "answer_letter"] if is_mmlu else None
 
 
-def unpacked(record: Record) -> Record:
-    """Any other record stays as it is."""
-    row = Record(values := dict(record.values), record.place)
+def rows_within(record: Record) -> list[Record]:
+    """SQuAD's own files keep questions within paragraphs within articles. Any other record is one row."""
+    for key in ("paragraphs", "qas"):
+        inner = record.values.get(key)
+        if isinstance(inner, list) and inner and all(isinstance(item, dict) for item in inner):
+            if key == "paragraphs" and "qas" not in inner[0]:
+                continue
+            outer = {name: value for name, value in record.values.items() if name != key}
+            rows = (record_of(outer | item, f"{record.place}.{number}") for number, item in enumerate(inner, 1))
+            return [row for nested in rows for row in rows_within(nested)]
+    return [record]
+
+
+def opened(record: Record) -> Record:
+    """The record with its question in a column of its own. Any other record stays as it is."""
+    values = dict(record.values)
     if "task_sample" in values:
         sample = values.pop("task_sample")
         try:
@@ -60,10 +81,21 @@ def unpacked(record: Record) -> Record:
         asked = values.pop("input" if "input" in values else "inputs")
         values["question"] = _FRAME.sub("", asked) if isinstance(asked, str) else asked
         values["answer"] = values.pop("target" if "target" in values else "targets", None)
-    if first_of(values, QUESTION):
-        _join_columns(values)
-        _unscore(row)
-        _unlabel(row)
+    if key := _other_question(values):
+        # MQuAKE asks each question in three ways.
+        values["question"] = next(iter(asked), None) if isinstance(asked := structure(values.pop(key)), list) else asked
+        values |= {"options": values.pop("endings")} if key == "ctx" else {}
+    return Record(values, record.place)
+
+
+def with_options(record: Record, named: Collection[str]) -> Record:
+    """The record with its options as a list of texts. What the user has `named` stands, whatever the layout says."""
+    if not first_of(record.values, QUESTION):
+        return record
+    row = Record(dict(record.values), record.place)
+    _join_columns(row.values)
+    _unscore(row, named)
+    _unlabel(row)
     return row
 
 
@@ -79,10 +111,12 @@ def _join_columns(values: dict[str, Any]) -> None:
     values.pop("multiple_choice_targets", None)
 
 
-def _unscore(row: Record) -> None:
+def _unscore(row: Record, named: Collection[str]) -> None:
     """Where several options are right, the first is the answer and the others are its aliases."""
     values = row.values
-    if key := first_of(values, _SCORED):
+    given = structure(values.get("options")) if "options" in named else None
+    is_scored = isinstance(given, dict) and ("labels" in given or not first_of(values, ANSWER))
+    if key := "options" if is_scored else first_of(values, _SCORED):
         scored = structure(values[key])
         try:
             pairs = zip(scored["choices"], scored["labels"], strict=True) if "labels" in scored else scored.items()
@@ -96,9 +130,10 @@ def _unscore(row: Record) -> None:
         options = [right[0], *(text for text in _listed(row, "incorrect_answers") if text not in right)]
     else:
         return
-    for used in (*_SCORED, "answer", "best_answer", "correct_answers", "incorrect_answers"):
+    found = {"options": options, "aliases": right[1:]} | ({} if first_of(named, ANSWER) else {"answer_text": right[:1]})
+    for used in {*_SCORED, "answer", "best_answer", "correct_answers", "incorrect_answers"} - set(named):
         values.pop(used, None)
-    values |= {"options": options, "answer_text": right[:1] or None, "aliases": right[1:]}
+    values |= {key: value for key, value in found.items() if key not in named or (is_scored and key == "options")}
 
 
 def _listed(row: Record, key: str) -> list[str]:
@@ -117,6 +152,7 @@ def _unlabel(row: Record) -> None:
     if key and answer and isinstance(listed, dict):
         labels = listed.get("label") if "text" in listed else list(listed)
         values[key] = listed["text"] if "text" in listed else list(listed.values())
-        if isinstance(labels, list) and (given := cell(row, answer)) in (labels := list(map(str, labels))):
+        is_label = answer not in ("answer_text", "answer_index")
+        if is_label and isinstance(labels, list) and (given := cell(row, answer)) in (labels := list(map(str, labels))):
             del values[answer]
             values["answer_index"] = labels.index(given)

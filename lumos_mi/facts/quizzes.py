@@ -4,25 +4,23 @@ A question is a `Fact` whose subject is its text, whose object is the right opti
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from string import ascii_uppercase as LETTERS
 
 from lumos_mi.core.errors import InputError, some, warn
-from lumos_mi.facts.answer_sets import with_lists
+from lumos_mi.facts.anchors import anchors_last, fixed_places, named_places, speaks_of_others
+from lumos_mi.facts.answer_sets import may_be_aliases, with_lists
 from lumos_mi.facts.bad_rows import each, reject
-from lumos_mi.facts.columns import cell, cells, column, first_of, loose_text, other_cells
+from lumos_mi.facts.columns import COLUMNS, Read, cell, cells, column, first_of, loose_text
 from lumos_mi.facts.fact import Fact, changed
 from lumos_mi.facts.records import Record, keys_of
+from lumos_mi.facts.stems import ENTITY, QUESTION, Stems
 from lumos_mi.facts.templates import has_slot
 
-TEMPLATE = "Question: {subject}\nAnswer: {object}"
-ENTITY = "entity"
-
-QUESTION = ("question", "question_sentence", "question_text", "question_stem", "stem", "query")
 LISTED = ("options", "choices", "answers", "candidates")
-_SPREAD = re.compile(r"(?:(?:option|choice|answer|opt|op)_?)?([a-z])|(?:option|choice|answer|opt)_?(\d\d?)")
+_SPREAD = re.compile(r"(?:(?:option|choice|answer|opt|op)_?)?([a-z])|(?:option|choice|(?:mc_)?answer|ans|opt)_?(\d\d?)")
 _WRONG = re.compile(r"(?:distractors?|(?:incorrect|wrong)_(?:answers?|options?))_?\d*")
 # A column's name may settle how it points at the right option.
 SETTLED = {"answer_text": "text", "answer_letter": "letter", "answer_index": "index", "answer_number": "number"}
@@ -36,11 +34,10 @@ ANSWER = (
     "correct_option",
     "gold",
     "label",
+    "correct_answer_num",
+    "cop",
 )
-TOPIC = ("relation", "topic", "category", "subject")
 _POINTER = re.compile(r"(?:(?i:option|choice) )?\(?([A-Za-z])(?:[.):]\s*(.*))?|[0-9]{1,2}", re.DOTALL)
-_PASSAGE = ("passage", "context", "paragraph", "article", "story")
-_ORDER_MATTERS = re.compile(r"(?i:\bof the (?:above|below)\b|\([a-e]\) (?:and|or|&) \()|\b[A-E] (?:and|or|&) [A-E]\b")
 
 
 def _spread(keys: Iterable[str]) -> list[str]:
@@ -52,9 +49,13 @@ def _spread(keys: Iterable[str]) -> list[str]:
     return []
 
 
+def option_keys(keys: Sequence[str]) -> list[str]:
+    """Every column that could hold options."""
+    return [*(key for key in keys if key in LISTED or _WRONG.fullmatch(key)), *_spread(keys)]
+
+
 def is_question_header(keys: Sequence[str]) -> bool:
-    has_options = first_of(keys, LISTED) or _spread(keys) or any(map(_WRONG.fullmatch, keys))
-    return bool(first_of(keys, QUESTION) and first_of(keys, ANSWER) and has_options)
+    return bool(first_of(keys, QUESTION) and first_of(keys, ANSWER) and option_keys(keys))
 
 
 def _names_subjects(records: Sequence[Record], subject: str) -> bool:
@@ -68,14 +69,37 @@ def holds_questions(records: Sequence[Record], keys: Sequence[str]) -> bool:
         return False
     subject = column([key for key in keys if key != ENTITY], "subject")
     answer, listed = column(keys, "object"), first_of(keys, LISTED)
-    if subject is None or answer is None or listed is None:
+    if subject is None or answer is None or listed is None or first_of(keys, list(SETTLED)[1:]):
         return True
     for record in records:
         with suppress(InputError):
             given, options = cell(record, answer), cells(record, listed)
             if options and given not in options and _POINTER.fullmatch(given):
                 return True
+            # A fact's options are drawn anew, and have no order.
+            if fixed_places(options) and not (column(keys, "templates") or column(keys, "prompt")):
+                return True
     return not (column(keys, "templates") or column(keys, "prompt") or _names_subjects(records, subject))
+
+
+def _is_surely_lettered(options: Sequence[str], place: int) -> bool:
+    """A bare "A and C" may be two vitamins."""
+    return bool(named_places(options, place) and re.match(r"(?i)both|neither|options?|answers?", options[place]))
+
+
+def _offered(options: Sequence[str], place: str, *, is_ordered: bool) -> tuple[str, ...]:
+    """Each option once. Closing a gap must not change the letter that another option knows one by."""
+    kept = tuple(dict.fromkeys(filter(None, options)))
+    if len(kept) < 2:
+        raise InputError(f"{place}: a question needs at least 2 different options, and this has {list(options)}.")
+    if len(kept) < len(options) and is_ordered:
+        for at, option in enumerate(options):
+            if any(not options[named] or kept.index(options[named]) != named for named in named_places(options, at)):
+                raise InputError(f"{place}: {option!r} names options by letter, but one is empty or is listed twice.")
+    # Some sets list the right option first, whatever it is.
+    is_misplaced = speaks_of_others(kept[0]) and not re.search("(?i)below|following", kept[0])
+    has_letters = any(named_places(kept, at) for at in range(len(kept)))
+    return anchors_last(kept) if not is_ordered or (is_misplaced and not has_letters) else kept
 
 
 def _options(record: Record, keys: Sequence[str], answer: str) -> list[str]:
@@ -87,7 +111,10 @@ def _options(record: Record, keys: Sequence[str], answer: str) -> list[str]:
     else:
         wrong = [key for key in keys if _WRONG.fullmatch(key)]
         many = (cells(record, key) if key.endswith("s") else [cell(record, key)] for key in wrong)
-        return [cell(record, answer), *(text for texts in many for text in texts)]
+        options = [cell(record, answer), *(text for texts in many for text in texts)]
+        if lettered := [text for place, text in enumerate(options) if _is_surely_lettered(options, place)]:
+            raise InputError(f"{record.place}: the option {lettered[0]!r} names others by letter, but they have none.")
+        return options
     if len(options) > len(LETTERS):
         raise InputError(f"{record.place}: {len(options)} options are more than there are letters.")
     bare = [
@@ -158,51 +185,36 @@ def _right_options(records: Sequence[Record], key: str, options: Sequence[Sequen
     return first
 
 
-def warn_of_passages(records: Sequence[Record], keys: Sequence[str]) -> None:
-    if (passage := first_of(keys, _PASSAGE)) and any(record.values.get(passage) for record in records):
-        warn(f"{records[0].place}: the model is not shown the column {passage}. Add it to the question.")
+def _require_not_aliases(records: Sequence[Record], key: str, options: Sequence[Sequence[str]]) -> None:
+    """Exports of open questions have an answer, and under "answers" all of its names."""
+    if all(cell(record, key) == listed[0] for record, listed in zip(records, options, strict=True)):
+        raise InputError(may_be_aliases(records[0].place))
 
 
-def questions_of(records: Sequence[Record], count: str | None) -> list[Fact]:
-    """One question per record. `count` names the count column."""
+def questions_of(records: Sequence[Record], count: str | None, named: Collection[str]) -> Read:
+    """One question per record. `count` names the count column, and `named` those whose roles the user gave."""
     keys = keys_of(records)
-    asked, answer, topic = (first_of(keys, names) for names in (QUESTION, ANSWER, TOPIC))
-    if asked is None or answer is None or not is_question_header(keys):
-        raise InputError(f"{records[0].place}: expected a question, its options and its answer, found {some(keys)}.")
-    entity = "subject" if ENTITY not in keys and topic == "subject" and _names_subjects(records, topic) else ENTITY
-    topic = None if topic == entity else topic
-    is_ordered = first_of(keys, LISTED) or _spread(keys)
-    used = {asked, answer, topic, count, "stratum", "aliases", *LISTED, *_spread(keys), *filter(_WRONG.fullmatch, keys)}
+    answer, listed = str(first_of(keys, ANSWER)), first_of(keys, LISTED)
+    is_ordered = bool(listed or _spread(keys))
+    if not is_ordered and SETTLED.get(answer, "text") != "text":
+        raise InputError(f"{records[0].place}: {answer} points into a list of options, and there are only wrong ones.")
+    aliases = first_of(keys, [name for name in COLUMNS["aliases"] if name != "possible_answers"])
+    stems, used = Stems(records, count, named), {answer, aliases, *option_keys(keys)}
 
     def question_of(record: Record) -> tuple[Record, list[str], Fact]:
-        offered = _options(record, keys, answer)
-        if not cell(record, asked) or not cell(record, answer):
-            raise InputError(f"{record.place}: the {'answer' if cell(record, asked) else 'question'} is empty.")
-        if len(set(offered) - {""}) < 2:
-            raise InputError(f"{record.place}: a question needs at least 2 different options, and this has {offered}.")
-        fact = Fact(
-            subject=cell(record, asked),
-            relation=cell(record, topic) or "question",
-            object="",
-            aliases=cells(record, "aliases"),
-            subject_aliases=tuple({cell(record, entity)} - {"", "unknown"}),
-            templates=(TEMPLATE,),
-            answers=tuple(dict.fromkeys(filter(None, offered))),
-            exposure=record.values.get(count or ""),
-            stratum=cell(record, "stratum"),
-            extra=other_cells(record, used),
-            place=record.place,
-        )
-        return record, offered, fact
+        options, fact = _options(record, keys, answer), stems.fact(record, used)
+        if not cell(record, answer):
+            raise InputError(f"{record.place}: the answer is empty.")
+        offered = _offered(options, record.place, is_ordered=is_ordered)
+        return record, options, changed(fact, aliases=cells(record, aliases), answers=offered)
 
-    if not (read := each(question_of, with_lists(records, first_of(keys, LISTED), answer))):
-        return []
+    if not (read := each(question_of, with_lists(records, listed, answer))):
+        return Read([], stems.keys | used)
     records, options, facts = zip(*read, strict=True)
     rights = _right_options(records, answer, options, SETTLED.get(answer) if is_ordered else "text")
     questions = [changed(fact, object=right) for fact, right in zip(facts, rights, strict=True) if right]
-    warn_of_passages(records, keys)
+    if listed == "answers" and len(questions) > 1 and not aliases:
+        _require_not_aliases(records, answer, options)
     if twice := [fact.place for _, offered, fact in read if len(fact.answers) < sum(map(bool, offered))]:
         warn(f"An option that is listed twice is offered once: {some(twice, 3)}.")
-    if fixed := [q.place for q in questions if any(map(_ORDER_MATTERS.search, q.answers))]:
-        warn(f"Options are rotated, which spoils ones like 'none of the above' or 'A and B': {some(fixed, 3)}.")
-    return questions
+    return Read(questions, stems.keys | used)

@@ -1,22 +1,45 @@
 """Wordings: reading the common slot styles, and filling them without ever formatting user text."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from lumos_mi.core.errors import InputError, warn
+from lumos_mi.core.errors import InputError
 from lumos_mi.facts.mentions import is_unspaced, spans_of
 
 Span = tuple[int, int]
 
 _SLOT = re.compile(r"(\{(?:[Ss]ubject|[Oo]bject)\})")
 _STYLES = {
-    "{subject}": re.compile(r"\[X\]|\{(?:s|x|X|0|subj|SUBJECT)\}|<subject>"),
-    "{object}": re.compile(r"\[Y\]|\[MASK\]|<mask>|\{(?:o|y|Y|1|obj|answer|OBJECT)\}|<object>"),
+    "{subject}": re.compile(r"(?i)\[(?:x|subj|subject)\]|\{ *(?:s|x|0|subj|subject) *\}|<(?:x|subj|subject)>"),
+    "{object}": re.compile(
+        r"(?i)\[(?:y|obj|object|mask)\]|\{ *(?:o|y|1|obj|object|answer|mask) *\}|<(?:y|obj|object|mask)>|\b_y_\b"
+    ),
 }
+_DOUBLED = re.compile(r"(?i)\{\{ *(subject|object) *\}\}")
+# TempLAMA marks the object with _X_, where others would mark the subject.
+_UNDERLINED_X = re.compile(r"(?<![A-Za-z0-9_])_X_(?![A-Za-z0-9_])")
+_BLANK = re.compile(
+    rf"{_UNDERLINED_X.pattern}|(?i:[\[<{{(]blank[\]>}})])|<extra_id_0>|@placeholder"
+    r"|[\[(]_+[\])]|(?<![A-Za-z0-9_\\])(?:_{2,}|(?:\\_){2,}|\uff3f+)(?![A-Za-z0-9_\\])|(?<!\S)_(?=[.,?!]?(?!\S))"
+    # These are common in running text too, so they are a blank only at the end.
+    r"|(?:\[ ?\?? ?\]|\( *\)|\uff08\s*\uff09|\bX{3,20}|[-*?]{3,20}|\.{3,20}|\u2026+)(?= ?[.?\u3002]?$)"
+)
+# After a cue such as "Answer:", a blank is part of what is asked.
+_CUE = re.compile(r"(?i)(?:[:=\uff1a]|\banswer is)$")
 # What may stand between a prompt and its answer, and counts as one space: also no-break, thin and zero-width ones.
 SPACES = " \u00a0\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a\u200b\u202f\ufeff"
-_STRAY = re.compile(r"\{ *\w+ *\}|\[[xyZ]\]")
+_LATEX = r"\\[A-Za-z]+(?:[_^]?\{[^{}]*\})+|[_^]\{\w+\}"
+_COLUMN_SLOT = re.compile(rf"{_LATEX}|{_SLOT.pattern}|\{{\{{? *(?P<name>\w[\w -]*|) *\}}\}}?")
+# What other tools would inflect or choose between: [Y.Gen], [was;X-Gender=FEM], {subject:gen}, {is/are}.
+_GRAMMAR = re.compile(
+    r"\[[XY][.;:_-][^\[\]]+\]|\[[^\W\d]+[;|][^\[\]]*\]|\[[XYZxyz]\]|\{[^\W\d]+[.;:|/!][^\s{}]+\}"
+    r"|(?i:\[(?:a/an|he/she|his/her|is/are|was/were|has/have)\])"
+)
+_OTHER_MARK = re.compile(r"(?s)\[([A-Z_]{2,})\](?!.*\[/\1\])|<[A-Za-z_]{2,}>(?=[.?!]?$)|%s\b|\$(?:object|obj)\b")
+# A shell passes \n on as two characters. Before a small letter it may be LaTeX, as in \neq.
+_TYPED_BREAK = re.compile(r"\\n(?![a-z])")
 _QUESTIONS = (
     re.compile(r"(?s)(Q(?:uestion)?:\s*)(.+?)(\s+A(?:nswer)?: *)((?:(?!\sA(?:nswer)?:).)*\{[Oo]bject\}.*)"),
     re.compile(r"(?s)((?:Q(?:uestion)?:\s*)?)(.+[?\uff1f])(\s*(?:A(?:nswer)?: *)?)(.*\{[Oo]bject\}.*)"),
@@ -55,53 +78,94 @@ def has_slot(text: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _canonical(template: str) -> str:
-    text = template.strip()
+def _slotted(template: str) -> str:
+    """The template with our own marks for the slots that it has."""
+    text = _DOUBLED.sub(r"{\1}", template.strip())
     for slot, style in _STYLES.items():
-        if slot not in text.lower():
+        if not _has(slot, text):
             text = style.sub(slot, text)
     for slot in _STYLES:
-        if slot not in text.lower():
+        if not _has(slot, text):
             text = text.replace("{}", slot, 1)
-    if "{object}" not in text.lower():
+    if not _has("{subject}", text):
+        text = _UNDERLINED_X.sub("{subject}", text)
+    if not _has("{object}", text) and not _CUE.search(text):
+        text = _BLANK.sub("{object}", text)
+    return text
+
+
+def _has(slot: str, text: str) -> bool:
+    return slot in text or slot.title() in text
+
+
+@lru_cache(maxsize=4096)
+def _parsed(template: str) -> tuple[str, str]:
+    """The template in our own form, and what is wrong with it, if anything."""
+    text = _slotted(template)
+    stray = _GRAMMAR.search(re.sub(_LATEX, "", text))
+    if not _has("{object}", text):
+        # The object goes last, which would leave a mark that was meant for it in the prompt.
+        stray = stray or (None if _CUE.search(text) else _OTHER_MARK.search(_SLOT.split(text)[-1]))
         text += "{object}" if is_unspaced(text[-1:]) else " {object}"
+    slots = [slot.lower() for slot in _SLOT.findall(text)]
+    if stray:
+        return text, (
+            f"has the mark {stray[0]}, which would reach the model as text. Write out the words that it stands for, "
+            "and mark the slots with {subject} and {object}"
+        )
+    if "{subject}" not in slots:
+        return text, "has no slot for the subject. Mark it with {subject}, [X] or {}"
+    if slots.count("{object}") > 1:
+        return text, "has two object slots or blanks. Mark the answer's one place with {object}"
+    if "\n" not in text and _TYPED_BREAK.search(text):
+        return text, "holds a backslash and an n, which the model would get as they are. Type a real line break"
     text = re.sub(rf"[{SPACES}]+(?=\{{[Oo]bject\}})", " ", text)
     # LAMA's patterns are tokenised for BERT; "Paris ." is not how a decoder has seen sentences end.
-    return re.sub(r" +\.$", ".", text)
+    return re.sub(r" +\.$", ".", text), ""
 
 
 def parse_template(template: str, place: str) -> str:
-    """The template with `{subject}` and `{object}` slots. Without an object slot, the object goes last."""
+    """The template with `{subject}` and `{object}` slots. The object takes a blank, or else goes last."""
     if not isinstance(template, str):
         raise InputError(f"{place}: a template must be one text, not {str(template)[:60]}.")
-    text = _canonical(template)
-    slots = [slot.lower() for slot in _SLOT.findall(text)]
-    if "{subject}" not in slots:
-        raise InputError(
-            f"{place}: the template {template!r} has no slot for the subject. Mark it with {{subject}}, [X] or {{}}."
-        )
-    # Without a slot of its own the object goes last, which would leave a misspelt one in the prompt.
-    if text.endswith("{object}") and "{object}" not in template and (stray := _STRAY.search(_SLOT.sub("", text))):
-        raise InputError(
-            f"{place}: the template {template!r} has an unknown slot, {stray[0]}. The slots are {{subject}} and "
-            "{object}; with both written out, other braces stay text."
-        )
-    if slots.count("{object}") > 1:
-        raise InputError(f"{place}: the template {template!r} has two object slots, so it shows the answer.")
+    text, problem = _parsed(template)
+    if problem:
+        raise InputError(f"{place}: the template {template[:200]!r} {problem}.")
     return text
+
+
+def with_columns(template: str, value_of: Callable[[str], str | None], place: str) -> str:
+    """A parsed template whose other slots, such as {year}, are filled from the fact's own columns."""
+    if template.count("{") == len(_SLOT.findall(template)):
+        return template
+
+    def filled(found: re.Match[str]) -> str:
+        if found["name"] is None:
+            return found[0]
+        if not (value := value_of(found["name"])):
+            raise InputError(
+                f"{place}: the template {template[:200]!r} has an unknown slot, {found[0]}, which no column fills. "
+                "The slots are {subject}, {object}, and the name of any column that is not empty or the answer."
+            )
+        return value
+
+    return parse_template(_COLUMN_SLOT.sub(filled, template), place)
 
 
 def split_templates(text: str, place: str) -> list[str]:
     """The templates in one cell. A "|" parts them only if each part has a subject, and is otherwise text."""
     parts = [part.strip() for part in text.split("|") if part.strip()]
     objects = sum("{object}" in part.lower() or bool(_STYLES["{object}"].search(part)) for part in parts)
-    advice = 'Write them as a JSON list, such as ["{subject} | {object}"], in which "|" is always text.'
-    if len(parts) > 1 and all("{subject}" in _canonical(part).lower() for part in parts):
-        if 0 < objects < len(parts):
-            warn(f"{place}: {text!r} is read as {len(parts)} templates. Is it one? {advice}")
+    are_templates = len(parts) > 1 and all(_has("{subject}", _slotted(part)) for part in parts)
+    # "City: {subject} | {subject} is in {object}" may be one, whose only object comes last.
+    may_be_one = objects == 1 and not any(_has("{object}", _slotted(part)) for part in parts[:-1])
+    if are_templates and not may_be_one:
         return parts
-    if objects > 1:
-        raise InputError(f'{place}: it is unclear which "|" in {text!r} parts two templates. {advice}')
+    if are_templates or objects > 1:
+        raise InputError(
+            f'{place}: it is unclear whether each "|" in {text!r} parts two templates. Write them as a JSON list, '
+            'such as ["{subject} | {object}"], in which "|" is always text.'
+        )
     return parts if len(parts) == objects == 1 else [text][: len(parts)]
 
 
@@ -114,6 +178,13 @@ def template_of(prompt: str, subject: str, place: str) -> str:
     if has_slot(prompt):
         return parse_template(prompt, place)
     raise InputError(f"{place}: {prompt!r} holds neither its subject {subject!r} nor a {{subject}} slot.")
+
+
+def with_subject(question: str, subject: str) -> str:
+    """A question that has a slot in place of its subject, with that written out."""
+    if subject in question:
+        return question
+    return re.sub(rf"{_STYLES['{subject}'].pattern}|\{{\}}", lambda _: subject, question)
 
 
 def subject_comes_first(template: str) -> bool:

@@ -219,8 +219,9 @@ def test_counts_follow_the_files_decimal_mark():
     assert counts("a;x;1.500;0.25\nb;y;2;0.75\n") == counts("a;x;1,500;0,25\nb;y;2;0,75\n") == [1.5, 2]
     with pytest.raises(mi.LumosError, match=r"line 2.*--decimal comma"):
         counts("a;x;1.500;\nb;y;2;\n", skip_bad=True)
-    with pytest.warns(mi.LumosWarning, match=r"read as fractions.*--decimal"):
+    with pytest.raises(mi.LumosError, match=r"thousands or fractions.*--decimal"):
         counts("a;x;1.500;\nb;y;2.250;\n")
+    assert counts("a;x;1.500;\nb;y;2.250;\n", decimal="point") == [1.5, 2.25]
 
 
 @pytest.mark.parametrize("units", ["", ",,documents\n", "(name),(name),[docs]\n", "Unit,,n\n", "text,text,integer\n"])

@@ -103,9 +103,6 @@ def test_a_column_of_counts_is_read_in_one_way(typed, meant):
     [
         ("subject,object\nPlzeň,x\n".encode("cp1250"), "windows-1252, which gives 'Plzeò'"),
         ("subject,object\nTromsø,x\n".encode() + "Bogotá,y\n".encode("cp1252"), "'TromsÃ¸', 'Bogotá'"),
-        (b'subject\tobject\n"Heroes\tBowie\nParis\tFrance\nSingle 12"\tUK\n', "lines 2 to 4: double quotes join"),
-        (b"subject,object,count,\nA,X,1,234\n", "no name.*'234' .f.csv, line 2"),
-        (b"subject,target,answer\nA,X,Y\n", "object is read from the column answer, not target"),
         ("subject,object\nMalm\u00f6,x\nMalmo\u0308,x\n".encode(), "line 3 repeats"),
         ("subject,object\na,Sweden\nb,Sweden\u200b\n".encode(), "kept apart"),
     ],
@@ -122,11 +119,52 @@ def test_an_index_column_and_a_value_of_two_lines_are_not_doubtful():
     assert mi.load_facts("f.csv")[0].extra == {"note": "one,\ntwo"}
 
 
+@pytest.mark.filterwarnings("error")
+def test_what_only_looks_doubtful_is_read():
+    def read(content, **how):
+        Path("f.csv").write_text(content)
+        return mi.load_facts("f.csv", **how)
+
+    assert read('question,answer\nSum?,"First, add 1,000.\nThen, stop."\n')[0].object.endswith("\nThen, stop.")
+    assert read("subject,object,\na,b,checked\nc,d,new\n")[1].extra == {"column_3": "new"}
+    assert read("subject,object,,\na,b,,a note\nc,d,,\n")[0].extra == {"column_4": "a note"}
+    assert read("subject,target,answer\nA,X,X\n")[0].object == "X"
+    dated = read("subject,object,count,date\na,b,1.500,2020\nc,d,2.250,2030\n", cutoff="2025")
+    assert [fact.stratum for fact in dated] == ["seen", "unseen"]
+
+
+def test_namesakes_with_different_counts_have_none():
+    rows = [{"subj": "Orm", "obj": "Velia", "subj_id": number, "s_pop": number} for number in (4, 900)]
+    with pytest.warns(mi.LumosWarning, match="Namesakes"):
+        facts = mi.load_facts([*rows, {"subj": "Kesk", "obj": "Torvia", "subj_id": 5, "s_pop": 7}])
+    assert [fact.exposure for fact in facts] == [None, 7]
+
+
+def test_no_table_of_a_folder_is_left_out_without_a_word():
+    Path("set/more").mkdir(parents=True)
+    for name in ("a.csv", "a.csv.gz", "more/c.csv"):
+        Path("set", name).write_text("subject,object\na,b\n")
+    with pytest.warns(mi.LumosWarning, match=r"not set/more/c\.csv"):
+        assert len(mi.load_facts("set")) == 1
+    Path("set/b.csv.gz").touch()
+    with pytest.raises(mi.LumosError, match=r"b\.csv\.gz cannot be read"), warnings.catch_warnings(action="ignore"):
+        mi.load_facts("set")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"subject,object\na,\n,b\nc,d\n", "line 2: the object is empty; f.csv, line 3: the subject is empty"),
         (b"subject,object,template\na,b,{subject} is in {0}\n", r"line 2: .* unknown slot, \{0\}"),
+        (b'subject\tobject\n"Heroes\tBowie\nParis\tFrance\nSingle 12"\tUK\n', "lines 2 to 4: double quotes join"),
+        (b'subject,object\n"Heroes,Bowie\nSingle 12",UK\n', "lines 2 to 3: double quotes join"),
+        (b"subject,object,count,\nA,X,1,234\n", "line 2: '234' stands under a column with no name"),
+        (b"subject,object,\na,b,\nWashington, D.C.,USA\nc,d,\n", "line 3: 'USA' stands under"),
+        (b"subject,target,answer\nA,X,Y\n", "--column object=answer or --column object=target"),
+        (b"subject,object,freq,popularity\nA,X,1,2\n", "--count-column freq or --count-column popularity"),
+        (b"subject,object,count\na,b,1\na,b,9\n", "line 3 has the count 9, but 1 at f.csv, line 2"),
+        (b"subject,object,answers\na,Osk,Osk|Vell\nb,Ul,Ul|Tor\n", "--column aliases=answers"),
+        (b"subject,object,template\na,b,City: {subject} | {subject} is in {object}\n", "JSON list"),
     ],
 )
 def test_what_cannot_be_read_is_named(content, message):

@@ -77,8 +77,6 @@ def test_one_stem_may_have_several_option_sets_but_not_two_answers():
     assert len(mi.load_facts(rows)) == 2
     with pytest.raises(mi.LumosError, match=r"different answers.*row 0.*row 1"):
         mi.load_facts([rows[0], rows[0] | {"answer": "y"}])
-    with pytest.warns(mi.LumosWarning, match="rotated"):
-        mi.load_facts([rows[0] | {"options": ["x", "None of the above"]}])
 
 
 def test_a_fact_table_with_questions_and_options_stays_one():
@@ -100,10 +98,9 @@ def test_a_letter_is_never_taken_for_a_facts_object(answer, options):
     )
 
 
-def test_a_passage_that_is_not_shown_and_a_question_on_both_sides_of_the_cut_off_are_named():
+def test_a_question_on_both_sides_of_the_cut_off_is_named():
     row = {"question": "Pet?", "options": "Cat|Dog", "answer": "cat", "date": "2020.0"}
-    with pytest.warns(mi.LumosWarning, match="not shown the column passage"):
-        assert mi.load_facts([row | {"passage": "Ann has a cat."}])[0].object == "Cat"
+    assert mi.load_facts([row])[0].object == "Cat"
     with pytest.raises(mi.LumosError, match="row 1 is unseen, but is seen at row 0"):
         mi.load_facts([row, row | {"date": "2025"}], cutoff="2023")
     assert exposure_sides(mi.load_facts([row | {"stratum": "Seen"}])) == ["seen"]
@@ -139,6 +136,8 @@ def test_seen_and_unseen_files_declare_exposure(tmp_path):
     assert (alone.source.standing, len(alone[0].answers)) == ("declared", 4)
     with pytest.raises(mi.LumosError, match=r"c\.csv, line 2 is declared both.*a\.csv, line 2"):
         mi.load_facts(seen=seen, unseen=every)
+    with pytest.raises(mi.LumosError, match="where its relation is 'colour'"):
+        mi.load_facts(toy_rows(6), seen=seen)
     with pytest.raises(mi.LumosError, match="in one way"):
         mi.load_facts(seen=seen, cutoff="2024")
 
@@ -162,7 +161,6 @@ def test_proxy_counts_never_make_a_fact_unseen():
 
 
 @needs_data
-@pytest.mark.filterwarnings("ignore:Options are rotated")
 def test_realtimeqa_as_published():
     raw = [
         json.loads(line) for path in sorted((DATA / "realtimeqa").iterdir()) for line in path.read_text().splitlines()

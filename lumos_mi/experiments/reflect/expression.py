@@ -119,7 +119,9 @@ def expression_tables(
     later = {layer: last[layer] for layer in layers[probe.chosen.max() :]}
     tables |= repair_tables(asked, hits, letters, _standardised(scores["probe"], folds), later, settings, work)
     return tables | {
-        "per_expression": hits.drop(columns=["group", "chance", "commonest_answer"]).reset_index(names="question")
+        "per_expression": hits.drop(columns=["group", "chance", "commonest_answer", "favourite_place"]).reset_index(
+            names="question"
+        )
     }
 
 

@@ -22,16 +22,22 @@ class ReflectSettings(Wording, Asking, Overwriting):
     modes: Mode | Sequence[Mode] = option(
         "zero_shot", "How to ask. Those ending in cot reason first.", flag="--mode", noun="prompt mode"
     )
-    samples: int = _drawing(10, "Sampled answers to each question, beside the greedy one.", least=0)
-    reasoning_samples: int | None = _drawing(None, "The same for a chain of thought, if it differs.", least=0)
-    reasoning_tokens: int = _drawing(128, "The longest chain of thought. The answer is asked for after it.", least=1)
+    samples: int = _drawing(10, "Sampled answers to each question, beside the greedy one.", least=0, most=1000)
+    reasoning_samples: int | None = _drawing(
+        None, "The same for a chain of thought, if it differs.", least=0, most=1000
+    )
+    reasoning_tokens: int = _drawing(
+        128, "The longest chain of thought. The answer is asked for after it.", least=1, most=100_000
+    )
     temperature: float = _drawing(1.0, "The temperature of the samples.")
     open_ended: bool = option(False, "Ask without options, and grade the model's own words.", flag="--open")
     mars: str | None = option(None, "Also give the MARS score, with this importance model, such as duygunuryldz/MARS.")
     option_probe: Literal["options", "linear", "saplma", "none"] = option(
         "options", "The probe of the expression gap: at each option's end, or one of LUMOS's two, which are slower."
     )
-    pairs: int = option(24, "How many questions to patch, to find where the right option is lost.", least=0)
+    pairs: int = option(
+        24, "How many questions to patch, to find where the right option is lost.", least=0, most=100_000
+    )
     controls: int = option(20, "How many random directions the repair is set against.", least=1, most=1000)
 
     def __post_init__(self) -> None:

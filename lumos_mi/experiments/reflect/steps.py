@@ -9,9 +9,9 @@ import pandas as pd
 
 from lumos_mi.behavior.answers import Drawing, answer, require_room
 from lumos_mi.behavior.mars import Importance, mars_scores
-from lumos_mi.behavior.prompts import ANSWER, Prompter, Question, posed
+from lumos_mi.behavior.prompts import ANSWER, Prompter, Question, favourite_place_hits, posed
 from lumos_mi.behavior.wordings import Wording, require_slots
-from lumos_mi.core.errors import counted
+from lumos_mi.core.errors import InputError, counted
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import reasons, unpooled
 from lumos_mi.core.settings import takes
@@ -20,10 +20,12 @@ from lumos_mi.experiments.reflect.judging import judged
 from lumos_mi.experiments.reflect.settings import ReflectSettings
 from lumos_mi.experiments.reflect.states import OUTSIDE, exposure_sides
 from lumos_mi.experiments.reflect.tables import per_question, tabulate
+from lumos_mi.facts.anchors import fixed_places
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.guessing import commonest_said, guesses
 from lumos_mi.facts.load import FactSource, as_facts
 from lumos_mi.facts.questions import make_questions, without_options
+from lumos_mi.facts.stems import TEMPLATE
 from lumos_mi.facts.strata import strata_table
 from lumos_mi.facts.trials import FOLDS, make_trials
 from lumos_mi.models.loading import as_model
@@ -38,6 +40,8 @@ from lumos_mi.runs.strata import exposure_sentence
 from lumos_mi.runs.work import Analysis, Work, start
 
 _QUESTIONS_PER_PART = 32
+# Every answer is a row in memory.
+_MOST_ANSWERS = 20_000_000
 
 
 @takes(ReflectSettings)
@@ -50,6 +54,7 @@ def reflect(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
         out: The run folder. Answers are saved there as they come, so the same call resumes.
     """
     drawings, given = _drawings(settings), as_facts(facts)
+    _require_askable(given, drawings)
     settings = replace(settings, open_ended=settings.open_ended or given.is_open)
     given = without_options(given) if settings.open_ended else make_questions(given, seed=settings.seed)
     if settings.answer_prompt and not settings.open_ended:
@@ -57,6 +62,8 @@ def reflect(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
     asked, examples = set_aside(given, settings.shots, settings.seed)
     saved = settings.saved() | {"drawing": {mode: asdict(drawing) for mode, drawing in drawings.items()}}
     request = {"command": "reflect", "facts": describe_facts(asked), "settings": saved}
+    if fixed := sum(bool(fixed_places(fact.answers)) for fact in asked if len(fact.answers) > 1):
+        request["questions_with_fixed_options"] = fixed
     with start(out, request, settings, [given]) as work:
         importance = Importance(settings.mars) if settings.mars else None
         model = as_model(model)
@@ -69,6 +76,16 @@ def reflect(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
         return work.finish(lambda: _analyse(model, prompter, importance, given, asked, settings, work))
 
 
+def _require_askable(facts: FactSet, drawings: dict[str, Drawing]) -> None:
+    if (count := len(facts) * sum(drawing.samples + 1 for drawing in drawings.values())) > _MOST_ANSWERS:
+        raise InputError(
+            f"That would be {count:,} answers, and the limit is {_MOST_ANSWERS:,}. Ask for fewer --samples or modes, "
+            "or for fewer questions with --limit."
+        )
+    if facts.questions and any(fact.templates != (TEMPLATE,) for fact in facts):
+        raise InputError("reflect words questions by --answer-prompt, so a template would have no effect. Give that.")
+
+
 def _analyse(
     model: Model,
     prompter: Prompter,
@@ -79,7 +96,8 @@ def _analyse(
     work: Work,
 ) -> Analysis:
     drawings, seed, request = _drawings(settings), settings.seed, work.request
-    questions, about = posed(facts, seed), _about(facts, seed)
+    questions = posed(facts, seed)
+    about = _about(facts, questions, seed)
     for mode, drawing in drawings.items():
         require_room(model, prompter, questions, mode, drawing)
 
@@ -103,21 +121,33 @@ def _analyse(
     tables["per_question"] = _worded(greedy, questions).assign(model_input=inputs)
     tables["per_answer"] = answers.drop(columns=list(about))
     notes = [exposure_sentence(request["facts"], tables["strata"]), *example_notes(given, facts), *_notes(greedy)]
+    if fixed := request.get("questions_with_fixed_options"):
+        notes.append(
+            f"In {counted(fixed, 'question')}, an option such as 'none of the above' keeps its letter. A liking for a "
+            f"letter could earn {about['favourite_place'].mean():.0%} here, which the model must beat too, and it adds "
+            "to their consistency."
+        )
 
     if not settings.open_ended and settings.option_probe != "none":
-        alike = about[about["chance"] == about["chance"].mode()[0]]
+        # Its controls move every option, and score each as an answer by itself.
+        movable = about[[not question.fixed for question in questions]]
+        alike = movable[movable["chance"].isin(movable["chance"].mode()[:1])]
+        if left := len(about) - len(movable):
+            notes.append(
+                f"The expression gap leaves out {counted(left, 'question')} with an option such as 'none of the above'."
+            )
         if alike["group"].nunique() < FEWEST_SUBJECTS or alike["fold"].nunique() < FOLDS:
             notes.append(f"The expression gap needs questions about {FEWEST_SUBJECTS} subjects, so it is not measured.")
         else:
             tables |= expression_tables(model, prompter, [questions[n] for n in alike.index], alike, settings, work)
-            if left := len(about) - len(alike):
+            if left := len(movable) - len(alike):
                 notes.append(
                     f"The expression gap leaves out {counted(left, 'question')} with another number of options."
                 )
     return Analysis(tables, [*notes, *model_notes(facts, request["model"])])
 
 
-def _about(facts: FactSet, seed: int) -> pd.DataFrame:
+def _about(facts: FactSet, questions: Sequence[Question], seed: int) -> pd.DataFrame:
     """What is known of each question before it is asked. An open one cannot be guessed among options."""
     trials, is_open = make_trials(facts, seed=seed), facts.is_open
     return pd.DataFrame(
@@ -127,6 +157,7 @@ def _about(facts: FactSet, seed: int) -> pd.DataFrame:
             "group": trials.rows["group"],
             "chance": [0.0 if is_open else 1 / len(fact.answers) for fact in facts],
             "commonest_answer": commonest_said(trials) if is_open else guesses(trials, trials.is_option, None)[:, 1],
+            "favourite_place": 0.0 if is_open else favourite_place_hits(questions, trials.rows["fold"].to_numpy()),
             "relation": [fact.relation for fact in facts],
             "count": np.array([fact.exposure for fact in facts], dtype=float),
             "fold": trials.rows["fold"],

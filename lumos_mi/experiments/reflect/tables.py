@@ -59,7 +59,9 @@ def _behaviour(rows: pd.DataFrame, seed: int) -> dict[str, Any]:
     found = _estimates(lambda w, c: metrics.calibration_scores(w, c["right"], c["confidence"]), rows, seed, _SHARE)
     letters = rows.loc[rows["letter"] != "", "letter"].value_counts(normalize=True)
     about = {"n": len(rows), "chance": rows["chance"].mean(), "commonest_letter": letters.max()}
-    about["beats_guessing"] = beats(right, rows[["chance", "commonest_answer"]].to_numpy(), groups, seed)
+    about["beats_guessing"] = beats(
+        right, rows[["chance", "commonest_answer", "favourite_place"]].to_numpy(), groups, seed
+    )
     return about | rate_columns(shares, groups, seed) | wide(found | {"overconfidence": excess})
 
 
