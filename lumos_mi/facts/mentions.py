@@ -1,9 +1,11 @@
-"""Finding names in a reply, at the word boundaries of their own script."""
+"""Finding names in a text, in any of their spellings and at the word boundaries of their own script."""
 
 import re
 import unicodedata
-from functools import lru_cache
-from typing import NamedTuple
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
 
 from lumos_mi.core.text import unaccented
 
@@ -16,22 +18,55 @@ _PARTICLES = re.compile(
     r"|(?:[은는이가을를의에와과도만로다야요임]|이[고며죠지나])[는도만의]?(?![\uac00-\ud7a3])"
 )
 _THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?!,?\d)")
-_ARTICLE = re.compile(r"^(?:the|an|a) (?=\S)", re.IGNORECASE)
-# "West Virginia" is not Virginia, and "New Mexico" is not Mexico.
-_OTHER_PLACE = re.compile(r"\b(?:North|South|East|West|New) $")
+_RESPELLED = re.compile(
+    r"""(?P<emphasis>\*{2,} | ` | (?<![\w*])[*_]{1,2}(?=\w) | (?<=\w)(?:\*|_{1,2})(?![\w*]))
+    | (?P<space>[^\S\n]{2,} | [^\S\n ])
+    | (?P<number>[\u00bc-\u00be\u2150-\u215e] | (?<=\d)[\u00b2\u00b3\u00b9\u2070-\u207b]+)
+    | .[\u0300-\u036f\u1160-\u11ff\u3099\u309a]+ | [^\x00-\x7f]""",
+    re.VERBOSE,
+)
+_PLAIN = str.maketrans(
+    {"ß": "ss", "\u2044": "/", "\u201c": '"', "\u201d": '"'}
+    | dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-")
+    | dict.fromkeys("\u00ad\u200b\ufeff®™", "")
+)
+
+_ARTICLE = re.compile(r"^(?:the|an|a) (?=\S\S)", re.IGNORECASE)
+_LEGAL_FORM = re.compile(
+    r",? (?:Inc|Incorporated|Corp|Corporation|(?:Motor )?Co(?:mpany|rporation)?"
+    r"|Ltd|Limited|LLC|plc|GmbH|AG|S\.A|F\.?C)$"
+)
+_SAME_WORDS = {
+    word: f"(?:{'|'.join(words)})"
+    for words in (("saint", "st"), ("mount", "mt"), ("and", "&"), ("junior", "jr"))
+    for word in words
+}
+# As in "Mercury (planet)" and "French language". "New York City" is New York, but "Mexico City" is not Mexico.
+_LEFT_OFF = re.compile(r"(.+) \([a-z ]+\)|([A-Z]\w+) language|(\S+ .+) City")
+_GAP = re.compile(r"((?<=[^\W\d])(?:[.,]? |\.(?=\w))|(?<=\S)[ -](?=\S))")
+_KEY = re.compile(r"[a-z]+|\S")
 
 
-class Mention(NamedTuple):
-    start: int
-    end: int
-    is_answer: bool
+def _respelled(found: re.Match[str]) -> str:
+    if found["emphasis"] or found["space"]:
+        return " " if found["space"] else ""
+    # Taken apart, "3½" would be 31/2.
+    return found["number"] or unicodedata.normalize("NFC", unaccented(found[0].translate(_PLAIN)))
 
 
 def readable(text: str) -> str:
-    """The text without accents, emphasis marks, thousands separators or spare spaces. Case and lines stay."""
-    bare = re.sub(r"\*{2,}|`|(?<![\w*])\*(?=\w)|(?<=\w)\*(?![\w*])", "", unicodedata.normalize("NFC", unaccented(text)))
-    bare = re.sub(r"[^\S\n]+", " ", bare.replace("ß", "ss").replace("\u2044", "/").replace("\u2212", "-"))
-    return without_thousands(re.sub("[\u2010-\u2013]", "-", bare))
+    """The text without accents, emphasis marks or spare spaces. Case and lines stay."""
+    return _RESPELLED.sub(_respelled, text)
+
+
+def as_written(text: str, start: int, end: int) -> str:
+    """The part of a text that became `readable(text)[start:end]`."""
+    sources, done = [], 0
+    for found in _RESPELLED.finditer(text):
+        sources += [(at, at + 1) for at in range(done, found.start())] + [found.span()] * len(_respelled(found))
+        done = found.end()
+    sources += [(at, at + 1) for at in range(done, len(text))]
+    return text[sources[start][0] : sources[end - 1][1]]
 
 
 def without_thousands(text: str) -> str:
@@ -50,7 +85,7 @@ def spans_of(name: str, text: str) -> list[tuple[int, int]]:
 
 def stands_alone(text: str, start: int, end: int) -> bool:
     """Whether the characters are whole words. "1/2" does not hold "1", nor "C++" "C"."""
-    first, last, before, after = text[start], text[end - 1], text[max(0, start - 2) : start], text[end:]
+    first, last, before, after = text[start], text[end - 1], text[max(0, start - 2) : start], text[end : end + 8]
     if first.isdigit() and re.search(r"\d[.,/:]$|^\W?\.$|(?:^|\s)-$", before) and before != "..":
         return False
     if (last.isdigit() and re.match(r"[.,/:]\d", after)) or (last.isalpha() and re.match(r"\+\+|#(?!\w)", after)):
@@ -69,32 +104,88 @@ def _continues(edge: str, beside: str, *, is_after: bool = True) -> bool:
     return is_mark or (beside.isalnum() and (edge.isalnum() or unicodedata.category(edge).startswith("M")))
 
 
-@lru_cache(maxsize=1 << 16)
-def _spelled(name: str) -> tuple[str, str]:
-    """A name as it is looked for, and its first word in lower case, which rules most names out quickly."""
-    bare = " ".join(readable(name).split())
-    bare = bare.strip('"\u201c\u201d') or bare
-    short = _ARTICLE.sub("", bare)
-    words = re.split("[ -]", short if len(short) > 1 else bare)
-    # "US" is not "us", and "A" is not "a".
-    flags = "" if len(bare) <= 2 and bare.isupper() else "(?i)"
-    return flags + "[ \n-]".join(map(re.escape, words)), words[0].lower()
+def forms_of(name: str) -> set[str]:
+    """The name without quotation marks, article or full stop, with and without a legal form such as "Inc."."""
+    text = " ".join(readable(name).split())
+    text = _ARTICLE.sub("", re.sub(r"(?<=\w\w)[.!]$|(?<=\.\w)\.$", "", text.strip('"')).strip('"') or text)
+    return {text, _LEGAL_FORM.sub("", text)} - {""}
 
 
-def find_mentions(text: str, answers: tuple[str, ...], rivals: tuple[str, ...]) -> list[Mention]:
-    """The names in a `readable` text, from left to right. Of two that overlap the longer counts, or else the answer."""
-    lower, found = text.lower(), []
-    for is_answer, names in ((True, answers), (False, rivals)):
-        for pattern, opening in map(_spelled, names):
-            if opening not in lower:
-                continue
-            # A reply that is nothing but the name may write it in any case.
-            whole = re.fullmatch(rf"\W*?({pattern.removeprefix('(?i)')})[\s.!]*", text, re.IGNORECASE)
-            for start, end in [whole.span(1)] if whole else (match.span() for match in re.finditer(pattern, text)):
-                if start < end and stands_alone(text, start, end) and not _OTHER_PLACE.search(text[:start]):
-                    found.append(Mention(start, end, is_answer))
-    kept: list[Mention] = []
-    for mention in sorted(found, key=lambda mention: (mention.start - mention.end, not mention.is_answer)):
-        if all(mention.end <= other.start or other.end <= mention.start for other in kept):
-            kept.append(mention)
-    return sorted(kept)
+def _pattern(name: str) -> str:
+    """Spaces, hyphens and the stops of initials may differ: "J. R. Low" is "JR Low", and "U.S." is "US"."""
+    if re.fullmatch(r"(?:[A-Z]\.?){2,4}", name):
+        return r"\.?".join(name.replace(".", ""))
+    pieces = _GAP.split(re.sub(r"(?<=\d) to (?=\d)", "-", name))
+    pattern = ""
+    for word, gap in zip(pieces[::2], [*pieces[1::2], ""], strict=True):
+        pattern += _SAME_WORDS.get(word.lower()) or re.sub(r"(?<=\d),?(?=\d{3}(?!\d))", ",?", re.escape(word))
+        if "." in gap:
+            pattern += "[ .]{0,2}"
+        elif gap:
+            pattern += "(?:,? | ?- ?| to )" if word[-1:].isdigit() else r"[.,]?[ \n-]"
+    return pattern
+
+
+def short_forms(form: str) -> set[str]:
+    """What may stand for a name if nothing else could be meant, such as "PBS" for "Public Broadcasting Service"."""
+    initials = "".join(word[0] for word in form.split() if word[0].isupper())
+    shortened = _LEFT_OFF.fullmatch(form)
+    return set(filter(None, shortened.groups() if shortened else ())) | ({initials} if len(initials) >= 3 else set())
+
+
+def _openings(form: str) -> set[str]:
+    """Each `_KEY` that a spelling of the name can begin with."""
+    first = _KEY.findall(form.lower())[0]
+    found = {first, *re.findall(r"[a-z]+|&", _SAME_WORDS.get(first, ""))}
+    if initials := re.match(r"(?:[A-Z]\b\.? ?)+|[A-Z]{2,4}$", form):
+        found |= {first[0], re.sub(r"\W", "", initials[0].lower())}
+    return found
+
+
+class Names:
+    """Names by their first words, so that a text is searched only for the few that it could hold."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.forms = {form for name in names for form in forms_of(name)}
+        self._by_opening: dict[str, list[str]] = defaultdict(list)
+        for form in self.forms:
+            for opening in _openings(form):
+                self._by_opening[opening].append(form)
+
+    @cached_property
+    def by_short_form(self) -> dict[str, set[str]]:
+        """The names that each text could be short for, or is."""
+        found = defaultdict(set)
+        for form in self.forms:
+            for short in {form, *short_forms(form)}:
+                found[short].add(form)
+        return dict(found)
+
+    @cached_property
+    def _sorted(self) -> list[str]:
+        return sorted(map(_folded, self.forms))
+
+    def begin_with(self, text: str) -> bool:
+        at = bisect_left(self._sorted, folded := _folded(text))
+        return any(name.startswith(folded) and name != folded for name in self._sorted[at : at + 2])
+
+    def found_in(self, text: str) -> Iterator[tuple[str, int, int]]:
+        openings = set(_KEY.findall(text.lower()))
+        for form in sorted({form for opening in openings for form in self._by_opening.get(opening, ())}):
+            for found in _compiled(form).finditer(text):
+                if stands_alone(text, *found.span()):
+                    yield form, *found.span()
+
+
+def _folded(text: str) -> str:
+    return text.lower().replace("-", " ")
+
+
+@lru_cache(maxsize=1 << 14)
+def _compiled(form: str) -> re.Pattern[str]:
+    return re.compile(_pattern(form), re.IGNORECASE)
+
+
+def find_mentions(text: str, *names: Iterable[str]) -> list[tuple[int, int]]:
+    """Where a `readable` text spells any of the names."""
+    return sorted((start, end) for own in names for _, start, end in Names(own).found_in(text))

@@ -1,20 +1,19 @@
-"""What came of asking for one fact: a continuation must begin with the answer, and a reply is graded whole."""
+"""What came of asking for one fact: the outcome of what the model wrote, and the answer that it gave."""
 
 import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
-
 from lumos_mi.core.names import CUT_OFF
+from lumos_mi.facts.commitments import Commitment
+from lumos_mi.facts.continuations import read_continuation
 from lumos_mi.facts.fact import Fact
-from lumos_mi.facts.grading import is_unfinished, new_name, read_reply
+from lumos_mi.facts.grading import Question, Reading
 from lumos_mi.facts.matching import AnswerMatcher
-from lumos_mi.facts.mentions import find_mentions, readable
+from lumos_mi.facts.mentions import as_written, readable
 from lumos_mi.facts.templates import fill, is_question
+from lumos_mi.facts.thoughts import after_thought
 from lumos_mi.facts.trials import Trials
-
-_OPENING_WORDS = re.compile(r"[\s\"'*]*((?:(?i:the|an?) )?)([^\W_][\w'-]*)((?: [A-Z0-9][\w'-]*)*)")
 
 
 @dataclass(frozen=True)
@@ -39,46 +38,61 @@ class Grader:
         return AnswerMatcher(self.fact)
 
     @cached_property
-    def _against(self) -> tuple[tuple[str, ...], tuple[str, ...], str]:
-        """The answers, the rivals and the question. A rival that is spelled like an answer counts as the answer."""
+    def _question(self) -> Question:
+        """A rival that is spelled like an answer counts as the answer."""
         fact = self.fact
-        return (fact.object, *fact.aliases), fact.answers, fill(self.template, fact.subject, "x").prompt
+        return Question(fill(self.template, fact.subject, "x").prompt, (fact.object, *fact.aliases), fact.answers)
 
     def outcome(self, said: str, *, hit_limit: bool = False) -> str:
-        """One of right, wrong, abstained and cut_off."""
-        if not self.is_reply:
-            return "right" if self.matcher.says(said) else "wrong"
-        grade = read_reply(said, *self._against).grade
-        return CUT_OFF if hit_limit and grade == "wrong" and is_unfinished(said, *self._against) else grade
+        """One of right, wrong, abstained and cut_off. It is cut off if the limit came before any whole answer."""
+        reply, is_thinking = after_thought(said)
+        if is_thinking:
+            return CUT_OFF if hit_limit else "abstained"
+        reading = self._read(reply)
+        if not hit_limit or reading.is_settled or reading.grade == "right":
+            return reading.grade
+        if reading.grade == "abstained" and reply.strip():
+            return reading.grade
+        return "wrong" if reading.commitment and self._is_whole(readable(reply), reading.commitment) else CUT_OFF
 
     def says(self, said: str) -> bool:
         return self.outcome(said) == "right"
 
     def settled(self, said: str) -> bool:
-        """Whether no further token can change `says`."""
-        return read_reply(said, *self._against).has_answered if self.is_reply else self.matcher.settled(said)
+        """Whether no further token can change the outcome or `own_answer`."""
+        # A character may take several tokens, and decodes as U+FFFD until it is whole.
+        return self._read(after_thought(said.rstrip("\ufffd")).reply).is_settled
 
     def own_answer(self, said: str) -> str:
-        """The answer that a wrong reply gives instead; or "" for a filler, such as "the same name" or "a"."""
-        answers, rivals, question = self._against
-        if self.is_reply:
-            text = readable(said)
-            named = (
-                text[found.start : found.end] for found in find_mentions(text, answers, rivals) if not found.is_answer
-            )
-            if name := next((rival for rival in named if rival.casefold() not in question.casefold()), ""):
-                return name
-            return self._opening_name(said) or new_name(text, readable(question)) or " ".join(said.split()[:4])
-        return self._opening_name(said)
+        """The answer that a wrong reply gives instead, as it is written there; or "" if it names none."""
+        reply = after_thought(said).reply
+        found = self._read(reply).commitment
+        return as_written(reply, found.start, found.end) if found and not found.is_right else ""
 
-    def _opening_name(self, said: str) -> str:
-        """Where answers are names or numbers, only a name or a number is one. Elsewhere any content word is."""
-        if not (found := _OPENING_WORDS.match(said)) or found[2].lower() in ENGLISH_STOP_WORDS:
-            return ""
-        if found[2][0].islower() and not self.fact.object[0].islower():
-            return ""
-        is_echo = self.is_reply and found[2].casefold() in self._against[2].casefold()
-        return "" if is_echo else "".join(found.groups())
+    def _read(self, reply: str) -> Reading:
+        question = self._question
+        if self.is_question:
+            return question.read(reply)
+        found, clause, is_closed = read_continuation(" " + readable(reply), question.key)
+        if found:
+            found = found._replace(start=found.start - 1, end=found.end - 1)
+            return Reading("right" if found.is_right else "wrong", found, is_closed)
+        if not self.chat:
+            return Reading("wrong", None, is_closed)
+        # A chat model may decline, or finish the statement vaguely and then answer.
+        later = question.read(reply)
+        if later.commitment and not (later.commitment.is_firm and later.commitment.start >= len(clause)):
+            return Reading("wrong")
+        return later
+
+    def _is_whole(self, text: str, found: Commitment) -> bool:
+        """Whether the limit left an answer whole. "Oh" may have been about to be Ohio."""
+        if self._question.key.may_grow(text, found.end, rivals=False):
+            return False
+        if not (found.is_firm or self.is_question):
+            return False
+        is_name = found.is_listed and not self._question.key.wants_value
+        return is_name or not re.fullmatch(r"(?: of| de)?(?: the)? ?|(?<=\d)[.,]", text[found.end :])
 
 
 def trial_graders(trials: Trials, chat: bool) -> list[Grader]:

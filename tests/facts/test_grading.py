@@ -108,7 +108,7 @@ def test_a_reply_is_cut_off_only_before_any_answer(reply, outcome):
     ("said", "own"),
     [
         (" New Mexico, and", "New Mexico"),
-        (" the Dakotas.", "the Dakotas"),
+        (" the Dakotas.", "Dakotas"),
         (" the same name", ""),
         (" a", ""),
         ("\n", ""),

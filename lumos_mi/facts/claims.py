@@ -1,0 +1,202 @@
+"""What a text puts forward as answers: its names and values, joined where they make one claim."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from lumos_mi.facts.answer_key import AnswerKey, Mention, without_overlaps
+from lumos_mi.facts.english import (
+    CAPITAL,
+    FUNCTION_WORDS,
+    LEAD_INS,
+    OPENERS,
+    TITLES,
+    before,
+    nouns_after,
+    stem,
+    words_in,
+)
+from lumos_mi.facts.values import MONTH, Amount, Date, Value, gives, is_bound, is_time, values_in
+
+_NAME_WORD = (
+    rf"(?:(?:{CAPITAL}\.){{2,}}|(?:{CAPITAL}|{'|'.join(TITLES)})\.(?= {CAPITAL})"
+    rf"|(?:[dl]'|al-|[ie])?{CAPITAL}\w*(?:[&-]\w+|'(?!(?:s|m|d|ll|ve|re|t)\b)\w+|\+\+|#)*)"
+)
+_PARTICLE = "of|of the|&|de|del|de la|da|di|du|van|von|der|la|le|upon"
+_NAME = re.compile(rf"(?<![\w'-]){_NAME_WORD}(?: (?!(?:It|He|She|They|This|I)\b)(?:(?:{_PARTICLE}) )?{_NAME_WORD})*")
+_OPENS_SENTENCE = re.compile(r"(?:^|[.!?\n])[\s\"'(-]*\Z")
+# A capital that opens a sentence shows a name only if the word stands alone or is the subject.
+_AFTER_AN_OPENING_NAME = re.compile(rf"[\"']?(?:\.|\s*$|\n|(?:,| or| and) {CAPITAL}| (?:is|was) |, (?:not|which) )")
+_AFTER_ARTICLE = re.compile(r"\b[Aa]n? (?:[\w-]+,? ){0,2}\Z")
+_INTRODUCES = re.compile(r"(?:-[a-z]+)?(?: (?![a-z]*(?:ed|ing|[^s]s)\b)[a-z-]+){1,3} \"?")
+_PAST_TENSES = {"wrote", "made", "built", "won", "sang", "beat", "led", "took", "became", "drew", "ran"}
+_ASKS_COUNT = re.compile(r"(?i)\bhow (?:many|much)\b|\bnumber of\b")
+_IN_A_DATE = re.compile(rf"{MONTH}\.?,? \d|[A-Z][a-z]+day, ")
+_TIME_BEFORE = re.compile(r"(?i)(?:\b(?:in|from|to|since|until|and|between|an?|the|early|late) |[(-])\Z")
+
+_FILLER = r"(?:\W|\b(?:or|and|an?|the|in|by|maybe|perhaps|possibly|also|even|it (?:could|might|may) be)\b)*"
+_LISTS = re.compile(
+    r"[\"')]*,? ?\(?(?P<word>\b(?:and/or|or|and|nor|as well as)\b|[/&;]"
+    r"|\u3001|\u6216\u8005?|\u307e\u305f\u306f|\ub610\ub294"
+    rf"|\n(?: ?(?:\d|[A-H])[.)])?|\. (?:Or|Maybe|Perhaps)\b|\?|(?<=, )(?:maybe|perhaps|possibly)\b){_FILLER}"
+)
+_RANGES = re.compile(r" ?(?:-|to|through|until|,)? ?")
+_COMMA = re.compile(r"[\"']?, (?:the )?[\"']?")
+# "Kesk, a town in the north of Velia", "Kesk (Velia)" and "Kesk, also known as Orm" each make one claim.
+_PLACES = re.compile(
+    r"[\"']? \(|,? (?:also |now )?(?:known as|called) (?:the )?"
+    r"|(?:,? (?:which is |which lies )?(?:an?|the) [a-z]+(?: [a-z]+)?|, which (?:is|lies)|,| [a-z]+)?"
+    r"(?: located| situated)? (?:in|(?<=region )of|(?<=province )of|(?<=area )of|(?<=capital )of|(?<=district )of) "
+    r"(?:the )?(?:(?:[A-Za-z.]+ ){1,2}of (?:the )?|[a-z]+ern |central )?"
+)
+_OWN_CLAUSE = re.compile(r" (?:is|was|has|had|lies)\b")
+_BY = re.compile(r"\bby (?:[\w-]+ ){0,2}\Z")
+
+
+class Claim(NamedTuple):
+    """One or more mentions that stand together.
+
+    Attributes:
+        link: "or" for guesses and ranges, "and" for a list, and otherwise "" or, with commas alone, ",".
+    """
+
+    mentions: tuple[Mention, ...]
+    link: str = ""
+
+    @property
+    def start(self) -> int:
+        return self.mentions[0].start
+
+    @property
+    def end(self) -> int:
+        return self.mentions[-1].end
+
+    @property
+    def is_listed(self) -> bool:
+        return any(mention.whose != "other" for mention in self.mentions)
+
+
+def is_modifier(text: str, start: int, end: int) -> bool:
+    """Whether a name only qualifies a noun, as in "an American film"."""
+    return bool(nouns_after(text, end) and before(_AFTER_ARTICLE, text, start))
+
+
+def _opens_sentence(text: str, at: int) -> bool:
+    """A text that begins with a space goes on from a prompt."""
+    return bool(before(_OPENS_SENTENCE, text, at)) and not (text.startswith(" ") and not text[:at].strip(" \"'"))
+
+
+def _unlisted_names(text: str) -> Iterator[Mention]:
+    """Runs of words with capitals."""
+    for found in _NAME.finditer(text):
+        start, end = found.span()
+        if _IN_A_DATE.match(text, start):
+            continue
+        opens = _opens_sentence(text, start)
+        first, _, rest = found[0].partition(" ")
+        is_plain = first.lower() in FUNCTION_WORDS | LEAD_INS | OPENERS and not (len(first) > 1 and first.isupper())
+        if is_plain and (opens or first == "I" or not rest):
+            if rest[:1].isupper():
+                yield Mention(end - len(rest), end, "other")
+        elif rest or not opens or _AFTER_AN_OPENING_NAME.match(text, end):
+            yield Mention(start, end, "other")
+
+
+def _values(text: str, key: AnswerKey) -> Iterator[Mention]:
+    """The values of the kind that is wanted. A year is no count, and a count is no year."""
+    is_count = _ASKS_COUNT.search(key.question) is not None
+    wants_time = is_time(key.values[0]) and not is_count and "how" not in words_in(key.question)
+    for value in values_in(text, is_count=is_count):
+        if not wants_time and is_time(value) and _tells_when(text, value):
+            continue
+        # "Has no sons" counts sons, and "have no idea" counts nothing.
+        if text.startswith(("no ", "not ", "n't"), value.start) and not _counts_what_is_asked(value, key.question):
+            continue
+        if any(gives(value, answer) for answer in key.values):
+            yield Mention(value.start, value.end, "rival" if is_bound(text, value) else "answer")
+        elif key.wants_value and (is_time(value) or not wants_time or not _tells_how_many(value)):
+            yield Mention(value.start, value.end, "rival")
+
+
+def _tells_when(text: str, value: Value) -> bool:
+    return isinstance(value, Date) or (not value.nouns and bool(before(_TIME_BEFORE, text, value.start)))
+
+
+def _counts_what_is_asked(value: Value, question: str) -> bool:
+    return isinstance(value, Amount) and not set(value.nouns).isdisjoint(map(stem, words_in(question)))
+
+
+def _tells_how_many(value: Value) -> bool:
+    """The 476 of "in 476." may be a year, but not that of "476 men"."""
+    return isinstance(value, Amount) and bool(value.nouns or value.dimension or value.number < 100)
+
+
+def _mentions(text: str, key: AnswerKey) -> list[Mention]:
+    listed = key.mentions(text)
+    values = list(_values(text, key)) if key.values else []
+    if key.wants_value:
+        # Every other value is a rival, listed or not.
+        names = [mention for mention in listed if mention.whose == "answer"]
+        return without_overlaps(sorted(values + names, key=lambda mention: mention.start - mention.end))
+    others = () if key.wants_word or key.is_yes_or_no else _unlisted_names(text)
+    found = without_overlaps([*listed, *values, *(name for name in others if not is_modifier(text, *name[:2]))])
+    titles = {left for left, right in pairwise(found) if _introduces(text, left, right)}
+    return [mention for mention in found if mention not in titles]
+
+
+def _introduces(text: str, left: Mention, right: Mention) -> bool:
+    """Whether one name only leads to the next, as in "the Japanese company Kesk" and "IBM founder Ada Low"."""
+    between = _INTRODUCES.fullmatch(text, left.end, right.start)
+    if not between or FUNCTION_WORDS.intersection(words_in(between[0])) or not text[right.start].isupper():
+        return False
+    return not _opens_sentence(text, left.start) and not _PAST_TENSES.intersection(words_in(between[0]))
+
+
+def _link(text: str, left: Mention, right: Mention, key: AnswerKey) -> str | None:
+    """How two neighbours are joined, or None if they are not."""
+    between = text[left.end : right.start]
+    if len(between) > len(", which is a small town located in the northern part of the "):
+        return None
+    if listing := _LISTS.fullmatch(between):
+        if listing["word"] not in ("or", "/") and _OWN_CLAUSE.match(text, right.end):
+            return None
+        is_sum = listing["word"] in ("and", "&", "as well as") and "or" not in words_in(between)
+        return "and" if is_sum else "or"
+    if key.wants_value:
+        return "or" if _RANGES.fullmatch(between) else "" if between == " (" else None
+    if _COMMA.fullmatch(between) or (key.wants_word and between in (", a ", ", an ")):
+        return ","
+    return "" if not key.wants_word and _PLACES.fullmatch(between) else None
+
+
+def claims_in(text: str, key: AnswerKey) -> list[Claim]:
+    """The claims of a `readable` text, in order."""
+    groups: list[tuple[list[Mention], set[str]]] = []
+    for mention in _mentions(text, key):
+        if groups and (link := _link(text, groups[-1][0][-1], mention, key)) is not None:
+            groups[-1][0].append(mention)
+            groups[-1][1].add(link)
+        else:
+            groups.append(([mention], set()))
+    return [
+        Claim(tuple(mentions), next((link for link in ("or", "and", ",") if link in links), ""))
+        for mentions, links in groups
+    ]
+
+
+def is_right(text: str, claim: Claim, key: AnswerKey) -> bool:
+    """Whether a claim gives the answer and hedges with nothing. "Paris, France" does, even if France is a rival."""
+    whose = [mention.whose for mention in claim.mentions]
+    if "answer" not in whose or set(whose) == {"answer"}:
+        return "answer" in whose
+    if claim.link == "and":
+        # Two people can write one book.
+        return "rival" not in whose and len(whose) == 2 and bool(before(_BY, text, claim.start))
+    if claim.link == "or" or (claim.link == "," and (key.wants_word or whose.count("rival") > 1 or len(whose) > 4)):
+        return False
+    if key.wants_value:
+        return True
+    first = next(mention for mention in claim.mentions if mention.whose != "other")
+    is_its_state = first.start > claim.start and key.is_only_a_city(text[first.start : first.end])
+    return first.whose == "answer" and not is_its_state
