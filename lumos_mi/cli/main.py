@@ -6,22 +6,59 @@ import signal
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
 from types import FrameType
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from lumos_mi.cli import commands
 from lumos_mi.cli.options import with_flags
 from lumos_mi.cli.sweep import sweep
-from lumos_mi.core.errors import LumosError, LumosWarning
+from lumos_mi.core.credentials import redact_errors, redacted
+from lumos_mi.core.errors import LumosError, LumosWarning, require_local
 from lumos_mi.core.version import VERSION
 
 # SIGTERM, as a scheduler sends it, tidies up as Ctrl-C does. A shell reports either as 128 and its number.
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
 _STOPPED = "\nStopped. The same command resumes from what was finished."
+# Beside those that are typed as paths.
+_NAMES_OR_PATHS = ("model", "facts", "source", "store")
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A complaint about the command line quotes what was typed."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "format_message"):
+                vars(error)["message"] = redacted(vars(error)["message"])
+                error.__cause__ = error.__context__ = None
+            redact_errors(error)
+            raise
+
+
+def _refusing_urls(command: Callable[..., None]) -> Callable[..., None]:
+    """Before any folder is named after one. An endpoint may call its model anything."""
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        for name, value in given.items():
+            is_local = name in _NAMES_OR_PATHS and not (name == "model" and given.get("endpoint"))
+            for own in value if isinstance(value, list) else [value]:
+                if is_local or isinstance(own, Path):
+                    require_local(**{name: own})
+        command(**given)
+
+    return run
+
 
 app = typer.Typer(
+    cls=_Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -29,8 +66,8 @@ app = typer.Typer(
 )
 _COMMANDS = "study facts capture probe patch explain exposure plant reflect reason questions diary lists compare"
 for name in _COMMANDS.split():
-    app.command()(with_flags(getattr(commands, name)))
-app.command()(sweep)
+    app.command()(_refusing_urls(with_flags(getattr(commands, name))))
+app.command()(_refusing_urls(sweep))
 
 
 def _print_version(asked: bool) -> None:
@@ -55,7 +92,9 @@ def main() -> None:
     usual = warnings.formatwarning
 
     def formatted(message: Any, category: type[Warning], *where: Any, **more: Any) -> str:
-        return f"Warning: {message}\n" if category is LumosWarning else usual(message, category, *where, **more)
+        return (
+            f"Warning: {message}\n" if category is LumosWarning else redacted(usual(message, category, *where, **more))
+        )
 
     # A name that the terminal cannot show is no reason to lose the findings.
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -8,19 +8,20 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Context, Option
 
 from lumos_mi.core.errors import InputError, LumosError, suggestion
+from lumos_mi.core.executor import MOST_WORKERS
 
 
 def sweep(
     context: Context,
     file: Annotated[Path, Argument(help="A TOML file of models, revisions, seeds and flags.")],
     out: Annotated[Path | None, Option(help="The folder of the cells, in place of the file's own.")] = None,
-    workers: Annotated[int, Option(min=1, help="Cells to run at once on this machine.")] = 1,
+    workers: Annotated[int, Option(min=1, max=MOST_WORKERS, help="Cells to run at once on this machine.")] = 1,
     scheduler: Annotated[str | None, Option(help="A Dask scheduler's address, to run the cells there.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check the file, and print each cell's command.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace cells whose flags or files have changed.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace cells whose flags or inputs have changed.")] = False,
 ) -> None:
     """Run one command over models, revisions and seeds. Finished cells are skipped, and a failed one stops no other."""
-    from lumos_mi.experiments.sweep.file import read_sweep
+    from lumos_mi.experiments.sweep.file import read_sweep, shown
     from lumos_mi.experiments.sweep.steps import FAILED, SUMMARY, run_cells
 
     plan, root = read_sweep(file), context.find_root()
@@ -32,7 +33,7 @@ def sweep(
         except BadParameter as error:
             raise InputError(f"{file}: {error.format_message()}") from error
         if dry_run:
-            print(shlex.join(["lumos-mi", *arguments, f"--out={folder / name}"]))
+            print(shlex.join(["lumos-mi", *map(shown, arguments), f"--out={folder / name}"]))
     if dry_run:
         return
     table = run_cells(folder, commands, workers=workers, scheduler=scheduler, overwrite=overwrite)

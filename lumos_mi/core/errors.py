@@ -1,15 +1,22 @@
 """Errors whose message is meant for the user: what was wrong, where, and what to do."""
 
 import os
+import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
+from lumos_mi.core.credentials import addresses, is_url, public, redact_errors, redacted
+
 
 class LumosError(Exception):
-    """Base of every error that lumos_mi raises on purpose."""
+    """Base of every error that lumos_mi raises on purpose. No URL in it, or in its causes, keeps its credentials."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(given) if isinstance(given, str) else given for given in args))
+        redact_errors(sys.exception())
 
 
 class InputError(LumosError, ValueError):
@@ -29,13 +36,18 @@ class LumosWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, LumosWarning, stacklevel=3)
+    warnings.warn(redacted(message), LumosWarning, stacklevel=3)
 
 
 def some(items: Collection[object], most: int = 8, between: str = ", ") -> str:
     """The first few items, for a message."""
     shown = between.join(str(item) for item in islice(items, most))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def brief(value: object, most: int = 60) -> str:
+    """The start of a value, for a message. A URL that was cut first could not be told from its credentials."""
+    return redacted(str(value))[:most]
 
 
 def counted(number: int, noun: str) -> str:
@@ -61,7 +73,7 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
         elif before != after and (words := _OPAQUE.get(name.strip().removeprefix("model wiring "))):
             yield words.replace("its", "the model's") if "wiring" in name else words
         elif before != after:
-            yield f"{name.strip()} was {str(before)[:40]}, is now {str(after)[:40]}"
+            yield f"{name.strip()} was {brief(before, 40)}, is now {brief(after, 40)}"
 
     return some(dict.fromkeys(walk(old, new, "")), 4)
 
@@ -85,4 +97,21 @@ def require_texts(**given: object) -> None:
     """Each argument is one text or path, or None."""
     for name, value in given.items():
         if not isinstance(value, str | os.PathLike | None):
-            raise InputError(f"{name} must be one text, not {str(value)[:60]}.")
+            raise InputError(f"{name} must be one text, not {brief(value)}.")
+
+
+def require_local(**given: object) -> None:
+    """No argument is a URL. Taken for a path, one would leave its credentials in the name of a file."""
+    for name, value in given.items():
+        if isinstance(value, str | os.PathLike) and is_url(os.fspath(value)):
+            shown = public(os.fspath(value))
+            raise InputError(f"{shown} is a URL, and {name} must be a name or a path on this machine.")
+
+
+def require_clear_url(url: str) -> None:
+    """Libraries would send such a URL to the wrong host, or quote a piece of its password."""
+    if any(link.has_bad_port or set(link.user) & set("/?#[] \t\r\n") for link in addresses(url)):
+        raise InputError(
+            f"The host of {public(url)} cannot be told from its user or password. In a password, write / as %2F, ? as "
+            "%3F, # as %23, brackets as %5B and %5D, and a space as %20. In a path, write @ as %40."
+        )

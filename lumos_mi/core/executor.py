@@ -6,12 +6,14 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import BrokenExecutor, as_completed
 from typing import Any, TypeVar
 
+from lumos_mi.core.credentials import addresses, is_url
 from lumos_mi.core.errors import InputError, LumosError
 
 Shared = TypeVar("Shared")
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
+MOST_WORKERS = 1024
 _RESUME = "With a run folder, finished work is kept: run the same command again to go on."
 
 
@@ -71,6 +73,15 @@ def _same(value: Any) -> Any:
 def _on_dask(
     work: Callable[[Shared, Task], Result], shared: Shared, tasks: Sequence[Task], address: str
 ) -> Generator[tuple[Task, Result], None, None]:
+    # Dask has no use for them, and would log the address as it is.
+    if any(
+        link.user or link.query or link.has_bad_port
+        for link in addresses(address if is_url(address) else f"tcp://{address}")
+    ):
+        raise InputError(
+            "A Dask scheduler's address is a host and a port, such as tcp://10.0.0.5:8786, with no password or token. "
+            "Dask takes its TLS certificates from its own configuration."
+        )
     try:
         import distributed
     except ImportError as error:

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from lumos_mi.core.credentials import redacted
+
 T = TypeVar("T")
 
 
@@ -22,7 +24,7 @@ def track(items: Iterable[T], label: str, *, unit: str, total: int | None = None
 
 def notify(message: str) -> None:
     if not _quiet():
-        print(message, file=sys.stderr, flush=True)
+        print(redacted(message), file=sys.stderr, flush=True)
 
 
 def size_text(size: float) -> str:

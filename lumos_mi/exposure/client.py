@@ -11,15 +11,17 @@ from typing import Any
 
 import httpx
 
-from lumos_mi.core.errors import InputError, LumosError, StoreError
+from lumos_mi.core.credentials import public, redact_logs, redacted, secrets_of, unsigned
+from lumos_mi.core.errors import InputError, LumosError, StoreError, require_clear_url, require_local
 from lumos_mi.core.files import PathLike, digest
 from lumos_mi.core.progress import notify
-from lumos_mi.exposure.shards import public
 
 WAITS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 60.0)
 _LONGEST_WAIT = 300
 _FAILURES_IN_A_ROW = 3
 _FIELDS = {"find": {"cnt": int, "segment_by_shard": list, "token_ids": list}, "count": {"count": int, "approx": bool}}
+
+redact_logs("httpx")
 
 
 class Refused(Exception):
@@ -33,7 +35,9 @@ def default_cache() -> Path:
 @contextmanager
 def connect(url: str, index: str, cache: PathLike | None) -> Iterator["Client"]:
     if not url.startswith(("http://", "https://")):
-        raise InputError(f"The service's address must start with http:// or https://, not {public(url)!r}.")
+        raise InputError("The service's address must start with http:// or https://.")
+    require_clear_url(url)
+    require_local(cache=cache)
     path = default_cache() if cache is None else Path(cache).expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -54,17 +58,20 @@ class Client:
     def ask(self, kind: str, **fields: Any) -> dict[str, Any]:
         """The reply to one query. Only answers are cached, so a refused query is tried again by the next run."""
         request = {"index": self._index, "query_type": kind, **fields}
-        key = digest([public(self._url).rstrip("/"), request])
+        key = digest([unsigned(self._url).rstrip("/"), request])
         if row := self._cache.execute("SELECT reply FROM answers WHERE key = ?", (key,)).fetchone():
             return json.loads(row[0])
         reply = self._send(request)
         if "error" in reply:
-            raise Refused(str(reply["error"])[:200])
+            raise Refused(self._quoted(reply["error"]))
         if wrong := [name for name, kind in _FIELDS[kind].items() if type(reply.get(name)) is not kind]:
             raise LumosError(f"{public(self._url)} does not answer as infini-gram does: its reply has no {wrong[0]}.")
         kept = {name: reply[name] for name in _FIELDS[kind]}
         self._cache.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", (key, json.dumps(kept)))
         return kept
+
+    def _quoted(self, said: object) -> str:
+        return redacted(str(said), secrets_of(self._url))[:200]
 
     def _send(self, request: dict[str, Any]) -> dict[str, Any]:
         for wait in (*WAITS, None):
@@ -72,13 +79,15 @@ class Client:
             try:
                 response = self._web.post(self._url, json=request)
             except httpx.HTTPError as error:
-                cause = public(str(error)) or type(error).__name__
+                cause = self._quoted(error) or type(error).__name__
             else:
                 status, reply = response.status_code, _json(response)
                 if status == 200 and reply is not None:
                     self._failures = 0
                     return reply
-                cause = f"HTTP {status}: {(reply or {}).get('error', 'the reply is no answer')!s:.200}"
+                # A refusal may repeat any part of a key.
+                said = (reply or {}).get("error", "the reply is no answer") if status != 401 else "not authorised"
+                cause = f"HTTP {status}: {self._quoted(said)}"
                 # The service answers 403, as well as 429, when it is asked too fast.
                 if status not in (200, 403, 408, 429) and status < 500:
                     raise InputError(f"{public(self._url)} refused a query of the index {self._index} ({cause}).")

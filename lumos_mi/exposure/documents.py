@@ -8,22 +8,27 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
 import orjson
+from fsspec.implementations.local import LocalFileSystem
 from isal import igzip, isal_zlib
 
-from lumos_mi.exposure.shards import COMPRESSED, JSON_LINES, Shard, public
+from lumos_mi.exposure.folders import COMPRESSED, JSON_LINES, PAGES, WEB_PAGE, cause_of
+from lumos_mi.exposure.shards import Shard
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
+MOST_BYTES = 1 << 28
+EMPTY = "it holds no documents"
 _BUFFER = 1 << 18
 # A zstd file may open with a skippable frame, as those of pzstd do.
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
@@ -38,6 +43,10 @@ _DAMAGE: Any = (
 )
 
 Document = tuple[int, str]
+
+
+class _TooLong(Exception):
+    """A document that would fill the memory."""
 
 
 @dataclass
@@ -61,61 +70,74 @@ class Damage:
 def documents(shard: Shard, damage: Damage, *, text_field: str, text_unit: str) -> Iterator[Document]:
     """Each document's first line (in Parquet its row), counted from 1, and its text. It raises for no damage."""
     last = 0
+    if shard.problem:
+        damage.stop, damage.retry = shard.problem, True
+        return
     try:
         for document in _read(shard, damage, text_field, text_unit):
             last = document[0]
             yield document
         if not last and not str(damage):
-            damage.stop = "it holds no documents"
+            damage.stop = EMPTY
+    except _TooLong:
+        damage.stop = f"a document after line {last} is over {MOST_BYTES >> 20} MiB, the limit. Split it"
     except _DAMAGE as error:
         damage.stop = (
             f"it is {'cut short' if isinstance(error, EOFError) else 'corrupt'}, and was read to line {last} ({error})"
         )
     # Each remote file system has exceptions of its own.
     except Exception as error:
-        cause = public(str(error).partition("\n")[0]) or type(error).__name__
+        cause = cause_of(error, shard.address)
         damage.stop, damage.retry = f"it could not be read{f' past line {last}' if last else ''} ({cause})", True
+    # What a server sent this time need not be what it holds.
+    damage.retry |= bool(str(damage)) and not isinstance(shard.system, LocalFileSystem)
 
 
 def _read(shard: Shard, damage: Damage, text_field: str, text_unit: str) -> Iterator[Document]:
-    name = PurePosixPath(shard.name.lower())
+    name = PurePosixPath(shard.file_name.lower())
     suffix = (name.with_suffix("") if name.suffix in COMPRESSED else name).suffix
     with ExitStack() as stack:
-        # A plain web server need not serve ranges, so a web page is streamed unless it must be sought in.
-        streams = shard.name.startswith(("http://", "https://")) and suffix != ".parquet"
-        file = stack.enter_context(shard.system.open(shard.path, "rb", **({"block_size": 0} if streams else {})))
-        stream = io.BufferedReader(_Source(file), _BUFFER)
-        if suffix == ".parquet" or stream.peek(4).startswith(b"PAR1"):
-            yield from _parquet(file, damage, text_field)
+        file = stack.enter_context(shard.open())
+        packed = io.BufferedReader(_Source(file.read, shard.size), _BUFFER)
+        if packed.peek(4).startswith(b"PAR1"):
+            yield from _parquet(stack.enter_context(shard.open(seeking=True)), damage, text_field)
             return
-        stream = stack.enter_context(_decompressed(stream))
+        stream = stack.enter_context(_decompressed(packed))
         start = stream.peek(512)
+        is_json = suffix in JSON_LINES or re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"[^"\n]*"\s*:', start)
+        is_own_page = suffix in PAGES and isinstance(shard.system, LocalFileSystem)
         if start[257:262] == b"ustar" or start.startswith(b"PK\x03\x04"):
             damage.stop = "it is an archive, to be unpacked first"
-            return
-        if start.startswith(b"version https://git-lfs"):
-            damage.stop = "it is a Git LFS pointer, not the file itself"
-            return
-        lines = _utf8_lines(stream)
-        is_json = re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"[^"\n]*"\s*:', start)
-        yield from (
-            _json_lines(lines, damage, text_field)
-            if suffix in JSON_LINES or is_json
-            else _plain(lines, damage, text_unit)
-        )
+        elif start.startswith((b"version https://git-lfs", b"/annex/objects/")):
+            damage.stop = "it is a Git LFS pointer or git-annex's, not the file itself"
+        elif (WEB_PAGE.match(start[:4096]) and not is_own_page) or (shard.is_served_as_page and not is_json):
+            damage.stop = (
+                "it is a web page, such as an error or a login page. Only a local .html file is scanned as it is"
+            )
+        elif suffix == ".parquet":
+            damage.stop = "it is not a Parquet file"
+        else:
+            lines = _utf8_lines(stream)
+            yield from _json_lines(lines, damage, text_field) if is_json else _plain(lines, damage, text_unit)
+            # bzip2 and xz stop without a word at a later stream whose start is corrupt.
+            if stream is not packed and packed.read(_BUFFER).strip(b"\0"):
+                damage.stop = "it is corrupt, and its end could not be unpacked"
 
 
 class _Source(io.RawIOBase):
-    """Any object with `read`, as a raw stream. A decompressor's `read1` gives up all that lies before any damage."""
+    """A function that reads, as a raw stream. One that ends before `size` bytes was cut short, as a download may be."""
 
-    def __init__(self, file: Any, method: str = "read") -> None:
-        self._read = getattr(file, method)
+    def __init__(self, read: Callable[[int], bytes], size: int = 0) -> None:
+        self._read, self._left = read, size
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         data = self._read(len(buffer))
+        self._left -= len(data)
+        if not data and self._left > 0:
+            raise EOFError(f"{self._left:,} bytes are missing")
         buffer[: len(data)] = data
         return len(data)
 
@@ -134,16 +156,20 @@ def _decompressed(stream: Any) -> Any:
         file = lzma.LZMAFile(stream)  # noqa: SIM115 (it holds no file of its own)
     else:
         return stream
-    return io.BufferedReader(_Source(file, "read1"), _BUFFER)
+    # `read1` gives up all that lies before any damage.
+    return io.BufferedReader(_Source(file.read1), _BUFFER)
 
 
 def _utf8_lines(stream: Any) -> Iterator[bytes]:
     start = stream.peek(3)
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return (line.encode() for line in io.TextIOWrapper(stream, "utf-16", newline="\n"))
-    if start.startswith(codecs.BOM_UTF8):
+    if is_wide := start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        stream = io.TextIOWrapper(stream, "utf-16", newline="\n")
+    elif start.startswith(codecs.BOM_UTF8):
         stream.read(3)
-    return iter(stream)
+    for line in iter(partial(stream.readline, MOST_BYTES + 1), "" if is_wide else b""):
+        if len(line) > MOST_BYTES:
+            raise _TooLong
+        yield line.encode() if is_wide else line
 
 
 def _json_lines(lines: Iterator[bytes], damage: Damage, key: str) -> Iterator[Document]:
@@ -170,7 +196,7 @@ def _json_lines(lines: Iterator[bytes], damage: Damage, key: str) -> Iterator[Do
 
 def _plain(lines: Iterator[bytes], damage: Damage, unit: str) -> Iterator[Document]:
     """A document's lines are joined by a space, so that a name is found where it wraps."""
-    first = 0
+    first = size = 0
     held: list[str] = []
     for number, line in enumerate((piece for run in lines for piece in run.splitlines(keepends=True)), 1):
         try:
@@ -183,9 +209,11 @@ def _plain(lines: Iterator[bytes], damage: Damage, unit: str) -> Iterator[Docume
         if not text.isspace() or (held and unit == "file"):
             first = first or number
             held.append(text.strip())
+            if (size := size + len(line)) > MOST_BYTES:
+                raise _TooLong
         if held and (unit == "line" or (unit == "paragraph" and text.isspace())):
             yield first, " ".join(held)
-            first, held = 0, []
+            first, size, held = 0, 0, []
     if held:
         yield first, " ".join(held)
 

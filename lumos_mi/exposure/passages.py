@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lumos_mi.exposure.documents import Damage, documents
+from lumos_mi.exposure.documents import EMPTY, Damage, documents
 from lumos_mi.exposure.mentions import Batch, Finder
 from lumos_mi.exposure.names import Targets, spellings
 from lumos_mi.exposure.scan import batches
@@ -27,12 +27,16 @@ class Passage(NamedTuple):
 
 
 class Found(NamedTuple):
-    """What one shard holds. `mentions` is by entity, and `rejected` counts windows by their fault."""
+    """What one shard holds. `mentions` is by entity, and `rejected` counts windows by their fault.
+
+    `is_unread` if the problem is more than some faulty lines.
+    """
 
     mentions: list[int]
     passages: list[Passage]
     rejected: dict[str, int]
     problem: str
+    is_unread: bool
 
 
 def fault(text: str, density: float) -> str:
@@ -85,7 +89,9 @@ def find_passages(job: tuple[tuple[str, ...], str, str], shard: Shard) -> Found:
     """`job` has the names, the text's field and its unit. A document gives an entity one passage at most."""
     (names, text_field, text_unit), damage = job, Damage()
     mentions, passages, rejected = np.zeros(len(names), dtype=int), [], Counter[str]()
+    has_text = False
     for lines, texts, _ in batches(documents(shard, damage, text_field=text_field, text_unit=text_unit)):
+        has_text = True
         batch = Batch(texts, ignore_case=True)
         found = _finder(names).find(batch)
         np.add.at(mentions, found.entity, 1)
@@ -101,4 +107,5 @@ def find_passages(job: tuple[tuple[str, ...], str, str], shard: Shard) -> Found:
                 passages.append(Passage(int(found.entity[first]), density, shard.name, lines[document[first]], whole))
         if len(passages) > 2 * KEPT * len(names):
             passages = densest(passages)
-    return Found(mentions.tolist(), densest(passages), dict(rejected), str(damage))
+    is_unread = damage.stop not in ("", EMPTY) or bool(damage.lines and not has_text)
+    return Found(mentions.tolist(), densest(passages), dict(rejected), str(damage), is_unread)

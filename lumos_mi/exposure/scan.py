@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from itertools import chain
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from threading import Lock
 
 import numpy as np
@@ -26,7 +26,7 @@ from lumos_mi.exposure.shards import Shard
 from lumos_mi.exposure.tally import COLUMNS, Matcher, Passage, Tally
 
 # Raise it when a change to reading or matching changes any count, so that old parts are not reused.
-_PARTS_VERSION = 3
+PARTS_VERSION = 4
 _BATCH_CHARACTERS = 1 << 20
 
 _matchers: dict[str, Matcher] = {}
@@ -71,7 +71,7 @@ def scan_shard(job: tuple[Targets, Rules], shard: Shard) -> Part:
     tally, damage = Tally(_matcher(targets), rules.window, rules.passages), Damage()
     read = documents(shard, damage, text_field=rules.text_field, text_unit=rules.text_unit)
     if rules.sample < 1:
-        draw = random.Random(f"{rules.seed} {PurePosixPath(shard.name).name} {shard.size}").random
+        draw = random.Random(f"{rules.seed} {shard.file_name} {shard.size}").random
         read = (document for document in read if draw() < rules.sample)
     count = characters = 0
     for lines, texts, size in batches(read):
@@ -114,7 +114,7 @@ def scan(
     scheduler: str | None = None,
 ) -> Scan:
     """Sum the shards' counts. Only this process writes to `parts`, so workers need share no folder but the corpus."""
-    folder = parts and parts / digest([_PARTS_VERSION, targets.key, asdict(rules)])[:16]
+    folder = parts and parts / digest([PARTS_VERSION, targets.key, asdict(rules)])[:16]
     paths = {shard: folder / f"{shard.version[:24]}.gz" for shard in shards if folder and shard.version}
     totals = np.zeros((len(targets.subjects), len(COLUMNS)), np.int64)
     evidence: dict[int, list[tuple[bool, str, int, int, str]]] = defaultdict(list)

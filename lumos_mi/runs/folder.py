@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from lumos_mi.core.errors import StoreError
+from lumos_mi.core.errors import StoreError, require_local
 from lumos_mi.core.files import PathLike, as_path, file_digest, read_record, sole_writer, write_json
-from lumos_mi.runs.report import COMMANDS, RESULTS, SETTINGS, report_of
+from lumos_mi.runs.report import COMMANDS, RESULTS, SETTINGS, SKIPPED, Report, report_of
 
 PRIVATE, PARTS = ".lumos_mi", "parts"
 # Each file's digest, by its path within the folder.
@@ -23,8 +23,15 @@ def top_of(name: str) -> str:
     return name.partition("/")[0]
 
 
+def own_paths(out: PathLike | None, report: Report) -> list[Path]:
+    """What a run writes in its folder, which is no input even if the folder lies among the inputs."""
+    names = (*report.names, f"{SKIPPED}.csv", "figures", PARTS, PRIVATE)
+    return [] if out is None else [RunFolder(out).path / name for name in names]
+
+
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
+        require_local(**{"a run's folder": path})
         self.path = as_path(path)
         self.private = self.path / PRIVATE
         self.stage = self.private / "new"

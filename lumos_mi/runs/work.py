@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
-from lumos_mi.core.errors import StoreError, counted, differences
+from lumos_mi.core.errors import StoreError, counted, differences, require_local
 from lumos_mi.core.files import PathLike, digest, plain, read_record, write_csv, write_json, write_text
 from lumos_mi.core.progress import notify
 from lumos_mi.core.settings import Overwriting
-from lumos_mi.core.version import VERSION, versions
+from lumos_mi.core.version import COMPUTED_AS, VERSION, versions
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.prompts.rows import format_change
 from lumos_mi.runs.folder import PARTS, RunFolder, top_of
@@ -53,6 +53,8 @@ def start(
 
     Where several processes train together, only the first holds and checks the folder.
     """
+    for given in inputs:
+        require_local(**{f"an input of {request['command']}": given})
     folder = None if out is None else RunFolder(out)
     with folder.locked() if folder and is_first else nullcontext():
         yield Work(folder, request, settings, inputs, is_first)
@@ -150,6 +152,11 @@ class Work:
         """Where to keep finished pieces of work. Each must be named by a hash of all that decides it."""
         return self.path and self.path / PARTS
 
+    @property
+    def has_user_hooks(self) -> bool:
+        """On any model of the request. There is no telling what one did last time, so nothing is reused."""
+        return any(isinstance(part, dict) and part.get("user_hooks") for part in self.request.values())
+
     def latest(self, product: str) -> Path:
         """A product as this run has made it, or else as the folder's old run did."""
         assert self._folder is not None
@@ -164,9 +171,8 @@ class Work:
         """
         if (folder := self._folder) is None:
             return self._worded(self._analysed(analyse))
-        key, record = digest([VERSION, self.request, self.skipped, depends_on]), folder.private / _TABLES
-        # There is no telling what a user's hook did last time.
-        if (saved := read_record(record)).get("key") == key and not self.request.get("model", {}).get("user_hooks"):
+        key, record = digest([VERSION, COMPUTED_AS, self.request, self.skipped, depends_on]), folder.private / _TABLES
+        if (saved := read_record(record)).get("key") == key and not self.has_user_hooks:
             notify(f"The tables in {folder.path} were finished before, so only the report is made.")
             run = read_run(saved["results"], folder.stage)
             empty = {name: pd.DataFrame(columns=columns) for name, columns in saved["empty"].items()}

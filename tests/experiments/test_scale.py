@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+import shutil
 import tomllib
 from dataclasses import replace
 from pathlib import Path
@@ -171,32 +172,82 @@ def test_unlike_runs_are_never_compared_silently(run, changes, message):
         assert message in mi.compare(runs, allow_unlike=True).notes[0]
 
 
-INPUTS = ["facts/group/P1.jsonl", "facts/relations.jsonl", "counts/exposure.csv", "model/inner/weights", "t.csv"]
+STUDY = 'models = ["model"]\nflags = {facts = "facts", counts = "counts", templates = "t.csv", store = "states.h5"}'
+QUESTIONS = """command = "questions"
+models = ["adapter"]
+flags = {corpus = ["c/*/*.jsonl", "d"], entities = "names.txt", reader = "model", scorer = "scorer"}"""
+LISTS = 'command = "lists"\nmodels = ["org/name"]\nflags = {facts = "facts/group/P1.jsonl"}'
+INPUTS = {
+    "facts/group/P1.jsonl": STUDY,
+    "facts/relations.jsonl": STUDY,
+    "counts/exposure.csv": STUDY,
+    "model/inner/weights": STUDY,
+    "linked/weights": STUDY,
+    "t.csv": STUDY,
+    "c/a/0.jsonl": QUESTIONS,
+    "d/0.txt": QUESTIONS,
+    "names.txt": QUESTIONS,
+    "model/config.json": QUESTIONS,
+    "scorer/weights": QUESTIONS,
+    "base/weights": QUESTIONS,
+    "facts/group/metadata_relations.json": LISTS,
+    "hub/models--org--name/refs/main": LISTS,
+}
+
+
+@pytest.fixture
+def cells(monkeypatch):
+    """Inputs of every kind, and the commands that cells would have run."""
+    for name in (*INPUTS, *(f"hub/models--org--name/snapshots/{commit}/config.json" for commit in ("old", "new"))):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text("old")
+    Path("model/more").symlink_to(Path("linked").resolve())
+    Path("model/loop").symlink_to(Path("model").resolve())
+    Path("adapter").mkdir()
+    Path("adapter/adapter_config.json").write_text('{"base_model_name_or_path": "base"}')
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").resolve()))
+    commands = []
+
+    def run_cell(command, **_):
+        commands.append(command)
+        Path("states.h5").write_text(str(len(commands)))
+        return Path(next(own for own in command if own.startswith("--out="))[6:], "results.json").touch() or 0
+
+    monkeypatch.setattr("subprocess.call", run_cell)
+    return commands
+
+
+def status_of(plan, *flags):
+    sweep(plan, *flags)
+    (status,) = statuses().values()
+    return status
 
 
 @pytest.mark.parametrize("changed", INPUTS)
-def test_a_cell_is_run_again_when_any_file_that_it_reads_has_changed(changed, monkeypatch):
+def test_a_cell_is_run_again_when_any_file_that_it_reads_has_changed(changed, cells):
     """The change keeps the file's size and time, as copying an older file over it may."""
-    for name in (
-        "facts/group/P1.jsonl",
-        "facts/relations.jsonl",
-        "counts/exposure.csv",
-        "model/inner/weights",
-        "t.csv",
-    ):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text("old")
-
-    def run_cell(command, **_):
-        return Path(command[-1].removeprefix("--out="), "results.json").touch() or 0
-
-    monkeypatch.setattr("subprocess.call", run_cell)
-    plan = 'models = ["model"]\nflags = {facts = "facts", counts = "counts", templates = "t.csv"}'
-    for expected in ("finished", "skipped"):
-        sweep(plan)
-        assert statuses() == {"model-seed0": expected}
+    plan = INPUTS[changed]
+    assert [status_of(plan), status_of(plan, "--overwrite")] == ["finished", "skipped"]
     before = Path(changed).stat()
     Path(changed).write_text("new")
     os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
-    sweep(plan)
-    assert statuses() == {"model-seed0": "finished"}
+    assert status_of(plan, "--overwrite") == "finished" and cells[-1][-1] == "--overwrite"
+
+
+def test_what_has_no_fingerprint_is_not_taken_as_unchanged(cells):
+    served = QUESTIONS.replace("flags = {", 'flags = {endpoint = "http://127.0.0.1/v1", ')
+    assert [status_of(served), status_of(served), status_of(served, "--overwrite")] == [
+        "finished",
+        "skipped",
+        "finished",
+    ]
+    Path("c/gone").symlink_to("nowhere")
+    assert [status_of(QUESTIONS), status_of(QUESTIONS)] == ["finished", "finished"]
+
+
+def test_a_cell_is_run_again_if_another_run_took_its_folder_but_not_if_the_hub_cache_was_cleared(cells):
+    assert status_of(LISTS) == "finished"
+    shutil.rmtree("hub")
+    assert status_of(LISTS) == "skipped"
+    Path("runs/plan/name-seed0/settings.json").write_text('{"request": {"command": "study"}}')
+    assert status_of(LISTS) == "finished"

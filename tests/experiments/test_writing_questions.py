@@ -2,11 +2,13 @@ import json
 import re
 import threading
 from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -50,7 +52,7 @@ def faithful(prompt):
 
 @contextmanager
 def serving(reply):
-    """`reply` gives a text, or an HTTP status."""
+    """`reply` gives a text, a text with the reason that it ended, or an HTTP status."""
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -61,7 +63,10 @@ def serving(reply):
             self.send_header("Content-Type", "application/json")
             self.send_header("Retry-After-Ms", "1")
             self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": given}}]}).encode())
+            text, reason = given if isinstance(given, tuple) else (given, "stop")
+            self.wfile.write(
+                json.dumps({"choices": [{"message": {"content": text}, "finish_reason": reason}]}).encode()
+            )
 
         def log_message(self, *_):
             pass
@@ -150,6 +155,80 @@ def test_the_reader_drops_what_it_guesses_or_gets_wrong():
 
     with serving(reader) as (url, _):
         assert write(url).to_frame("per_draft")["outcome"].tolist() == ["kept", "given_away", "reader_wrong", "kept"]
+
+
+def outcomes(reply):
+    with serving(reply) as (url, _):
+        return write(url).to_frame("per_draft")["outcome"].tolist()
+
+
+def test_an_option_that_was_cut_off_is_not_kept():
+    def writer(prompt):
+        if "write a question" not in prompt:
+            return faithful(prompt)
+        town = re.search(r"(\w+) was founded", prompt)[1]
+        endings = {"Vélkarn": faithful(prompt)[:-2], "Tessmoor": faithful(prompt) + "\nI hope th"}
+        return endings.get(town, f"<think>\n{faithful(prompt)}\n"), "stop" if town == "Farrowby" else "length"
+
+    assert outcomes(writer) == ["cut_off", "kept", "cut_off", "cut_off"]
+
+
+@pytest.mark.parametrize(
+    "wording",
+    ["<think>\nA or B?\n</think>\n\n{}", "D, perhaps.</think>Answer: {}", "[THINK]C[/THINK]**{}**", "A guess: {}."],
+)
+def test_a_reader_is_heard_after_its_thought(wording):
+    def reader(prompt):
+        if "hidden" in prompt:
+            return wording.format((re.search(r"(\w)\. Ira Quill", prompt) or "AA")[1])
+        if "Who founded Dunholt" in prompt:
+            return "<think>Una Marsh</think>Bo Lane"
+        return f"<think>Bo Lane?</think>\n{faithful(prompt)}"
+
+    assert outcomes(reader) == ["kept", "given_away", "reader_wrong", "kept"]
+
+
+@pytest.mark.parametrize("silence", ["", "<think>A. Una Marsh", ("A. Una Marsh, or", "length")])
+def test_a_reader_that_never_answered_has_not_checked(silence):
+    def reader(prompt):
+        is_silent = ("hidden" in prompt and "Ira Quill" in prompt) or "Who founded Dunholt" in prompt
+        return silence if is_silent else faithful(prompt)
+
+    assert outcomes(reader) == ["kept", "unchecked", "unchecked", "kept"]
+
+
+def test_no_question_is_written_until_every_shard_is_read():
+    Path("c").mkdir()
+    Path(planted_corpus()).rename("c/a.jsonl")
+    Path("c/b.jsonl").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with serving(faithful) as (url, asked):
+        again = partial(mi.questions, "mock", "c", list(TOWNS), "c/run", endpoint=url, scorer="none", workers=1)
+        with pytest.raises(mi.LumosError, match=r"b.jsonl: it is a Git LFS pointer"):
+            again()
+        assert not asked and len(list(Path("c/run/parts").iterdir())) == 1
+        Path("c/b.jsonl").write_text('{"text": "Farrowby"}\n')
+        Path("c/more.dat").write_text("Dunholt")
+        for _ in range(2):
+            with pytest.warns(mi.LumosWarning, match=r"more.dat is not named like corpus text"):
+                assert again().to_frame("per_entity")["mentions"].tolist() == [63, 4, 3, 3]
+
+
+def test_a_scorer_that_was_replaced_in_its_folder_scores_anew():
+    def save_scorer(score):
+        size = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+        model = tf.BertForSequenceClassification(tf.BertConfig(vocab_size=8, num_labels=1, **size))
+        model.classifier.weight.data.zero_(), model.classifier.bias.data.fill_(score)
+        model.save_pretrained("scorer")
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+        tf.BertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained("scorer")
+
+    with serving(faithful) as (url, _):
+        save_scorer(1)
+        assert set(write(url, scorer="scorer").to_frame("per_passage")["score"]) == {1}
+        save_scorer(2)
+        with pytest.raises(mi.LumosError, match=r"different run \(scorer fingerprint"):
+            write(url, scorer="scorer")
+        assert set(write(url, scorer="scorer", overwrite=True).to_frame("per_passage")["score"]) == {2}
 
 
 def test_a_local_model_that_writes_nonsense_yields_nothing():

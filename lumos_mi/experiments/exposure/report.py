@@ -54,7 +54,7 @@ def flag_notes(table: pd.DataFrame) -> Iterator[str]:
 
 
 def figures(tables: Tables) -> dict[str, Figure]:
-    return {"counts": plot_counts(tables["exposure"])}
+    return {"counts": plot_counts(tables["exposure"])} if tables["exposure"]["count"].notna().any() else {}
 
 
 def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
@@ -62,7 +62,7 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
         Section(
             "The counts",
             [f"Give this folder to a study as --counts. {settings['request']['facts']['credit']}"],
-            [drawn["counts"]],
+            list(drawn.values()),
             [Table("What each stratum is made of", tables["strata"])],
             tables["exposure"].drop(columns=_ABOUT),
         )

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from lumos_mi.core.errors import InputError
+from lumos_mi.core.errors import InputError, require_local
+from lumos_mi.core.executor import MOST_WORKERS
 from lumos_mi.core.names import INFINIGRAM_URL
 from lumos_mi.core.settings import Overwriting, PathLike, Seeded, option
 
@@ -17,12 +18,18 @@ _ask = partial(option, panel="Asking infini-gram")
 class Counting(Overwriting):
     model: str | None = option(None, "Whose training data this is. It chooses infini-gram's index.")
     window: int | None = option(
-        None, "How close the two names must be: by default 400 characters in a scan, or 100 tokens for infini-gram."
+        None,
+        "How close the two names must be: by default 400 characters in a scan, or 100 tokens for infini-gram.",
+        most=1_000_000_000,
     )
     bins: str | int | Sequence[float] = option(
         "thirds", "The strata: thirds, mass, a number of quantiles, or edges such as 1,10,100.", flag_type=str
     )
     strata_within: str | None = option(None, "Cut strata within each relation, each object, or global.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_local(model=self.model)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +40,12 @@ class ScanSettings(Counting, Seeded):
         "less they are scaled into estimates; and without it they are a proxy.",
     )
     sample: float = _scan(1.0, "Count only this share of the documents, and scale the counts into estimates.")
-    passages: int = _scan(3, "How many passages to keep for each fact.", least=0)
+    passages: int = _scan(3, "How many passages to keep for each fact.", least=0, most=10_000)
     text_field: str = _scan("text", "The JSON field or Parquet column that holds the text.")
     text_unit: Literal["line", "paragraph", "file"] = _scan("line", "What a document is in plain text.")
-    workers: int | None = _scan(None, "Local processes; by default one for each core.", least=1, saved=False)
+    workers: int | None = _scan(
+        None, "Local processes; by default one for each core.", least=1, most=MOST_WORKERS, saved=False
+    )
     scheduler: str | None = _scan(None, "A Dask scheduler's address, to scan on its workers instead.", saved=False)
 
     def __post_init__(self) -> None:

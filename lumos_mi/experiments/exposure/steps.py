@@ -1,10 +1,10 @@
 """Measuring exposure in a corpus or with infini-gram. Both write the table that `load_facts(counts=)` reads."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 from scipy.stats import chi2
 
-from lumos_mi.core.errors import InputError, counted, require_at_least, require_texts, some, warn
-from lumos_mi.core.files import PathLike, as_path
+from lumos_mi.core.credentials import is_url, public
+from lumos_mi.core.errors import InputError, counted, require_at_least, require_local, require_texts, some, warn
+from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import UNKNOWN, UNSEEN
 from lumos_mi.core.progress import notify, size_text, track
 from lumos_mi.core.settings import takes
@@ -22,8 +23,8 @@ from lumos_mi.experiments.exposure.settings import Counting, InfinigramSettings,
 from lumos_mi.exposure import client, infinigram
 from lumos_mi.exposure.indexes import choose_index
 from lumos_mi.exposure.names import SHARED, UNSPACED, Targets, doubts, names_of
-from lumos_mi.exposure.scan import Rules, Scan, scan
-from lumos_mi.exposure.shards import find_shards, patterns_of, public
+from lumos_mi.exposure.scan import PARTS_VERSION, Rules, Scan, scan
+from lumos_mi.exposure.shards import LeftOut, find_shards, fingerprint, patterns_of
 from lumos_mi.exposure.tally import COLUMNS
 from lumos_mi.facts.counts import exposure_table, weakest
 from lumos_mi.facts.fact import ExposureSource, changed
@@ -31,11 +32,15 @@ from lumos_mi.facts.factset import FactSet, columns_of
 from lumos_mi.facts.load import as_facts
 from lumos_mi.facts.sources import FactSource
 from lumos_mi.facts.strata import cut_strata, parse_bins, scope_for, strata_table
-from lumos_mi.runs.folder import PARTS, PRIVATE
+from lumos_mi.runs.folder import own_paths
 from lumos_mi.runs.run import Run, describe_facts
 from lumos_mi.runs.work import Analysis, start
 
 _INFINIGRAM_WINDOW = 100
+# Documents of this many characters are longer than most books, and under this many of them cannot order facts.
+_LONG_DOCUMENT, _FEW_DOCUMENTS = 1_000_000, 1000
+# One document of up to this many characters is someone's trial of what matches.
+_TRIAL = 10_000
 
 
 class _Measured(NamedTuple):
@@ -70,22 +75,21 @@ def count_exposure(
     chosen = _chosen(facts, settings, Rules.window, corpus=list(map(public, patterns)), ignore_case=ignore_case)
     require_at_least("window", chosen["window"], 0)
     rules = Rules(**{name: chosen[name] for name in asdict(Rules())})
-    ours = [] if out is None else [as_path(out) / name for name in (*REPORT.names, "figures", PARTS, PRIVATE)]
-    shards, skipped = find_shards(patterns, ours)
+    shards, left_out = find_shards(patterns, own_paths(out, REPORT))
 
     def analyse() -> Analysis:
         size = size_text(sum(shard.size for shard in shards))
         notify(f"Scanning {counted(len(shards), 'file')} ({size}) for {len(facts)} facts.")
         targets = Targets.of(facts, ignore_case=ignore_case)
         found = scan(targets, shards, rules, parts=work.parts, workers=settings.workers, scheduler=settings.scheduler)
-        return _tabulated(_from_scan(facts, found, skipped, chosen))
+        return _tabulated(_from_scan(facts, found, left_out, chosen))
 
     request = {"command": "exposure", "facts": describe_facts(facts), "settings": chosen}
-    with start(out, request, settings, [facts, *patterns]) as work:
-        return work.finish(analyse, depends_on=[shard.version or time.time() for shard in shards])
+    with start(out, request, settings, [facts, *filterfalse(is_url, patterns)]) as work:
+        return work.finish(analyse, depends_on=[PARTS_VERSION, fingerprint(shards, left_out)])
 
 
-def _from_scan(facts: FactSet, found: Scan, skipped: dict[str, bool], chosen: dict[str, Any]) -> _Measured:
+def _from_scan(facts: FactSet, found: Scan, left_out: LeftOut, chosen: dict[str, Any]) -> _Measured:
     """What the counts can claim, given how much of the corpus they cover."""
     share, sample, model = chosen["share"], chosen["sample"], chosen["model"]
     damaged = [f"{row.file}: {row.problem}" for row in found.shards.itertuples() if row.problem]
@@ -98,9 +102,12 @@ def _from_scan(facts: FactSet, found: Scan, skipped: dict[str, bool], chosen: di
     flags, uncountable = zip(
         *(doubts(*names_of(fact, ignore_case=chosen["ignore_case"])) for fact in facts), strict=True
     )
-    doubted = [Path(name).name for name, may_be_text in skipped.items() if may_be_text]
+    is_partial, too_coarse = damaged or left_out.doubted or left_out.absent, _too_coarse(found.shards)
+    if too_coarse:
+        warn(too_coarse)
+        uncountable = (True,) * len(facts)
     scale = 1 / (sample * (share or 1))
-    kind = "estimated" if scale > 1 or (share and (damaged or doubted)) else "exact" if share else "proxy"
+    kind = "estimated" if scale > 1 or (share and is_partial) else "exact" if share else "proxy"
     joint = np.where(uncountable, np.nan, columns["joint_docs"])
     if scale > 1:
         # Poisson limits, which treat the documents that were read as a random draw.
@@ -111,17 +118,32 @@ def _from_scan(facts: FactSet, found: Scan, skipped: dict[str, bool], chosen: di
         some([Path(name).name or name for name in chosen["corpus"]], 3),
         "documents with both subject and object",
         model=model or "",
-        caveat=_scan_caveat(share, sample, len(damaged), len(found.shards), doubted),
+        caveat=f"{_scan_caveat(share, sample, len(damaged), len(found.shards), left_out)} {too_coarse}".strip(),
     )
     measured = _counted(facts, joint * scale, (joint == 0) & ~may_miss & (kind == "exact"), source, chosen)
     count_kinds = np.where(uncountable, "unknown", kind).tolist()
     evidence = columns_of([facts[index] for index in found.passages["fact"]], "subject", "relation", "object")
     tables = {"passages": evidence.join(found.passages.drop(columns="fact")), "shards": found.shards}
     notes = [f"Damaged: {problem}." for problem in damaged[:20]]
-    if skipped:
-        notes.append(f"Left out, as not named like corpus text: {some(skipped, 4)}. Name a file itself to scan it.")
+    notes += [*filter(None, [too_coarse]), *left_out.notes()]
     columns |= {"flags": list(map("; ".join, flags)), "complete": not damaged}
     return _Measured(measured, count_kinds, columns, tables, notes)
+
+
+def _too_coarse(shards: pd.DataFrame) -> str:
+    """Why counts of documents cannot tell rare facts from common ones in this corpus; or ""."""
+    long = shards[shards["characters"] > _LONG_DOCUMENT * shards["documents"]]
+    count, size = int(long["documents"].sum()), int(long["characters"].sum())
+    if shards["documents"].sum() == 1 and shards["characters"].sum() > _TRIAL:
+        what = "The scan read one document, so every count can only be 0 or 1"
+    elif count < _FEW_DOCUMENTS and 2 * size > shards["characters"].sum():
+        what = f"Most of the corpus ({size:,} characters) is {counted(count, 'document')}, each of which counts 0 or 1"
+    else:
+        return ""
+    return (
+        f"{what}. So the counts are left unknown, and no strata are cut. Put each document on a line of its own, or "
+        "choose a smaller --text-unit."
+    )
 
 
 @takes(InfinigramSettings)
@@ -138,6 +160,7 @@ def query_infinigram(
         out: The run folder. Without one, the results are only returned.
     """
     require_texts(index=index)
+    require_local(index=index)
     facts, (index, shortfall) = _countable(facts), choose_index(index, settings.model)
     chosen = _chosen(facts, settings, _INFINIGRAM_WINDOW, index=index, url=public(settings.url))
     if not 1 <= chosen["window"] <= 1000:
@@ -184,10 +207,12 @@ def _chosen(facts: FactSet, settings: Counting, usual_window: int, **more: Any) 
     return settings.saved() | {"window": window, "bins": bins, "strata_within": within} | more
 
 
-def _scan_caveat(share: float | None, sample: float, damaged: int, shards: int, doubted: list[str]) -> str:
+def _scan_caveat(share: float | None, sample: float, damaged: int, shards: int, left_out: LeftOut) -> str:
+    doubted = sorted(Path(name).name for name in left_out.doubted)
     sentences = {
         f"The scan is incomplete: {damaged} of {shards} shards are damaged, so counts may be too low.": damaged,
         f"Files of unknown kind were not read, so counts may be too low: {some(doubted, 3)}.": doubted,
+        f"Shards are missing, so counts may be too low: {some(left_out.absent, 3)}.": left_out.absent and share == 1,
         f"They are scaled up from {100 * sample * (share or 1):.3g}% of the documents, so no zero is unseen.": (
             sample * (share or 1) < 1
         ),

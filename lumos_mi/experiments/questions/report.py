@@ -13,10 +13,12 @@ from lumos_mi.views.figure import Figure
 # In the order in which they are tried, with what each means.
 OUTCOMES = {
     "empty": "The writer gave an empty reply.",
+    "cut_off": "The writer was stopped before its draft was whole, perhaps within a thought.",
     "malformed": "The reply does not give a question and four different options, in the lines that were asked for.",
     "needs_passage": "The question speaks of the passage, or names the entity neither in itself nor as its answer.",
     "not_in_passage": "The answer does not stand in the passage.",
     "given_away": "The question or the options give the answer away.",
+    "unchecked": "The reader gave no answer to a check, as when it is stopped within a thought.",
     "reader_wrong": "With the passage before it, the reader did not give the answer.",
     "repeat": "The same question was written before.",
     "kept": "The question passed every check.",

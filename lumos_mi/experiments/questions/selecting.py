@@ -10,20 +10,23 @@ import pandas as pd
 import torch
 import transformers as tf
 
-from lumos_mi.core.errors import InputError, ModelError
+from lumos_mi.core.errors import InputError, ModelError, brief, some
 from lumos_mi.core.executor import run_tasks
 from lumos_mi.core.files import digest, read_record, write_json
 from lumos_mi.core.progress import track
 from lumos_mi.experiments.questions.entities import SHORTEST
 from lumos_mi.experiments.questions.settings import QuestionsSettings
 from lumos_mi.exposure.passages import Found, Passage, densest, find_passages
+from lumos_mi.exposure.scan import PARTS_VERSION
 from lumos_mi.exposure.shards import Shard
 from lumos_mi.facts.strata import by_mass
+from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
 from lumos_mi.models.kernels import fast_linear
 from lumos_mi.runs.parts import in_parts
 from lumos_mi.runs.work import Work
 
 _SCORED_AT_ONCE, _LONGEST = 16, 512
+_IDLE_SETTINGS = ("_name_or_path", "transformers_version")
 
 
 class Selected(NamedTuple):
@@ -32,7 +35,6 @@ class Selected(NamedTuple):
     entities: pd.DataFrame
     passages: pd.DataFrame
     rejected: dict[str, int]
-    problems: list[str]
 
 
 class Scorer:
@@ -40,10 +42,19 @@ class Scorer:
 
     def __init__(self, name: str) -> None:
         try:
-            self._model: Any = tf.AutoModelForSequenceClassification.from_pretrained(name).eval()
+            model, report = tf.AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True)
             self._tokenizer: Any = tf.AutoTokenizer.from_pretrained(name)
         except (OSError, ValueError) as error:
-            raise ModelError(f"Cannot load the cross-encoder {name}: {str(error)[:200]}") from error
+            raise ModelError(f"Cannot load the cross-encoder {name}: {brief(error, 200)}") from error
+        if missing := sorted(report["missing_keys"]):
+            raise ModelError(f"{name} is no cross-encoder: it lacks {some(missing, 3)}, which would be random.")
+        self._model: Any = model.eval()
+
+    def describe(self) -> dict[str, str]:
+        config = {key: value for key, value in self._model.config.to_diff_dict().items() if key not in _IDLE_SETTINGS}
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        words = backend.to_str() if backend else self._tokenizer.get_vocab()
+        return {"fingerprint": fingerprint(parameter_hashes(self._model)), "set_up": digest([config, words])[:16]}
 
     @torch.no_grad()
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
@@ -54,26 +65,34 @@ class Scorer:
             return list(self._model(**self._tokenizer(asked, texts, return_tensors="pt", **how)).logits[:, 0].tolist())
 
 
-def _scanned(names: tuple[str, ...], shards: list[Shard], settings: QuestionsSettings, work: Work) -> list[Found]:
-    job = names, settings.text_field, settings.text_unit
-    paths = {s: work.parts / f"{digest([job, s.name, s.version])}.json" for s in shards if work.parts and s.version}
-    saved = {} if work.is_overwriting else {shard: read_record(path) for shard, path in paths.items()}
-    found = {shard: Found(**part) for shard, part in saved.items() if part}
+def _long_enough(given: pd.DataFrame) -> pd.DataFrame:
+    return given[given["entity"].str.len() >= SHORTEST].reset_index(drop=True)
+
+
+def scanned(given: pd.DataFrame, shards: list[Shard], settings: QuestionsSettings, work: Work) -> list[Found]:
+    """What each shard holds. Head and tail follow from the counts, so no shard may go unread."""
+    job = tuple(_long_enough(given)["entity"]), settings.text_field, settings.text_unit
+    made_of = digest([PARTS_VERSION, job])
+    paths = {s: work.parts / f"{digest([made_of, s.name, s.version])}.json" for s in shards if work.parts and s.version}
+    found = {shard: Found(**saved) for shard, path in paths.items() if (saved := read_record(path))}
     todo = [shard for shard in shards if shard not in found]
     with closing(run_tasks(find_passages, job, todo, workers=settings.workers)) as results:
         for shard, part in track(results, "Scanning", unit="shard", total=len(todo)):
             found[shard] = part
             if shard in paths and not part.problem:
                 write_json(paths[shard], part._asdict())
+    if unread := [f"{shard.name}: {found[shard].problem}" for shard in shards if found[shard].is_unread]:
+        raise InputError(
+            f"Part of the corpus could not be read, so head and tail would be wrong. {some(unread, 3, '. ')}. Mend "
+            "that or leave it out, and run this again. With a run folder, finished shards are kept."
+        )
     return [found[shard] for shard in shards]
 
 
 def select(
-    given: pd.DataFrame, shards: list[Shard], scorer: Scorer | None, settings: QuestionsSettings, work: Work
+    given: pd.DataFrame, found: list[Found], scorer: Scorer | None, settings: QuestionsSettings, work: Work
 ) -> Selected:
-    entities = given[given["entity"].str.len() >= SHORTEST].reset_index(drop=True)
-    found = _scanned(tuple(entities["entity"]), shards, settings, work)
-    problems = [f"{shard.name}: {part.problem}" for shard, part in zip(shards, found, strict=True) if part.problem]
+    entities = _long_enough(given)
     entities["mentions"] = np.sum([part.mentions for part in found], 0)
     in_corpus = by_mass(entities["mentions"].to_numpy(dtype=float))
     entities["stratum"] = np.where(
@@ -84,19 +103,17 @@ def select(
     passages = passages.join(entities[["entity", "stratum", "mentions"]], on="number").drop(columns="number")
     passages = passages[passages["stratum"].isin(["head", "tail"])].reset_index(drop=True)
     pairs = list(zip(passages["entity"], passages["text"], strict=True))
-    passages["score"] = (
-        in_parts(work, None, "Scoring passages", pairs, _SCORED_AT_ONCE, scorer, settings.scorer) if scorer else np.nan
-    )
+    passages["score"] = in_parts(work, None, "Scoring passages", pairs, _SCORED_AT_ONCE, scorer) if scorer else np.nan
     best = passages[passages["score"] > 0].sort_values("score", ascending=False) if scorer else passages
     best = best.groupby("entity").head(settings.per_entity)
     if best.empty:
         raise InputError(
             f"No passage is fit to write from. The corpus mentions {(entities['mentions'] > 0).sum()} of the "
             f"{len(entities)} entities, and {len(passages)} passages of head or tail entities passed the filters. "
-            + " ".join(problems[:1])
+            + next((f"In one shard, {part.problem}." for part in found if part.problem), "")
         )
     # Under a limit, head and tail take turns.
     shuffled = best.iloc[np.random.default_rng(settings.seed).permutation(len(best))]
     chosen = shuffled.groupby("stratum").cumcount().sort_values(kind="stable").index[: settings.passages]
     rejected = sum((Counter(part.rejected) for part in found), Counter[str]())
-    return Selected(entities, passages.assign(chosen=passages.index.isin(chosen)), dict(rejected), problems)
+    return Selected(entities, passages.assign(chosen=passages.index.isin(chosen)), dict(rejected))

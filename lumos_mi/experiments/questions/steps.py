@@ -2,26 +2,32 @@
 
 import json
 from collections.abc import Iterable
+from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.errors import InputError, counted
+from lumos_mi.core.credentials import is_url, public
+from lumos_mi.core.errors import InputError, counted, some, warn
 from lumos_mi.core.files import PathLike, digest, plain, write_text
 from lumos_mi.core.folds import codes
 from lumos_mi.core.settings import takes
 from lumos_mi.core.stats import share_table
 from lumos_mi.core.text import comparable
 from lumos_mi.experiments.questions.entities import SHORTEST, read_entities
-from lumos_mi.experiments.questions.report import OUTCOMES
-from lumos_mi.experiments.questions.selecting import Scorer, Selected, select
+from lumos_mi.experiments.questions.report import OUTCOMES, REPORT
+from lumos_mi.experiments.questions.selecting import Scorer, Selected, scanned, select
 from lumos_mi.experiments.questions.settings import QuestionsSettings
 from lumos_mi.experiments.questions.speakers import Endpoint, Local, Speaker
 from lumos_mi.experiments.questions.writing import EXAMPLES, excerpt, written
-from lumos_mi.exposure.shards import find_shards, patterns_of, public
+from lumos_mi.exposure.passages import Found
+from lumos_mi.exposure.shards import LeftOut, Shard, find_shards, fingerprint, patterns_of
 from lumos_mi.models.loading import as_model
+from lumos_mi.runs.folder import own_paths
 from lumos_mi.runs.parts import in_parts
 from lumos_mi.runs.run import Run
+from lumos_mi.runs.tables import Tables
 from lumos_mi.runs.work import Analysis, Work, start
 
 FILE = "questions.jsonl"
@@ -48,42 +54,53 @@ def questions(
     if settings.endpoint and not isinstance(model, str):
         raise InputError("With an endpoint, give the writer as the name that the endpoint knows it by.")
     listed, patterns = read_entities(entities), patterns_of(corpus)
-    shards, _ = find_shards(patterns)
+    shards, left_out = find_shards(patterns, own_paths(out, REPORT))
     request = {
         "command": "questions",
         "corpus": {"name": ", ".join(map(public, patterns)), "fingerprint": digest([s.version for s in shards])[:16]},
         "entities": {"count": len(listed), "fingerprint": digest(listed)[:16]},
-        "settings": settings.saved(),
+        "settings": settings.saved() | {"reader": settings.reader and public(settings.reader)},
     }
-    with start(out, request, settings, [entities, *patterns]) as work:
+    with start(out, request, settings, [entities, *filterfalse(is_url, patterns)]) as work:
         scorer = None if settings.scorer == "none" else Scorer(settings.scorer)
         local = None if settings.endpoint else as_model(model)
-        writer: Speaker = Local(local) if local else Endpoint(str(settings.endpoint), model)
-        reader = writer
-        if settings.reader:
-            reader = (
-                Endpoint(settings.endpoint, settings.reader) if settings.endpoint else Local(as_model(settings.reader))
-            )
+        writer = _speaker(local or model, settings)
+        reader = _speaker(settings.reader, settings) if settings.reader else writer
         if local:
             work.use(local)
         else:
             work.record(model=writer.describe())
+        work.record(reader=reader.describe() if settings.reader else None, scorer=scorer and scorer.describe())
 
         def analyse() -> Analysis:
-            work.begin()
-            selected = select(listed, shards, scorer, settings, work)
+            # Before the request is noted, so that a corpus which had to be mended is not refused as another.
+            found = scanned(listed, shards, settings, work)
+            notes = _corpus_notes(shards, found, left_out)
+            selected = select(listed, found, scorer, settings, work)
             chosen = selected.passages[selected.passages["chosen"]]
             items = [(row.entity, excerpt(row.text, row.entity, settings.excerpt)) for row in chosen.itertuples()]
-            size, made_of = _LOCAL_PART if local else 1, [writer.describe(), reader.describe(), EXAMPLES]
-            drafts = in_parts(work, local, "Writing", items, size, lambda some: written(writer, reader, some), made_of)
-            return _analysis(
-                selected, pd.DataFrame(drafts, chosen.index), len(listed), writer.name, settings.seed, work
-            )
+            size = _LOCAL_PART if local else 1
+            drafts = in_parts(work, local, "Writing", items, size, partial(written, writer, reader), EXAMPLES)
+            if short := len(listed) - len(selected.entities):
+                notes.append(f"Left out {counted(short, 'name')} of fewer than {SHORTEST} characters.")
+            tables = _tables(selected, pd.DataFrame(drafts, chosen.index), writer.name, settings.seed, work)
+            return Analysis(tables, notes)
 
-        return work.finish(analyse)
+        return work.finish(analyse, depends_on=fingerprint(shards, left_out))
 
 
-def _analysis(selected: Selected, drafts: pd.DataFrame, listed: int, writer: str, seed: int, work: Work) -> Analysis:
+def _speaker(model: Any, settings: QuestionsSettings) -> Speaker:
+    return Endpoint(settings.endpoint, model, settings.api_key_env) if settings.endpoint else Local(as_model(model))
+
+
+def _corpus_notes(shards: list[Shard], found: list[Found], left_out: LeftOut) -> list[str]:
+    faulty = [f"{shard.name}: {part.problem}" for shard, part in zip(shards, found, strict=True) if part.problem]
+    if unread := [*faulty, *(f"{name} is not named like corpus text" for name in sorted(left_out.doubted))]:
+        warn(f"The counts of mentions are of what could be read. {some(unread, 3, '. ')}.")
+    return [*(f"Damaged, so counts may be too low: {problem}." for problem in faulty[:20]), *left_out.notes()]
+
+
+def _tables(selected: Selected, drafts: pd.DataFrame, writer: str, seed: int, work: Work) -> Tables:
     drafts = drafts.join(selected.passages.drop(columns="chosen"))
     kept = drafts[drafts["outcome"] == "kept"]
     drafts.loc[kept.index[kept["question"].map(comparable).duplicated()], "outcome"] = "repeat"
@@ -94,19 +111,13 @@ def _analysis(selected: Selected, drafts: pd.DataFrame, listed: int, writer: str
     steps = {f"rejected: {why}": count for why, count in selected.rejected.items()}
     steps |= {"of head or tail entities, and passed the filters": len(passages)}
     steps |= {"scored above zero": int((passages["score"] > 0).sum())} if passages["score"].notna().any() else {}
-    tables = {
+    return {
         "yield": share_table(drafts, "outcome", list(OUTCOMES), codes(drafts["entity"]), seed),
         "selection": pd.DataFrame([*steps.items(), ("written from", len(drafts))], columns=["passages", "count"]),
         "per_draft": drafts.assign(options=drafts["options"].map(" | ".join)).reset_index(drop=True),
         "per_passage": passages,
         "per_entity": selected.entities,
     }
-    notes = [
-        f"Part of the corpus could not be read, so its counts are too low. {problem}." for problem in selected.problems
-    ]
-    if short := listed - len(selected.entities):
-        notes.append(f"Left out {counted(short, 'name')} of fewer than {SHORTEST} characters.")
-    return Analysis(tables, notes)
 
 
 def _question(row: Any, writer: str) -> dict[str, Any]:

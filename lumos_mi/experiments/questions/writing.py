@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from lumos_mi.behavior.parsing import parse_choice
 from lumos_mi.behavior.prompts import ANSWER, Question, lettered
 from lumos_mi.core.text import comparable
-from lumos_mi.experiments.questions.speakers import Speaker
+from lumos_mi.experiments.questions.speakers import Reply, Speaker
 from lumos_mi.facts.grading import grade
 from lumos_mi.facts.mentions import find_mentions, readable
+from lumos_mi.facts.thoughts import after_thought
 from lumos_mi.prompts.prompt import Turn
 
 # A small writer keeps its answer short, and true to the passage, if it has to name that answer first.
@@ -46,6 +47,8 @@ _LINE = re.compile(
 _OF_PASSAGE = re.compile(
     r"(?i)\b(?:the|this) (?:passage|text|article|author|excerpt|post|writer|speaker)\b|\bmentioned\b"
 )
+# Not the article, as in "A good guess".
+_LETTER = re.compile(r"\b(?:A(?! (?!is\b)[a-z])|[B-D])\b")
 _WRITING_TOKENS, _READING_TOKENS, _LETTER_TOKENS = 96, 24, 4
 
 
@@ -58,7 +61,7 @@ class Draft(NamedTuple):
 
 def parse_draft(reply: str) -> Draft | None:
     lines: dict[str, list[str]] = {"q": [], "r": [], "w": []}
-    for label, text in _LINE.findall(reply.rpartition("</think>")[2]):
+    for label, text in _LINE.findall(after_thought(reply).reply):
         lines[{"c": "r", "i": "w"}.get(label[0].lower(), label[0].lower())].append(text.strip(' \t\r*"'))
     options = tuple(text.removesuffix(".") for text in (*lines["r"][:1], *lines["w"][:3]))
     if (
@@ -102,26 +105,35 @@ def written(writer: Speaker, reader: Speaker, passages: Sequence[tuple[str, str]
     """For each entity and passage: the writer's reply, its draft, and the first check that the draft fails."""
     requests = [[*EXAMPLES, (_REQUEST.format(entity=entity, passage=text), _OPENING)] for entity, text in passages]
     replies = writer.reply(requests, _WRITING_TOKENS)
-    drafts = {n: draft for n, reply in enumerate(replies) if (draft := parse_draft(reply))}
-    outcomes = [
-        plain_fault(drafts[n], *passages[n])
-        if n in drafts
-        else "malformed"
-        if reply.removeprefix(_OPENING).strip()
-        else "empty"
-        for n, reply in enumerate(replies)
-    ]
+    texts = [reply.text for reply in replies]
+    # A line that was cut short may look whole.
+    whole = [text.rpartition("\n")[0] if reply.is_cut else text for text, reply in zip(texts, replies, strict=True)]
+    drafts = {n: draft for n, text in enumerate(whole) if (draft := parse_draft(text))}
+    outcomes = [plain_fault(drafts[n], *passages[n]) if n in drafts else _no_draft(r) for n, r in enumerate(replies)]
     left = [n for n, outcome in enumerate(outcomes) if not outcome]
-    for n, is_guessed in zip(left, _guessed(reader, [drafts[n] for n in left]), strict=True):
-        outcomes[n] = "given_away" if is_guessed else ""
+    for n, outcome in zip(left, _guessed(reader, [drafts[n] for n in left]), strict=True):
+        outcomes[n] = outcome
     left = [n for n, outcome in enumerate(outcomes) if not outcome]
-    readings = reader.reply([[_reading(passages[n][1], drafts[n])] for n in left], _READING_TOKENS)
-    for n, reading in zip(left, readings, strict=True):
-        (right, *wrong), said = drafts[n].options, reading.removeprefix(ANSWER).strip()
-        outcomes[n] = "kept" if grade(said, right, wrong, question=drafts[n].question) == "right" else "reader_wrong"
+    readings = _answers(reader, [_reading(passages[n][1], drafts[n]) for n in left], _READING_TOKENS)
+    for n, said in zip(left, readings, strict=True):
+        right, *wrong = drafts[n].options
+        is_right = grade(said, right, wrong, question=drafts[n].question) == "right"
+        outcomes[n] = "kept" if is_right else "reader_wrong" if said else "unchecked"
     return [
-        {"outcome": outcome, "reply": reply} | drafts.get(n, Draft("", ()))._asdict()
-        for n, (outcome, reply) in enumerate(zip(outcomes, replies, strict=True))
+        {"outcome": outcome, "reply": text} | drafts.get(n, Draft("", ()))._asdict()
+        for n, (outcome, text) in enumerate(zip(outcomes, texts, strict=True))
+    ]
+
+
+def _no_draft(reply: Reply) -> str:
+    return "cut_off" if reply.is_cut else "malformed" if reply.text.removeprefix(_OPENING).strip() else "empty"
+
+
+def _answers(reader: Speaker, turns: Sequence[Turn], most: int) -> list[str]:
+    """Empty where the reader gave none. An endpoint that ran out of room may have been in a thought with no marks."""
+    replies = reader.reply([[turn] for turn in turns], most)
+    return [
+        "" if reply.is_cut and not reader.stops_early else reply.text.removeprefix(ANSWER).strip() for reply in replies
     ]
 
 
@@ -130,14 +142,24 @@ def _reading(passage: str, draft: Draft) -> Turn:
     return f"Passage: {passage}\n\nQuestion: {draft.question}\nAnswer with a few words from the passage.", ANSWER
 
 
-def _guessed(reader: Speaker, drafts: Sequence[Draft]) -> list[bool]:
-    """Whether the reader, shown only the options, picks the right one in three of their four orders."""
+def _place(answer: str, options: Sequence[str]) -> int | None:
+    """The option that an answer picks, if need be by the one letter that it names."""
+    if choice := parse_choice(answer, options):
+        return choice.place
+    letters = set(_LETTER.findall(answer))
+    return "ABCD".index(letters.pop()) if len(letters) == 1 else None
+
+
+def _guessed(reader: Speaker, drafts: Sequence[Draft]) -> list[str]:
+    """Each is "given_away" if the reader, shown only the options, picks the right one in three of their four orders.
+
+    It is "unchecked" if it might have, had it picked any; and otherwise "".
+    """
     orders = [Question("", draft.options, 0).shown(draw) for draft in drafts for draw in range(4)]
     asking = "The question is hidden. Guess which option is its answer, and give the letter only.\n"
-    replies = reader.reply([[(asking + lettered(shown), ANSWER)] for shown in orders], _LETTER_TOKENS)
-    choices = [
-        parse_choice(reply.removeprefix(ANSWER).strip()[:2], shown)
-        for reply, shown in zip(replies, orders, strict=True)
-    ]
-    hits = [choice is not None and choice.place == number % 4 for number, choice in enumerate(choices)]
-    return [sum(hits[first : first + 4]) >= 3 for first in range(0, len(hits), 4)]
+    answers = _answers(reader, [(asking + lettered(shown), ANSWER) for shown in orders], _LETTER_TOKENS)
+    places, outcomes = list(map(_place, answers, orders)), []
+    for own in (places[first : first + 4] for first in range(0, len(places), 4)):
+        hits = sum(place == draw for draw, place in enumerate(own))
+        outcomes.append("given_away" if hits >= 3 else "unchecked" if hits + own.count(None) >= 3 else "")
+    return outcomes

@@ -1,5 +1,6 @@
 """A sweep's TOML file, read into cells: one command's flags for each model, revision, seed and point of a grid."""
 
+import os
 import tomllib
 from collections import Counter
 from collections.abc import Iterator
@@ -9,7 +10,8 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from lumos_mi.core.errors import InputError, suggestion
+from lumos_mi.core.credentials import HIDDEN, public, redacted, unsigned
+from lumos_mi.core.errors import InputError, brief, require_local, suggestion
 from lumos_mi.core.files import digest, slug
 from lumos_mi.facts.records import read_text
 
@@ -31,6 +33,40 @@ class SweepFile:
     cells: dict[str, dict[str, Any]]
 
 
+def _shown(key: str, value: object) -> str:
+    # What names no variable may be the key itself.
+    if key == "api-key-env" and str(value) not in os.environ:
+        return HIDDEN
+    text = public(str(value))
+    # A URL may have lost its scheme. What has spaces is a prompt.
+    return text if " " in text else redacted(text)
+
+
+def shown(argument: str) -> str:
+    """One of a cell's arguments, without credentials."""
+    flag, sign, value = argument.partition("=")
+    return flag + sign + _shown(flag.lstrip("-"), value)
+
+
+def lasting(argument: str) -> str:
+    """What stays of an argument when its credentials are renewed. Only its hash is saved."""
+    flag, sign, value = argument.partition("=")
+    return flag + sign + unsigned(value)
+
+
+def _lasting(value: Any) -> Any:
+    return (
+        list(map(_lasting, value)) if isinstance(value, list) else unsigned(value) if isinstance(value, str) else value
+    )
+
+
+def _word(key: str, value: object) -> str:
+    """A part of a folder's name."""
+    if isinstance(value, list):
+        return slug(str([_shown(key, own) if isinstance(own, str) else own for own in value]))
+    return slug(_shown(key, value))
+
+
 def _require_keys(table: dict[str, Any], kinds: dict[str, type], needed: str, place: str) -> None:
     for key, value in table.items():
         if key not in kinds:
@@ -39,7 +75,7 @@ def _require_keys(table: dict[str, Any], kinds: dict[str, type], needed: str, pl
                 f"[flags].{suggestion(key, kinds)}"
             )
         if not isinstance(value, kinds[key]) or value in ([], ""):
-            raise InputError(f"{place}: {key} must be {_KINDS[kinds[key]]}, not {str(value)[:60]!r}.")
+            raise InputError(f"{place}: {key} must be {_KINDS[kinds[key]]}, not {brief(value)!r}.")
     if needed not in table:
         raise InputError(f"{place}: {needed} is missing.")
 
@@ -64,9 +100,9 @@ def _cells(plan: dict[str, Any], place: str) -> Iterator[tuple[str, dict[str, An
             raise InputError(f"{place} makes more than {_MOST_CELLS:,} cells. Split it.")
         for values in product(*axes.values()):
             point = {key: value for key, value in zip(axes, values, strict=True) if value is not None}
-            words = (slug(str(value)) if key == "revision" else key + slug(str(value)) for key, value in point.items())
+            words = (("" if key == "revision" else key) + _word(key, value) for key, value in point.items())
             flags = shared | _flags(model.get("flags", {}), place) | {"model": model["name"]} | point
-            yield "-".join([slug(model["name"]), *words])[:200], flags
+            yield "-".join([_word("model", model["name"]), *words])[:200], flags
 
 
 def read_sweep(path: Path) -> SweepFile:
@@ -77,10 +113,14 @@ def read_sweep(path: Path) -> SweepFile:
     _require_keys(plan, _TOP, "models", str(path))
     if (command := plan.get("command", "study")) not in COMMANDS:
         raise InputError(f"{path}: a sweep runs {', '.join(COMMANDS)}, not {command!r}.{suggestion(command, COMMANDS)}")
-    distinct = {digest(str(sorted(flags.items()))): (name, flags) for name, flags in _cells(plan, str(path))}
+    require_local(**{f"out in {path}": plan.get("out")})
+    distinct = {str(sorted(flags.items())): (name, flags) for name, flags in _cells(plan, str(path))}
     # Two folders may both end in "model", and some file systems ignore case.
-    uses = Counter(name.lower() for name, _ in distinct.values())
-    cells = {
-        (f"{name}-{key[:6]}" if uses[name.lower()] > 1 else name): flags for key, (name, flags) in distinct.items()
-    }
+    uses, cells = Counter(name.lower() for name, _ in distinct.values()), {}
+    for name, flags in distinct.values():
+        if uses[name.lower()] > 1:
+            name += "-" + digest(str(sorted((key, _lasting(value)) for key, value in flags.items())))[:6]
+        if name in cells:
+            raise InputError(f"{path}: two cells differ only in the credentials of a URL. Put them in two sweeps.")
+        cells[name] = flags
     return SweepFile(command, Path(plan.get("out", f"runs/{slug(path.stem)}")).expanduser(), cells)

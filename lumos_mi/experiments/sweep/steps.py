@@ -5,43 +5,56 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, nullcontext, suppress
-from functools import cache
+from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from lumos_mi.core.errors import InputError
+from lumos_mi.core.credentials import redacted
 from lumos_mi.core.executor import run_tasks
-from lumos_mi.core.files import digest, file_digest, read_record, write_csv, write_json
-from lumos_mi.core.progress import notify
+from lumos_mi.core.files import digest, read_record, write_csv, write_json
+from lumos_mi.core.progress import notify, track
+from lumos_mi.core.version import COMPUTED_AS
+from lumos_mi.experiments.sweep.file import lasting, shown
+from lumos_mi.experiments.sweep.inputs import Inputs, hub_commits
 from lumos_mi.experiments.sweep.sharing import Share, a_free_share, shares
-from lumos_mi.facts.counts import counts_file
-from lumos_mi.facts.published import companions
-from lumos_mi.facts.sources import fact_files
+from lumos_mi.runs.folder import RunFolder
 from lumos_mi.runs.report import RESULTS
 
 SUMMARY = "sweep.csv"
 FINISHED, SKIPPED, FAILED, WAITING = "finished", "skipped", "failed", "waiting"
-_INPUT_FLAGS = ("--model", "--facts", "--counts", "--templates", "--seen", "--unseen", "--attributes", "--aliases")
 _RECORD, _LOG = "cell.json", "cell.log"
 
 
-class Cell(NamedTuple):
-    """`arguments` are the command and its flags, but for --out. `inputs` has hashes of the files they name."""
+@dataclass(frozen=True)
+class Cell:
+    """`arguments` are the command and its flags, but for --out. `inputs` has hashes of what they name."""
 
     folder: Path
-    arguments: Sequence[str]
+    arguments: Sequence[str] = field(repr=False)
     inputs: dict[str, str]
 
-    @property
     def record(self) -> dict[str, Any]:
-        return {"arguments": list(self.arguments), "inputs": self.inputs}
+        """`request` shows whether another run has taken the folder since."""
+        return {
+            "arguments": list(map(shown, self.arguments)),
+            "key": digest([COMPUTED_AS, list(map(lasting, self.arguments))]),
+            "inputs": self.inputs,
+            "request": digest(RunFolder(self.folder).request()),
+            "hub": hub_commits(self.arguments),
+        }
 
-    def is_finished(self) -> bool:
-        return read_record(self.folder / _RECORD) == self.record and (self.folder / RESULTS).exists()
+    def is_finished(self, *, overwrite: bool) -> bool:
+        old, new = read_record(self.folder / _RECORD), self.record()
+        # A model that was deleted from the cache, or that only a cluster's workers have, has not changed.
+        then, now = old.pop("hub", {}), new.pop("hub")
+        has_moved = any(then.get(name, commit) != commit for name, commit in now.items())
+        # An endpoint's model has no fingerprint. Without overwrite, the run would only read its saved replies again.
+        is_doubted = overwrite and any(argument.startswith("--endpoint=") for argument in self.arguments)
+        return old == new and not has_moved and not is_doubted and (self.folder / RESULTS).exists()
 
 
 class _Launch(NamedTuple):
@@ -49,25 +62,6 @@ class _Launch(NamedTuple):
     shares: list[Share]
     locks: Path
     overwrite: bool
-
-
-def _inputs(arguments: Sequence[str], hashed: Callable[[Path], str]) -> dict[str, str]:
-    """For each flag that names an input, a hash of the contents of every file that the cell will read for it."""
-    found = {}
-    for flag, _, value in (argument.partition("=") for argument in arguments):
-        if flag not in _INPUT_FLAGS:
-            continue
-        with suppress(OSError, RuntimeError, InputError):
-            path = Path(value).expanduser()
-            if flag == "--model":
-                files = [file for file in path.rglob("*") if "/." not in f"/{file.relative_to(path).as_posix()}"]
-            elif flag == "--counts":
-                files = [counts_file(path)]
-            else:
-                files = [read for file in fact_files(path) for read in (file, *companions(file))]
-            if hashes := [(os.path.relpath(file, path), hashed(file)) for file in sorted(set(files)) if file.is_file()]:
-                found[value] = digest(hashes)
-    return found
 
 
 def _run(launch: _Launch, cell: Cell) -> tuple[str, float, str]:
@@ -84,8 +78,8 @@ def _run(launch: _Launch, cell: Cell) -> tuple[str, float, str]:
                 command, cwd=launch.directory, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
         if code == 0:
-            write_json(cell.folder / _RECORD, cell.record)
-        last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            write_json(cell.folder / _RECORD, cell.record())
+        last = redacted(log.read_text(errors="replace").strip().rpartition("\n")[2])
     except OSError as error:
         code, last = 1, str(error)
     problem = f"Killed by signal {-code}, perhaps for lack of memory." if code < 0 else last if code else ""
@@ -96,9 +90,11 @@ def run_cells(
     out: Path, commands: Mapping[str, Sequence[str]], *, workers: int, scheduler: str | None, overwrite: bool
 ) -> pd.DataFrame:
     """Run the cells that are not finished. Their statuses are returned, and kept up to date in sweep.csv."""
-    hashed = cache(file_digest)
-    cells = [Cell(out.absolute() / name, given, _inputs(given, hashed)) for name, given in commands.items()]
-    rows = {cell.folder.name: (SKIPPED if cell.is_finished() else WAITING, 0.0, "") for cell in cells}
+    inputs, planned = Inputs(out), track(commands.items(), "Reading the inputs", unit="cell")
+    cells = [Cell(out.absolute() / name, given, inputs.of(given)) for name, given in planned]
+    rows = {
+        cell.folder.name: (SKIPPED if cell.is_finished(overwrite=overwrite) else WAITING, 0.0, "") for cell in cells
+    }
     waiting = [cell for cell in cells if rows[cell.folder.name][0] == WAITING]
 
     def summary() -> pd.DataFrame:
