@@ -1,16 +1,41 @@
 """Cross-validation folds that keep groups whole."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Int
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from lumos_mi.core.text import comparable, name_identity
+
+# More texts than this that look like one are no spellings of it. They differ in something that matters.
+MOST_SPELLINGS = 8
 
 
-def codes(values: Sequence[Hashable] | np.ndarray) -> Int[np.ndarray, "row"]:
+def codes(values: Iterable[Hashable]) -> Int[np.ndarray, "row"]:
     """Number the distinct values in order of first appearance."""
     return pd.factorize(pd.Series(list(values), dtype=object), use_na_sentinel=False)[0]
+
+
+def linked(*labellings: Iterable[Hashable]) -> Int[np.ndarray, "row"]:
+    """Groups, numbered in order, in which rows that share a label in any of the labellings are together."""
+    numbered = [codes(labels) for labels in labellings]
+    count = len(numbered[0])
+    firsts = np.concatenate([np.unique(labels, return_index=True)[1][labels] for labels in numbered])
+    rows = np.tile(np.arange(count), len(numbered))
+    graph = coo_array((np.ones(len(rows)), (rows, firsts)), shape=(count, count))
+    return codes(connected_components(graph, directed=False)[1])
+
+
+def text_groups(texts: Sequence[str]) -> Int[np.ndarray, "row"]:
+    """Texts that are equal but for spelling. Many that differ only in punctuation, as formulas may, stay apart."""
+    distinct = list(dict.fromkeys(texts))
+    plain, loose = (codes(map(key, distinct)) for key in (comparable, name_identity))
+    is_many = pd.Series(plain).groupby(loose).transform("nunique") > MOST_SPELLINGS
+    return linked(plain, np.where(is_many, -1 - plain, loose))[codes(texts)]
 
 
 def assign_folds(

@@ -1,23 +1,20 @@
 """Trials: each fact in each wording, with its fold and the answers it is tested against."""
 
 from collections import defaultdict
-from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from lumos_mi.core.errors import InputError, require_at_least, some
 from lumos_mi.core.folds import assign_folds, codes
 from lumos_mi.core.names import unpooled
-from lumos_mi.core.text import comparable
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.options import WrongAnswers, draw_options
+from lumos_mi.facts.subjects import subject_groups
 from lumos_mi.facts.templates import fill, subject_comes_first
 
 FOLDS = 5
@@ -69,22 +66,21 @@ class Trials:
         return " | ".join(sorted(self.answers(row)[: self.rows["options"].iat[row]]))
 
 
-def subject_groups(facts: FactSet) -> Int[np.ndarray, "fact"]:
-    """Join facts that share a subject or one of its names, or that link the same pair of entities."""
-    links: list[tuple[int, Hashable]] = []
-    for index, fact in enumerate(facts):
-        links.append((index, comparable(fact.subject)))
-        links.append((index, frozenset((comparable(fact.subject), comparable(fact.object)))))
-    subjects = {key for _, key in links}
-    for index, fact in enumerate(facts):
-        links += [(index, name) for name in map(comparable, fact.subject_aliases) if name in subjects]
-        # A question's first alias is the entity that it asks about.
-        for entity in map(comparable, fact.subject_aliases[: facts.questions]):
-            links += [(index, entity), (index, frozenset((entity, comparable(fact.object))))]
-    keys = codes([key for _, key in links]) + len(facts)
-    size = keys.max() + 1
-    graph = coo_array((np.ones(len(links)), ([index for index, _ in links], keys)), shape=(size, size))
-    return codes(connected_components(graph, directed=False)[1][: len(facts)])
+def _dealt(facts: FactSet, groups: Int[np.ndarray, "fact"], seed: int) -> Int[np.ndarray, "fact"]:
+    balance = [codes([(fact.relation, fact.object) for fact in facts]), codes([fact.relation for fact in facts])]
+    return assign_folds(groups, balance, FOLDS, seed)
+
+
+def with_subjects_whole(trials: Trials, seed: int) -> Trials:
+    """Stored trials, with their folds dealt again if those part one subject's facts. The options stay."""
+    rows, of_row = trials.rows, trials.rows["fact"].to_numpy()
+    groups = subject_groups(trials.facts)
+    if np.array_equal(groups[of_row], rows["group"]):
+        return trials
+    rows = rows.assign(group=groups[of_row])
+    if rows.groupby("group")["fold"].nunique().max() > 1:
+        rows["fold"] = _dealt(trials.facts, groups, seed)[of_row]
+    return replace(trials, rows=rows)
 
 
 def chosen_templates(fact: Fact, wordings: int) -> list[str]:
@@ -114,8 +110,7 @@ def make_trials(
     require_at_least("The seed", seed, 0)
     require_templates(facts)
     groups = subject_groups(facts)
-    balance = [codes([(fact.relation, fact.object) for fact in facts]), codes([f.relation for f in facts])]
-    folds = assign_folds(groups, balance, FOLDS, seed)
+    folds = _dealt(facts, groups, seed)
     wrong = WrongAnswers(facts.facts)
     if facts.questions:
         drawn = [[fact.object, *(answer for answer in fact.answers if answer != fact.object)] for fact in facts]

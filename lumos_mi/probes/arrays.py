@@ -1,5 +1,6 @@
 """`probe_layers`: the layer sweep on any array."""
 
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -8,13 +9,15 @@ import pandas as pd
 from jaxtyping import Bool, Int
 
 from lumos_mi.core.errors import InputError, require_at_least, some
-from lumos_mi.core.folds import assign_folds, codes
+from lumos_mi.core.folds import assign_folds, codes, text_groups
+from lumos_mi.core.masks import chosen_indices
 from lumos_mi.core.names import ALL
 from lumos_mi.facts.trials import FOLDS
 from lumos_mi.probes.crossval import Splits
 from lumos_mi.probes.estimators import require_method
 from lumos_mi.probes.fitted import as_array
 from lumos_mi.probes.readout import Part, probe_each_layer
+from lumos_mi.probes.repeats import equal_rows, with_equal_rows
 from lumos_mi.probes.settings import ProbeMethod
 from lumos_mi.probes.sweep import ProbeSweep
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Regression
@@ -35,8 +38,7 @@ def probe_layers(
 
     Args:
         x: An array or tensor [row, layer, d_model].
-        groups: Rows that must share a fold, such as the wordings of one subject. Without them, repeats of
-            a row leak its label into the training folds.
+        groups: Rows that must share a fold, such as the wordings of one subject. Equal rows always do.
         method: "ridge" is fast. "logistic", "mean_difference" and "mlp" are there to compare with, and so is
             any scikit-learn classifier.
         train: A mask or indices of the rows to train on. Alone, it leaves every row scored.
@@ -49,12 +51,44 @@ def probe_layers(
     for layer in range(x.shape[1]):
         if (bad := np.flatnonzero(~np.isfinite(x[:, layer]).all(-1))).size:
             raise InputError(f"x is not finite at row {bad[0]}, layer {layer}.")
-    clusters = np.arange(len(x)) if groups is None else codes(per_row(groups, len(x), "groups"))
-    masks = [row_mask(chosen, len(x), name) for chosen, name in ((train, "train"), (test, "test"))]
-    task = own_task(per_row(labels, len(x), "labels"), clusters, *masks, method=method, numeric=numeric, seed=seed)
+    labels = per_row(labels, len(x), "labels")
+    train, test = row_mask(train, len(x), "train"), row_mask(test, len(x), "test")
+    task_of = partial(own_task, labels, test=test, method=method, numeric=numeric, seed=seed)
+    # Faults in what was given come first, since the groups that equal rows make would obscure them.
+    task = task_of(given := _given_groups(groups, len(x)), train)
+    clusters, is_shared = with_equal_rows(given, equal_rows(x))
+    if is_shared.any():
+        task = task_of(clusters, _unshared(clusters, is_shared, train, test))
+    elif not np.array_equal(clusters, given):
+        task = task_of(clusters, train)
     parts = [Part(ALL, np.arange(len(x)), task)]
     readout = probe_each_layer("label", "", parts, lambda i: x[:, i], range(x.shape[1]), len(x), method, seed)
-    return ProbeSweep.of([readout], pd.DataFrame({"group": clusters}), {"method": method, "seed": seed})
+    shared = f"{is_shared.sum():,} rows equal rows of other groups, so they are scored but never trained on."
+    notes = [shared] if is_shared.any() else []
+    return ProbeSweep.of([readout], pd.DataFrame({"group": clusters}), {"method": method, "seed": seed}, notes)
+
+
+def _given_groups(groups: Any, count: int) -> Int[np.ndarray, "row"]:
+    if groups is None:
+        return np.arange(count)
+    names = per_row(groups, count, "groups").tolist()
+    return text_groups(names) if all(isinstance(name, str) for name in names) else codes(names)
+
+
+def _unshared(
+    groups: Int[np.ndarray, "row"],
+    is_shared: Bool[np.ndarray, "row"],
+    train: Bool[np.ndarray, "row"] | None,
+    test: Bool[np.ndarray, "row"] | None,
+) -> Bool[np.ndarray, "row"]:
+    """The rows to train on, less those that another group holds too."""
+    trainable = Splits.of(np.zeros_like(groups), groups, train, test).trainable & ~is_shared
+    if len(set(groups[trainable])) < FOLDS:
+        raise InputError(
+            f"{is_shared.sum():,} of the {len(groups):,} rows, such as row {is_shared.argmax()}, equal rows of other "
+            "groups, which leaves too few to train on. Remove the repeats, or give equal rows one group."
+        )
+    return trainable
 
 
 def per_row(values: Any, count: int, name: str) -> np.ndarray:
@@ -70,10 +104,7 @@ def row_mask(chosen: Any, count: int, name: str) -> Bool[np.ndarray, "row"] | No
     if chosen is None:
         return None
     mask = np.zeros(count, dtype=bool)
-    try:
-        mask[np.asarray(chosen)] = True
-    except IndexError as error:
-        raise InputError(f"{name} must be a mask or indices of the {count} rows: {error}") from error
+    mask[chosen_indices(chosen, count, name)] = True
     if not mask.any():
         raise InputError(f"{name} selects no rows.")
     return mask
@@ -115,7 +146,10 @@ def _balanced_splits(
     require_at_least("The seed", seed, 0)
     trainable = Splits.of(np.zeros(len(numbers), dtype=int), groups, train, test).trainable
     if (found := len(set(groups[trainable]))) < FOLDS:
-        raise InputError(f"A probe needs at least {FOLDS} groups of rows to train on, and there are {found}.")
+        raise InputError(
+            f"A probe needs at least {FOLDS} groups of rows to train on, and there are {found}. Equal rows or texts "
+            "count as one group."
+        )
     return Splits.of(assign_folds(groups, [np.where(trainable, numbers + 1, 0)], FOLDS, seed), groups, train, test)
 
 

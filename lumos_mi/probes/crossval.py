@@ -38,8 +38,9 @@ class Splits:
         near_test = np.isin(groups, groups[test])
         if train is not None and (shared := np.flatnonzero(train & near_test)).size:
             raise InputError(
-                f"{shared.size} training rows, such as row {shared[0]}, share a subject or group with a test row. "
-                "Give only train=, and each row is scored by a probe that never saw its group."
+                f"{shared.size} training rows, such as row {shared[0]}, share a subject or group with a test row, "
+                "or equal one. Give only test=, and they are left out; or only train=, and "
+                "each row is scored by a probe that never saw its group."
             )
         return cls(np.where(test, folds.max() + 1, folds), ~near_test if train is None else train, test)
 

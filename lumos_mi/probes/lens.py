@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError
+from lumos_mi.core.folds import text_groups
 from lumos_mi.core.progress import track
 from lumos_mi.core.settings import Seeded, option, takes
 from lumos_mi.core.stats import means, wide
@@ -31,10 +33,15 @@ _RATE = 0.1
 @dataclass(frozen=True, kw_only=True)
 class LensSettings(Seeded):
     steps: int = option(
-        50, f"Steps of descent for each layer, on {_BATCH} tokens each. They take most of the time.", least=0
+        50,
+        f"Steps of descent for each layer, on {_BATCH} tokens each. They take most of the time.",
+        least=0,
+        most=100_000,
     )
-    max_tokens: int = option(16_384, "The most tokens to fit on. Every layer's state is held for each.", least=_BATCH)
-    max_length: int = option(128, "Only this many tokens of each text are used.", least=1)
+    max_tokens: int = option(
+        16_384, "The most tokens to fit on. Every layer's state is held for each.", least=_BATCH, most=1 << 20
+    )
+    max_length: int = option(128, "Only this many tokens of each text are used.", least=1, most=131_072)
 
 
 class _Tokens(NamedTuple):
@@ -67,13 +74,14 @@ def fit_lens(model: Any, texts: Sequence[Given], *, settings: LensSettings) -> T
     if model.encoder_layers or model.is_edited:
         raise InputError("A lens is fitted on a decoder-only model as it is, outside `model.edit`.")
     rows = [row.until(settings.max_length - 1) for row in model.encode([_opening(text, settings) for text in texts])]
-    rows = list({row.ids: row for row in rows}.values())
+    rows = list(dict(zip(text_groups([model.decode(row.ids) for row in rows]), rows, strict=True)).values())
     rows, tenth = [rows[index] for index in rng.permutation(len(rows))], -(-len(rows) // 10)
     if len(rows) < _FEWEST_TEXTS:
         raise InputError(f"Only {len(rows)} of the texts differ in their first {settings.max_length} tokens.")
-    tested = _read(model, rows[:tenth], _MOST_TESTED, rng)
-    checked = _read(model, rows[tenth : 2 * tenth], _MOST_CHECKED, rng).states
-    fitting = _read(model, _enough(rows[2 * tenth :], settings.max_tokens), settings.max_tokens, rng).states
+    checking, training = rows[tenth : 2 * tenth], _enough(rows[2 * tenth :], settings.max_tokens)
+    tested = _read(model, rows[:tenth], _MOST_TESTED, rng, besides=[*_enough(checking, 16 * _MOST_CHECKED), *training])
+    checked = _read(model, checking, _MOST_CHECKED, rng, besides=training).states
+    fitting = _read(model, training, settings.max_tokens, rng).states
 
     layers = range(model.n_layers - 1)
     batches = torch.from_numpy(np.resize(rng.permutation(len(fitting)), (settings.steps, _BATCH)))
@@ -104,13 +112,23 @@ def _enough(rows: Sequence[Row], tokens: int) -> Sequence[Row]:
     return rows[: int(np.searchsorted(np.cumsum([len(row.ids) for row in rows]), tokens)) + 1]
 
 
-def _read(model: Model, rows: Sequence[Row], most: int, rng: np.random.Generator) -> _Tokens:
-    """Every layer's state at up to `most` tokens. An opening that texts share counts once."""
-    rows = _enough(rows, 16 * most)
-    openings: dict[int, tuple[int, int]] = {}
-    for index, row in enumerate(rows):
-        openings |= {hash(row.ids[: position + 1]): (index, position) for position in range(len(row.ids))}
-    at = rng.permutation(points(openings.values()))[:most]
+def _openings(rows: Sequence[Row]) -> dict[int, tuple[int, int]]:
+    """A row and a position for each different run of first tokens, under its hash."""
+    return {
+        key: (index, position)
+        for index, row in enumerate(rows)
+        for position, key in enumerate(accumulate(row.ids, lambda *both: hash(both)))
+    }
+
+
+def _read(
+    model: Model, rows: Sequence[Row], most: int, rng: np.random.Generator, besides: Sequence[Row] = ()
+) -> _Tokens:
+    """Every layer's state at up to `most` tokens. A shared opening counts once, or never if `besides` has it."""
+    rows, taken = _enough(rows, 16 * most), _openings(besides)
+    if not (fresh := [point for key, point in _openings(rows).items() if key not in taken]):
+        raise InputError("The texts that were held out are only the openings of others. Give texts that differ more.")
+    at = rng.permutation(points(fresh))[:most]
     return _Tokens(model.read(rows, Read("resid_post", range(model.n_layers), at)).float(), at[:, 0])
 
 

@@ -36,6 +36,8 @@ class ProbeSettings(Probing):
     )
     test: Any = option(None, "The rows to score, in one split instead of five.", flag=False, saved=False)
     untrained: Any = option(None, "The same capture with random weights, as a control.", flag=False, saved=False)
-    chat: bool | None = option(None, "Warn unless the file was captured so.", saved=False)
-    shots: int | None = option(None, "Warn unless the file has this many worked examples.", least=0, saved=False)
-    system: str | None = option(None, "Warn unless the file has this system text.", saved=False)
+    chat: bool | None = option(None, "Refuse a file unless it was captured so.", saved=False)
+    shots: int | None = option(
+        None, "Refuse a file unless it has this many worked examples.", least=0, most=1000, saved=False
+    )
+    system: str | None = option(None, "Refuse a file unless it has this system text.", saved=False)

@@ -2,23 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from lumos_mi.core.errors import InputError, require_choice, warn
+from lumos_mi.core.errors import InputError, require_choice
 from lumos_mi.core.files import PathLike
+from lumos_mi.core.folds import linked
 from lumos_mi.core.names import ALL, unpooled
 from lumos_mi.core.settings import takes
 from lumos_mi.core.stats import margins
-from lumos_mi.facts.trials import Trials
+from lumos_mi.facts.trials import Trials, with_subjects_whole
 from lumos_mi.probes.arrays import own_task, per_row, row_mask
 from lumos_mi.probes.estimators import require_method
 from lumos_mi.probes.facts import answer_parts, on_candidates, relation_rows, trial_splits, truth_part
 from lumos_mi.probes.readout import Part, Readout, probe_each_layer
+from lumos_mi.probes.repeats import equal_rows, token_groups
 from lumos_mi.probes.settings import ProbeSettings
 from lumos_mi.probes.spelling import ridge_features, spelling_controls
 from lumos_mi.probes.sweep import ProbeSweep
@@ -80,6 +82,22 @@ class Prober:
     seed: int = 0
     untrained: Store | None = None
 
+    @cached_property
+    def _trials(self) -> Trials:
+        return with_subjects_whole(self.store.trials, self.seed)
+
+    @cached_property
+    def _rows(self) -> pd.DataFrame:
+        """The store's rows, in groups that hold every repeat of a subject or a text."""
+        if self.store.holds_facts:
+            return self._trials.frame
+        rows = self.store.rows
+        groups = token_groups(rows)
+        if self.store.positions == ["at"]:
+            # Texts that differ only after the chosen token are the same to the model.
+            groups = linked(groups, equal_rows(self.store.read(self.site, self.store.layers[-1])[:, None]))
+        return rows.assign(group=groups)
+
     def _sweep(self, probe: str, position: str, parts: Sequence[Part]) -> Readout:
         def run(store: Store) -> Readout:
             read = partial(store.read_layer if probe == "truth" else store.read, self.site, position=position)
@@ -94,7 +112,7 @@ class Prober:
         model = {key: self.store.meta["model"][key] for key in ("name", "fingerprint")}
         meta = {"method": self.method, "seed": self.seed, "site": self.site, "model": model}
         meta["format"] = self.store.format._asdict()
-        return ProbeSweep.of(readouts, self.store.rows, meta, notes)
+        return ProbeSweep.of(readouts, self._rows, meta, notes)
 
     def _from_embeddings(self, x: np.ndarray, parts: Sequence[Part]) -> dict[Part, np.ndarray]:
         return {part: part.task.held_out(x[part.rows], self.method, seed=self.seed).scores[0] for part in parts}
@@ -102,11 +120,13 @@ class Prober:
     def facts(self, train: Mask = None, test: Mask = None) -> FactProbes:
         """Answer probes at the prompt's positions, and the truth probe at the statements' ends."""
         require_method(self.method, numeric=False)
-        trials = self.store.trials
+        trials = self._trials
         splits = trial_splits(trials, train, test)
         subjects = self.store.array("embeddings/subject")
         answer, truth = np.full((2, *trials.candidates.shape), np.nan)
         readouts, notes = [], []
+        if not trials.rows["fold"].equals(self.store.trials.rows["fold"]):
+            notes.append("The file's own folds part some subjects' facts, so the folds were dealt again.")
 
         prompt_positions = [position for position in self.positions if position != "answer_last"]
         parts = answer_parts(trials, splits, self.seed) if prompt_positions else []
@@ -145,7 +165,7 @@ class Prober:
 
     def labels(self, labels: np.ndarray, train: Mask, test: Mask, numeric: bool | None) -> ProbeSweep:
         """One probe of the user's own labels at each position."""
-        table, readouts = self.store.rows, []
+        table, readouts = self._rows, []
         for position in self.positions:
             rows = np.flatnonzero(~np.isnan(self.store.read(self.site, self.store.layers[0], position)[:, 0]))
             masks = [None if mask is None else mask[rows] for mask in (train, test)]
@@ -197,12 +217,15 @@ def probe(store: Store | PathLike, *, settings: ProbeSettings) -> ProbeSweep:
         if not untrained.rows.equals(store.rows) or len(options) > 1:
             raise InputError(f"{untrained.path} does not hold the same rows and options as {store.path}.")
         if untrained.format != store.format:
-            warn(f"{untrained.path} holds {untrained.format}, and {store.path} {store.format}, so they do not compare.")
+            raise InputError(
+                f"{untrained.path} holds {untrained.format}, and {store.path} {store.format}, so they do not compare. "
+                "Capture the control in the same format."
+            )
     stated = {name: getattr(settings, name) for name in ("chat", "shots", "system")}
     if other := [name for name, value in stated.items() if value not in (None, getattr(store.format, name))]:
-        warn(
-            f"{store.path} was captured as {store.format}, and is probed as that. For {other[0]}="
-            f"{stated[other[0]]!r}, capture the facts again with it."
+        raise InputError(
+            f"{store.path} was captured as {store.format}, and can be probed only as that. For {other[0]}="
+            f"{stated[other[0]]!r}, capture it again with that."
         )
 
     rows = store.rows

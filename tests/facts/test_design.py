@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import lumos_mi as mi
 from lumos_mi.core.text import comparable
 from lumos_mi.facts.matching import AnswerMatcher
+from lumos_mi.facts.subjects import subject_groups
 from lumos_mi.facts.trials import make_trials
 
 T = ("{subject} is {object}",)
@@ -77,6 +78,45 @@ def test_related_facts_share_a_fold_and_no_true_answer_is_offered_as_wrong(seed)
     trials = make_trials(mi.load_facts(related + others), max_answers=100, seed=seed)
     assert trials.rows["fold"][:4].nunique() == 1
     assert set(trials.answers(0)) == {"Bob", "Di", "Ed", "Flo", "Gus"}
+
+
+def twice(second):
+    """Sixty subjects with a fact each, and again under the name and with the keywords that `second` gives."""
+    facts = []
+    for copy in range(2):
+        for i in range(60):
+            name, more = second(i, copy)
+            facts.append(mi.Fact(name, "r", f"o{i % 6}", templates=T, **more))
+    return mi.load_facts(facts)
+
+
+@pytest.mark.parametrize("as_questions", [False, True])
+@pytest.mark.parametrize(
+    "second",
+    [
+        lambda i, copy: ([f"St. Orm-{i}", f"The Saint Orm\u200b {i}"][copy], {}),
+        lambda i, copy: (f"{'xy'[copy]}{i}", {"extra": {"sub_id": str(i), "id": "1", "obj_id": f"Q{i % 6}"}}),
+        lambda i, copy: (f"{'xy'[copy]}{i}", {"extra": [{"SubjectEntityID": f"Q{i}"}, {"s_uri": f"w.org/Q{i}"}][copy]}),
+        lambda i, copy: (f"{'xy'[copy]}{i}", {"subject_aliases": (f"X {i}",) * copy}),
+        lambda i, copy: (f"{'xy'[copy]}{i}", {"subject_aliases": ("the town", f"z{i}"), "extra": {"subj_id": "Q0"}}),
+        lambda i, copy: (f"{'xy'[copy]}{i}", {"subject_aliases": (f"z{i}", *["N/A"] * (i < 2))}),
+    ],
+)
+def test_one_subject_under_two_names_shares_a_fold_and_no_others_are_joined(second, as_questions):
+    facts = twice(second)
+    rows = make_trials(mi.make_questions(facts) if as_questions else facts).rows
+    assert rows["group"].tolist() == [*range(60)] * 2
+    assert rows["fold"][:60].tolist() == rows["fold"][60:].tolist()
+
+
+def test_a_chain_of_loose_aliases_does_not_join_the_set_or_part_a_subject():
+    groups = subject_groups(twice(lambda i, copy: (f"{'xy'[copy]}{i}", {"subject_aliases": (f"z{i}", f"z{i + 1}")})))
+    assert len(set(groups)) >= 15 and (groups[:60] == groups[60:]).all()
+
+
+def test_an_id_joins_any_number_of_names_whose_facts_agree():
+    facts = [mi.Fact(f"s{i}", "r", f"o{i % 5}", extra={"sub_id": f"Q{i % 10}"}) for i in range(200)]
+    assert subject_groups(mi.load_facts(facts)).tolist() == [*range(10)] * 20
 
 
 @pytest.mark.parametrize(

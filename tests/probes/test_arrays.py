@@ -91,7 +91,7 @@ def test_noise_that_repeats_within_a_subject_stays_at_chance():
         onsets.append(sweep.onsets["onset"].notna().any())
     assert np.mean(accuracies) == pytest.approx(0.25, abs=0.035)
     assert not any(onsets)
-    assert mi.probe_layers(x, labels).accuracy > 0.8, "without groups, the repeats do leak"
+    assert mi.probe_layers(x, labels).accuracy < 0.35, "equal rows are found without groups"
 
 
 def test_a_common_class_is_not_mistaken_for_a_signal():

@@ -102,3 +102,11 @@ def test_a_tuned_lens_is_closer_to_the_output_and_tied_to_its_model():
         tiny_model(seed=1).lens(texts[0], lens=lens)
     with pytest.raises(mi.LumosError, match="at least 10 different texts"):
         mi.fit_lens("no-such-model", texts[:3] * 9)
+
+
+def test_a_lens_is_tested_on_no_opening_that_it_was_fitted_on():
+    texts = [f"The colour of it is {letter}" for letter in "0123456789"]
+    model = tiny_model()
+    rows = model.encode(texts)
+    assert len({row.ids[:-1] for row in rows}) == 1
+    assert set(mi.fit_lens(model, texts, steps=1).to_frame()["n"]) == {1}
