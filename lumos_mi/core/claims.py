@@ -26,10 +26,15 @@ def is_below(found: Estimate | Any, bar: float = 0.0) -> bool:
     return bool(value + STRETCH * (high - value) < bar)
 
 
+def has_enough(values: Float[np.ndarray, "row"], groups: Int[np.ndarray, "row"]) -> bool:
+    """Whether the rows that are not NaN are about enough different subjects for a claim."""
+    return len(np.unique(groups[~np.isnan(values)])) >= FEWEST_SUBJECTS
+
+
 def beats(
     values: Float[np.ndarray, "row"], rivals: Float[np.ndarray, "row rival"], groups: Int[np.ndarray, "row"], seed: int
 ) -> bool:
     """Whether the hits are reliably above those of every rival, on the rows that both have."""
-    if len(np.unique(groups[~np.isnan(values)])) < FEWEST_SUBJECTS:
+    if not has_enough(values, groups):
         return False
     return all(is_above(gain) for gain in means(values[:, None] - rivals, groups, seed, bounds=(-1, 1)) if gain.n)

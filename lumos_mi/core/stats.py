@@ -1,12 +1,14 @@
 """Accuracy with ties, and 95% intervals that resample clusters of rows."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
+from scipy.special import stdtrit
 
 from lumos_mi.core.names import by_stratum
 
@@ -80,10 +82,32 @@ def _drawn(count: int, seed: int) -> Iterator[Float[np.ndarray, "resample cluste
         yield np.bincount(drawn.ravel(), minlength=100 * count).reshape(100, count).astype(float)
 
 
-def _unmet(value: float, bounds: tuple[float, float], count: int) -> tuple[float, float]:
-    """Where `count` clusters all agree: room for the share of other clusters that Wilson's bound allows."""
+def _unmet(value: float, bounds: tuple[float, float], count: float) -> tuple[float, float]:
+    """Room for the share of clusters that, by Wilson's bound, may be unlike any of the `count` that were met."""
     share = _Z**2 / (count + _Z**2)
     return value + share * (bounds[0] - value), value + share * (bounds[1] - value)
+
+
+def _covering(value: float, n: int, *ends: float) -> Estimate:
+    """The narrowest interval that holds the value and all these ends."""
+    low, high = (np.nan, np.nan) if math.isnan(ends[0]) else (min(value, *ends), max(value, *ends))
+    return Estimate(float(value), float(low), float(high), n)
+
+
+def _for_few(value: float, low: float, high: float, count: int) -> tuple[float, float]:
+    """A few clusters understate the spread, so their interval is stretched as Student's is. One has none."""
+    if count >= _FEW:
+        return low, high
+    stretch = stdtrit(count - 1, 0.975) / _Z * np.sqrt(count / (count - 1)) if count > 1 else np.nan
+    return value - stretch * (value - low), value + stretch * (high - value)
+
+
+def _barely_vary(
+    values: Float[np.ndarray, "row column"], clusters: Int[np.ndarray, "row"]
+) -> Bool[np.ndarray, "column"]:
+    """Whether all but a few clusters have the same mean."""
+    each = pd.DataFrame(values).groupby(clusters).mean().to_numpy()
+    return (np.abs(each - np.median(each, axis=0)) > 1e-12).sum(0) < _FEW
 
 
 def bootstrap(
@@ -93,7 +117,10 @@ def bootstrap(
     *,
     bounds: tuple[float, float],
 ) -> dict[str, Estimate]:
-    """Any statistics of weighted rows, each within `bounds`. Resamples in which one is undefined are left out."""
+    """Any statistics of weighted rows, each within `bounds`. Resamples in which one is undefined are left out.
+
+    An interval that has no width, or that hangs on a few clusters, allows for others that are unlike those.
+    """
     distinct, index = np.unique(clusters, return_inverse=True)
     with np.errstate(invalid="ignore", divide="ignore"):
         whole = statistics(np.ones((1, len(index))))
@@ -101,9 +128,13 @@ def bootstrap(
     found = dict.fromkeys(whole, Estimate(np.nan, np.nan, np.nan, len(distinct)))
     for name, (value,) in whole.items():
         if np.isfinite(value):
-            low, high = np.nanquantile(np.concatenate([batch[name] for batch in drawn]), [0.025, 0.975])
-            low, high = _unmet(value, bounds, len(distinct)) if high - low < 1e-12 else (low, high)
-            found[name] = Estimate(float(value), float(min(low, value)), float(max(high, value)), len(distinct))
+            resampled = np.concatenate([batch[name] for batch in drawn])
+            low, high = np.nanquantile(resampled, [0.025, 0.975])
+            # A side of k clusters, such as a small stratum, is missed by a share exp(-k) of the resamples.
+            missed = np.isnan(resampled).mean()
+            count = min(len(distinct), -np.log(missed) if missed else np.inf)
+            unmet = _unmet(value, bounds, count) if count < _FEW or high - low < 1e-12 else ()
+            found[name] = _covering(value, len(distinct), low, high, *unmet)
     return found
 
 
@@ -116,7 +147,7 @@ def means(
 ) -> list[Estimate]:
     """Each column's mean over its rows that are not NaN, with a percentile interval.
 
-    When every row agrees the bootstrap has no width, though the next row might differ. With `bounds`, the
+    When nearly every row agrees the bootstrap has little width, though the next row might differ. With `bounds`, the
     range of one value, such an interval allows for the share of other rows that Wilson's bound allows.
     """
     found = [NO_ESTIMATE] * values.shape[1]
@@ -130,12 +161,13 @@ def means(
         block = values[rows][:, columns].astype(float)
         count = len(np.unique(clusters[rows]))
         lows, highs = np.quantile(resample_means(block, clusters[rows], seed), [0.025, 0.975], axis=0)
-        for column, value, low, high in zip(columns, block.mean(0), lows, highs, strict=True):
-            if bounds is not None and high - low < 1e-12:
-                low, high = _unmet(value, bounds, count)
-            elif count < 2:
-                low = high = np.nan
-            found[column] = Estimate(float(value), float(min(low, value)), float(max(high, value)), len(block))
+        are_narrow = (highs - lows < 1e-12) | (bounds is not None and _barely_vary(block, clusters[rows]))
+        for column, value, low, high, is_narrow in zip(columns, block.mean(0), lows, highs, are_narrow, strict=True):
+            if bounds is None:
+                found[column] = _covering(value, len(block), *_for_few(value, low, high, count))
+            else:
+                unmet = _unmet(value, bounds, count) if is_narrow else ()
+                found[column] = _covering(value, len(block), low, high, *unmet)
     return found
 
 
@@ -155,6 +187,25 @@ def rates(values: Float[np.ndarray, "row column"], clusters: Int[np.ndarray, "ro
     return found
 
 
+def widened_difference(
+    found: Estimate,
+    upper: Float[np.ndarray, "row"],
+    lower: Float[np.ndarray, "row"],
+    clusters: Int[np.ndarray, "row"],
+    seed: int,
+) -> Estimate:
+    """A difference of two rates, each NaN outside its own rows. Where one barely varies, its bootstrap ignores that
+    side's uncertainty, so Newcombe's interval, which combines the two sides' own, widens it.
+    """
+    sides = [(side[~np.isnan(side), None], clusters[~np.isnan(side)]) for side in (upper, lower)]
+    if not any(_barely_vary(*side)[0] for side in sides):
+        return found
+    (first,), (second,) = (rates(*side, seed) for side in sides)
+    below = np.hypot(first.value - first.low, second.high - second.value)
+    above = np.hypot(first.high - first.value, second.value - second.low)
+    return _covering(found.value, found.n, found.low, found.high, found.value - below, found.value + above)
+
+
 def ratio(
     top: Float[np.ndarray, "row"], bottom: Float[np.ndarray, "row"], clusters: Int[np.ndarray, "row"], seed: int
 ) -> Estimate:
@@ -163,7 +214,8 @@ def ratio(
     if not np.quantile(bottoms, 0.025) > 0:
         return Estimate(np.nan, np.nan, np.nan, len(top))
     low, high = np.quantile(tops / np.maximum(bottoms, 1e-12), [0.025, 0.975])
-    return Estimate(float(top.mean() / bottom.mean()), float(low), float(high), len(top))
+    value = top.mean() / bottom.mean()
+    return _covering(value, len(top), *_for_few(value, low, high, len(np.unique(clusters))))
 
 
 def exact(values: Float[np.ndarray, "row"]) -> Estimate:

@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from lumos_mi.core import metrics
 from lumos_mi.core.errors import StoreError
 from lumos_mi.core.files import atomic, read_csv, write_csv
-from lumos_mi.core.folds import assign_folds
-from lumos_mi.core.stats import rates, top_hits
+from lumos_mi.core.folds import assign_folds, linked
+from lumos_mi.core.stats import Estimate, bootstrap, means, rates, top_hits, widened_difference
 
 
 def test_ties_share_credit_and_missing_options_do_not_count():
@@ -31,6 +32,41 @@ def test_a_rate_near_zero_is_no_narrower_than_wilsons():
 def test_a_rate_of_zero_gets_wilsons_interval():
     (found,) = rates(np.zeros((20, 1)), np.arange(20), 0)
     assert (found.low, found.high) == pytest.approx(tuple(stats.binomtest(0, 20).proportion_ci(method="wilson")))
+
+
+@pytest.mark.parametrize("count", [3, 5, 8])
+def test_the_interval_of_a_few_clusters_holds_the_true_mean_about_95_times_in_100(count):
+    found = means(np.random.default_rng(0).normal(size=(count, 1000)), np.arange(count), 0)
+    assert 0.92 < np.mean([own.low < 0 < own.high for own in found]) < 0.98
+
+
+def test_a_side_of_one_cluster_leaves_a_difference_open():
+    hits, is_upper = 1.0 * (np.arange(48) >= 8), np.arange(48) == 0
+
+    def difference(weights):
+        return {"gap": metrics.mean(weights * ~is_upper, hits) - metrics.mean(weights * is_upper, hits)}
+
+    assert bootstrap(difference, np.arange(48), 0, bounds=(-1, 1))["gap"].low < 0.1
+
+
+def test_a_difference_from_a_side_that_never_varies_gets_newcombes_interval():
+    for hits, size, others, other_size in ((9, 10, 0, 12), (10, 10, 0, 20)):
+        upper = np.r_[np.arange(size) < hits, [np.nan] * other_size]
+        lower = np.r_[[np.nan] * size, np.arange(other_size) < others]
+        gap = hits / size - others / other_size
+        found = widened_difference(Estimate(gap, gap, gap, 0), upper, lower, np.arange(len(upper)), 0)
+        first, second = (
+            stats.binomtest(*own).proportion_ci(method="wilson") for own in ((hits, size), (others, other_size))
+        )
+        assert gap - found.low == pytest.approx(np.hypot(hits / size - first.low, second.high - others / other_size))
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=15))
+def test_linked_rows_are_those_that_a_path_of_shared_labels_joins(rows):
+    labels = np.array(rows)
+    reach = np.linalg.matrix_power((labels[:, None] == labels).any(-1), len(rows))
+    groups = linked(*labels.T)
+    np.testing.assert_array_equal(groups[:, None] == groups, reach)
 
 
 @given(st.lists(st.tuples(st.integers(0, 15), st.integers(0, 3)), min_size=1, max_size=60), st.integers(0, 9))

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
+from scipy import stats
 from typer.testing import CliRunner
 
 import lumos_mi as mi
@@ -91,6 +92,19 @@ def test_planted_knowledge_is_claimed_and_its_strata_are_told_apart():
     assert says[["low", "value", "high"]].tolist() == pytest.approx(common - rare + reach * np.arange(-1, 2), abs=0.015)
     assert one(run.to_frame("contrasts"), rung="onset_layer", between="common - rare")["value"] == -1
     assert page.select_one("#section-1 pre").text.strip() == run.to_frame("per_fact")["model_input"][0]
+
+
+@pytest.mark.parametrize("common", [1, 12])
+def test_a_small_stratum_that_is_all_wrong_gets_no_narrow_interval(common):
+    rows = [row | {"stratum": "common" if row["count"] < common else "rare"} for row in toy_rows(48)]
+    model, index = tiny_model(), np.arange(48)
+    with mi.capture(model, rows, "a.h5", behavior=True) as store:
+        said = np.where((index >= common) & (index % 6 > 0), " " + store.rows["object"], " the")
+    rewrite_store("a.h5", said=said.tolist()).close()
+    run = study_as_planted(model, rows)
+    says = one(run.to_frame("contrasts"), rung="says", between="common - rare")
+    assert says["high"] - says["value"] >= stats.binomtest(0, common).proportion_ci(method="wilson").high
+    assert says["claimed"] == ("a difference of" in run.findings[1]) == (common == 12)
 
 
 def test_replies_are_counted_apart_and_cut_off_ones_feed_no_gap():

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above, is_below
-from lumos_mi.core.folds import codes
+from lumos_mi.core.claims import has_enough, is_above, is_below
+from lumos_mi.core.folds import linked, text_groups
 from lumos_mi.core.names import ALL, by_stratum
 from lumos_mi.core.stats import means
-from lumos_mi.core.text import comparable
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.run import Run
 from lumos_mi.runs.tables import Tables, end_strata, facts_in, grid, one, points, where
@@ -49,7 +48,10 @@ def paired_tables(runs: dict[str, Run]) -> tuple[Tables, list[str]]:
     if "options" in first and (differ := first["options"] != second["options"]).any():
         gaps.loc[differ, gaps.filter(_NEED_OPTIONS).columns] = float("nan")
         notes.append(f"{differ.sum()} facts had other options in the two runs, so rungs with options leave them out.")
-    groups, table = codes(first["subject"].map(comparable).tolist()), []
+    groups = linked(
+        text_groups(first["subject"].tolist()), *(own["group"] for own in (first, second) if "group" in own)
+    )
+    table = []
     for stratum, chosen in by_stratum(first["stratum"].to_numpy()).items():
         for name, gap in zip(
             measures, means(gaps[chosen].to_numpy(float), groups[chosen], 0, bounds=(-1, 1)), strict=True
@@ -63,7 +65,8 @@ def paired_tables(runs: dict[str, Run]) -> tuple[Tables, list[str]]:
                     "second": second[name][rows].mean(),
                 }
                 row |= gap._asdict() | {"gained": (gaps[name][rows] > 0).sum(), "lost": (gaps[name][rows] < 0).sum()}
-                table.append(row | {"claimed": gap.n >= FEWEST_SUBJECTS and (is_above(gap) or is_below(gap))})
+                is_enough = has_enough(gaps[name][chosen].to_numpy(float), groups[chosen])
+                table.append(row | {"claimed": is_enough and (is_above(gap) or is_below(gap))})
     changed = first[[*_KEYS, "stratum"]].assign(said_first=first["said"], said_second=second["said"])
     for name in measures:
         changed[name] = gaps[name].map(lambda gap: "gained" if gap > 0 else "lost" if gap < 0 else "")

@@ -84,7 +84,7 @@ def findings(tables: Tables, chance: float) -> Iterator[str]:
     if len(rows := tables.get("components", _NONE)) and rows["n"].iloc[0] >= FEWEST_SUBJECTS:
         yield from _account(rows, chance)
     if (row := one(tables.get("set_count", _NONE), asked_for="fewer")) is not None:
-        works = is_above(estimate(row, "obeyed"), row["control_high"])
+        works = row["n"] >= FEWEST_SUBJECTS and is_above(estimate(row, "obeyed"), row["control_high"])
         yield (
             f"With a smaller count written at {_PLACES[row['place']]}, it recalls just that many entries in "
             f"{row['obeyed']:.0%} of {counted(row['n'], 'case')}, which {'beats' if works else 'is not shown to beat'} "

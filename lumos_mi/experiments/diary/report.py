@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.claims import is_above
+from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above
 from lumos_mi.core.errors import counted
 from lumos_mi.experiments.diary import figures as plots
 from lumos_mi.experiments.diary import mechanism_report as mechanism
@@ -41,9 +41,13 @@ def _share(row: Any, name: str) -> str:
     return share(estimate(row, name))
 
 
+def _is_shown(row: Any, name: str, bar: float = 0.0) -> bool:
+    return row["n"] >= FEWEST_SUBJECTS and is_above(estimate(row, name), bar)
+
+
 def _has_learned(row: Any) -> bool:
     """Whether it gets the number of entries more often than it would by always giving the commonest."""
-    return is_above(estimate(row, "count_accuracy"), row["chance"])
+    return _is_shown(row, "count_accuracy", row["chance"])
 
 
 def _name_only(row: Any) -> str:
@@ -66,7 +70,7 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
             f"{row['chance']:.0%}{verdict}{_name_only(row)}), and the whole diary word for word for "
             f"{row['exact_match']:.0%}."
         )
-    if rows and _name_only(rows[0]) and is_above(estimate(rows[0], "name_only_count_accuracy"), rows[0]["chance"]):
+    if rows and _name_only(rows[0]) and _is_shown(rows[0], "name_only_count_accuracy", rows[0]["chance"]):
         yield "A name gives its count away here, so the model need not have learned to count the entries."
     if rows and _has_learned(rows[0]):
         yield from mechanism.findings(first := _of_setup(tables, rows[0]["setup"]), rows[0]["chance"])
@@ -85,7 +89,7 @@ def _stop_findings(tables: Tables) -> Iterator[str]:
     nothing = pd.DataFrame()
     gaps = tables.get("stop_gaps", nothing)
     if (row := one(gaps, context="self_generated", fitted_on="held_out", unit="boundary")) is not None:
-        is_gap = is_above(estimate(row, "gap")) and is_above(estimate(row, "gap_beyond_margin"))
+        is_gap = _is_shown(row, "gap") and _is_shown(row, "gap_beyond_margin")
         verdict = (
             "so it holds more than it acts on" if is_gap else "which does not show that it holds more than it uses"
         )
@@ -104,7 +108,7 @@ def _stop_findings(tables: Tables) -> Iterator[str]:
         )
     if (row := one(tables.get("repairs", nothing), chosen=True)) is not None:
         gain = estimate(row, "count_gain")
-        effect = f"gains {points(gain)}" if is_above(gain) else "is not shown to help"
+        effect = f"gains {points(gain)}" if _is_shown(row, "count_gain") else "is not shown to help"
         yield f"Making it stop at the count that a probe reads {effect}."
 
 
@@ -154,7 +158,8 @@ def _stopping(tables: Tables) -> Iterator[str]:
 
 def _working_patches(rows: pd.DataFrame) -> pd.DataFrame:
     """The last layer is left out: there a patch copies the donor's decision, or does nothing."""
-    return rows[(rows["layer"] < rows["layer"].max()) & (rows["flipped_low"] > rows["control_high"])]
+    works = (rows["flipped_low"] > rows["control_high"]) & (rows["n"] >= FEWEST_SUBJECTS)
+    return rows[works & (rows["layer"] < rows["layer"].max())]
 
 
 def _patched(rows: pd.DataFrame, does: str) -> str:
@@ -167,14 +172,14 @@ def _patched(rows: pd.DataFrame, does: str) -> str:
 
 
 def _steered(rows: pd.DataFrame) -> str:
-    pushed = rows[rows["strength"] != 0]
+    pushed = rows[(rows["strength"] != 0) & (rows["n"] >= FEWEST_SUBJECTS)]
     beyond = (pushed["low"] > pushed["control_high"]).where(
         pushed["strength"] > 0, pushed["high"] < pushed["control_low"]
     )
     wins = [f"{row.value:.0%} at {row.strength:+g}" for row in pushed[beyond.astype(bool)].itertuples()]
     opening = f"{one(rows, strength=0)['value']:.0%} of boundaries stop. Steering in layer {rows['layer'].iloc[0]}"
     if not wins:
-        return f"{opening} moves that no further than random directions do, at any strength."
+        return f"{opening} is not shown to move that further than random directions do, at any strength."
     return f"{opening} moves that further than every random direction does, to {', '.join(wins)}."
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from lumos_mi.core.claims import FEWEST_SUBJECTS
 from lumos_mi.core.errors import counted
 from lumos_mi.core.names import ALL
 from lumos_mi.runs.example import example_section
@@ -73,7 +74,7 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     yield onset_finding(tables["onsets"], tables["contrasts"], tables["curves"], strata)
     main = where(tables["probes"], relation=ALL, position=main_position(tables["onsets"]))
     for row in (one(main, stratum=name) for name in dict.fromkeys([*reversed(strata), ALL])):
-        if row is not None:
+        if row is not None and (row["n"] >= FEWEST_SUBJECTS or row["stratum"] == ALL) and pd.notna(row["low"]):
             verdict = "reliably beats" if row["beats_controls"] else "is not shown to beat"
             score = f"explains {row['r2']:.0%} of the variance" if "r2" in row else f"gets {row['accuracy']:.0%} right"
             yield (

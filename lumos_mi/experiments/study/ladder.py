@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 
 from lumos_mi.behavior.priors import corrected
 from lumos_mi.behavior.says import Replies
-from lumos_mi.core.claims import beats, is_above
+from lumos_mi.core.claims import beats, has_enough, is_above
 from lumos_mi.core.names import ALL, OUTCOMES, by_stratum
 from lumos_mi.core.stats import Estimate, exact, means, rates, share_table, top_hits
 from lumos_mi.experiments.study.matched import matched_options
@@ -161,7 +161,9 @@ def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.Dat
             if probed.any() and not ladder.subset.startswith("spelling"):
                 gaps["hidden_knowledge"] = hidden_knowledge(hits[probed], groups[rows][probed], seed)
             for name, (estimate, against) in gaps.items():
-                claimed = is_above(estimate) and ("picks" if name == "surfacing" else "probe") in above
+                upper = "picks" if name == "surfacing" else "probe"
+                paired = (hits[upper] - hits[against]).to_numpy()
+                claimed = is_above(estimate) and upper in above and has_enough(paired, groups[rows])
                 verdict = {"against": against, "claimed": claimed and not ladder.subset.startswith("spelling")}
                 if name == "surfacing":
                     verdict |= _surfacing_verdict(hits, groups[rows], seed, is_reliable=bool(verdict["claimed"]))
@@ -224,13 +226,14 @@ def hidden_knowledge(hits: pd.DataFrame, groups: np.ndarray, seed: int) -> tuple
 def said_table(trials: Trials, replies: Replies, inputs: list[str]) -> pd.DataFrame:
     """One row per fact and wording: what was asked, and what was said."""
     table = trials.frame[["fact", "wording", "subject", "relation", "object", "stratum", "exposure", "fold", "prompt"]]
-    return table.assign(said=replies.said, outcome=replies.outcome, says=replies.says, model_input=inputs)
+    table = table.assign(said=replies.said, outcome=replies.outcome, says=replies.says, model_input=inputs)
+    return table.assign(group=trials.rows["group"])
 
 
 def fact_table(trials: Trials, said: pd.DataFrame, evidence: Evidence, found: list[Ladder]) -> pd.DataFrame:
     """`said_table`, with each row's options and its result on each rung."""
     logprobs = np.where(trials.is_option, evidence.scores["picks"], -np.inf)
-    added = ["outcome", "model_input"]
+    added = ["outcome", "model_input", "group"]
     table = (
         said.drop(columns=["says", *added])
         .assign(
