@@ -9,7 +9,6 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from lumos_mi.core.errors import InputError, warn
-from lumos_mi.core.folds import codes
 from lumos_mi.core.progress import track
 from lumos_mi.core.settings import takes
 from lumos_mi.core.stats import ratio
@@ -20,6 +19,8 @@ from lumos_mi.patching.edges import EdgeRun, graph_of
 from lumos_mi.patching.examples import Example, examples_of, one_to_one
 from lumos_mi.patching.given import Prompts, checked_pairs
 from lumos_mi.patching.graph import Edges, Graph
+from lumos_mi.patching.groups import pair_groups
+from lumos_mi.patching.pairs import require_few_tokens
 from lumos_mi.patching.settings import CircuitSettings
 from lumos_mi.views.circuit import plot_faithfulness
 from lumos_mi.views.figure import Figure, display
@@ -98,7 +99,10 @@ def find_circuit(
     for index, example in enumerate(examples):
         if example.pair.clean.prompt.ids == example.pair.corrupt.prompt.ids:
             raise InputError(f"The two prompts of pair {index} are the same, so nothing can be ablated.")
-    groups = codes([example.group for example in examples])
+    counts = (own.pair.changed_tokens("restore") for own in examples)
+    require_few_tokens(counts, "A circuit covers", "Shorten the prompts after the first token at which they differ.")
+    pairs = pd.DataFrame([example.about for example in examples])
+    groups = pair_groups(pairs)
     _require_enough(groups.max() + 1)
     is_held = rng.permutation(groups.max() + 1)[groups] % 2 == 1
     fitting, held = ([examples[index] for index in np.flatnonzero(mask)] for mask in (~is_held, is_held))
@@ -116,7 +120,7 @@ def find_circuit(
     tested = _faithfulness(measured, circuits, groups[is_held], settings.seed)
     tested.insert(0, "circuit", names)
 
-    pairs = pd.DataFrame([example.about for example in examples]).assign(held_out=is_held)
+    pairs["held_out"] = is_held
     pairs.loc[~is_held, ["clean", "corrupt"]], pairs.loc[is_held, ["clean", "corrupt"]] = fitted[:, :2], measured[:, :2]
     pairs.loc[is_held, "circuit"] = measured[:, 2]
     receiver, sender = np.nonzero(graph.possible)
@@ -129,7 +133,8 @@ def _require_enough(count: int) -> None:
     if count < _FEWEST_PAIRS:
         raise InputError(
             f"A circuit is found on half of the pairs and tested on the rest, so it needs at least {_FEWEST_PAIRS} "
-            f"different clean prompts, and there are {count}. Dozens give a useful interval."
+            f"different clean prompts, and there are {count}. Dozens give a useful interval. Pairs about one "
+            "subject count once, and so do a pair and its mirror image."
         )
 
 

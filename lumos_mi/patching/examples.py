@@ -6,10 +6,12 @@ from itertools import islice
 from typing import Any
 
 from lumos_mi.core.errors import InputError, warn
+from lumos_mi.core.folds import text_groups
 from lumos_mi.core.names import unpooled
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.replies import Grader
+from lumos_mi.facts.subjects import subject_groups
 from lumos_mi.facts.trials import chosen_templates
 from lumos_mi.models.model import Model
 from lumos_mi.models.statements import continue_prompts
@@ -22,6 +24,7 @@ from lumos_mi.patching.spans import of_corrupt, tokens_of
 from lumos_mi.prompts.prompt import Prompt, for_own_prompts
 
 _CHECKED_AT_ONCE = 64
+_LONGEST = 8192
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,6 @@ class Example:
     pair: Pair
     about: dict[str, Any]
     metric: Score = "logprob"
-
-    @property
-    def group(self) -> str:
-        """Pairs of one group are not independent."""
-        return self.about.get("subject") or self.about["clean_prompt"]
 
     def scored(self, clean: float, corrupt: float, min_gap: float | None) -> dict[str, Any]:
         """Its row in a result's table of pairs."""
@@ -52,13 +50,21 @@ def examples_of(model: Model, source: Source, settings: Measuring, *, swap: bool
             examples.append(_own_example(model, own, settings))
         except InputError as error:
             raise InputError(f"Pair {index}: {error}") if len(source) > 1 else error from None
-    return examples
+    subjects = text_groups([own.subjects[0] or "" for own in source])
+    # Where all the prompts are about one subject, they are the sample.
+    if subjects.max() == 0:
+        return examples
+    return [replace(own, about=own.about | {"group": group}) for own, group in zip(examples, subjects, strict=True)]
 
 
 def _own_example(model: Model, own: OwnPair, settings: Measuring) -> Example:
     prompts = for_own_prompts(model, own.prompts, settings.chat, settings.system)
     answers = [text for text in (own.answer, own.foil) if text is not None]
-    clean, corrupt = (text_side(model, text, answers, name) for text, name in zip(prompts, own.subjects, strict=True))
+    clean, corrupt = (
+        text_side(model, text, answers, name, settings.space) for text, name in zip(prompts, own.subjects, strict=True)
+    )
+    if (length := max(side.prompt.prompt_length for side in (clean, corrupt))) > _LONGEST:
+        raise InputError(f"A prompt to patch may have {_LONGEST:,} tokens, and this has {length:,}. Shorten it.")
     if own.spans:
         places = {name: place for name, (place, _) in own.spans.items()}
         clean = replace(clean, spans=tokens_of(places, clean.prompt, prompts[0].own_words))
@@ -89,12 +95,13 @@ def fact_examples(
 ) -> list[Example]:
     """Up to `count` pairs. With `answered`, only facts for which the model says the answer."""
     found = fact_pairs(model, prompt, facts, seed, swap=swap)
+    groups = dict(zip((fact.subject for fact in facts), subject_groups(facts).tolist(), strict=True))
     examples = []
     for paired in islice(_answered(model, found, prompt.chat) if answered else found, count):
         about = {key: getattr(paired.fact, key) for key in ("subject", "relation", "object")}
         about["stratum"] = unpooled(paired.fact.stratum)
         about |= {"partner": paired.partner.subject, "foil": paired.partner.object} if paired.partner else {}
-        examples.append(Example(paired.pair, about))
+        examples.append(Example(paired.pair, about | {"group": groups[paired.fact.subject]}))
     return examples
 
 

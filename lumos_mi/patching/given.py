@@ -40,6 +40,8 @@ def checked_facts(facts: FactSet, settings: Measuring) -> ChosenFacts:
     require_templates(facts)
     if settings.answer is not None or settings.foil is not None:
         raise InputError("Facts bring their own answers and foils: leave out answer= and foil=.")
+    if settings.space is not None:
+        raise InputError("A fact's wording says whether a space comes before its answer: leave out space=.")
     if isinstance(settings.metric, list | tuple):
         raise InputError("Facts share one metric. A list of them goes with a list of your own prompts.")
     return ChosenFacts(*set_aside(facts, settings.shots, settings.seed))

@@ -17,8 +17,8 @@ from lumos_mi.models.passes import Cut, Intervention, points
 from lumos_mi.patching.examples import Example, examples_of
 from lumos_mi.patching.given import checked_facts, own_pairs
 from lumos_mi.patching.metric import as_metric, for_pair
-from lumos_mi.patching.pair_run import window_of
-from lumos_mi.patching.pairs import Side
+from lumos_mi.patching.pair_run import in_chunks, window_of
+from lumos_mi.patching.pairs import Side, require_few_tokens
 from lumos_mi.patching.result import Patching
 from lumos_mi.patching.settings import KnockoutSettings, Score
 from lumos_mi.prompts.given import Given, one_prompt
@@ -58,6 +58,8 @@ def _key_groups(side: Side) -> list[list[int]]:
 def knock_out(
     model: Model, examples: Sequence[Example], layers: Sequence[int], window: int, metric: Score, seed: int
 ) -> Patching:
+    counts = (len(_key_groups(own.pair.clean)) for own in examples)
+    require_few_tokens(counts, "Knockout cuts, one at a time,", "Give subject= (--subject), to cut groups of tokens.")
     values, pairs = [], []
     for example in track(examples, "Knockout", unit="prompt"):
         side = example.pair.clean
@@ -72,7 +74,8 @@ def knock_out(
             for at in keys
         ]
         measured = as_metric(model, for_pair(model, metric, side), side)
-        scores = model.intervene(rows, [Intervention(), *cells], measured).numpy()
+        run = model.baseline(rows)
+        scores = np.concatenate([run.measure(own, measured) for own in in_chunks([Intervention(), *cells], length)])
         values.append(np.full((len(layers), len(groups)), np.nan))
         values[-1][:, [bool(group) for group in groups]] = scores[1:].reshape(len(layers), -1)
         pairs.append(example.about | {"clean": scores[0], "corrupt": np.nan, "flagged": False})

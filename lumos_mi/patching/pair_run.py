@@ -1,7 +1,8 @@
 """Every patch of one pair."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError
+from lumos_mi.core.progress import track
 from lumos_mi.core.sites import HEADS, RESULT, SITES
 from lumos_mi.models.baseline import Baseline
 from lumos_mi.models.metrics import Metric
@@ -19,7 +21,7 @@ from lumos_mi.patching.pairs import Pair
 from lumos_mi.patching.settings import Score
 from lumos_mi.prompts.rows import shared_length
 
-_CELLS_AT_ONCE = 1024
+_CELLS_AT_ONCE, _TOKENS_AT_ONCE = 1024, 32_768
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,13 @@ class PatchGrid:
 def window_of(layer: int, size: int, count: int) -> range:
     """`size` layers round one, as ROME takes them, cut at the model's ends."""
     return range(max(0, layer - size // 2), min(count, layer + (size + 1) // 2))
+
+
+def in_chunks(cells: Any, length: int) -> Iterator[Any]:
+    """A prompt's cells, a batch at a time. If there are several batches, a bar estimates the time that is left."""
+    size = min(_CELLS_AT_ONCE, max(_TOKENS_AT_ONCE // length, 1))
+    chunks = [cells[start : start + size] for start in range(0, len(cells), size)]
+    return track(chunks, f"{len(cells):,} cells of one prompt", unit="batch") if len(chunks) > 1 else iter(chunks)
 
 
 def embedding_deviation(model: Model) -> float:
@@ -143,7 +152,7 @@ class PairRun:
         values = np.where(self.covered if chosen is None else chosen, self._unpatched, np.nan) * np.ones(
             self.live.shape
         )
-        for chunk in (cells[start : start + _CELLS_AT_ONCE] for start in range(0, len(cells), _CELLS_AT_ONCE)):
+        for chunk in in_chunks(cells, self.target.prompt.prompt_length):
             scores = [
                 self._run.measure([self._cell(draw, states, *cell) for cell in chunk], draw.metric)
                 for draw, states in zip(self._draws, self._run.states, strict=True)

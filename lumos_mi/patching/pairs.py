@@ -1,7 +1,7 @@
 """A clean prompt and a corrupt one, and which of their tokens stand for one another."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -10,10 +10,12 @@ from lumos_mi.facts.mentions import spans_of
 from lumos_mi.facts.templates import Span
 from lumos_mi.models.model import Model
 from lumos_mi.patching.spans import AFTER, LAST, START
-from lumos_mi.prompts.rows import Row, Text
+from lumos_mi.prompts.rows import Row, Text, shared_length
 
 # Left to right. A subject of one token is its own last, and has no first.
 TOKEN_ROLES = ("before_subject", "subject_first", "subject_middle", "subject_last", "after_subject", "prompt_last")
+# Each token that is changed apart costs a pass over those after it, or a copy of every head's output.
+MOST_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,19 @@ class Pair:
         lengths = {side.prompt.prompt_length for side in (self.clean, self.corrupt)}
         return lengths == {sum(a == b for a, b in self.aligned)}
 
+    def changed_tokens(self, direction: str, positions: Sequence[int | str] | None = None) -> int:
+        """How many of the chosen tokens a patch can change: those from where the two runs part."""
+        clean, corrupt = self.clean.prompt, self.corrupt.prompt
+        same = shared_length(clean.ids, corrupt.ids)
+        same = min(same, clean.mentions[0][0]) if clean.mentions else same
+        side, target = (1, self.corrupt) if direction == "restore" else (0, self.clean)
+        return sum(max(both) >= same and target.is_among(both[side], positions) for both in self.aligned)
+
+
+def require_few_tokens(counts: Iterable[int], work: str, advice: str) -> None:
+    if (count := max(counts)) > MOST_TOKENS:
+        raise InputError(f"{work} at most {MOST_TOKENS} tokens of a prompt, and this would take {count:,}. {advice}")
+
 
 def find_subject(prompt: str, subject: str) -> list[Span]:
     """The subject's mentions as whole words; or, if it has none, as parts of words."""
@@ -89,11 +104,11 @@ def find_subject(prompt: str, subject: str) -> list[Span]:
     return found
 
 
-def text_side(model: Model, prompt: Text, answers: list[str], subject: str | None) -> Side:
+def text_side(model: Model, prompt: Text, answers: list[str], subject: str | None, space: bool | None = None) -> Side:
     if subject is not None:
         *earlier, last = find_subject(prompt.own_words, subject)
         prompt = replace(prompt, subject=last, earlier=tuple(earlier))
-    return make_side(model.encode([prompt] * max(len(answers), 1), answers))
+    return make_side(model.encode([prompt] * max(len(answers), 1), answers, space))
 
 
 def make_side(rows: Sequence[Row]) -> Side:

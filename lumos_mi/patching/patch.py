@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from lumos_mi.core.errors import InputError, warn
+from lumos_mi.core.errors import InputError
+from lumos_mi.core.masks import chosen_indices
 from lumos_mi.core.names import resolve_layers
 from lumos_mi.core.progress import track
 from lumos_mi.core.settings import takes
@@ -20,7 +20,7 @@ from lumos_mi.models.model import Model
 from lumos_mi.patching.examples import Example, examples_of, one_to_one
 from lumos_mi.patching.given import ChosenFacts, Prompts, checked_pairs, checked_positions
 from lumos_mi.patching.pair_run import PairRun, PatchGrid, embedding_deviation
-from lumos_mi.patching.pairs import TOKEN_ROLES, Side
+from lumos_mi.patching.pairs import TOKEN_ROLES, Side, require_few_tokens
 from lumos_mi.patching.result import Patching, warn_of_weak_pairs
 from lumos_mi.patching.settings import PatchSettings
 from lumos_mi.patching.spans import AFTER, LAST, START
@@ -62,13 +62,10 @@ def patch(model: Any, clean: Prompts | FactSet, corrupt: Prompts | None = None, 
 def _checked_neurons(given: Sequence[int] | None, count: int) -> list[int] | None:
     if given is None:
         return None
-    listed = given.tolist() if hasattr(given, "tolist") else [given] if isinstance(given, Integral) else list(given)
+    listed = chosen_indices([given] if np.isscalar(given) else given, count, "neurons", "neuron").tolist()
     if not listed:
         raise InputError("neurons is empty. Leave it out to patch them all.")
-    for neuron in listed:
-        if not isinstance(neuron, Integral) or not 0 <= int(neuron) < count:
-            raise InputError(f"Unknown neuron {neuron!r}: the neurons are 0 to {count - 1}.")
-    return list(dict.fromkeys(map(int, listed)))
+    return list(dict.fromkeys(listed))
 
 
 def patch_examples(
@@ -84,6 +81,12 @@ def patch_examples(
     """Real patches; or, with `confirm`, attribution."""
     targets = [example.pair.corrupt if grid.direction == "restore" else example.pair.clean for example in examples]
     axis, columns = _columns(model, grid, targets, by_role)
+    if confirm is None and axis in ("position", "role"):
+        require_few_tokens(
+            (example.pair.changed_tokens(grid.direction, grid.positions) for example in examples),
+            "An exact sweep patches, one at a time,",
+            'Choose some with positions= (--position), patch whole spans=, or screen them all by method="attribution".',
+        )
     values, pairs, confirmed = np.full((len(examples), len(grid.layers), len(columns)), np.nan), [], []
     for index, example in enumerate(track(examples, "Patching", unit="pair")):
         rng = np.random.default_rng([seed, index])
@@ -118,12 +121,15 @@ def _columns(model: Model, grid: PatchGrid, targets: Sequence[Side], by_role: bo
     if by_role:
         return "role", list(TOKEN_ROLES)
     tokens = [model.pieces(side.prompt) for side in targets]
-    if len(set(map(len, tokens))) > 1:
-        warn(
-            "The pairs differ in length, so one position may hold different parts of different prompts. Give spans= "
-            "to align them."
+    if len(lengths := set(map(len, tokens))) > 1:
+        if grid.positions and set(grid.positions) <= {-1, LAST}:
+            return "role", list(TOKEN_ROLES)
+        raise InputError(
+            f"The pairs differ in length, from {min(lengths)} to {max(lengths)} tokens, so a mean at one position "
+            "would mix different parts of the prompts. Give spans= or subjects= to align them, or positions=-1 for "
+            "the last token alone; or patch each length apart."
         )
-    at_each = [{own[index] for own in tokens if index < len(own)} for index in range(max(map(len, tokens)))]
+    at_each = [set(own) for own in zip(*tokens, strict=True)]
     return "position", [min(own) if len(own) == 1 else "(varies)" for own in at_each]
 
 

@@ -26,6 +26,7 @@ from lumos_mi.patching.examples import Example, examples_of
 from lumos_mi.patching.given import Prompts, checked_pairs, checked_positions
 from lumos_mi.patching.metric import as_metric, for_pair
 from lumos_mi.patching.moved import Moved
+from lumos_mi.patching.pairs import require_few_tokens
 from lumos_mi.patching.result import Patching, warn_of_weak_pairs
 from lumos_mi.patching.settings import PathSettings
 
@@ -70,6 +71,9 @@ def trace_paths(
     with model.components():
         receivers = _receivers(model, sites, () if settings.heads is None else settings.heads)
     examples, values, pairs = examples_of(model, source, settings, swap=True), [], []
+    if receivers:
+        counts = (own.pair.changed_tokens(settings.direction, positions) for own in examples)
+        require_few_tokens(counts, "Paths to heads are traced at", "Choose some with positions=, such as -1.")
     with model.memory_budget(settings.memory_mb):
         for example in track(examples, "Tracing paths", unit="pair"):
             found, before, after = _trace(model, example, receivers, positions, settings)

@@ -9,8 +9,8 @@ import pandas as pd
 from jaxtyping import Float
 
 from lumos_mi.core.errors import require_choice, warn
-from lumos_mi.core.folds import codes
 from lumos_mi.core.stats import means
+from lumos_mi.patching.groups import pair_groups
 from lumos_mi.prompts.rows import Row
 from lumos_mi.views.explorer.patching import patching_view
 from lumos_mi.views.explorer.view import Explorer
@@ -107,8 +107,7 @@ class Patching:
             frame = pd.concat([cells] * len(self.pairs), keys=range(len(self.pairs)), names=["pair"]).reset_index(0)
             frame = frame.assign(**{name: values.ravel() for name, values in measures.items()})
             return frame.dropna(subset="score").reset_index(drop=True)
-        groups = self.pairs.filter(["subject", "clean_prompt"])
-        clusters = codes(groups.iloc[:, 0].tolist()) if groups.shape[1] else np.zeros(1, dtype=int)
+        clusters = pair_groups(self.pairs)
         for name, values in measures.items():
             found = pd.DataFrame(means(values, clusters, self.settings["seed"]))
             cells[[name, f"{name}_low", f"{name}_high", f"{name}_n"]] = found

@@ -15,6 +15,12 @@ Score: TypeAlias = Literal["logprob", "probability", "kl"] | Callable[[Any], Any
 Direction: TypeAlias = Literal["restore", "corrupt"]
 Receiver: TypeAlias = Literal["logits", "q", "k", "v"]
 
+MOST_PAIRS = 1_000_000
+SPACE = (
+    "Whether a space goes between the prompt and the answer or foil. By default one does, unless the answer plainly "
+    'continues the prompt, as "58" does "ended in 17".'
+)
+
 _DIRECTIONS = "Restoring clean states tests whether they suffice, and corrupting them whether they are needed."
 
 
@@ -30,19 +36,22 @@ class Measuring(Asking):
     foil: str | Sequence[str] | None = option(
         None, "The continuation to set against it. Either may be several tokens.", flag_type=str
     )
+    space: bool | None = option(None, SPACE)
     metric: Score | Sequence[Score] = option(
         "logprob",
         "The score. In Python, also a function from logits [run, vocab] to [run], or one made by mi.metric.",
         flag_type=str,
     )
-    pairs: int | None = option(None, "How many of the facts to sample: 64 on the command line, or else all.", least=1)
+    pairs: int | None = option(
+        None, "How many of the facts to sample: 64 on the command line, or else all.", least=1, most=MOST_PAIRS
+    )
     answered: bool = option(False, "Take only facts that the model says.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class KnockoutSettings(Measuring):
     layers: int | Iterable[int] | None = option(None, "The layers to try; by default all.", flag="--layer")
-    window: int = option(1, "Change this many layers together, round each of those.", least=1)
+    window: int = option(1, "Change this many layers together, round each of those.", least=1, most=1000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +69,11 @@ class Pairing(Measuring):
         flag=False,
     )
     memory_mb: float = option(
-        DEFAULT_MEMORY_MB, "Roughly the most working memory for a batch of patches.", least=1, flag_type=int
+        DEFAULT_MEMORY_MB,
+        "Roughly the most working memory for a batch of patches.",
+        least=1,
+        most=10_000_000,
+        flag_type=int,
     )
 
 
@@ -78,6 +91,7 @@ class Sweeping(Pairing):
         None,
         "Flag, and never normalise, pairs whose two scores differ by less. By default it is 1 for logprob, 0.01 for "
         "probability and kl, and a hundredth of the larger score for a function.",
+        least=0,
     )
 
 
@@ -88,13 +102,17 @@ class PatchSettings(Sweeping, KnockoutSettings):
     )
     neurons: Sequence[int] | None = option(None, "At the site neurons, patch only these.", flag="--neuron")
     noise: float | None = option(
-        None, "Corrupt the subject's embeddings with this many standard deviations of Gaussian noise. ROME uses 3."
+        None,
+        "Corrupt the subject's embeddings with this many standard deviations of Gaussian noise. ROME uses 3.",
+        most=1000,
     )
-    draws: int = option(10, "Scores are averaged over this many draws of noise.", least=1)
+    draws: int = option(10, "Scores are averaged over this many draws of noise.", least=1, most=1000)
     method: Literal["exact", "attribution"] = option(
         "exact", "Attribution estimates every patch from one gradient. The command also takes knockout.", flag=False
     )
-    confirm: int = option(10, "Check attribution by really patching this many top cells, and as many others.", least=0)
+    confirm: int = option(
+        10, "Check attribution by really patching this many top cells, and as many others.", least=0, most=100_000
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -122,7 +140,9 @@ class PathSettings(Sweeping):
 
 @dataclass(frozen=True, kw_only=True)
 class CircuitSettings(Pairing):
-    faithfulness: float = option(0.8, "Take the smallest circuit that reaches this on the fitting pairs.", least=0)
-    edges: int | None = option(None, "Instead, take a circuit of at most this many edges.", least=1)
-    steps: int = option(5, "The steps of the integrated gradients.", least=1)
-    controls: int = option(10, "How many random circuits of each kind to measure.", least=1)
+    faithfulness: float = option(
+        0.8, "Take the smallest circuit that reaches this on the fitting pairs.", least=0, most=2
+    )
+    edges: int | None = option(None, "Instead, take a circuit of at most this many edges.", least=1, most=100_000_000)
+    steps: int = option(5, "The steps of the integrated gradients.", least=1, most=100)
+    controls: int = option(10, "How many random circuits of each kind to measure.", least=1, most=1000)

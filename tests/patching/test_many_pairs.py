@@ -32,8 +32,11 @@ def test_a_list_keeps_each_pairs_values(model):
     frame = found.to_frame()
     assert (frame["n"] == 3).all() and (frame["score_low"] < frame["score_high"]).all()
     assert mi.patch(model, CLEANS[:2], CORRUPTS[:2], answer="Italy", subjects=PLACES[:2]).axis == "role"
-    with pytest.warns(mi.LumosWarning, match="pairs differ in length"):
-        assert mi.patch(model, CLEANS[:2], CORRUPTS[:2], answer="Italy").columns[0] == "(varies)"
+    with pytest.raises(mi.LumosError, match="pairs differ in length"):
+        mi.patch(model, CLEANS[:2], CORRUPTS[:2], answer="Italy")
+    last = mi.patch(model, CLEANS[:2], CORRUPTS[:2], answer="Italy", positions=-1)
+    alone = [mi.patch(model, CLEANS[i], CORRUPTS[i], answer="Italy").values[:, -1:] for i in range(2)]
+    np.testing.assert_allclose(last.examples, alone, **CLOSE)
 
 
 def test_each_span_is_patched_whole(model):

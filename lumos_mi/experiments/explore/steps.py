@@ -1,6 +1,7 @@
 """`explore`: the lens, attention and patching for one prompt, as an interactive view."""
 
 import base64
+import math
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from lumos_mi.models.edits import Edit
 from lumos_mi.models.loading import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.models.passes import Read, points
+from lumos_mi.patching.pairs import require_few_tokens
 from lumos_mi.patching.patch import patch
 from lumos_mi.prompts.given import Given, as_answers, one_prompt
 from lumos_mi.prompts.prompt import for_own_prompts
@@ -22,6 +24,8 @@ from lumos_mi.prompts.rows import Row, Text
 from lumos_mi.views.explorer.view import Data, Explorer, rounded
 
 MOST_TOKENS, MOST_WEIGHTS = 128, 4_000_000
+# Every head's whole pattern is computed before its last tokens are cut out.
+_MOST_COMPUTED = 1 << 29
 _TOP, _STATES_AT_ONCE = 5, 256
 
 
@@ -54,8 +58,10 @@ def explore(model: Any, prompt: Given, corrupt: Given | None = None, *, settings
         for layer, head in request["off"]:
             by_layer[layer].append(head)
         asked, off = _reworded(prompt, request["prompt"]), [Edit.zero(layer=i, head=own) for i, own in by_layer.items()]
-        is_same = asked == prompt and answer == (settings.answer and settings.answer.strip())
-        own = settings if is_same else replace(settings, answer=answer, foil=None)
+        is_same_answer = answer == (settings.answer and settings.answer.strip())
+        is_same = is_same_answer and asked == prompt
+        own = settings if is_same_answer else replace(settings, answer=answer, space=None)
+        own = own if is_same else replace(own, foil=None)
         with model.edit([edit for edit in edits if edit not in model.edits], off):
             data = _data(model, asked, corrupt if is_same else None, own) | {"off": request["off"]}
         data["notes"] += [] if is_same or corrupt is None else ["Patching is shown for the original prompt and answer."]
@@ -76,6 +82,8 @@ def _reworded(prompt: Any, words: str) -> Given:
 def _data(model: Model, prompt: Given, corrupt: Given | None, settings: ExploreSettings) -> Data:
     (text,) = for_own_prompts(model, [prompt], settings.chat, settings.system)
     (row,), ends = model.encode([text]), model.end_tokens
+    if corrupt is not None:
+        require_few_tokens([len(row.ids)], "The explorer patches", "Leave out the second prompt, or use patch.")
     first = max(0, len(row.ids) - MOST_TOKENS)
     notes = [f"Only the last {MOST_TOKENS} of the {len(row.ids):,} tokens are shown."] if first else []
     if not text.opens_reply and text.text.endswith(" "):
@@ -87,7 +95,7 @@ def _data(model: Model, prompt: Given, corrupt: Given | None, settings: ExploreS
     )
     target = made[0]
     if settings.answer is not None:
-        (answered,) = model.encode([text], [settings.answer])
+        (answered,) = model.encode([text], [settings.answer], settings.space)
         target = answered.ids[answered.prompt_length]
     data: Data = {
         "kind": "prompt",
@@ -103,7 +111,10 @@ def _data(model: Model, prompt: Given, corrupt: Given | None, settings: ExploreS
     data |= lens | _heads(model, text, row, first, (target, rival), settings, notes)
     if corrupt is not None:
         answer = settings.answer or model.decode([target], after=row.ids)
-        asking = {name: getattr(settings, name) for name in ("foil", "subjects", "chat", "system")}
+        asking = {name: getattr(settings, name) for name in ("foil", "subjects", "chat", "system", "space")}
+        if settings.answer is None:
+            # The model's own token is scored as the model wrote it.
+            asking["space"] = None if text.opens_reply else answer.startswith(" ")
         try:
             data["patching"] = patch(model, prompt, corrupt, answer=answer, **asking).explore().data
         except InputError as error:
@@ -146,13 +157,19 @@ def _heads(
 ) -> Data:
     """The heads by their direct effect, with their patterns. Some backends give only the patterns, or neither."""
     effects, contrast = np.full((model.n_layers, model.n_heads), np.nan), None
+    if effects.size * len(row.ids) ** 2 > _MOST_COMPUTED:
+        longest = math.isqrt(_MOST_COMPUTED // effects.size)
+        notes.append(
+            f"Attention is not shown. With this model's heads, it takes a prompt of at most {longest:,} tokens."
+        )
+        return {"heads": []}
     try:
         patterns = model.attention(text).flatten(0, 1)[:, first:, first:]
     except ModelError as error:
         notes.append(f"Attention is not shown. {error}")
         return {"heads": []}
     if model.backend == "native" and settings.answer is not None and settings.foil is not None:
-        found = model.attribute(text, settings.answer, settings.foil)
+        found = model.attribute(text, settings.answer, settings.foil, space=settings.space)
         effects, contrast = found.heads, list(found.tokens)
     elif model.backend == "native":
         effects, contrast = model.direct_effects([row], np.array([tokens]))[0, :, :-1], list(map(model.label, tokens))

@@ -10,6 +10,7 @@ import pandas as pd
 from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above
 from lumos_mi.core.errors import counted
 from lumos_mi.core.stats import Estimate, means
+from lumos_mi.patching.groups import pair_groups
 from lumos_mi.runs.example import example_section
 from lumos_mi.runs.page import Page, Section, Table
 from lumos_mi.runs.report import Report
@@ -33,24 +34,31 @@ _ROLES = {
 
 def _separation(pairs: pd.DataFrame) -> Estimate:
     """How far the clean prompts score above the corrupt ones."""
-    return means((pairs["clean"] - pairs["corrupt"]).to_numpy()[:, None], np.arange(len(pairs)), 0)[0]
+    return means((pairs["clean"] - pairs["corrupt"]).to_numpy()[:, None], pair_groups(pairs), 0)[0]
+
+
+def _are_enough(pairs: pd.DataFrame) -> bool:
+    return len(pairs) >= FEWEST_SUBJECTS and len(np.unique(pair_groups(pairs))) >= FEWEST_SUBJECTS
 
 
 def _tells_apart(pairs: pd.DataFrame) -> bool:
     """A model that knows nothing favours the corrupt prompt as often as the clean one."""
-    return len(pairs) >= FEWEST_SUBJECTS and is_above(_separation(pairs))
+    return _are_enough(pairs) and is_above(_separation(pairs))
 
 
 def swap_findings(cells: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[str]:
     """For a study's sweep, which restores resid_post by role."""
     used = int((~pairs["flagged"]).sum())
-    if len(pairs) < FEWEST_SUBJECTS:
-        yield f"A finding needs at least {FEWEST_SUBJECTS} pairs, so this figure of {len(pairs)} is only a sketch."
-    elif used < 2 or not _tells_apart(pairs):
+    sketch = f"this figure of {used} is only a sketch"
+    if not _are_enough(pairs):
+        yield f"A finding needs at least {FEWEST_SUBJECTS} pairs, each about another subject, so {sketch}."
+    elif not _tells_apart(pairs):
         yield (
             f"Over {counted(len(pairs), 'pair')}, swapping the subject is not shown to lower the right answer, so the "
             "figure shows where the subject matters, and not where a fact is recalled."
         )
+    elif not _are_enough(pairs[~pairs["flagged"]]):
+        yield f"A finding needs at least {FEWEST_SUBJECTS} pairs whose two scores differ, so {sketch}."
     else:
         claims = []
         for role in ("subject_last", "prompt_last"):
@@ -80,6 +88,9 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     yield text + ("." if is_single else f", on average over {len(pairs)} facts.")
     if not is_knockout and (pairs["flagged"].all() or not (is_single or _tells_apart(pairs))):
         yield "The two scores are not shown to differ, so the patches locate nothing that the model knows."
+        return
+    if not is_single and not _are_enough(pairs):
+        yield f"A finding needs prompts about at least {FEWEST_SUBJECTS} subjects, so the figure is only a sketch."
         return
     axis = next(name for name in ("role", "position", "head", "neuron") if name in cells)
     cells = cells[cells["effect"] != 0]

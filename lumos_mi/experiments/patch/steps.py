@@ -34,7 +34,8 @@ def keywords_of(settings: PatchSettings, method: str, corrupt: str | None) -> di
         raise InputError("Knockout has one prompt and at most one --subject: no --corrupt, --noise or --position.")
     else:
         keywords = settings.shared_with(KnockoutSettings) | {"subject": next(iter(settings.subjects or ()), None)}
-    usual = {name: value for name, value in vars(Asking()).items() if name != "seed"} | {"spans": None, "neurons": None}
+    usual = {name: value for name, value in vars(Asking()).items() if name != "seed"}
+    usual |= dict.fromkeys(("spans", "neurons", "space"))
     return {name: value for name, value in keywords.items() if name not in usual or value != usual[name]}
 
 
