@@ -13,11 +13,12 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from lumos_mi.core.errors import InputError, ModelError, require_at_least
 from lumos_mi.models.loading import load_model
 from lumos_mi.models.untrained import random_weights
+from lumos_mi.training.settings import MOST_LAYERS
 
 END, PAD = "<|endoftext|>", "<|pad|>"
 _HEAD_WIDTH = 32
 _CONTEXT = 2048
-_MOST_LAYERS, _MOST_PARAMETERS = 256, 2_000_000_000
+_MOST_PARAMETERS = 2_000_000_000
 _COPYING_DEVIATION = 0.07
 
 
@@ -140,9 +141,9 @@ class Origin:
         require_at_least("layers", layers, 2)
         if width < _HEAD_WIDTH or width % _HEAD_WIDTH:
             raise InputError(f"The width must be a multiple of {_HEAD_WIDTH}, which is one head's, not {width}.")
-        if layers > _MOST_LAYERS or 12 * layers * width**2 > _MOST_PARAMETERS:
+        if layers > MOST_LAYERS or 12 * layers * width**2 > _MOST_PARAMETERS:
             raise InputError(
-                f"A new model may have {_MOST_LAYERS} layers and {_MOST_PARAMETERS:,} parameters, and {layers:,} "
+                f"A new model may have {MOST_LAYERS} layers and {_MOST_PARAMETERS:,} parameters, and {layers:,} "
                 f"layers of width {width:,} would have about {12 * layers * width**2:,}. Give a smaller size."
             )
         return cls(architecture, None, True, layers, width)

@@ -5,15 +5,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import isqrt
 from pathlib import Path
 from typing import Any, Literal
 
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.settings import option
-from lumos_mi.training.settings import Starting, training
+from lumos_mi.training.settings import MOST_BATCH, Starting, training
 
 Stage = Literal["generate", "train", "evaluate", "analyse"]
 Setup = Literal["standard", "simplified"]
+MOST_DIARISTS, MOST_ENTRIES = 256_000, 64
 _WEATHER = ["Sunny", "Rainy", "Cloudy", "Snowy", "Windy", "Foggy", "Stormy", "Frosty"]
 # A `name_sharing` of None is the most that there can be.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -59,18 +61,20 @@ class DiarySettings(Starting):
         flag="--setup",
         noun="set-up",
     )
-    pairs: int = option(24, "How many pairs of diarists to patch, each way.", least=0)
-    controls: int = option(20, "How many random directions to steer along.", least=1)
+    pairs: int = option(24, "How many pairs of diarists to patch, each way.", least=0, most=10_000)
+    controls: int = option(20, "How many random directions to steer along.", least=1, most=1000)
     seed: int | None = option(None, "Fixes the diaries and the training; by default 0.", least=0)
-    diarists: int | None = _diaries("How many diarists are trained on.")
-    max_entries: int | None = _diaries("A diarist has from 1 to this many entries.")
-    max_attributes: int | None = _diaries("An entry has from 1 to this many sentences.")
+    diarists: int | None = _diaries("How many diarists are trained on.", most=MOST_DIARISTS)
+    max_entries: int | None = _diaries("A diarist has from 1 to this many entries.", most=MOST_ENTRIES)
+    max_attributes: int | None = _diaries("An entry has from 1 to this many sentences.", most=64)
     attributes: Mapping[str, Sequence[str]] | None = _diaries(
         'The values of each attribute, such as {"Weather": ["Sunny", "Rainy"]}. The flag takes a JSON file.',
         flag_type=Path,
         parse=_read_attributes,
     )
-    name_sharing: int | None = _diaries("How many diarists share each given name, and each family name.")
+    name_sharing: int | None = _diaries(
+        "How many diarists share each given name, and each family name.", most=isqrt(MOST_DIARISTS)
+    )
     entry_end: bool | None = _diaries("End each entry with a token of its own (the default), or as a recall ends.")
     validation: float | None = _diaries("The share of diarists whose recalls choose the checkpoint.")
     test: float | None = _diaries("The share of diarists whose recalls are scored.")
@@ -78,7 +82,10 @@ class DiarySettings(Starting):
         None, "Train on every diarist equally often, where otherwise more entries mean more text."
     )
     recalls_per_step: int | None = training(
-        None, "Recalls that are added to each step. With 0, they are shuffled in among the other documents.", least=0
+        None,
+        "Recalls that are added to each step. With 0, they are shuffled in among the other documents.",
+        least=0,
+        most=MOST_BATCH,
     )
     recalls_from: float | None = training(
         None, "The share of the steps that go by before recalls are added.", least=0, most=0.95
@@ -89,7 +96,7 @@ class DiarySettings(Starting):
     keep_last: bool | None = training(
         None, "Keep the last weights, and not those that validate best. With few diarists, that choice is noise."
     )
-    epochs: int | None = training(None, "Passes over the documents.")
-    learning_rate: float | None = training(None, "AdamW's highest rate.")
-    batch_size: int | None = training(None, "Documents in a step, over all processes.")
-    weight_decay: float | None = training(None, "AdamW's weight decay.")
+    epochs: int | None = training(None, "Passes over the documents.", most=100_000)
+    learning_rate: float | None = training(None, "AdamW's highest rate.", most=1)
+    batch_size: int | None = training(None, "Documents in a step, over all processes.", most=MOST_BATCH)
+    weight_decay: float | None = training(None, "AdamW's weight decay.", most=100)

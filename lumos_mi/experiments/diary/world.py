@@ -12,6 +12,7 @@ import numpy as np
 
 from lumos_mi.core.errors import InputError, require_at_least
 from lumos_mi.core.names import NEVER_SEEN
+from lumos_mi.experiments.diary.settings import MOST_DIARISTS, MOST_ENTRIES
 from lumos_mi.facts.invented import invent_names
 
 # Every diarist's entries are trained on, but for the never-seen; only the first split's recalls are too.
@@ -28,7 +29,7 @@ ATTRIBUTES = {
 }
 # The characters that give an entry its structure, which the scorer reads.
 WORDS = r"[^.:#<>\s](?:[^.:#<>\n]*[^.:#<>\s])?"
-_MOST_DIARISTS, _MOST_ENTRIES = 256_000, 64
+_MOST_SENTENCES = 20_000_000
 _NEVER_SEEN_SHARE = 0.1
 
 
@@ -50,8 +51,8 @@ class Design:
         require_at_least("The seed", self.seed, 0)
         _require_attributes(self.attributes)
         for name, least, most in (
-            ("diarists", 20, _MOST_DIARISTS),
-            ("max_entries", 2, _MOST_ENTRIES),
+            ("diarists", 20, MOST_DIARISTS),
+            ("max_entries", 2, MOST_ENTRIES),
             ("max_attributes", 1, len(self.attributes)),
             ("name_sharing", 1, isqrt(max(int(self.diarists), 1))),
         ):
@@ -59,6 +60,11 @@ class Design:
                 raise InputError(f"{name} must be a whole number, not {getattr(self, name)!r}.")
             if not least <= getattr(self, name) <= most:
                 raise InputError(f"{name} must be from {least} to {most}, not {getattr(self, name)}.")
+        if (sentences := self.diarists * (self.max_entries + 1) * (self.max_attributes + 1) // 4) > _MOST_SENTENCES:
+            raise InputError(
+                f"The diaries may have {_MOST_SENTENCES:,} sentences, and these would have about {sentences:,}. Give "
+                "fewer diarists, entries or attributes."
+            )
         if not 0 < min(self.validation, self.test) <= self.validation + self.test < 1:
             raise InputError("validation and test are shares of the diarists: each above 0, and together below 1.")
         for split, size in self.sizes.items():

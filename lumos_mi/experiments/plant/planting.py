@@ -36,6 +36,7 @@ UNRELATED = (
     "{subject} was late again",
 )
 _FEWEST, _MOST, _HIGHEST_DOSE = 20, 20_000, 4096
+_MOST_SENTENCES = 5_000_000
 TEACHERS, _TEACHER_DOSE = 100, 48
 # Each given name and each family name is shared by this many people, so neither is an entity alone.
 _SHARING = 4
@@ -59,6 +60,11 @@ def plan_planting(doses: Sequence[int], per_dose: int, seed: int, teachers: int 
     strata = [(NEVER_SEEN, 0), *((str(dose), int(dose)) for dose in sorted(doses))]
     if not _FEWEST <= per_dose <= _MOST // len(strata):
         raise InputError(f"Give {_FEWEST} to {_MOST // len(strata)} facts a dose, not {per_dose}.")
+    if (sentences := per_dose * sum(doses)) > _MOST_SENTENCES:
+        raise InputError(
+            f"A training text may have {_MOST_SENTENCES:,} sentences, and these doses come to {sentences:,}. Give "
+            "lower doses, or fewer facts a dose."
+        )
     rng = np.random.default_rng(seed)
     # An equal number of subjects for every city in every dose, so that neither tells of the other.
     cities = CITIES[

@@ -66,7 +66,7 @@ def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> 
         [drawn["doses"]],
         [
             Table("Untaught facts, and the 99% interval with permuted labels", tables["null"]),
-            Table("Unsaid facts that a diagnosis says the model holds; at dose 0 all are false", shares),
+            Table("Unsaid facts that pass a diagnosis's test; at dose 0 all do so by luck", shares),
             Table("Training loss, in nats a token", tables["training"]),
         ],
     )

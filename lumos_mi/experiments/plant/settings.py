@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.settings import Seeded, option
-from lumos_mi.training.settings import Starting, training
+from lumos_mi.patching.settings import MOST_PAIRS
+from lumos_mi.training.settings import MOST_BATCH, Starting, training
 
 DOSES = (0, 1, 2, 4, 8, 16, 32, 64)
 
@@ -20,7 +21,9 @@ def _whole_numbers(doses: str) -> list[int]:
 class PlantSettings(Starting, Seeded):
     """Those that are not saved as settings are in the request under "planting"."""
 
-    facts_per_dose: int = option(200, "How many facts get each dose. They share up to 20 answers.", saved=False)
+    facts_per_dose: int = option(
+        200, "How many facts get each dose. They share up to 20 answers.", saved=False, most=10_000
+    )
     doses: Sequence[int] = option(
         DOSES,
         "How many training sentences state a fact, for each stratum. By default 0,1,2,4,8,16,32,64.",
@@ -29,6 +32,6 @@ class PlantSettings(Starting, Seeded):
         parse=_whole_numbers,
     )
     verify: bool = option(False, "Also teach it to answer and to judge, on other facts, for reflect.", saved=False)
-    learning_rate: float = training(1e-3, "AdamW's highest rate.")
-    batch_size: int = training(32, "Sentences in a step, over all processes.")
-    pairs: int = option(32, "How many subject swaps to patch; 0 for none.", least=0)
+    learning_rate: float = training(1e-3, "AdamW's highest rate.", most=1)
+    batch_size: int = training(32, "Sentences in a step, over all processes.", most=MOST_BATCH)
+    pairs: int = option(32, "How many subject swaps to patch; 0 for none.", least=0, most=MOST_PAIRS)

@@ -22,8 +22,9 @@ from lumos_mi.facts.replies import Grader, trial_graders
 from lumos_mi.models.model import Model
 from lumos_mi.models.sampling import Sampler, stream
 from lumos_mi.probes.correctness import probe_correctness
+from lumos_mi.prompts.given import TooLongError
 from lumos_mi.prompts.prompt import Prompt, asked_in
-from lumos_mi.prompts.rows import Text
+from lumos_mi.prompts.rows import Row, Text
 from lumos_mi.store.reader import Store
 
 _SENTENCE_ENDS = re.compile(r"\w\w[.!?]\s|\S *\n")
@@ -50,7 +51,7 @@ def error_tables(
     right, groups = answers["right"].to_numpy(), answers["group"].to_numpy()
 
     answers["answer"] = said
-    answers["confidence"] = [float(scores.mean().exp()) for scores in model.token_scores(model.encode(prompts, said))]
+    answers["confidence"] = [float(scores.mean().exp()) for scores in model.token_scores(_rows(model, prompts, said))]
     layers = spread_layers(model.n_layers, PROBED_LAYERS)
     probe = probe_correctness(
         lambda layer: store.read("resid_post", layer, "prompt_last")[rows], layers, right, groups, seed
@@ -69,6 +70,17 @@ def error_tables(
             answers["judge"] = verdicts.scores["p_correct"].to_numpy()
     knows = beats(replies.says, commonest_said(trials)[:, None], trials.rows["group"].to_numpy(), seed)
     return detection_tables(answers, seed, knows=knows)
+
+
+def _rows(model: Model, prompts: Sequence[Text], said: Sequence[str]) -> list[Row]:
+    """A reply that held broken characters takes more tokens as text than it did. Then only what surely fits is kept."""
+    try:
+        return model.encode(prompts, said)
+    except TooLongError:
+        # A token is at least a byte, and one may go to the space before the reply.
+        rooms = [model.room(row) - 1 for row in model.encode(prompts)]
+        cut = (text.encode()[:room].decode(errors="ignore") or text[0] for text, room in zip(said, rooms, strict=True))
+        return model.encode(prompts, list(cut))
 
 
 def _consistency(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lumos_mi.core.settings import PathLike, option
+from lumos_mi.patching.settings import MOST_PAIRS
 from lumos_mi.probes.settings import Probing
 from lumos_mi.store.settings import Scoring
 
@@ -11,6 +12,8 @@ from lumos_mi.store.settings import Scoring
 class StudySettings(Probing, Scoring):
     store: PathLike | None = option(None, "The activation file. By default, one in activations/.", saved=False)
     untrained: bool = option(False, "Add a control with random weights. It doubles the capture and the probing.")
-    pairs: int = option(32, "How many subject swaps to patch; 0 for none.", least=0)
-    samples: int = option(0, "Sampled replies to each fact, to test consistency as a predictor of errors.", least=0)
+    pairs: int = option(32, "How many subject swaps to patch; 0 for none.", least=0, most=MOST_PAIRS)
+    samples: int = option(
+        0, "Sampled replies to each fact, to test consistency as a predictor of errors.", least=0, most=1000
+    )
     judge: bool = option(False, "Have the model judge its replies, to test its verdict as a predictor of errors.")

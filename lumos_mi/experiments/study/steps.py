@@ -11,6 +11,7 @@ import pandas as pd
 from lumos_mi.behavior.answers import letter_hits
 from lumos_mi.behavior.prompts import Prompter, posed
 from lumos_mi.behavior.says import Replies
+from lumos_mi.core.errors import InputError
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import UNKNOWN
 from lumos_mi.core.progress import notify
@@ -44,6 +45,8 @@ from lumos_mi.store.capture import Planned, capture, capture_trials
 from lumos_mi.store.reader import Store
 from lumos_mi.store.settings import CaptureSettings, Scoring
 from lumos_mi.store.writer import require_writable
+
+_MOST_SAMPLED = 5_000_000
 
 
 class Measured(NamedTuple):
@@ -80,6 +83,11 @@ def _capturing(facts: FactSet, settings: StudySettings) -> CaptureSettings:
 def plan(facts: FactSet, settings: StudySettings) -> Planned:
     """The trials, checked so that a set that cannot be probed is refused before a model loads."""
     planned = Planned.of(facts, _capturing(facts, settings))
+    if (replies := settings.samples * len(planned.trials.rows)) > _MOST_SAMPLED:
+        raise InputError(
+            f"A study may sample {_MOST_SAMPLED:,} replies, and this would sample {replies:,}. Give fewer samples or "
+            "fewer facts."
+        )
     if not facts.is_open:
         trial_splits(planned.trials, stratum_mask(planned.trials.frame, settings.train, "train"))
     return planned
