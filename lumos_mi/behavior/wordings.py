@@ -50,6 +50,11 @@ class Wording(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in ("answer_prompt", "judge_prompt"):
+            if isinstance(text := getattr(self, name), str):
+                # "$(cat prompt.txt)" brings along what Windows and editors leave in a file.
+                lines = re.split(r"\r\n?|\n", text.removeprefix("\ufeff").rstrip())
+                object.__setattr__(self, name, "\n".join(line.rstrip() for line in lines))
         if self.answer_prompt is not None:
             require_slots("answer_prompt", self.answer_prompt, ["question"], ["options"])
         if self.judge_prompt is not None:

@@ -18,6 +18,7 @@ from lumos_mi.facts.factset import FactSet, columns_of
 from lumos_mi.facts.grids import Header
 from lumos_mi.facts.records import Record, keys_of
 from lumos_mi.facts.roles import Roles
+from lumos_mi.facts.spellings import look
 from lumos_mi.facts.tables import read_records, records_in_memory
 
 # A set of counts stands no higher than its weakest known one.
@@ -164,6 +165,10 @@ def _count_kind(record: Record) -> str:
     return count_kind
 
 
+def _joinable(field: str, text: str) -> str:
+    return look(text) if field == "relation" else normalize("NFC", text).strip()
+
+
 def _match(
     facts: FactSet, records: list[Record], keys: list[str], count: str, name: str
 ) -> list[tuple[float | None, Record | None]]:
@@ -178,7 +183,7 @@ def _match(
     table: dict[tuple[str, ...], tuple[float | None, Record]] = {}
     for record in records:
         value = record.values[count]
-        key = tuple(normalize("NFC", cell(record, header)) for header in on.values())
+        key = tuple(_joinable(field, cell(record, header)) for field, header in on.items())
         first, earlier = table.setdefault(key, (value, record))
         if first != value:
             raise InputError(f"{record.place}: {', '.join(key)} has the count {value}, but {first} at {earlier.place}.")
@@ -187,7 +192,7 @@ def _match(
         values = fact.extra | vars(fact)
         if facts.questions and fact.subject_aliases:
             values["subject"] = fact.subject_aliases[0]
-        return tuple(normalize("NFC", values[field]).strip() for field in on)
+        return tuple(_joinable(field, values[field]) for field in on)
 
     if not any(key_of(fact) in table for fact in facts):
         raise InputError(

@@ -64,6 +64,8 @@ def _require_same_relations(facts: FactSet | None, added: list[Fact]) -> None:
 def by_lists(facts: FactSet | None, lists: Mapping[str, FactSet]) -> FactSet:
     """The facts of every set, each under the stratum whose list names it. The rest of `facts` is unknown."""
     sets = [*lists.values()] if facts is None else [facts, *lists.values()]
+    if empty := [listed.name for listed in lists.values() if not listed]:
+        raise InputError(f"{empty[0]} holds no facts, so it declares nothing.")
     if len({factset.questions for factset in sets}) > 1:
         raise InputError(
             f"{some([factset.name for factset in sets])} mix facts with multiple-choice questions. Give one kind."

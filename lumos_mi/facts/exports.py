@@ -83,8 +83,8 @@ def json_rows(document: Any, header: Header) -> list[Any]:
     values = list(document.values())
     if header.fits([column_key(key) for key in document]):
         if all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
-            rows = {index: {name: column[index] for name, column in document.items()} for index in values[0]}
-            return _named(rows, header)
+            indexed = {index: {name: column[index] for name, column in document.items()} for index in values[0]}
+            return _named(indexed, header)
         if not all(isinstance(value, list) for value in values):
             return [document]
         if len(lengths := {len(value) for value in values}) > 1:
@@ -93,15 +93,17 @@ def json_rows(document: Any, header: Header) -> list[Any]:
     columns, data = document.get("columns"), document.get("data")
     if isinstance(columns, list) and isinstance(data, list) and all(isinstance(row, list) for row in data):
         return [dict(zip(map(str, columns), row, strict=False)) for row in data]
-    if values and all(isinstance(value, dict) for value in values):
-        keys = ([*map(column_key, value)] for value in values)
-        fitting = sum(header.fits(own) or header.fits(["subject", *own]) for own in keys)
-        if 2 * fitting > len(values):
-            return _named(document, header)
+    rows_keys = [[*map(column_key, value)] for value in values if isinstance(value, dict)]
+    fitting = sum(header.fits(keys) or header.fits(["subject", *keys]) for keys in rows_keys)
+    is_by_name = len(rows_keys) == len(values)
+    if is_by_name and 2 * fitting > len(values):
+        return _named(document, header)
     lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(lists) != 1:
         inner = [rows for value in values if isinstance(value, dict) and (rows := json_rows(value, header)) != [value]]
-        return inner[0] if len(inner) == 1 and not lists else [document]
+        if len(inner) == 1 and not lists:
+            return inner[0]
+        return _named(document, header) if is_by_name and fitting else [document]
     if isinstance(prefix := document.get("task_prefix"), str):
         # A BIG-bench task may ask its question once, before all of its examples.
         return [

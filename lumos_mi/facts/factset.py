@@ -15,16 +15,16 @@ import pandas as pd
 
 from lumos_mi.core.errors import InputError, counted, require_at_least, require_choice, some, warn
 from lumos_mi.core.names import UNKNOWN, Decimal
-from lumos_mi.core.text import as_typed, comparable
+from lumos_mi.core.text import as_typed
 from lumos_mi.facts.bad_rows import each, is_skipping, reject
 from lumos_mi.facts.fact import SUBJECT_IDS, ExposureSource, Fact, changed
 from lumos_mi.facts.records import MOST_CHARACTERS, column_key, too_long
+from lumos_mi.facts.spellings import look, warn_of_lookalikes
 from lumos_mi.facts.templates import parse_template, with_columns
 
 _LISTS = ("aliases", "subject_aliases", "templates")
 # Enough to reach every option of a question. A relation's whole answer set would be read once for each fact.
 _LETTERS = 26
-_INVISIBLE = re.compile(r"[\u00ad\u200b-\u200f\u2060\ufeff]")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -153,7 +153,11 @@ def from_plain(data: dict[str, Any]) -> FactSet:
 
 def identity(fact: Fact, questions: bool) -> tuple[Hashable, ...]:
     """What makes two facts the same, with the object last. One question may be asked with several sets of options."""
-    return normalize("NFC", fact.subject), frozenset(fact.answers) if questions else fact.relation, fact.object
+    return (
+        normalize("NFC", fact.subject),
+        frozenset(fact.answers) if questions else look(str(fact.relation)),
+        fact.object,
+    )
 
 
 def checked(facts: Sequence[Fact], name: str, *, questions: bool = False) -> list[Fact]:
@@ -171,7 +175,7 @@ def checked(facts: Sequence[Fact], name: str, *, questions: bool = False) -> lis
     objects: dict[str, dict[str, None]] = defaultdict(dict)
     for fact in unique:
         objects[fact.relation][fact.object] = None
-    _warn_of_lookalikes([] if questions else unique)
+    warn_of_lookalikes([] if questions else unique)
     sets = {relation: tuple(sorted(names)) for relation, names in objects.items()}
     return [fact if fact.answers else replace(fact, answers=sets[fact.relation]) for fact in unique]
 
@@ -256,21 +260,6 @@ def _complete(fact: Fact) -> Fact:
         answers=answers if not answers or fact.object in answers else (*answers, fact.object),
         stratum=fact.stratum or UNKNOWN,
     )
-
-
-def _look(name: str) -> str:
-    return comparable(_INVISIBLE.sub("", name)).strip(".")
-
-
-def _warn_of_lookalikes(facts: Sequence[Fact]) -> None:
-    """Names stay as typed, so two spellings of one would silently be two relations or two classes."""
-    spellings: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
-    for fact in facts:
-        spellings[(_look(fact.relation),)].setdefault(fact.relation, fact.place)
-        spellings[fact.relation, _look(fact.object)].setdefault(fact.object, fact.place)
-    alike = [places for places in spellings.values() if len(places) > 1]
-    if named := [" and ".join(f"{name!r} ({place})" for name, place in places.items()) for places in alike]:
-        warn(f"These names differ only in case, accents or spacing, and are kept apart: {some(named, 3)}.")
 
 
 def _merge_repeats(facts: Sequence[Fact], questions: bool) -> list[Fact]:

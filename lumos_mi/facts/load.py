@@ -20,6 +20,7 @@ from lumos_mi.facts.grids import Header
 from lumos_mi.facts.records import column_key
 from lumos_mi.facts.roles import Columns, Roles
 from lumos_mi.facts.sources import BUILT_IN, FactSource, TableOptions, read_source
+from lumos_mi.facts.spellings import in_one_spelling, look
 from lumos_mi.facts.strata import Bins, cut_strata, parse_bins, scope_for
 from lumos_mi.facts.tables import read_records
 from lumos_mi.facts.templates import parse_template
@@ -113,7 +114,8 @@ def load_facts(
 
 
 def _checked(read: FactSet, templates: Templates | None) -> FactSet:
-    facts = _reworded(read.facts, templates) if templates else read.facts
+    facts = in_one_spelling(read.facts)
+    facts = _reworded(facts, templates) if templates else facts
     return replace(read, facts=tuple(checked(facts, read.name, questions=read.questions)))
 
 
@@ -158,11 +160,13 @@ def read_templates(path: Path) -> dict[str, list[str]]:
         return column(keys, "relation") is not None and column(keys, "templates") is not None
 
     found: dict[str, list[str]] = {}
+    spelt: dict[str, str] = {}
     for record in read_records(path, Header(is_header, "a relation and a template column")):
         relation = cell(record, column(record.values, "relation"))
         given = template_cells(record, column(record.values, "templates"))
         if not relation or not given:
             raise InputError(f"{record.place}: a row needs both a relation and a template.")
+        relation = spelt.setdefault(look(relation), relation)
         found.setdefault(relation, []).extend(parse_template(template, record.place) for template in given)
     if not found:
         raise InputError(f"{path} holds no templates.")
@@ -172,6 +176,8 @@ def read_templates(path: Path) -> dict[str, list[str]]:
 def _reworded(facts: Sequence[Fact], templates: Templates) -> list[Fact]:
     relations = dict.fromkeys(fact.relation for fact in facts)
     by_relation = templates if isinstance(templates, Mapping) else dict.fromkeys(relations, templates)
+    spelt = {look(str(relation)): relation for relation in relations}
+    by_relation = {spelt.get(look(str(relation)), relation): given for relation, given in by_relation.items()}
     if facts and not set(by_relation) & set(relations):
         raise InputError(f"The templates are for {some(by_relation)}, but the relations are {some(relations)}.")
     stray = [relation for relation in by_relation if relation not in relations]

@@ -36,7 +36,8 @@ def _as_question(fact: Fact, template: str, answers: tuple[str, ...]) -> Fact:
 
 def _answerable(questions: FactSet) -> list[Fact]:
     """Without the options, nobody could answer "all of the above"."""
-    kept, left = [], []
+    kept: list[Fact] = []
+    left: list[Fact] = []
     for fact in questions:
         needs_options = len(fact.answers) > 1 and is_anchor(fact.answers, fact.answers.index(fact.object))
         (left if needs_options else kept).append(fact)

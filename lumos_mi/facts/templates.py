@@ -80,7 +80,8 @@ def has_slot(text: str) -> bool:
 @lru_cache(maxsize=4096)
 def _slotted(template: str) -> str:
     """The template with our own marks for the slots that it has."""
-    text = _DOUBLED.sub(r"{\1}", template.strip())
+    # Pasted text has no-break spaces between words, which would be tokenised as no sentence is.
+    text = re.sub(r"\u00a0(?=[^\W\d]|[{\[])", " ", _DOUBLED.sub(r"{\1}", template.strip()))
     for slot, style in _STYLES.items():
         if not _has(slot, text):
             text = style.sub(slot, text)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import lumos_mi as mi
 from lumos_mi.behavior.answers import letter_hits
 from lumos_mi.behavior.prompts import Prompter, Question, judging, posed
+from lumos_mi.behavior.wordings import Wording
 from lumos_mi.facts.anchors import fixed_places
 from lumos_mi.facts.questions import without_options
 from lumos_mi.runs.tables import one
@@ -115,6 +116,10 @@ def test_the_letter_rung_finds_the_right_option_where_it_stands():
 def test_what_cannot_be_asked_is_refused_before_a_model_loads(how, message):
     with pytest.raises(mi.LumosError, match=message):
         mi.reflect("no-such-model", quiz(1), **how)
+
+
+def test_a_prompt_that_windows_saved_is_the_same_prompt():
+    assert Wording(answer_prompt="\ufeff{question}\r\n{options}\r") == Wording(answer_prompt="{question}\n{options}")
 
 
 def test_too_many_answers_and_a_template_for_questions_are_refused():

@@ -104,7 +104,7 @@ def test_a_column_of_counts_is_read_in_one_way(typed, meant):
         ("subject,object\nPlzeň,x\n".encode("cp1250"), "windows-1252, which gives 'Plzeò'"),
         ("subject,object\nTromsø,x\n".encode() + "Bogotá,y\n".encode("cp1252"), "'TromsÃ¸', 'Bogotá'"),
         ("subject,object\nMalm\u00f6,x\nMalmo\u0308,x\n".encode(), "line 3 repeats"),
-        ("subject,object\na,Sweden\nb,Sweden\u200b\n".encode(), "kept apart"),
+        (b"subject,object\na,Turkey\nb,turkey\n", "kept apart"),
     ],
 )
 def test_a_doubtful_reading_is_pointed_out(content, message):
@@ -131,6 +131,18 @@ def test_what_only_looks_doubtful_is_read():
     assert read("subject,target,answer\nA,X,X\n")[0].object == "X"
     dated = read("subject,object,count,date\na,b,1.500,2020\nc,d,2.250,2030\n", cutoff="2025")
     assert [fact.stratum for fact in dated] == ["seen", "unseen"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("relation", ["LÄN", "län.", "la\u0308n", "\uff4cän"])
+def test_a_relation_in_two_spellings_is_one(relation):
+    def read(relation, answer, space):
+        rows = [("a", relation, answer), ("b", "län", "Västra"), ("c", "län", "Västra"), ("d", "län", "Skåne")]
+        frame = pd.DataFrame(rows, columns=["subject", "relation", "object"])
+        counts = pd.DataFrame({"subject": list("abcd"), "relation": relation, "count": range(4)})
+        return mi.load_facts(frame, counts=counts, templates={relation: f"[X]{space}is in"}).facts
+
+    assert read(relation, "Va\u0308stra\u200b", "\u00a0") == read("län", "Västra", " ")
 
 
 def test_namesakes_with_different_counts_have_none():

@@ -226,6 +226,11 @@ def test_rows_that_are_kept_by_name(orient):
     assert [(fact.subject, fact.object) for fact in facts] == [town[:2] for town in TOWNS]
 
 
+def test_named_rows_may_lack_a_field():
+    Path("f.json").write_text(json.dumps({"Orm": {"Land": "Velia"}, "Kesk": {"Coin": "dram"}, "Ul": {}}))
+    assert [fact.subject for fact in mi.load_facts("f.json", columns={"object": "Land"}, skip_bad=True)] == ["Orm"]
+
+
 def test_identifiers_stay_under_their_own_names():
     ids = {"sub_id": "Q1", "s_uri": "u/Q1"}
     for layout in ROWS:

@@ -61,7 +61,7 @@ def reflect(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
         require_slots("answer_prompt", settings.answer_prompt, ["question", "options"])
     asked, examples = set_aside(given, settings.shots, settings.seed)
     saved = settings.saved() | {"drawing": {mode: asdict(drawing) for mode, drawing in drawings.items()}}
-    request = {"command": "reflect", "facts": describe_facts(asked), "settings": saved}
+    request: dict[str, Any] = {"command": "reflect", "facts": describe_facts(asked), "settings": saved}
     if fixed := sum(bool(fixed_places(fact.answers)) for fact in asked if len(fact.answers) > 1):
         request["questions_with_fixed_options"] = fixed
     with start(out, request, settings, [given]) as work:
