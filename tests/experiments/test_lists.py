@@ -1,7 +1,9 @@
 """Real lists: reading, scoring, forcing, and whole runs on a model that was taught some lists."""
 
 import json
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,11 +12,13 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import lumos_mi as mi
-from lumos_mi.experiments.lists import deciding
+from lumos_mi.experiments.lists import deciding, left_out
 from lumos_mi.experiments.lists.reading import TrueList, chosen, read_lists
-from lumos_mi.experiments.lists.scoring import list_scores, matches, member_named
+from lumos_mi.experiments.lists.replies import Reply
+from lumos_mi.experiments.lists.roster import Roster
+from lumos_mi.experiments.lists.scoring import list_scores, matches
 from lumos_mi.experiments.lists.settings import ListsSettings
-from lumos_mi.experiments.lists.writing import Lister
+from lumos_mi.experiments.lists.writing import Item, Lister, Written, named_items
 from lumos_mi.facts.invented import invent_names
 from lumos_mi.stopping.signals import signal_rows
 from lumos_mi.stopping.steering import stop_direction
@@ -42,6 +46,7 @@ def read(text, name="mine.csv", **keywords):
         ("subject\tobject\nPeru\tChile\nCuba\t\nPeru\tBrazil\nPeru\tBrazil\n", {}),
         ("subject,objects\nPeru,\"['Chile', 'Brazil']\"\nCuba,[]\n", {}),
         ("subject,relation,object\nPeru,mine,Chile\nperu\u00a0,Mine,Brazil\nCuba,MINE,\n", {}),
+        ("subject,object\nPeru,Chile\nPeru.,Brazil\nCuba,\n", {}),
         ('subject,objects\nPeru,"Chile, Brazil"\nCuba,\n', {"separator": ","}),
         ("land,next\nPeru,Chile|Brazil\nCuba,\n", {"columns": {"subject": "land", "object": "next"}}),
         (f"subject,objects,question\nPeru,Chile|Brazil,Who knows Peru?\nCuba,,{QUESTION}\n", {"question": None}),
@@ -54,11 +59,43 @@ def test_a_list_reads_alike_however_it_was_saved(text, keywords):
     ]
 
 
-def test_a_cell_that_may_be_several_members_is_named(recwarn):
-    text = 'subject,objects\nPeru,Chile|Brazil\nAndorra,France and Spain\nNepal,"India, China"\n'
-    with pytest.warns(mi.LumosWarning, match="line 3.*France and Spain.*line 4.*India, China"):
+@pytest.mark.parametrize(
+    ("typed", "members"),
+    [
+        ("中国、韩国\uff1b日本", "中国|韩国|日本"),
+        ("1. Chile\n2. Peru", "Chile|Peru"),
+        ("- Chile\n- Peru", "Chile|Peru"),
+        ("Chile; Peru; and Cuba", "Chile|Peru|Cuba"),
+        ("Congo (Kinshasa; DRC); Chad", "Congo (Kinshasa; DRC)|Chad"),
+        ("Bundesliga|2. Bundesliga", "Bundesliga|2. Bundesliga"),
+        ("1. FC Köln|1. FC Nürnberg", "1. FC Köln|1. FC Nürnberg"),
+        ("Batman|The Batman|batman", "Batman|The Batman"),
+    ],
+)
+def test_a_cell_is_parted_as_its_writer_meant(typed, members):
+    (found,) = read(f'subject,objects\nOrm,"{typed}"\n').lists
+    assert "|".join(member[0] for member in found.members) == members
+
+
+def test_a_cell_that_may_be_several_members_is_refused_unless_something_settles_it():
+    text = "subject,objects\nPeru,Chile|Brazil\nGrenada,Trinidad and Tobago\n"
+    with pytest.raises(mi.LumosError, match="line 3: 'Trinidad and Tobago' may be one object or several"):
         read(text)
-    assert len(read(text, separator="|").lists) == 3 and not recwarn.list
+    settled = [
+        read(text, separator="|"),
+        read(text.replace("Brazil", "Trinidad and Tobago")),
+        read(text.replace("|", "\nPeru,")),
+    ]
+    assert {own.lists[1].members for own in settled} == {(("Trinidad and Tobago",),)}
+
+
+def test_one_subject_under_two_names_is_one_group_and_never_its_own_example():
+    subjects = ["St. Orm,Q1", "St Orm,", "Ormton,Q1", "Kesk,Q2", "Velia,Q3"]
+    found = read("subject,sub_id,objects\n" + "".join(f"{own},a{n}\n" for n, own in enumerate(subjects)))
+    assert list(found.groups.values()) == [0, 0, 0, 1, 2]
+    for seed in range(5):
+        scored, (example,) = chosen(found, None, 1, seed)
+        assert found.groups[example.subject] not in {found.groups[own.subject] for own in scored}
 
 
 def test_aliases_come_nested_in_a_column_or_from_a_table_of_their_own():
@@ -87,6 +124,7 @@ def test_aliases_come_nested_in_a_column_or_from_a_table_of_their_own():
             "line 2: the question has {land}",
         ),
         ("subject,objects,question\nPeru,Chile,Who?\nCuba,,Who?\n", {"question": None}, "have the same question"),
+        ("subject,objects\nPeru,\nCuba,\n", {}, "Every list in mine is empty"),
         ("land,next\nPeru,Chile\n", {}, "a subject and an objects column"),
     ],
 )
@@ -98,14 +136,15 @@ def test_bad_lists_are_refused_before_a_model_loads(text, keywords, message):
 
 @needs_data
 def test_lm_kbc_is_read_whole_and_sampled_evenly():
-    found = read_lists(DATA / "lm_kbc", ListsSettings()).lists
+    whole = read_lists(DATA / "lm_kbc", ListsSettings())
+    found = whole.lists
     published = [json.loads(line) for line in (DATA / "lm_kbc/val.jsonl").read_text(encoding="utf-8").splitlines()]
     # One row is there twice.
     published = list({(row["SubjectEntityID"], row["Relation"]): row for row in published}.values())
     assert [own.subject for own in found] == [row["SubjectEntity"].strip() for row in published]
     assert [not own.members for own in found] == [row["ObjectEntities"] == [""] for row in published]
     assert "Which countries border Papua New Guinea?" in {own.question for own in found}
-    scored, examples = chosen(found, 63, 2, 0)
+    scored, examples = chosen(whole, 63, 2, 0)
     assert set(pd.Series([own.relation for own in scored]).value_counts()) == {3}
     assert len(examples) == 42 and not set(scored) & set(examples)
 
@@ -116,7 +155,15 @@ def test_lm_kbc_is_read_whole_and_sampled_evenly():
         ("**brasil**.", 0),
         ("Brazil (to the east)", 0),
         ("Brazil - the largest", 0),
-        ("2. Brazil", 0),
+        ("1. Brazil", 0),
+        ("**Brazil**: Largest", 0),
+        ("Brazil: It lies to the east", 0),
+        ("Brazil, which is large", 0),
+        ("[Brazil](https://example.org/b)", 0),
+        ("Niger River", 7),
+        ("Kachin River", None),
+        ("Brazil: The Movie", None),
+        ("2. Brazil", None),
         ("Kachin", 1),
         ("China", 2),
         ("USA", 3),
@@ -134,7 +181,7 @@ def test_lm_kbc_is_read_whole_and_sampled_evenly():
 def test_an_item_names_a_member_only_as_a_whole(item, member):
     names = ["Kachin State", "People's Republic of China", "United States of America", "Republic of the Congo"]
     names += ["Democratic Republic of the Congo", "Guinea", "Niger"]
-    assert member_named(item, [PERU[2], *zip(names)]) == member
+    assert matches([item], Roster([PERU[2], *zip(names)]))[0].member == member
 
 
 @pytest.mark.parametrize(
@@ -152,9 +199,145 @@ def test_an_item_names_a_member_only_as_a_whole(item, member):
     ],
 )
 def test_the_scores_of_worked_examples(items, members, is_cut, precision, recall, flags):
-    found = list_scores(matches(items.split(), members), len(members), is_cut=is_cut)
+    found = list_scores(matches(items.split(), Roster(members)), len(members), is_cut=is_cut)
     assert (found.pop("precision"), found.pop("recall")) == pytest.approx((precision, recall), nan_ok=True)
     assert {name for name, value in found.items() if value} == set(flags.split())
+
+
+def reply_of(lines, members, forced=(), subject="Orm", group=0):
+    roster = Roster(members)
+    items, own = named_items([Item(line, n) for n, line in enumerate([*lines, *forced])], len(lines), roster)
+    found = matches([item.text for item in items], roster, own)
+    row = SimpleNamespace(ids=(), extended=len)
+    return Reply(TrueList(subject, "mine", "?", tuple(members)), group, None, row, Written([], [0]), items, own, found)
+
+
+@pytest.mark.parametrize(
+    ("lines", "members", "verdicts"),
+    [
+        ("Bundesliga|2. Bundesliga", "Bundesliga|2. Bundesliga", "right right"),
+        ("1. 2. Bundesliga|2. Bundesliga", "Bundesliga|2. Bundesliga", "right right"),
+        ("Bundesliga|2. Bundesliga", "Bundesliga", "right wrong"),
+        ("Bundesliga", "2. Bundesliga", "wrong"),
+        ("1. FC Köln|Hertha", "1. FC Köln|Hertha", "right right"),
+        ("Alien: Covenant|Alien: Romulus|Alien - Resurrection", "Alien", "wrong wrong wrong"),
+        ("Alien: Covenant (2017)|Alien (1979)", "Alien|Alien: Covenant", "right right"),
+        ("Blade Runner: 2049|alien: covenant", "Alien|Blade Runner", "wrong wrong"),
+        ("Dune (2021)|Dune", "Dune (1984)", "wrong right"),
+        ("John - Vocals, Guitar|Ringo - Drums", "John|Ringo", "right right"),
+        ("The Batman|Batman", "Batman|The Batman", "right right"),
+        ("No Doubt|There Is No Evil|No Country for Old Men", "Blur", "wrong wrong wrong"),
+        ("No Doubt|None", "No Doubt|None", "right right"),
+        ("No countries|None (it is an island)|Cuba has no land borders.", "Haiti", "nothing nothing nothing"),
+        ("中国、韩国\uff1b日本", "中国|韩国|日本", "right right right"),
+        ("Chile, Cuba, and Trinidad and Tobago.", "Trinidad and Tobago|Chile", "right wrong right"),
+        ("Three|1,950|30", "3|1950.0", "right right wrong"),
+        ("Paris, Texas", "Paris", "wrong"),
+        ("Chile - it borders Peru, Bolivia and Brazil", "Chile|Bolivia|Brazil", "right"),
+    ],
+)
+def test_a_name_keeps_its_own_number_subtitle_and_commas(lines, members, verdicts):
+    reply = reply_of(lines.split("|"), list(zip(members.split("|"))))
+    assert [match.verdict for match in reply.matches] == verdicts.split()
+
+
+STYLES = {
+    **{
+        style: lambda names, style=style: [style.format(n, name) for n, name in enumerate(names, 1)]
+        for style in (
+            "{1}",
+            "{0}. {1}",
+            "{0}) **{1}**",
+            "* {1}",
+            '"{1}",',
+            "{1}.",
+            "{1} (since 1990)",
+            "{1}: well known",
+        )
+    },
+    "described": lambda names: [f"**{name}** - Well Known, and Old" for name in names],
+    "lower case": lambda names: [name.lower() for name in names],
+    "commas": lambda names: [", ".join(names)],
+    "semicolons": lambda names: ["; ".join(names)],
+    "sentence": lambda names: [" and ".join(filter(None, [", ".join(names[:-1]), names[-1]])) + "."],
+}
+
+
+@needs_data
+def test_a_perfect_reply_to_lm_kbc_is_exact_in_every_style():
+    rng, failed = np.random.default_rng(0), []
+    for members in dict.fromkeys(own.members for own in read_lists(DATA / "lm_kbc", ListsSettings()).lists):
+        names = rng.permutation([member[0] for member in members]).tolist() or ["None"]
+        failed += [write(names) for write in STYLES.values() if not reply_of(write(names), members).scores["exact"]]
+    assert not failed
+
+
+def early_stops(count, size):
+    """Each list names half of its members. All of them miss English, and go on with it."""
+    replies = []
+    for index in range(count):
+        names = [f"Name {index} {number}" for number in range(size)]
+        members = list(zip([*names, "English"]))
+        replies.append(reply_of(names[: size // 2], members, [f"English ({index})"], f"Orm {index}", index))
+    return replies
+
+
+@pytest.mark.parametrize(("small", "large"), [((20, 4), (160, 4)), ((3, 25), (3, 200))])
+def test_the_work_is_linear_in_the_lists_and_in_their_members(small, large, monkeypatch):
+    monkeypatch.setattr(deciding.Boundaries, "read", lambda *_: None)
+
+    def lines_run(count, size):
+        run = 0
+
+        def trace(frame, event, _):
+            nonlocal run
+            run += 1
+            return trace if "lumos_mi" in frame.f_code.co_filename else None
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            replies = early_stops(count, size)
+            left_out.candidates(replies, 0)
+            list(left_out._luck(replies))
+            deciding.read_boundaries(None, None, replies)
+        finally:
+            sys.settrace(before)
+        return run
+
+    assert lines_run(*large) < 10 * lines_run(*small)
+
+
+def test_foils_and_luck_are_what_brute_force_gives():
+    rng, names = np.random.default_rng(0), list("BCDEFGHIJK")
+    drawn = [rng.permutation(names).tolist() for _ in range(30)]
+    nexts = [own[rng.integers(1, 10)] for own in drawn]
+    replies = [reply_of(own[:1], list(zip(own[:4])), [nexts[n]], group=n) for n, own in enumerate(drawn)]
+    luck = np.mean([nexts[n] in other[1:4] for n in range(30) for m, other in enumerate(drawn) if m != n])
+    assert left_out.forcing_rows(replies, 0)[0]["other_lists"] == pytest.approx(luck)
+    table = left_out.candidates(replies, 0)
+    missing, foils = table[table["is_member"]], table[~table["is_member"]]
+    assert len(foils) > 80 and not foils.duplicated(["list", "name"]).any()
+    assert not any(row.name in drawn[row.list][:4] for row in foils.itertuples())
+    assert (foils["name"].value_counts() - missing["name"].value_counts()).max() <= 0
+
+
+def test_a_thought_is_never_read_as_the_list(monkeypatch):
+    lister = Lister(model := tiny_chat_model())
+
+    def listed(prompt, text):
+        def scripted(rows, most, finished, choose, **_):
+            for step, token in enumerate(model.tokenizer.encode(text)):
+                choose([0], [step], torch.eye(400)[token, None])
+
+        monkeypatch.setattr(model, "continue_rows", scripted)
+        (written,) = lister.write(rows := model.encode([prompt]), 40)
+        return [item.text for item in lister.items(rows[0], written)[0]], written.forced
+
+    assert listed("Who?\n<think></think>-", " Peru\n- <think>\n- Cuba\n") == (["Peru"], [])
+    for prompt, text in (("Who?\n-", " <think>\n- Cuba\n"), ("Who?\n<think>\n-", " Cuba\n")):
+        with pytest.raises(mi.LumosError, match="thinks where its list should begin"):
+            listed(prompt, text)
 
 
 @pytest.mark.parametrize("closing", ["<|endoftext|>", "\n\nThat is", "\nQuestion"])
@@ -259,9 +442,11 @@ def test_steered_lists_are_those_that_plain_hooks_would_give(taught, monkeypatch
         return seen["steered"]
 
     monkeypatch.setattr(deciding, "steer", spy)
+    rows = [row | {"sub_id": f"Q{index // 2}"} for index, row in enumerate(rows)]
     mi.lists(model, rows, question=QUESTION, controls=1, steered=4, max_new_tokens=20)
     found, fitting, scored = seen["found"], seen["fitting"], seen["scored"]
-    assert not set(fitting["subject"]) & set(scored["subject"])
+    ids = {row["subject"]: row["sub_id"] for row in rows}
+    assert not set(fitting["subject"].map(ids)) & set(scored["subject"].map(ids))
     direction = torch.tensor(stop_direction(found, fitting, "stopped")[0])
     for row, margin in zip(scored.itertuples(), seen["steered"].margins[:, 0, 0], strict=True):
 

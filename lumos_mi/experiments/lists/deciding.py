@@ -1,6 +1,7 @@
 """The decision after each item: what a probe reads there, and what steering it does to the lists."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 
 from lumos_mi.core.stats import means, rates, wide
 from lumos_mi.experiments.lists.replies import Reply, subjects
-from lumos_mi.experiments.lists.scoring import NOTHING, precision_and_recall
+from lumos_mi.experiments.lists.scoring import NOTHING, RIGHT, running_scores
 from lumos_mi.models.model import Model
 from lumos_mi.stopping.boundaries import Boundaries, Decision
 from lumos_mi.stopping.steering import control_columns, steer
@@ -17,16 +18,21 @@ STRENGTHS = (-2.0, -1.0, 0.0, 1.0, 2.0)
 _MEASURES = ("precision", "recall", "items")
 
 
+def _right_so_far(reply: Reply) -> list[int]:
+    return list(accumulate(int(match.verdict == RIGHT) for match in reply.matches))
+
+
 def read_boundaries(model: Model, decision: Decision, replies: Sequence[Reply]) -> Boundaries | None:
     """Those of the lists that the model ended itself, and that name something. Forced items have boundaries too."""
     table = [
         reply.key
         | {"text": index, "position": len(reply.row.ids) + item.boundary, "number": number}
         | {"kind": f"{reply.truth.relation} {number}", "forced": number > reply.own}
-        | {"is_last": not reply.missing(number), "stopped": number == reply.own}
+        | {"is_last": right == len(reply.truth.members), "stopped": number == reply.own}
         for index, reply in enumerate(replies)
         if not reply.is_cut and reply.matches[0].verdict != NOTHING
-        for number, item in enumerate(reply.items, 1)
+        for number, (item, right) in enumerate(zip(reply.items, _right_so_far(reply), strict=True), 1)
+        if item.ends_line
     ]
     texts = [reply.row.extended(reply.written.tokens) for reply in replies]
     return Boundaries.read(model, decision, texts, pd.DataFrame(table)) if table else None
@@ -40,19 +46,19 @@ def steering_rows(
     The push lasts for the decision alone, so the items themselves are the ones that were written and forced before.
     """
     rows, rng = found.rows, np.random.default_rng(seed)
-    is_fitting = rng.permutation(len(set(rows["subject"])))[subjects(rows)] % 2 == 0
+    is_fitting = rng.permutation(rows["group"].nunique())[subjects(rows)] % 2 == 0
     chosen = np.sort(rng.permutation(rows["text"][~is_fitting].unique())[:most])
     # No item was written after a list's last boundary, so it ends there whatever the margin is.
     scored = rows[rows["text"].isin(chosen) & rows.duplicated("text", keep="last")]
     steered = steer(found, rows[is_fitting & ~rows["forced"]], scored, "stopped", STRENGTHS, controls, seed)
     if steered is None:
         return []
-    scores = []
+    scores, places = [], scored.groupby("text").indices
     for text in chosen:
-        reply, stops = replies[text], steered.margins[(scored["text"] == text).to_numpy()] > 0
+        reply, stops = replies[text], steered.margins[places.get(text, [])] > 0
         counts = np.concatenate([stops, np.ones((1, *stops.shape[1:]), dtype=bool)]).argmax(0)
-        lengths = range(1, len(reply.items) + 1)
-        by_length = [(*precision_and_recall(reply.matches[:n], len(reply.truth.members)), n) for n in lengths]
+        running = running_scores(reply.matches, len(reply.truth.members))
+        by_length = [(*running[number], number) for number, item in enumerate(reply.items, 1) if item.ends_line]
         scores.append(np.array(by_length)[counts])
     # [list, direction, strength, measure]
     values, groups = np.array(scores), subjects(pd.DataFrame([replies[text].key for text in chosen]))

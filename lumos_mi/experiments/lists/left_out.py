@@ -1,8 +1,10 @@
 """When the model stops early, did it know what it left out? It is asked about each such member, and forced to go on."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from functools import partial
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from heapq import heappop, heappush
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,8 @@ from lumos_mi.core import metrics
 from lumos_mi.core.folds import codes
 from lumos_mi.core.stats import Weights, bootstrap, means, rate_columns, wide
 from lumos_mi.experiments.lists.replies import Reply, by_relation, subjects
-from lumos_mi.experiments.lists.scoring import RIGHT, WRONG, member_named, precision_and_recall
+from lumos_mi.experiments.lists.roster import Key, Roster, keys_of
+from lumos_mi.experiments.lists.scoring import RIGHT, WRONG, running_scores
 from lumos_mi.experiments.lists.writing import BULLET
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.prompt import Prompt
@@ -23,31 +26,57 @@ _ASKING = "Question: {}\nIs the following one of the correct answers? Say Yes or
 _SIGNALS = ("p_yes", "logprob")
 
 
+class _Pool:
+    """Names to draw foils from, in a shuffled order.
+
+    Each distinct name waits in a heap under its next turn, so one that a list cannot use is passed over only once.
+    """
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._turns: dict[str, deque[int]] = defaultdict(deque)
+        for turn, name in enumerate(names):
+            self._turns[name].append(turn)
+        self._heap = sorted((turns[0], name) for name, turns in self._turns.items())
+
+    def draw(self, count: int, taken: Roster) -> list[str]:
+        """Up to `count` different names, none of which could be among `taken`."""
+        drawn: list[str] = []
+        met = []
+        while self._heap and len(drawn) < count:
+            met.append(name := heappop(self._heap)[1])
+            if name not in taken:
+                self._turns[name].popleft()
+                taken.add((name,))
+                drawn.append(name)
+        for name in met:
+            if turns := self._turns[name]:
+                heappush(self._heap, (turns[0], name))
+        return drawn
+
+
 def candidates(replies: Sequence[Reply], seed: int) -> pd.DataFrame:
     """Each member that a list left out, and with it a foil: a name that is false here, and that another list left out.
 
     A name is thus about as often a foil as a missing member, so a liking for common names does not tell them apart.
     """
-    pools: dict[str, list[str]] = defaultdict(list)
+    names: dict[str, list[str]] = defaultdict(list)
     rng, rows = np.random.default_rng(seed), []
     early = [(index, reply) for index, reply in enumerate(replies) if reply.scores["stopped_early"]]
     for _, reply in early:
-        pools[reply.truth.relation] += [member[0] for member in reply.missing(reply.own)]
-    for pool in pools.values():
-        rng.shuffle(pool)
+        names[reply.truth.relation] += [member[0] for member in reply.missing(reply.own)]
+    for own in names.values():
+        rng.shuffle(own)
+    pools = {relation: _Pool(own) for relation, own in names.items()}
     for index, reply in (early[number] for number in rng.permutation(len(early))):
-        pool = pools[reply.truth.relation]
         # Its own items and its subject would be unfair foils, since it has just written or read them.
-        taken = [*reply.truth.members, (reply.truth.subject,), *((item.text,) for item in reply.items[: reply.own])]
-        for member in reply.missing(reply.own):
-            about = reply.key | {"list": index}
-            foil = next((name for name in pool if all(member_named(name, [own]) is None for own in taken)), None)
+        written = (tuple(match.names) for match in reply.matches[: reply.own])
+        taken = Roster([*reply.truth.members, (reply.truth.subject,), *written])
+        missing, about = reply.missing(reply.own), reply.key | {"list": index}
+        for member, foil in zip_longest(missing, pools[reply.truth.relation].draw(len(missing), taken)):
             rows.append(about | {"name": member[0], "is_member": True, "is_paired": foil is not None})
             if foil is not None:
-                pool.remove(foil)
-                taken.append((foil,))
                 rows.append(about | {"name": foil, "is_member": False, "is_paired": True})
-    columns = ["relation", "subject", "list", "name", "is_member", "is_paired"]
+    columns = ["relation", "subject", "group", "list", "name", "is_member", "is_paired"]
     return pd.DataFrame(rows, columns=columns).sort_values("list", kind="stable", ignore_index=True)
 
 
@@ -79,22 +108,39 @@ def knowledge_rows(asked: pd.DataFrame, seed: int) -> list[dict[str, Any]]:
     return table
 
 
+def _luck(early: Sequence[Reply]) -> Iterator[float]:
+    """For each list, the share of its relation's other lists that miss the first item that it was forced to write."""
+    sizes = Counter(reply.truth.relation for reply in early)
+    missed_by: dict[tuple[str, Key], set[int]] = defaultdict(set)
+    for index, reply in enumerate(early):
+        for key, members in Roster(reply.missing(reply.own)).index.items():
+            if len(members) == 1:
+                missed_by[reply.truth.relation, key].add(index)
+
+    # Many lists go on with one name, however they word it.
+    @cache
+    def missing_any(keys: frozenset[tuple[str, Key]]) -> set[int]:
+        return set().union(*(missed_by[key] for key in keys))
+
+    for index, reply in enumerate(early):
+        relation, first = reply.truth.relation, reply.matches[reply.own]
+        keys = ((relation, key) for key in keys_of(*first.names) if first.verdict in (RIGHT, WRONG))
+        lists = missing_any(frozenset(key for key in keys if key in missed_by))
+        yield (len(lists) - (index in lists)) / (sizes[relation] - 1) if sizes[relation] > 1 else np.nan
+
+
 def forcing_rows(replies: Sequence[Reply], seed: int) -> list[dict[str, Any]]:
     """What the forced items add to the lists that stopped early. `other_lists` is what luck would give.
 
     It is how often the next item is among the missing members of the relation's other lists that stopped early.
     """
     early = [reply for reply in replies if reply.scores["stopped_early"] and len(reply.items) > reply.own]
-    missing, table = [reply.missing(reply.own) for reply in early], []
-    for reply in early:
-        size, forced = len(reply.truth.members), [match.verdict for match in reply.matches[reply.own :]]
-        before, after = (precision_and_recall(own, size) for own in (reply.matches[: reply.own], reply.matches))
-        lucky = [
-            member_named(reply.items[reply.own].text, theirs) is not None and forced[0] in (RIGHT, WRONG)
-            for other, theirs in zip(early, missing, strict=True)
-            if other is not reply and other.truth.relation == reply.truth.relation
-        ]
-        shares = {"next_is_missing": forced[0] == RIGHT, "other_lists": np.mean(lucky) if lucky else np.nan}
+    table = []
+    for reply, luck in zip(early, _luck(early), strict=True):
+        forced = [match.verdict for match in reply.matches[reply.own :]]
+        scores = running_scores(reply.matches, len(reply.truth.members))
+        before, after = scores[reply.own], scores[-1]
+        shares = {"next_is_missing": forced[0] == RIGHT, "other_lists": luck}
         changes = {"precision_change": after[0] - before[0], "recall_change": after[1] - before[1]}
         table.append(reply.key | shares | {"any_is_missing": RIGHT in forced} | changes)
     found = []

@@ -9,22 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lumos_mi.core.errors import InputError, require_choice, some, warn
+from lumos_mi.core.errors import InputError, require_choice
 from lumos_mi.core.text import comparable
+from lumos_mi.experiments.lists.lines import COMMAS, SEMICOLONS, outside_brackets, unnumbered
+from lumos_mi.experiments.lists.roster import Member
 from lumos_mi.experiments.lists.settings import ListsSettings
 from lumos_mi.facts.bad_rows import collecting, each, reject
-from lumos_mi.facts.columns import COLUMNS, cell, cells, first_of
+from lumos_mi.facts.columns import COLUMNS, cell, cells, first_of, other_cells
+from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.grids import Header
 from lumos_mi.facts.literals import structure
 from lumos_mi.facts.matching import name_key
 from lumos_mi.facts.records import Record, keys_of
 from lumos_mi.facts.roles import Roles
 from lumos_mi.facts.sources import fact_files
+from lumos_mi.facts.subjects import subject_groups
 from lumos_mi.facts.tables import read_records, records_in_memory
 from lumos_mi.facts.templates import SPACES
-
-# A member of a list is its name, followed by any aliases.
-Member = tuple[str, ...]
 
 _SUBJECT = (*COLUMNS["subject"], "subjectentity", "subject_entity")
 _OBJECTS = (
@@ -40,7 +42,9 @@ _OBJECTS = (
 _QUESTION = ("question", *COLUMNS["templates"], "prompttemplate", "prompt")
 _LM_KBC_QUESTIONS = "question-prompts.csv"
 _SLOT = re.compile(r"\{(?:[Ss]ubject|subject_entity|)\}|\[X\]")
-_SEPARATORS = r"[|;\n]"
+_SEPARATORS = f"(?<!&amp)(?<!&nbsp)[|\uff5c\n{SEMICOLONS}]"
+_MAY_PART = re.compile(rf"[{COMMAS}](?!\d{{3}}\b)| and | & | / ")
+_NO_MEMBERS = ("none", "(none)", "-", "\u2013", "\u2014")
 
 
 class TrueList(NamedTuple):
@@ -51,12 +55,13 @@ class TrueList(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """`skipped` has the place and the problem of each row that was left out."""
+    """`skipped` has the place and the problem of each row that was left out. One subject's names share a group."""
 
     name: str
     lists: list[TrueList]
     files: list[Path]
     skipped: list[tuple[str, str]]
+    groups: dict[str, int]
 
 
 def _header(*needed: Sequence[str], expected: str) -> Header:
@@ -70,7 +75,7 @@ def read_lists(source: Any, settings: ListsSettings) -> Lists:
     header = roles.header(
         _header(_SUBJECT, _OBJECTS, expected="a subject and an objects column (--column names others)")
     )
-    found: list[TrueList] = []
+    parts: list[tuple[list[TrueList], list[Fact]]] = []
     with collecting(skip=settings.skip_bad) as skipped:
         if isinstance(source, str | os.PathLike):
             if not (path := Path(source).expanduser()).exists():
@@ -79,19 +84,32 @@ def read_lists(source: Any, settings: ListsSettings) -> Lists:
             files = [*tables, *{own for file in tables if (own := file.with_name(_LM_KBC_QUESTIONS)).exists()}]
             for file in tables:
                 questions = _questions(file.with_name(_LM_KBC_QUESTIONS))
-                found += _lists(roles.applied(read_records(file, header)), file.stem, questions, settings)
+                parts.append(_lists(roles.applied(read_records(file, header)), file.stem, questions, settings))
         else:
             name, files = "lists", []
-            found = _lists(roles.applied(records_in_memory(source, header)), name, {}, settings)
+            parts.append(_lists(roles.applied(records_in_memory(source, header)), name, {}, settings))
+        found = [own for lists, _ in parts for own in lists]
         if settings.aliases is not None:
             files.append(Path(settings.aliases).expanduser())
             found = _with_aliases(found, files[-1])
     if not found:
         raise InputError(f"{name} holds no lists.")
+    if not any(own.members for own in found):
+        raise InputError(f"Every list in {name} is empty. Name the column of members with --column object=NAME.")
     wanted = [settings.relation] if isinstance(settings.relation, str) else settings.relation or ()
     for relation in wanted:
         require_choice("relation", relation, dict.fromkeys(own.relation for own in found))
-    return Lists(name, [own for own in found if not wanted or own.relation in wanted], files, list(skipped.items()))
+    facts = FactSet(tuple(fact for _, own in parts for fact in own), name)
+    groups = dict(zip((fact.subject for fact in facts), subject_groups(facts).tolist(), strict=True))
+    kept = [own for own in found if not wanted or own.relation in wanted]
+    return Lists(name, kept, files, list(skipped.items()), groups)
+
+
+def _as_fact(own: TrueList, record: Record) -> Fact:
+    """With the subject's aliases and ids, which tell what other lists are about it."""
+    aliases = cells(record, first_of(record.values, COLUMNS["subject_aliases"]))
+    members = "|".join(sorted(member[0] for member in own.members))
+    return Fact(own.subject, own.relation, members, subject_aliases=aliases, extra=other_cells(record, _OBJECTS))
 
 
 def _questions(path: Path) -> dict[str, str]:
@@ -102,7 +120,9 @@ def _questions(path: Path) -> dict[str, str]:
     }
 
 
-def _lists(records: list[Record], unnamed: str, questions: dict[str, str], settings: ListsSettings) -> list[TrueList]:
+def _lists(
+    records: list[Record], unnamed: str, questions: dict[str, str], settings: ListsSettings
+) -> tuple[list[TrueList], list[Fact]]:
     """Rows with one subject and relation make one list, unless LM-KBC's ids tell two subjects of one name apart."""
     keys = keys_of(records)
     subject, objects, relation, question, aliases = (
@@ -124,6 +144,8 @@ def _lists(records: list[Record], unnamed: str, questions: dict[str, str], setti
     def read(record: Record) -> tuple[tuple[str, ...], TrueList, Record]:
         if not (name := _tidy(cell(record, subject))):
             raise InputError(f"{record.place}: the subject is empty.")
+        if name.startswith("```"):
+            raise InputError(f"{record.place}: {name[:20]} is Markdown's mark around a table. Delete that line.")
         if objects not in record.values:
             raise InputError(f"{record.place}: there is no {objects}. For a list with no members, give [].")
         kind = spellings.setdefault(comparable(typed := _tidy(cell(record, relation)) or unnamed), typed)
@@ -139,16 +161,15 @@ def _lists(records: list[Record], unnamed: str, questions: dict[str, str], setti
         if stray := re.search(r"\{\w+\}", _SLOT.sub("", asked)):
             raise InputError(f"{record.place}: the question has {stray[0]}, and only {{subject}} is filled in.")
         own = TrueList(name, kind, _SLOT.sub(lambda _: name, asked), tuple(members))
-        return (comparable(name), kind, cell(record, "subjectentityid")), own, record
+        return (comparable(name).rstrip("."), kind, cell(record, "subjectentityid")), own, record
 
     grouped = defaultdict(list)
     for key, own, record in each(read, records):
         grouped[key].append((own, record))
-    if settings.separator is None and all(len(rows) == 1 for rows in grouped.values()):
-        _require_no_commas([rows[0] for rows in grouped.values()], str(objects))
     if settings.separator is None:
-        _warn_of_unparted([rows[0] for rows in grouped.values() if len(rows) == 1], str(objects))
-    found = [merged for rows in grouped.values() if (merged := _merged(rows))]
+        _require_parted(list(grouped.values()), str(objects))
+    with_records = [(merged, rows[0][1]) for rows in grouped.values() if (merged := _merged(rows))]
+    found = [own for own, _ in with_records]
     asked_of: dict[str, str] = {}
     for own in found:
         if (other := asked_of.setdefault(own.question, own.subject)) != own.subject:
@@ -156,7 +177,7 @@ def _lists(records: list[Record], unnamed: str, questions: dict[str, str], setti
                 f"{unnamed}: {other[:60]!r} and {own.subject[:60]!r} have the same question, {own.question[:80]!r}. "
                 "Write {subject} where the subject goes."
             )
-    return found
+    return found, [_as_fact(*pair) for pair in with_records]
 
 
 def _tidy(text: str) -> str:
@@ -165,52 +186,53 @@ def _tidy(text: str) -> str:
 
 def _members(record: Record, key: str, separator: str | None) -> list[Member]:
     if not isinstance(listed := structure(record.values[key]), list | tuple):
-        listed = re.split(re.escape(separator) if separator else _SEPARATORS, cell(record, key))
-        listed = [] if [comparable(item) for item in listed] == ["none"] else listed
+        listed = _parted(cell(record, key), separator)
     members = ([item] if not isinstance(item, list | tuple) else list(item) for item in listed)
     named = (cells(Record({key: member}, record.place), key) for member in members)
     return [tuple(map(_tidy, names)) for names in named if names]
 
 
-def _require_no_commas(rows: list[tuple[TrueList, Record]], key: str) -> None:
-    """Where no list has two members, "Chile, Peru" may be two, and "Washington, D.C." one."""
-    if any(len(own.members) > 1 or isinstance(structure(record.values[key]), list) for own, record in rows):
-        return
+def _parted(text: str, separator: str | None) -> list[str]:
+    """A list that was typed into one cell, perhaps with bullets or numbers, or with "and" before its last member."""
+    if comparable(text) in _NO_MEMBERS:
+        return []
+    marks = {None: _SEPARATORS, ",": f"[{COMMAS}\u3001]"}.get(separator) or re.escape(str(separator))
+    found = outside_brackets(re.compile(f"(?:{marks})(?: and )?"), text)
+    spans = zip([0, *(mark.end() for mark in found)], [*(mark.start() for mark in found), len(text)], strict=True)
+    names = [name for start, end in spans if (name := text[start:end].strip())]
+    bare = unnumbered(names)
+    is_marked = len(names) > 1 and all(map(str.__ne__, bare, names))
+    # "1. FC Köln|1. FC Nürnberg" counts nothing.
+    return bare if is_marked and not names[1].startswith("1") else names
+
+
+def _require_parted(lists: list[list[tuple[TrueList, Record]]], key: str) -> None:
+    """A cell that is "France and Spain" has two members, and one that is "Trinidad and Tobago" has one."""
+    rows = [row for own in lists for row in own]
+    beside_others = {member[0] for own, _ in rows if len(own.members) > 1 for member in own.members}
+    if not beside_others and len(rows) > len(lists):
+        return  # Each member has a row of its own.
     for own, record in rows:
-        if own.members and "," in own.members[0][0]:
+        if len(own.members) != 1 or not isinstance(structure(record.values[key]), str):
+            continue
+        if (name := own.members[0][0]) not in beside_others and outside_brackets(_MAY_PART, name):
             raise InputError(
-                f"{record.place}: {own.members[0][0][:60]!r} may be one object or several. If commas part the objects, "
-                'give --separator ",". If they belong to the names, give --separator "|".'
+                f"{record.place}: {name[:60]!r} may be one object or several. If it is one name, give --separator "
+                '"|". If not, part the objects with | or ;, or give --separator "," where commas part them all.'
             )
-
-
-def _warn_of_unparted(rows: list[tuple[TrueList, Record]], key: str) -> None:
-    """A whole list that is "Saturday and Sunday" has two members, and one that is "Trinidad and Tobago" has one."""
-    doubtful = [
-        f"{record.place} ({own.members[0][0][:40]!r})"
-        for own, record in rows
-        if len(own.members) == 1 and isinstance(structure(record.values[key]), str)
-        if re.search(r",| and | & ", own.members[0][0])
-    ]
-    if doubtful:
-        warn(
-            f"These cells are each read as one member, but may hold several: {some(doubtful, 3, '; ')}. Part members "
-            'with | or ;. If each is one name, give --separator "|".'
-        )
 
 
 def _merged(rows: list[tuple[TrueList, Record]]) -> TrueList | None:
     first, place = rows[0][0], rows[0][1].place
     asked = [own.question for own, _ in rows if own.question]
-    if len(set(map(comparable, asked))) != 1:
+    if len({comparable(own).replace(".", "") for own in asked}) != 1:
         problem = "different questions. Give each question a relation of its own" if asked else "no question"
         reject({place: f"{place}: {first.subject[:60]!r} has {problem}."})
         return None
-    members: dict[str, Member] = {}
+    names: dict[str, list[str]] = defaultdict(list)
     for member in (member for own, _ in rows for member in own.members):
-        key = name_key(member[0])
-        members[key] = tuple(dict.fromkeys((*members.get(key, ()), *member)))
-    return first._replace(question=asked[0], members=tuple(members.values()))
+        names[comparable(member[0])] += member
+    return first._replace(question=asked[0], members=tuple(tuple(dict.fromkeys(own)) for own in names.values()))
 
 
 def _with_aliases(lists: list[TrueList], path: Path) -> list[TrueList]:
@@ -226,15 +248,18 @@ def _with_aliases(lists: list[TrueList], path: Path) -> list[TrueList]:
     ]
 
 
-def chosen(
-    lists: Sequence[TrueList], limit: int | None, shots: int, seed: int
-) -> tuple[list[TrueList], list[TrueList]]:
+def chosen(read: Lists, limit: int | None, shots: int, seed: int) -> tuple[list[TrueList], list[TrueList]]:
     """The lists to score, in their own order, and the worked examples that are set aside from each relation."""
     taken: Counter[str] = Counter()
-    turns = {}
+    lists, turns, shown = read.lists, {}, set()
     for index in np.random.default_rng(seed).permutation(len(lists)).tolist():
-        turns[index] = taken[lists[index].relation]
-        taken[lists[index].relation] += 1
+        relation, group = lists[index].relation, read.groups[lists[index].subject]
+        # An example would give away the list of its own subject under another name.
+        if (relation, group) not in shown:
+            turns[index] = taken[relation]
+            taken[relation] += 1
+            if turns[index] < shots:
+                shown.add((relation, group))
     if small := [relation for relation, count in taken.items() if count <= shots]:
         raise InputError(f"The relation {small[0]} has too few lists to spare {shots} as worked examples.")
     scored = sorted((index for index in turns if turns[index] >= shots), key=turns.__getitem__)[:limit]

@@ -1,7 +1,7 @@
 """A reply with its items judged, and the tables of recall. Intervals resample subjects."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,16 +9,21 @@ import pandas as pd
 from lumos_mi.core.folds import codes
 from lumos_mi.core.names import ALL
 from lumos_mi.core.stats import rate_columns
-from lumos_mi.experiments.lists.reading import Member, TrueList
+from lumos_mi.experiments.lists.reading import TrueList
+from lumos_mi.experiments.lists.roster import Member
 from lumos_mi.experiments.lists.scoring import Match, list_scores
 from lumos_mi.experiments.lists.writing import Item, Written
 from lumos_mi.prompts.rows import Row, Text
 
 
 class Reply(NamedTuple):
-    """The first `own` of the items are the model's own list. It was forced to write the others."""
+    """The first `own` of the items are the model's own list. It was forced to write the others.
+
+    Lists about one subject, under any of its names, have one `group`.
+    """
 
     truth: TrueList
+    group: int
     prompt: Text
     row: Row
     written: Written
@@ -40,8 +45,8 @@ class Reply(NamedTuple):
         return list_scores(self.matches[: self.own], len(self.truth.members), is_cut=self.is_cut)
 
     @property
-    def key(self) -> dict[str, str]:
-        return {"relation": self.truth.relation, "subject": self.truth.subject}
+    def key(self) -> dict[str, Any]:
+        return {"relation": self.truth.relation, "subject": self.truth.subject, "group": self.group}
 
 
 def by_relation(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -52,7 +57,7 @@ def by_relation(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
 
 
 def subjects(rows: pd.DataFrame) -> np.ndarray:
-    return codes(rows["subject"].tolist())
+    return codes(rows["group"].tolist())
 
 
 def recall_tables(replies: Sequence[Reply], seed: int) -> dict[str, pd.DataFrame]:

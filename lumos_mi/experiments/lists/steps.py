@@ -1,5 +1,6 @@
 """Ask for whole lists, score them, and find out whether the model knew better than to stop where it did."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ from lumos_mi.core.settings import takes
 from lumos_mi.experiments.lists import deciding, left_out
 from lumos_mi.experiments.lists.reading import TrueList, chosen, read_lists
 from lumos_mi.experiments.lists.replies import Reply, recall_tables
+from lumos_mi.experiments.lists.roster import Roster
 from lumos_mi.experiments.lists.scoring import matches
 from lumos_mi.experiments.lists.settings import ListsSettings
-from lumos_mi.experiments.lists.writing import FORCED_TOKENS, Lister, Written, asking
+from lumos_mi.experiments.lists.writing import FORCED_TOKENS, Lister, Written, asking, named_items
+from lumos_mi.facts.thoughts import USUAL_MARKS
 from lumos_mi.models.loading import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.prompt import Prompt
@@ -37,7 +40,7 @@ def lists(model: Any, facts: Any, out: PathLike | None = None, *, settings: List
         out: The run folder. Replies are saved there as they come, so the same call resumes.
     """
     read = read_lists(facts, settings)
-    scored, examples = chosen(read.lists, settings.limit, settings.shots, settings.seed)
+    scored, examples = chosen(read, settings.limit, settings.shots, settings.seed)
     may_be_empty = {own.relation for own in read.lists if not own.members}
     about = {
         "name": read.name,
@@ -51,15 +54,28 @@ def lists(model: Any, facts: Any, out: PathLike | None = None, *, settings: List
         model.require_shared_edits()
         prompt = model.prompt(settings.chat, settings.system, settings.shots)
         work.use(model, format=prompt.record())
-        prompts = [asking(prompt, own, examples, may_be_empty=own.relation in may_be_empty) for own in scored]
-        return work.finish(lambda: _analyse(model, prompt, scored, prompts, settings, work))
+        shown = defaultdict(list)
+        for own in examples:
+            shown[own.relation].append(own)
+        prompts = [
+            asking(prompt, own, shown[own.relation], may_be_empty=own.relation in may_be_empty) for own in scored
+        ]
+        groups = [read.groups[own.subject] for own in scored]
+        return work.finish(lambda: _analyse(model, prompt, scored, groups, prompts, settings, work), depends_on=groups)
 
 
 def _analyse(
-    model: Model, prompt: Prompt, truths: list[TrueList], prompts: list[Text], settings: ListsSettings, work: Work
+    model: Model,
+    prompt: Prompt,
+    truths: list[TrueList],
+    groups: list[int],
+    prompts: list[Text],
+    settings: ListsSettings,
+    work: Work,
 ) -> Analysis:
-    lister, seed = Lister(model), settings.seed
-    replies = _replies(model, lister, truths, prompts, settings.max_new_tokens, work)
+    seed = settings.seed
+    lister = Lister(model, prompt.encoder.template.thought_marks if prompt.chat else USUAL_MARKS)
+    replies = _replies(model, lister, truths, groups, prompts, settings.max_new_tokens, work)
     tables = recall_tables(replies, seed)
     tables["per_list"]["said"] = [
         model.decode(tokens[: min(forced, default=len(tokens))], after=reply.row.ids)
@@ -82,7 +98,7 @@ def _analyse(
 
     if (boundaries := deciding.read_boundaries(model, lister.decision, replies)) is not None:
         own = boundaries.rows[~boundaries.rows["forced"]]
-        found["stop_signals"] = signal_rows(own, boundaries.states[own.index], seed)
+        found["stop_signals"] = signal_rows(own.assign(subject=own["group"]), boundaries.states[own.index], seed)
         if settings.steered:
             found["steering"] = deciding.steering_rows(boundaries, replies, settings.steered, settings.controls, seed)
         tables["boundaries"] = boundaries.rows.drop(columns=["text", "position", "kind"])
@@ -97,7 +113,7 @@ def _analyse(
 
 
 def _replies(
-    model: Model, lister: Lister, truths: list[TrueList], prompts: list[Text], limit: int, work: Work
+    model: Model, lister: Lister, truths: list[TrueList], groups: list[int], prompts: list[Text], limit: int, work: Work
 ) -> list[Reply]:
     rows = model.encode(prompts)
     for row in rows:
@@ -109,7 +125,8 @@ def _replies(
     numbered = [(index, text.text) for index, text in enumerate(prompts)]
     replies = []
     for index, saved in enumerate(in_parts(work, model, "Listing", numbered, _LISTS_PER_PART, write, limit)):
-        items, own = lister.items(rows[index], written := Written(*saved))
-        found = matches([item.text for item in items], truths[index].members)
-        replies.append(Reply(truths[index], prompts[index], rows[index], written, items, own, found))
+        written, roster = Written(*saved), Roster(truths[index].members)
+        items, own = named_items(*lister.items(rows[index], written), roster)
+        found = matches([item.text for item in items], roster, own)
+        replies.append(Reply(truths[index], groups[index], prompts[index], rows[index], written, items, own, found))
     return replies
