@@ -254,6 +254,7 @@ def test_what_is_no_word_problem_is_refused_before_a_model_loads():
     for facts, message in (
         ("us_cities", "does not hold word problems"),
         ([{"question": "Who?", "answer": "Henry 8 of England"}], "must be a number"),
+        ([{"question": "What is number0 and number1?", "numbers": "3 4", "answer": 7}], "number0 in place of a number"),
     ):
         with pytest.raises(mi.LumosError, match=message):
             mi.reason("no/such-model", facts)

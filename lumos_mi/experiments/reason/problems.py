@@ -23,6 +23,8 @@ _NO_UNIT = re.compile(
     r"[KMB]\b|[eijnxyz]\b| ?(?i:or|squared|cubed|below|pi|mil+|mio|mrd|mn|bn|million\w+|milli?ard\w*)\b"
     "| ?[万萬億亿千百]"
 )
+# Some copies of MAWPS and SVAMP keep a question's numbers in another column.
+_MASKED = re.compile(r"\b(?:number0|N_00)\b")
 _LONGEST_ANSWER = 1000
 
 
@@ -108,6 +110,10 @@ def checked_answers(facts: FactSet) -> Answers:
     answers = Answers(facts)
     for fact in facts:
         answers.number(fact)
+        if masked := _MASKED.search(fact.subject):
+            raise InputError(
+                f"{fact.describe()}: the question has {masked[0]} in place of a number. Write its numbers into it."
+            )
     return answers
 
 
