@@ -15,7 +15,7 @@ import lumos_mi as mi
 from lumos_mi.experiments.lists import deciding, left_out
 from lumos_mi.experiments.lists.reading import TrueList, chosen, read_lists
 from lumos_mi.experiments.lists.replies import Reply
-from lumos_mi.experiments.lists.roster import Roster
+from lumos_mi.experiments.lists.roster import Roster, _keys, loose
 from lumos_mi.experiments.lists.scoring import list_scores, matches
 from lumos_mi.experiments.lists.settings import ListsSettings
 from lumos_mi.experiments.lists.writing import Item, Lister, Written, named_items
@@ -294,6 +294,8 @@ def test_the_work_is_linear_in_the_lists_and_in_their_members(small, large, monk
             run += 1
             return trace if "lumos_mi" in frame.f_code.co_filename else None
 
+        for remembering in (loose, _keys):
+            remembering.cache_clear()
         before = sys.gettrace()
         sys.settrace(trace)
         try:
