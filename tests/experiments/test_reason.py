@@ -62,6 +62,8 @@ from tests.support import DATA, needs_data, tiny_chat_model
         ("The answer is 18. That took 2 steps.", 18),
         ("3 + 2 = 5\nAnswer: 5\nNo, wait.\nAnswer: 7", 7),
         ("<answer>18</answer> in 2 steps", 18),
+        ("So there are 4.\nThere is no 'Answer:' in the problem.", 4),
+        ("\\boxed{0.\\overline{3}}", math.nan),
         ("Answer: 5 or 7", math.nan),
         ("Answer: 5-7", math.nan),
         ("Answer: 3:45", math.nan),

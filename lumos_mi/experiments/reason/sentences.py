@@ -20,7 +20,7 @@ _SETTING = re.compile(
 )
 _TURNED = re.compile(r"(?<![^ ])(-?\d[\d.,/]*) ?= ?[a-zA-Z]\W*$")
 _ALTERNATIVE = re.compile(r" ?(?:or|to|and|,|-|\u2013|:) ?")
-_ALGEBRA = re.compile(r"[xyzni](?![a-zA-Z])|!\d| ?\\[a-z]")
+_ALGEBRA = re.compile(r"[xyzni](?![a-zA-Z])|[ .]?\\[a-z]")
 _OPERATOR = re.compile(r"[-+*/^x\u00d7÷\\]")
 
 

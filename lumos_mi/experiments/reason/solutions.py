@@ -23,7 +23,7 @@ _MARK = re.compile(
 )
 # "Mr. Li" and "Rs. 5" end no sentence.
 _SENTENCE_END = re.compile(r"\n|(?<!\b[A-Z][a-z]\.)(?<!Mrs\.)(?<=[.!?]) (?=\W*[A-Z])|。")
-_NUMBERED = re.compile(r"(?<=\n) *(?:\d+[.)]|\W*Step \d+[:.]\**) +(?=\S)")
+_NUMBERED = re.compile(r"(?<=\n) *(?:\d+[.)]|[*#]* ?Step \d+[:.]\**) +(?=\S)")
 _SCALES = {"million": 1e6, "billion": 1e9}
 _LONGEST_SENTENCE = 1000
 
@@ -48,11 +48,12 @@ def _in_braces(text: str) -> str:
 
 
 def last_marked(solution: str) -> Marked | None:
-    """A later mark corrects an earlier one. One with nothing after it does not count."""
+    """A later mark corrects an earlier one. One that is only quoted, or has nothing after it, does not count."""
     for mark in reversed(list(_MARK.finditer(solution))):
         text = solution[mark.end() : mark.end() + 10 * _LONGEST_SENTENCE]
         text = _in_braces(text) if mark["box"] else text.partition("</answer>")[0]
-        if re.search(r"[^\W_]", text):
+        is_quoted = re.match(r"""['"\u2019\u201d][ .,]""", text)
+        if re.search(r"[^\W_]", text) and not is_quoted:
             return Marked(solution[: mark.start()], text, bool(mark["box"]))
     return None
 
