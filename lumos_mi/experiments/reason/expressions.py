@@ -43,7 +43,7 @@ def plain(text: str) -> str:
 
 def rounded(value: Fraction | float) -> float:
     """To the digits that a float holds for certain, so that equal numbers are equal. NaN if it holds none."""
-    return float(f"{float(value):.15g}") if abs(value) < 1e300 else math.nan
+    return float(f"{float(value):.15g}") if -1e300 < value < 1e300 else math.nan
 
 
 def evaluated(text: str) -> float:
