@@ -70,7 +70,8 @@ def _entities(facts: Sequence[Fact], names: Sequence[str], identity: Identity) -
     holders: dict[Hashable, list[int]] = defaultdict(list)
     for index, fact in enumerate(facts):
         aliases = (identity(alias) for alias in fact.subject_aliases if comparable(alias) not in _PLACEHOLDERS)
-        for key in dict.fromkeys([names[index], *aliases, *_ids(fact)]):
+        keys: list[Hashable] = [names[index], *aliases, *_ids(fact)]
+        for key in dict.fromkeys(keys):
             holders[key].append(index)
     links = []
     for key, indices in holders.items():

@@ -23,7 +23,9 @@ class Probing(Seeded):
             raise InputError(f"method is one name, or a scikit-learn estimator, and not {str(self.method)[:60]}.")
 
     def saved(self) -> dict[str, Any]:
-        return super().saved() | {"method": str(self.method)}
+        train = self.train.tolist() if hasattr(self.train, "tolist") else self.train
+        train = str(train) if isinstance(train, set | frozenset | range | slice) else train
+        return super().saved() | {"method": str(self.method), "train": train}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -149,3 +149,9 @@ def test_a_mask_of_zeros_and_ones_scores_its_own_rows():
     x, labels = noise()
     held = mi.probe_layers(x, labels, test=(np.arange(100) >= 60) * 1).held_out()
     assert held["row"].unique().tolist() == list(range(60, 100))
+
+
+def test_a_study_saves_the_series_that_it_was_trained_on():
+    mask = pd.Series(np.arange(36) < 30) * 1
+    mi.study(tiny_model(), toy_facts(36), "out", train=mask, pairs=0, max_new_tokens=2)
+    assert mi.load_run("out").settings["request"]["settings"]["train"] == mask.tolist()
