@@ -114,6 +114,8 @@ def _read(shard: Shard, damage: Damage, text_field: str, text_unit: str) -> Iter
             damage.stop = (
                 "it is a web page, such as an error or a login page. Only a local .html file is scanned as it is"
             )
+        elif re.match(rb'(\xef\xbb\xbf)?\s*\[\s*\{\s*"', start):
+            damage.stop = "it is one JSON array. Save it as JSON Lines, with one object on each line"
         elif suffix == ".parquet":
             damage.stop = "it is not a Parquet file"
         else:

@@ -293,6 +293,13 @@ def test_entities_come_as_lines_or_as_a_table():
     Path("e.csv").write_text("My list\nName;Bucket\nWashington, D.C.;Head\nLima;\n")
     assert read_entities("e.txt")["entity"].tolist() == ["Washington, D.C.", "Lima"]
     assert read_entities("e.csv").to_numpy().tolist() == [["Washington, D.C.", "head"], ["Lima", ""]]
+    Path("e.txt").write_text("Entity\tBucket\nO'Hare\t\nZu\u0308rich\ttail\nZürich\t\nO\u2019Hare\thead\n", "utf-16")
+    assert read_entities("e.txt").to_numpy().tolist() == [["O'Hare", "head"], ["Zürich", "tail"]]
+    Path("e.txt").write_text("entity\nWashington, D.C.\n")
+    assert read_entities("e.txt")["entity"].tolist() == ["Washington, D.C."]
+    Path("e.csv").write_text("entity,bucket\nLima,head\nLIMA,tail\n")
+    with pytest.raises(mi.LumosError, match="Lima is listed as both head and tail"):
+        read_entities("e.csv")
 
 
 def test_an_excerpt_is_whole_sentences_from_the_richest_mention():

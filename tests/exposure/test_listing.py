@@ -212,6 +212,7 @@ def test_archives_with_one_inner_name():
     [
         ("saved.txt", LOGIN, "web page"),
         ("denied.txt", b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>', "web page"),
+        ("array.txt", b'[{"text": "Lima, Peru"}, {"text": "Lima"}]', "one JSON array"),
         ("pointer.parquet", b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
         ("streams.txt.bz2", bz2.compress(b"One\n") + b"BZx" + random.Random(0).randbytes(600_000), "corrupt"),
         ("line.txt", b"word " * 100, "the limit"),

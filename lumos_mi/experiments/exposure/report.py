@@ -30,8 +30,8 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     if "shards" in tables:
         shards = tables["shards"]
         yield (
-            f"The scan read {shards['documents'].sum():,} documents ({shards['characters'].sum():,} characters) in "
-            f"{counted(len(shards), 'file')}."
+            f"The scan read {counted(shards['documents'].sum(), 'document')} "
+            f"({shards['characters'].sum():,} characters) in {counted(len(shards), 'file')}."
         )
     found = counts[counts > 0]
     spread = f" (median {found.median():,.0f}, at most {found.max():,.0f})" if len(found) else ""
