@@ -191,6 +191,7 @@ INPUTS = {
     "scorer/weights": QUESTIONS,
     "base/weights": QUESTIONS,
     "facts/group/metadata_relations.json": LISTS,
+    "facts/group/question-prompts.csv": LISTS,
     "hub/models--org--name/refs/main": LISTS,
 }
 
