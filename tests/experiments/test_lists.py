@@ -276,14 +276,14 @@ def early_stops(count, size):
     """Each list names half of its members. All of them miss English, and go on with it."""
     replies = []
     for index in range(count):
-        names = [f"Name {index} {number}" for number in range(size)]
+        names = [f"N{index:03}x{number:03}" for number in range(size)]
         members = list(zip([*names, "English"]))
-        replies.append(reply_of(names[: size // 2], members, [f"English ({index})"], f"Orm {index}", index))
+        replies.append(reply_of(names[: size // 2], members, [f"English (N{index:03})"], f"Orm{index:03}", index))
     return replies
 
 
-@pytest.mark.parametrize(("small", "large"), [((20, 4), (160, 4)), ((3, 25), (3, 200))])
-def test_the_work_is_linear_in_the_lists_and_in_their_members(small, large, monkeypatch):
+@pytest.mark.parametrize("sizes", [[(50, 4), (100, 4), (150, 4)], [(3, 60), (3, 120), (3, 180)]])
+def test_the_work_is_linear_in_the_lists_and_in_their_members(sizes, monkeypatch):
     monkeypatch.setattr(deciding.Boundaries, "read", lambda *_: None)
 
     def lines_run(count, size):
@@ -307,7 +307,10 @@ def test_the_work_is_linear_in_the_lists_and_in_their_members(small, large, monk
             sys.settrace(before)
         return run
 
-    assert lines_run(*large) < 10 * lines_run(*small)
+    # The first run also pays for what is set up only once.
+    lines_run(*sizes[0])
+    first, second = np.diff([lines_run(*size) for size in sizes])
+    assert second == pytest.approx(first, rel=0.02)
 
 
 def test_foils_and_luck_are_what_brute_force_gives():
