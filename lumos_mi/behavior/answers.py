@@ -109,7 +109,8 @@ def _choice(question: Question, draw: int, reply: Written) -> dict[str, Any]:
 def _graded(question: Question, replies: Sequence[Written]) -> list[dict[str, Any]]:
     """A question without a known answer has replies that are answers or abstain, and none that is right."""
     truth, *aliases = question.accepted or [_NO_NAME]
-    grader, rows = Grader(Fact(question.text, question.topic, truth, (*aliases,)), TEMPLATE), []
+    asked = question.alone or question.text
+    grader, rows = Grader(Fact(asked, question.topic, truth, (*aliases,)), TEMPLATE), []
     for reply in replies:
         said = reply.text.strip().partition("\n")[0].strip()
         row = {"reply": reply.text, **_NO_ANSWER, "outcome": grader.outcome(said, hit_limit=reply.is_cut)}
@@ -118,7 +119,7 @@ def _graded(question: Question, replies: Sequence[Written]) -> list[dict[str, An
             span = start, start + len(first_sentence(said))
             row |= {"right": row["outcome"] == "right", "confidence": reply.confidence(span), "answer": said}
         rows.append(row)
-    numbers = meanings([str(row["answer"]) or None for row in rows], question.text)
+    numbers = meanings([str(row["answer"]) or None for row in rows], asked)
     return [row | {"chosen": number} for row, number in zip(rows, numbers, strict=True)]
 
 

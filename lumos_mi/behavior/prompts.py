@@ -28,6 +28,7 @@ class Question(NamedTuple):
 
     An open question has no options. `accepted` has its answer and that answer's aliases, where they are known.
     `fixed` has the places of the options that never move: "none of the above", "both A and B", and that A and B.
+    `alone` is an open question's text without its passage, against which replies are graded.
     """
 
     text: str
@@ -37,12 +38,13 @@ class Question(NamedTuple):
     topic: str = ""
     accepted: tuple[str, ...] = ()
     fixed: tuple[int, ...] = ()
+    alone: str = ""
 
     @classmethod
     def of(cls, fact: Fact, turn: int, *, is_open: bool) -> "Question":
         """As `turn` counts up, the right option takes each place that is open to it."""
         if is_open:
-            return cls(fact.subject, (), 0, 0, fact.relation, (fact.object, *fact.aliases))
+            return cls(fact.subject, (), 0, 0, fact.relation, (fact.object, *fact.aliases), alone=fact.without_passage)
         right = fact.answers.index(fact.object)
         question = cls(fact.subject, fact.answers, right, right, fact.relation, fixed=fixed_places(fact.answers))
         places = question.right_places

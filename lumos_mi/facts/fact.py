@@ -6,6 +6,8 @@ from typing import Literal
 CountKind = Literal["exact", "estimated", "proxy", "declared", "unknown"]
 # The columns that tell namesakes apart, and that counts are joined on.
 SUBJECT_IDS = ("sub_id", "subj_id", "subject_id", "s_uri", "sub_uri", "subject_uri")
+# Among the extras of a question that has a passage: its own words.
+QUESTION_ALONE = "question_alone"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Fact:
     stratum: str = ""
     extra: dict[str, str] = field(default_factory=dict, hash=False)
     place: str = field(default="", compare=False, repr=False)
+
+    @property
+    def without_passage(self) -> str:
+        """The subject, less the passage that a question opens with. A reply may repeat that and still answer."""
+        alone = self.extra.get(QUESTION_ALONE)
+        return alone if alone and self.subject.endswith(alone) else self.subject
 
     def describe(self) -> str:
         name = f"{self.subject[:80]!r} ({self.relation[:80]})"

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from lumos_mi.core.errors import InputError, require_choice, some, suggestion
 from lumos_mi.facts.bad_rows import each
 from lumos_mi.facts.columns import COLUMNS, DATE, TRUTH, prose
-from lumos_mi.facts.fact import SUBJECT_IDS
+from lumos_mi.facts.fact import QUESTION_ALONE, SUBJECT_IDS
 from lumos_mi.facts.grids import Header
 from lumos_mi.facts.literals import structure
 from lumos_mi.facts.passages import PASSAGE
@@ -137,6 +137,7 @@ class Roles:
                 values[key] = found[0]
             elif role in _JOINED:
                 values[key] = prose(found)
+                values |= {QUESTION_ALONE: prose(found[-1])} if role == "question" else {}
             else:
                 values[key] = [
                     item for part in map(structure, found) for item in (part if isinstance(part, list) else [part])

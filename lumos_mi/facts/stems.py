@@ -6,7 +6,7 @@ from lumos_mi.core.errors import InputError
 from lumos_mi.core.text import comparable
 from lumos_mi.facts import passages
 from lumos_mi.facts.columns import cell, cells, column, first_of, loose_text, other_cells
-from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.fact import QUESTION_ALONE, Fact
 from lumos_mi.facts.records import Record, keys_of
 from lumos_mi.facts.templates import has_slot, with_subject
 
@@ -60,6 +60,7 @@ class Stems:
             question = with_subject(question, entity)
         # The first of these is what the question is about, and questions about one thing share a fold.
         about = [entity if entity != "unknown" else "", *cells(record, self._aliases), passage * self._groups]
+        alone = {QUESTION_ALONE: question.removeprefix(passage).strip()} if passage else {}
         return Fact(
             subject=passages.after(passage, question),
             relation=cell(record, self._topic) or "question",
@@ -68,6 +69,6 @@ class Stems:
             templates=(TEMPLATE,),
             exposure=record.values.get(self._count or ""),
             stratum=cell(record, "stratum"),
-            extra=other_cells(record, {*self._used, *used}),
+            extra=alone | other_cells(record, {*self._used, *used}),
             place=record.place,
         )

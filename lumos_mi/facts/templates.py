@@ -24,7 +24,7 @@ _BLANK = re.compile(
     rf"{_UNDERLINED_X.pattern}|(?i:[\[<{{(]blank[\]>}})])|<extra_id_0>|@placeholder"
     r"|[\[(]_+[\])]|(?<![A-Za-z0-9_\\])(?:_{2,}|(?:\\_){2,}|\uff3f+)(?![A-Za-z0-9_\\])|(?<!\S)_(?=[.,?!]?(?!\S))"
     # These are common in running text too, so they are a blank only at the end.
-    r"|(?:\[ ?\?? ?\]|\( *\)|\uff08\s*\uff09|\bX{3,20}|[-*?]{3,20}|\.{3,20}|\u2026+)(?= ?[.?\u3002]?$)"
+    r"|(?:\[ ?\?? ?\]|\( *\)|\uff08\s*\uff09|\bX{3,20}|[-*?]{3,20}|\.{3,20}|\u2026{1,20})(?= ?[.?\u3002]?$)"
 )
 # After a cue such as "Answer:", a blank is part of what is asked.
 _CUE = re.compile(r"(?i)(?:[:=\uff1a]|\banswer is)$")
@@ -120,9 +120,9 @@ def _parsed(template: str) -> tuple[str, str]:
         return text, "has two object slots or blanks. Mark the answer's one place with {object}"
     if "\n" not in text and _TYPED_BREAK.search(text):
         return text, "holds a backslash and an n, which the model would get as they are. Type a real line break"
-    text = re.sub(rf"[{SPACES}]+(?=\{{[Oo]bject\}})", " ", text)
+    text = re.sub(rf"(?<![{SPACES}])[{SPACES}]+(?=\{{[Oo]bject\}})", " ", text)
     # LAMA's patterns are tokenised for BERT; "Paris ." is not how a decoder has seen sentences end.
-    return re.sub(r" +\.$", ".", text), ""
+    return re.sub(r"(?<! ) +\.$", ".", text), ""
 
 
 def parse_template(template: str, place: str) -> str:

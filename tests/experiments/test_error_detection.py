@@ -118,7 +118,8 @@ def test_a_saved_detector_abstains_on_new_questions_that_would_be_wrong():
     with pytest.warns(mi.LumosWarning, match="did not show that this detector predicts"):
         mi.load_run("run").detector().save("detector.json")
         fitted = run.detector()
-    detector, new = mi.load_detector("detector.json"), mi.load_facts(colours(THINGS[2::3]))
+    with pytest.warns(mi.LumosWarning, match="came from did not show"):
+        detector, new = mi.load_detector("detector.json"), mi.load_facts(colours(THINGS[2::3]))
     asked = detector.ask(model, new)
     assert (asked["abstains"] != asked["right"]).mean() > 0.9
     plain = fitted.ask(model, [fact.subject for fact in new][:3])

@@ -2,10 +2,13 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import lumos_mi as mi
+from lumos_mi.behavior.answers import _graded
+from lumos_mi.behavior.prompts import posed
 from lumos_mi.facts.trials import subject_groups
 from tests.support import spelling_letters
 
@@ -42,6 +45,16 @@ def test_a_list_of_columns_joins_them_and_no_passage_is_shown_twice():
     assert mi.load_facts([OPEN | {"setup": STORY}], columns={"question": ["setup", "question"]})[0].subject == SHOWN
     assert mi.load_facts([OPEN | {"question": SHOWN, "context": STORY}])[0].subject == SHOWN
     assert mi.load_facts([OPEN | {"article": "1207"}])[0].subject == "What has Ann?"
+
+
+def test_a_reply_that_repeats_the_passage_is_an_answer():
+    row = {"setup": "Ann was born in Rome. Now Ann lives in Cairo.", "ask": "Where does Ann live?", "answer": "Cairo"}
+    for columns in ({"question": ["setup", "ask"]}, {"question": "ask", "passage": "setup"}):
+        (fact,) = facts = mi.load_facts([row], columns=columns)
+        assert fact.without_passage == "Where does Ann live?"
+        texts = (" Ann lives in Cairo.", " Ann lives in Rome.")
+        replies = [SimpleNamespace(text=text, is_cut=False, confidence=lambda span: 1.0) for text in texts]
+        assert [row["outcome"] for row in _graded(posed(facts, 0)[0], replies)] == ["right", "wrong"]
 
 
 def test_nested_passages():

@@ -15,6 +15,7 @@ from lumos_mi.core.errors import InputError, counted
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import reasons, unpooled
 from lumos_mi.core.settings import takes
+from lumos_mi.experiments.reflect.detector import with_claim
 from lumos_mi.experiments.reflect.expression import FEWEST_SUBJECTS, expression_tables
 from lumos_mi.experiments.reflect.judging import judged
 from lumos_mi.experiments.reflect.settings import ReflectSettings
@@ -116,7 +117,7 @@ def _analyse(
         [found.transfer.assign(mode=mode) for mode, found in by_mode.items()], ignore_index=True
     )
     if len(detector := by_mode[settings.modes[0]].detector):
-        tables["detector"] = detector
+        tables["detector"] = with_claim(detector, tables["error_detection"])
     inputs = [prompter.prompt.model_input(prompt) for prompt in prompts]
     tables["per_question"] = _worded(greedy, questions).assign(model_input=inputs)
     tables["per_answer"] = answers.drop(columns=list(about))
