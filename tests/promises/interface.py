@@ -1,5 +1,6 @@
 """The public interface as data. `python -m tests.promises.interface` adds what is new to the record."""
 
+import dis
 import inspect
 from pathlib import Path
 
@@ -10,23 +11,37 @@ from lumos_mi.cli.main import app
 
 RECORD = Path(__file__).with_name("interface.txt")
 
-# The methods and properties that the docs show.
+# The methods, properties and attributes that the docs show.
 MEMBERS = {
-    mi.Circuit: "edges faithfulness heads plot to_frame",
-    mi.DirectEffects: "plot to_frame",
+    mi.Circuit: "edges faithfulness heads pairs plot scores to_frame",
+    mi.Detector: "ask layer save",
+    mi.DirectEffects: "embedding heads mlps plot rest to_frame tokens total",
     mi.Edit: "add erase mean project_out replace resample zero",
     mi.Explorer: "save widget",
-    mi.FactSet: "filter sample to_frame",
+    mi.FactSet: "files filter sample skipped to_frame",
     mi.Lens: "explore plot to_frame",
-    mi.Model: "activations attention attribute describe edit generate lens logits parts sample score tokens width",
-    mi.Patching: "explore plot to_frame",
+    mi.Model: "activations attention attribute d_model describe edit encoder_layers generate hf lens logits n_heads "
+    "n_layers parts rounding_error sample score tokenizer tokens width",
+    mi.Patching: "agreement columns confirmed corrupt effects examples explore layers normalized pairs plot to_frame "
+    "values",
     mi.Paths: "mlps",
-    mi.Probe: "bias directions format predict save scores",
-    mi.ProbeSweep: "explore fit fit_all held_out plot r2 to_frame",
-    mi.Run: "explore figures plot repair story to_frame",
-    mi.Store: "close facts format read rows scores to_activation_cache to_arrays",
+    mi.Probe: "bias classes directions format meta predict save scores",
+    mi.ProbeSweep: "accuracy contrasts explore fit fit_all held_out notes onsets plot r2 summary to_frame",
+    mi.Run: "detector explore figures findings notes plot repair settings story tables to_frame",
+    mi.Store: "close facts format layers meta positions read rows scores sites to_activation_cache to_arrays",
     mi.TunedLens: "plot save to_frame",
 }
+
+
+def member_of(owner, name):
+    """An attribute of instances is None here. It must be a field, or be set by a constructor."""
+    if hasattr(owner, name):
+        return getattr(owner, name)
+    constructors = (vars(base)["__init__"] for base in owner.__mro__[:-1] if "__init__" in vars(base))
+    stores = (step for own in constructors for step in dis.get_instructions(own) if step.opname == "STORE_ATTR")
+    if name not in {*getattr(owner, "__dataclass_fields__", ()), *(step.argval for step in stores)}:
+        raise AttributeError(f"{owner.__name__}.{name} is gone")
+    return None
 
 
 def described(name, member):
@@ -44,7 +59,7 @@ def described(name, member):
 def current():
     found = dict(described(f"mi.{name}", getattr(mi, name)) for name in mi.__all__)
     for owner, names in MEMBERS.items():
-        found |= dict(described(f"{owner.__name__}.{name}", getattr(owner, name)) for name in names.split())
+        found |= dict(described(f"{owner.__name__}.{name}", member_of(owner, name)) for name in names.split())
     for name, command in typer.main.get_command(app).commands.items():
         flags = {flag + "?" * (not p.required) for p in command.params for flag in (*p.opts, *p.secondary_opts)}
         found[f"lumos-mi {name}"] = flags
