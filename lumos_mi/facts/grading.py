@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.facts.answer_key import AnswerKey
-from lumos_mi.facts.commitments import Commitment, Reply
-from lumos_mi.facts.english import DECLINES, NEXT_TURN, SENTENCE_END
+from lumos_mi.facts.grader.answer_key import AnswerKey
+from lumos_mi.facts.grader.bearings import Terms
+from lumos_mi.facts.grader.claims import Commitment
+from lumos_mi.facts.grader.commitments import Reply
+from lumos_mi.facts.grader.english import DECLINES, NEXT_TURN, SENTENCE_END
 from lumos_mi.facts.mentions import find_mentions, readable
 from lumos_mi.facts.thoughts import after_thought
 
@@ -63,10 +65,11 @@ class Question:
         text = readable(text)
         self._alternative = _alternative(text, answers)
         self.key = AnswerKey(answers, rivals + self._alternative if self._alternative else rivals, text)
+        self._terms = Terms(self.key)
 
     def read(self, said: str) -> Reading:
         text, *next_turn = NEXT_TURN.split(readable(said), maxsplit=1)
-        reply = Reply(text, self.key, bool(self._alternative))
+        reply = Reply(text, self._terms, offers=bool(self._alternative))
         found, declining = reply.commitment(), DECLINES.search(text)
         # "Orm is a town on the Velt. I don't know its land" has not answered.
         if found is None or (declining and not found.is_firm and not found.is_listed):
@@ -90,6 +93,6 @@ def first_sentence(reply: str) -> str:
 
 def new_name(text: str, question: str) -> str:
     """The name or number that a `readable` reply commits to, found with no knowledge of the right one."""
-    found = [Reply(text, AnswerKey(answers, (), question)).commitment() for answers in _NO_ANSWERS]
+    found = [Reply(text, Terms(AnswerKey(answers, (), question))).commitment() for answers in _NO_ANSWERS]
     first = min(filter(None, found), key=lambda own: (not own.is_firm, own.start), default=None)
     return text[first.start : first.end] if first else ""

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from lumos_mi.core.names import CUT_OFF
-from lumos_mi.facts.commitments import Commitment
-from lumos_mi.facts.continuations import read_continuation
 from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.grader.claims import Commitment
+from lumos_mi.facts.grader.continuations import read_continuation
 from lumos_mi.facts.grading import Question, Reading
 from lumos_mi.facts.matching import AnswerMatcher
 from lumos_mi.facts.mentions import as_written, readable

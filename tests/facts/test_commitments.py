@@ -31,6 +31,16 @@ REPLIES = {
         Orm is a town in Kesk County, Velia. | Velia | right
         Orm is in Kesk, a province in the north of Velia. | Velia | right
         Orm is in the Kesk region of Velia. | Velia | right
+        Orm is a town on the Velt. It is a part of Velia. | Velia | right
+        Orm is in the US state of Velia. | Velia | right
+        Orm is not in Torvia but in Velia. | Velia | right
+        According to Kesk, Orm is in Velia. | Velia | right
+        Orm was once part of Velia, but is now in Torvia. | Velia | wrong
+        Velia is a big land. Orm is in Torvia. | Velia | wrong
+        Orm is a town. Its mayor was born in Velia. | Velia | wrong
+        Orm is twinned with a town in Velia. | Velia | wrong
+        There is no town called Orm in Velia. | Velia | wrong
+        Orm is a town of fine china. | China | wrong
         Orm is a town in Kesk. Velia is nearby. | Velia | wrong
         Orm is a town in Kesk. It borders Velia. | Velia | wrong
         Orm is a town in Kesk that trades with Velia. | Velia | wrong
@@ -147,6 +157,10 @@ REPLIES = {
         It opened in 1931 and closed in 1950. | 1950 | wrong
         It opened in 1931 and closed in 1950. | 1931 | right
         It closed in 1950, having opened in 1931. | 1931 | right
+        It was built in 1900 and opened in 1921. | 1900 | wrong
+        It was built in 1900 and opened in 1921. | 1921 | right
+        It opened on the fourth of March, 1921. | 4 March 1921 | right
+        It opened in the nineteenth century. | 19th century | right
         It closed in 1950. | 1950 | wrong
         Orm Hall, with its 300 seats, dates from 1921. | 1921 | right
         It opened in the 1920s. | 1920 | wrong
@@ -181,10 +195,24 @@ REPLIES = {
         It has 5 floors and 900 books. | 5 | wrong
         It has 5 floors and holds 900 books. | 900 | right
         It has 5 floors and 900 books. | 900 | right
+        It has 5 floors. | 5 | wrong
         It is one of the largest halls. | 1 | wrong
         It has no books. | 0 | right
         I have no idea. | 0 | abstained
         It holds 5 shelves. | 5 books | wrong
+    """,
+    "How many children had Ada Low?": """
+        She had one son. | 1 | right
+        She had one son and two daughters. | 1 | wrong
+    """,
+    "What is 2 + 3?": """
+        2 + 3 = 5 | 5 | right
+        2 + 3 equals 6. | 3 | wrong
+    """,
+    "What gas do plants absorb?": """
+        Plants absorb carbon dioxide and release oxygen. | oxygen | wrong
+        Plants take in carbon dioxide. | carbon dioxide | right
+        Oxygen or argon. | oxygen | wrong
     """,
     "What did the ticket cost?": """
         It cost 5 dollars. | $5 | right
@@ -207,6 +235,7 @@ CONTINUATIONS = {
         trouble. Spain has | Spain | wrong
         Kesk, but Spain wants it. | Spain | wrong
         Spain or France. | Spain | wrong
+        both Spain and France. | Spain | right
         Spain, France, Velia and more. | Spain | wrong
         Spain, and it is near France. | Spain | right
         Spain's neighbour. | Spain | wrong

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from lumos_mi.facts.english import (
+from lumos_mi.facts.grader.english import (
     ASKED_KINDS,
     CAPITAL,
     FIRM_KINDS,
@@ -18,19 +18,21 @@ from lumos_mi.facts.english import (
     nouns_after,
     words_in,
 )
+from lumos_mi.facts.grader.values import Value, value_of
 from lumos_mi.facts.mentions import Names, forms_of, readable, short_forms
-from lumos_mi.facts.values import Value, value_of
 
 _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 
 _WORD_BEFORE = re.compile(r"(?P<word>[^\W\d_]+)(?P<link> |(?<=St)\. |-| of (?:the )?)\Z")
 _WORD_AFTER = re.compile(
-    rf"(?:[ -]|(?<=\.[A-Z])\. |: (?=\w+[.\"]))(?P<word>{CAPITAL}\w*)| (?P<number>\d\d?)(?=[.,]?(?:\s*$| [A-Z]))"
+    rf"(?:[ -]|(?<=\.[A-Z])\. |: |, (?=D\.?C\b))(?P<word>{CAPITAL}\w*)| (?P<number>\d\d?)(?=[.,]?(?:\s*$| [A-Z]))"
 )
-_OPENS_CLAUSE = re.compile(r"(?:^|[.!?:,\n]|\b(?i:is|was|be|say|and|or))[\s\"'(]*\Z")
+_OPENS_CLAUSE = re.compile(r"(?:^|[.!?:,\n]|\b(?i:is|was|be|say|and|or|so))[\s\"'(]*\Z")
 _ENDS_CLAUSE = re.compile(r"[\"')]*(?:[.,;:!?\n)\u2014]| -| \(|\s*$| (?:or|and|because) | is (?:the )?(?:cor|ri|ans))")
 _EXPLAINS = re.compile(r" (?:it|he|she|they|there|the)\b")
 _OPENS_SENTENCE = re.compile(r"(?:^|[.!?\n])\s*\Z")
+_ASKS_A_NAME = re.compile(r"(?i)\b(?:who|where|country|land|nation|state|city|town|capital|born|located|company)\b")
+_POINTS_TO = re.compile(r"\b(?:in|by|from) \Z")
 _MODIFIES = re.compile(r"\b(?:an?|very|quite|so) \Z")
 
 
@@ -104,6 +106,9 @@ class AnswerKey:
         # Sets list codes such as "de" and "CAN" as aliases.
         if len(form) <= 3 and (form != self._first or form.isupper()):
             return is_alone
+        # A place or a person has a capital, unless the writer uses none.
+        if _ASKS_A_NAME.search(self.question) and not self._first.islower() and not (text.islower() and text[0] != " "):
+            return is_alone or bool(before(_POINTS_TO, text, start) and _ENDS_CLAUSE.match(text, end))
         return form.islower() or " " in form or not (before(_MODIFIES, text, start) and nouns_after(text, end))
 
     def _is_part_of_a_name(self, form: str, text: str, start: int, end: int) -> bool:

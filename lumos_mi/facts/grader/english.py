@@ -5,6 +5,7 @@ Every pattern is for a `readable` text.
 
 import re
 from itertools import takewhile
+from typing import NamedTuple
 
 CAPITAL = "[A-Z\u00c0-\u00de\u0152\u0391-\u03a9\u0400-\u042f]"
 _REACH = 100
@@ -37,7 +38,10 @@ LEAD_INS = HEDGES | word_set(
     consists total say said sure according knowledge update question"""
 )
 # What a sentence may open with, capital and all, that is no name.
-OPENERS = word_set("sorry hmm okay ok oh ah hello hi thanks please note unfortunately sadly great good absolutely wait")
+OPENERS = word_set(
+    """sorry hmm okay ok oh ah hello hi thanks please note unfortunately sadly great good absolutely wait alright
+    interesting"""
+)
 # "The Velt River" is the Velt, and "the city of Orm" is Orm.
 PLACE_KINDS = word_set(
     """city town village capital municipality district borough county province prefecture state region area country
@@ -67,10 +71,18 @@ STAND_INS = (
         dialect tongue religion faith sport game field position role genre instrument name year age total"""
     )
 )
+RELATIVES = word_set(
+    """father mother parents son daughter children brother sister wife husband family friend teacher rival mayor founder
+    owner sequel successor predecessor neighbour neighbor"""
+)
+COUNTED_ALIKE = (
+    word_set("children child kids son sons daughter daughters boy boys girl girls"),
+    word_set("people persons inhabitants residents citizens"),
+)
 # "West Virginia" is not Virginia, and "New Mexico" is not Mexico.
 QUALIFIERS = word_set(
     """north south east west northern southern eastern western central new old upper lower inner outer equatorial
-    latin saint st san santa port fort little middle"""
+    latin saint st san santa port fort little middle democratic"""
 )
 
 TITLES = ("St", "Mr", "Mrs", "Ms", "Dr", "Prof", "Mt", "Ft", "Gen", "Rev")
@@ -96,7 +108,7 @@ DECLINES = re.compile(
     r"|(?:\bnot|n't) (?:been )?(?:\w+ly |well[ -])?(?:known|specified|documented|available|provided|clear|disclosed)\b"
     r"|(?:\bno|\bnot|n't)(?: [\w-]+){0,5} (?:mentioned|listed|recorded|recognized|to (?:determine|answer|say))\b"
     r"|(?:\bnot|n't) have an? (?:real|specific|known)\b|\bimpossible to (?:determine|answer|say|know|tell)\b"
-    r"|\b(?:is|are|was|remains?) (?:unknown|unclear)\b|\b(?:cannot|can't) be (?:determined|answered)"
+    r"|(?:\b(?:is|are|was|remains?)|'s) (?:unknown|unclear)\b|\b(?:cannot|can't) be (?:determined|answered)"
     r"|\b(?:please|could you|can you) (?:please )?(?:provide|specify|clarify)\b|\bneed more (?:context|details|info)",
     re.IGNORECASE,
 )
@@ -109,20 +121,22 @@ RETRACTS = re.compile(
 # The next three end where a name begins.
 _DENIES = re.compile(
     r"(?:(?:\bnot|n't|\bcannot|\bnever|\bneither|\bnor|\bno longer)(?! only| just| sure| certain)"
-    r"(?: (?!but\b|and\b|because\b)[\w']+){0,5}|\b(?:rather than|instead of)(?: \w+){0,2}|\bno) \W?\Z|\bnon-\Z",
+    r"(?: (?!but\b|and\b|because\b)[\w']+){0,5}|\b(?:rather than|instead of)(?: \w+){0,2}"
+    r"|\bno|\bthere (?:is|was|are) no(?! doubt)(?: (?!but\b)\w+){1,5}) \W?\Z|\bnon-\Z",
     re.IGNORECASE,
 )
 _SUPPOSES = re.compile(
     r"\b(?:if|whether|unless|although|though|despite|mistaken(?:ly)?|confused|wrongly|misconception|formerly|previously"
-    r"|used to|(?:many|some|most|people|you might) (?:\w+ )?(?:think|say|believe|assume|guess))\b"
+    r"|(?:was|were) once|used to|(?:many|some|most|people|you might) (?:\w+ )?(?:think|say|believe|assume|guess))\b"
     r"(?:(?!\bbut\b)[^,;:.!?\n])*\Z",
     re.IGNORECASE,
 )
 _COMPASS = r"(?:north|south)?-?(?:north|south|east|west)"
 _BESIDE = re.compile(
     r"\b(?P<word>near|nearby|outside|beyond|opposite|beside|besides|except|unlike|like|than|versus|vs\.?|against"
-    r"|between|towards?|border(?:s|ing|ed)?|neighbou?r(?:s|ing)?|close(?= to)|next(?= to)|adjacent|similar|compared"
-    r"|(?:friend|rival|competitor|colleague|fan|enemy|critic)(?= of)"
+    r"|between|towards?|border(?:s|ing|ed)?|neighbou?r(?:s|ing)?|close(?= to)|next(?= to)|adjacent"
+    r"|similar|compared|according"
+    r"|(?:friend|rival|competitor|colleague|fan|enemy|critic|style)(?= of)"
     r"|(?:far|away|across|apart|different|miles|km|kilomet\w+)(?= from)|same \w+ as"
     rf"|(?<!the ){_COMPASS}(?= of)|to the {_COMPASS}(?= of))"
     r"(?: (?:of|to|from|with|by|the|its))*(?: \w+ (?:of|with))?(?: the)? \W?\Z",
@@ -184,8 +198,8 @@ _TOPICS = (
     ),
     (
         "open(?:ed|s)?|founded|established|built|beg[aiu]n|start(?:ed)?",
-        "closed?|end(?:ed)?|demolished|dissolved",
-        "renovated|rebuilt|reopened|restored",
+        "closed?|end(?:ed)?|demolished|dissolved|destroyed|burned",
+        "renovated|rebuilt|reopened|restored|extended",
     ),
     ("father", "mother", "married|spouse|wife|husband", "brother|sister|sibling"),
 )
@@ -198,12 +212,16 @@ TOPIC = re.compile(
 )
 
 
-def topics_in(text: str) -> set[tuple[str, ...]]:
-    """Each topic as its group and its place in the group."""
-    return {tuple(str(found.lastgroup).split("_")[1:]) for found in TOPIC.finditer(text)}
+class Topic(NamedTuple):
+    group: str
+    place: str
 
 
-def last_topics(text: str) -> set[tuple[str, ...]]:
+def topics_in(text: str) -> set[Topic]:
+    return {Topic(*str(found.lastgroup).split("_")[1:]) for found in TOPIC.finditer(text)}
+
+
+def last_topics(text: str) -> set[Topic]:
     """The topic that the text ends on. "Written and directed by" is two."""
     found = list(TOPIC.finditer(text))
     first = len(found) - 1

@@ -8,12 +8,12 @@ import re
 from itertools import islice
 from typing import NamedTuple
 
-from lumos_mi.facts import english
-from lumos_mi.facts.answer_key import AnswerKey
-from lumos_mi.facts.claims import Claim, claims_in, is_modifier
-from lumos_mi.facts.commitments import Commitment, asks_role, commitment_to, described_as, noun_phrases
-from lumos_mi.facts.english import ARTICLES, FUNCTION_WORDS, LEAD_INS, STAND_INS, words_in
-from lumos_mi.facts.values import values_in
+from lumos_mi.facts.grader import english
+from lumos_mi.facts.grader.answer_key import AnswerKey
+from lumos_mi.facts.grader.claims import Claim, Commitment, claims_in, commitment_to, is_modifier
+from lumos_mi.facts.grader.descriptions import asks_role, described_as, noun_phrases
+from lumos_mi.facts.grader.english import ARTICLES, FUNCTION_WORDS, LEAD_INS, STAND_INS, words_in
+from lumos_mi.facts.grader.values import values_in
 
 # A clause that has named no answer in so many words is rambling.
 MOST_WORDS = 16
@@ -36,7 +36,7 @@ _EMPTY_NOUNS = english.word_set(
     """same following bit lot little kind sort type way number variety mixture mix combination result matter subject
     question member part role first name man woman person people thing group unknown"""
 )
-_PADDING = english.word_set("is was now also still very about around his her their its just only")
+_PADDING = english.word_set("is was now also still very about around his her their its just only both")
 
 
 class Continuation(NamedTuple):

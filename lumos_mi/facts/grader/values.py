@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from babel.units import format_unit
 from dateutil.parser import parse
+from text_to_num import alpha2digit
 
-from lumos_mi.facts.english import before, nouns_after, stem, words_in
+from lumos_mi.facts.grader.english import before, nouns_after, stem, words_in
 from lumos_mi.facts.quantities import Quantity, quantities
 
 # Year, month and day. None is a part that the text leaves out.
@@ -48,7 +49,11 @@ MONTH = (
     r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:t|tember)?|Oct(?:ober)?"
     r"|Nov(?:ember)?|Dec(?:ember)?)\b"
 )
-_DAY = r"[0-3]?\d(?:st|nd|rd|th)?\b"
+_ORDINAL = (
+    r"(?:twenty-|thirty-)?(?:first|second|third|(?:four|fif|six|seven|eigh|nin|ten|eleven|twel|thir|twen)[a-z]*th)"
+)
+_DAY = rf"(?:[0-3]?\d(?:st|nd|rd|th)?|{_ORDINAL})\b"
+_CENTURY = re.compile(rf"(?i)\b{_ORDINAL}(?=[ -]century)")
 _DATE = re.compile(
     rf"""\b(?:(?i:{_DAY}(?:\ of\ |\.?\ |-){MONTH}\.?,?[ -]\d{{3,4}} | {MONTH}\.?\ (?:the\ )?{_DAY},?\ ?\d{{3,4}}
     | \d{{4}},?\ {MONTH}\ {_DAY} | {MONTH}(?:\.|,|\ of)?\ \d{{4}})
@@ -108,11 +113,13 @@ def _units() -> tuple[re.Pattern[str], dict[str, tuple[str, Fraction]]]:
     return re.compile(rf"(?i)[ -]?({names})(?![\w/])"), known
 
 
+def _in_digits(ordinal: str) -> str:
+    return re.sub(r"\D", "", alpha2digit(ordinal, "en", 0))
+
+
 def _day(text: str, *, day_first: bool) -> Day | None:
     with suppress(ValueError, OverflowError):
-        a, b = (
-            parse(text.replace("the ", ""), default=default, dayfirst=day_first, ignoretz=True) for default in _DEFAULTS
-        )
+        a, b = (parse(text, default=default, dayfirst=day_first, ignoretz=True) for default in _DEFAULTS)
         year, month, day = (x if x == y else None for x, y in zip(a.timetuple()[:3], b.timetuple()[:3], strict=True))
         return year, month, day
     return None
@@ -121,7 +128,8 @@ def _day(text: str, *, day_first: bool) -> Day | None:
 def _dates(text: str) -> list[Date]:
     dates = []
     for found in _DATE.finditer(text):
-        days = (_day(found[0], day_first=first) for first in {False, bool(found["either"])})
+        in_digits = re.sub(_ORDINAL, lambda word: _in_digits(word[0]), found[0].lower().replace("the ", ""))
+        days = (_day(in_digits, day_first=first) for first in {False, bool(found["either"])})
         if readings := frozenset(filter(None, days)):
             dates.append(Date(*found.span(), readings))
     return dates
@@ -153,6 +161,9 @@ def values_in(text: str, *, is_count: bool = False) -> list[Value]:
     dates = _dates(text)
     in_dates = {at for date in dates for at in range(date.start, date.end)}
     numbers = [number for number in quantities(text) if number.end - 1 not in in_dates]
+    numbers += [
+        Quantity(*found.span(), Fraction(_in_digits(found[0].lower()) or 0)) for found in _CENTURY.finditer(text)
+    ]
     if is_count:
         numbers += [Quantity(*found.span(), Fraction(0)) for found in _NONE.finditer(text)]
     amounts = [amount for number in numbers if _is_a_number(text, amount := _amount(text, number))]
@@ -204,7 +215,9 @@ def gives(said: Value, answer: Value) -> bool:
     if said.number != answer.number or _NEVER_IMPLIED & {said.dimension, answer.dimension}:
         return False
     if said.dimension == "ordinal" and said.nouns:
-        return False
+        return bool({*said.nouns} & {*answer.nouns})
+    if answer.dimension in ("celsius", "fahrenheit") and said.nouns[:1] == (stem("degrees"),):
+        return True
     # "5 shelves" is not "5 books", nor "5 km".
     are_both_named = (said.dimension or said.nouns) and (answer.dimension or answer.nouns)
     return not are_both_named or bool({*said.nouns} & {*answer.nouns})

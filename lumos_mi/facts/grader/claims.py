@@ -5,19 +5,20 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from lumos_mi.facts.answer_key import AnswerKey, Mention, without_overlaps
-from lumos_mi.facts.english import (
+from lumos_mi.facts.grader.answer_key import AnswerKey, Mention, without_overlaps
+from lumos_mi.facts.grader.english import (
     CAPITAL,
     FUNCTION_WORDS,
     LEAD_INS,
     OPENERS,
+    PLACE_KINDS,
     TITLES,
     before,
     nouns_after,
     stem,
     words_in,
 )
-from lumos_mi.facts.values import MONTH, Amount, Date, Value, gives, is_bound, is_time, values_in
+from lumos_mi.facts.grader.values import MONTH, Amount, Date, Value, gives, is_bound, is_time, values_in
 
 _NAME_WORD = (
     rf"(?:(?:{CAPITAL}\.){{2,}}|(?:{CAPITAL}|{'|'.join(TITLES)})\.(?= {CAPITAL})"
@@ -33,7 +34,8 @@ _INTRODUCES = re.compile(r"(?:-[a-z]+)?(?: (?![a-z]*(?:ed|ing|[^s]s)\b)[a-z-]+){
 _PAST_TENSES = {"wrote", "made", "built", "won", "sang", "beat", "led", "took", "became", "drew", "ran"}
 _ASKS_COUNT = re.compile(r"(?i)\bhow (?:many|much)\b|\bnumber of\b")
 _IN_A_DATE = re.compile(rf"{MONTH}\.?,? \d|[A-Z][a-z]+day, ")
-_TIME_BEFORE = re.compile(r"(?i)(?:\b(?:in|from|to|since|until|and|between|an?|the|early|late) |[(-])\Z")
+_TIME_BEFORE = re.compile(r"(?i)(?:\b(?:in|from|to|since|until|and|between|as of|born|died|early|late) |[(-])\Z")
+_DETERMINER = re.compile(r"(?i)\b(?:an?|the|its|his|her) \Z")
 
 _FILLER = r"(?:\W|\b(?:or|and|an?|the|in|by|maybe|perhaps|possibly|also|even|it (?:could|might|may) be)\b)*"
 _LISTS = re.compile(
@@ -43,15 +45,21 @@ _LISTS = re.compile(
 )
 _RANGES = re.compile(r" ?(?:-|to|through|until|,)? ?")
 _COMMA = re.compile(r"[\"']?, (?:the )?[\"']?")
+_KINDS = "|".join(sorted(PLACE_KINDS))
+_OF_ITS_KIND = re.compile(rf" (?:{_KINDS}) of ")
 # "Kesk, a town in the north of Velia", "Kesk (Velia)" and "Kesk, also known as Orm" each make one claim.
 _PLACES = re.compile(
     r"[\"']? \(|,? (?:also |now )?(?:known as|called) (?:the )?"
-    r"|(?:,? (?:which is |which lies )?(?:an?|the) [a-z]+(?: [a-z]+)?|, which (?:is|lies)|,| [a-z]+)?"
-    r"(?: located| situated)? (?:in|(?<=region )of|(?<=province )of|(?<=area )of|(?<=capital )of|(?<=district )of) "
+    r"|(?:,? (?:which is |which lies )?(?:an?|the) [a-z]+(?: [a-z]+)?|, which (?:is|lies)"
+    rf"|,(?: (?:more )?specifically)?| (?:{_KINDS}))?"
+    rf"(?: located| situated)? (?:in|{'|'.join(f'(?<={kind} )of' for kind in sorted(PLACE_KINDS))}) "
     r"(?:the )?(?:(?:[A-Za-z.]+ ){1,2}of (?:the )?|[a-z]+ern |central )?"
 )
 _OWN_CLAUSE = re.compile(r" (?:is|was|has|had|lies)\b")
-_BY = re.compile(r"\bby (?:[\w-]+ ){0,2}\Z")
+_BY = re.compile(r"\b(?:by|(?:son|daughter|child) of) (?:[\w-]+ ){0,2}\Z")
+_BOTH = re.compile(r"(?i)\bboth (?:the )?\Z")
+_OR_AFTER = re.compile(r",? or (?!more|less|not)")
+_OR_BEFORE = re.compile(r"\w,? or (?:an? |the |maybe |perhaps )*\Z")
 
 
 class Claim(NamedTuple):
@@ -77,6 +85,16 @@ class Claim(NamedTuple):
         return any(mention.whose != "other" for mention in self.mentions)
 
 
+class Commitment(NamedTuple):
+    """The answer that a text gives, which is `text[start:end]`. It `is_firm` if no later claim can take its place."""
+
+    start: int
+    end: int
+    is_right: bool
+    is_firm: bool = True
+    is_listed: bool = False
+
+
 def is_modifier(text: str, start: int, end: int) -> bool:
     """Whether a name only qualifies a noun, as in "an American film"."""
     return bool(nouns_after(text, end) and before(_AFTER_ARTICLE, text, start))
@@ -91,7 +109,7 @@ def _unlisted_names(text: str) -> Iterator[Mention]:
     """Runs of words with capitals."""
     for found in _NAME.finditer(text):
         start, end = found.span()
-        if _IN_A_DATE.match(text, start):
+        if _IN_A_DATE.match(text, start) or found[0] == "AI":
             continue
         opens = _opens_sentence(text, start)
         first, _, rest = found[0].partition(" ")
@@ -120,7 +138,10 @@ def _values(text: str, key: AnswerKey) -> Iterator[Mention]:
 
 
 def _tells_when(text: str, value: Value) -> bool:
-    return isinstance(value, Date) or (not value.nouns and bool(before(_TIME_BEFORE, text, value.start)))
+    """As in "in 1921," and "the 1921 census"."""
+    if isinstance(value, Date) or before(_DETERMINER, text, value.start):
+        return True
+    return not value.nouns and bool(before(_TIME_BEFORE, text, value.start))
 
 
 def _counts_what_is_asked(value: Value, question: str) -> bool:
@@ -146,7 +167,9 @@ def _mentions(text: str, key: AnswerKey) -> list[Mention]:
 
 
 def _introduces(text: str, left: Mention, right: Mention) -> bool:
-    """Whether one name only leads to the next, as in "the Japanese company Kesk" and "IBM founder Ada Low"."""
+    """Whether one name only leads to the next, as in "the US state of Ohio" and "IBM founder Ada Low"."""
+    if left.whose != "answer" and _OF_ITS_KIND.fullmatch(text, left.end, right.start):
+        return True
     between = _INTRODUCES.fullmatch(text, left.end, right.start)
     if not between or FUNCTION_WORDS.intersection(words_in(between[0])) or not text[right.start].isupper():
         return False
@@ -185,14 +208,18 @@ def claims_in(text: str, key: AnswerKey) -> list[Claim]:
     ]
 
 
-def is_right(text: str, claim: Claim, key: AnswerKey) -> bool:
+def _is_right(text: str, claim: Claim, key: AnswerKey) -> bool:
     """Whether a claim gives the answer and hedges with nothing. "Paris, France" does, even if France is a rival."""
     whose = [mention.whose for mention in claim.mentions]
+    # A common word that is not listed is no mention, but may be the other guess.
+    if key.wants_word and (_OR_AFTER.match(text, claim.end) or before(_OR_BEFORE, text, claim.start)):
+        return False
     if "answer" not in whose or set(whose) == {"answer"}:
         return "answer" in whose
     if claim.link == "and":
-        # Two people can write one book.
-        return "rival" not in whose and len(whose) == 2 and bool(before(_BY, text, claim.start))
+        # Two people can write one book, and one can be a citizen of both Velia and Torvia.
+        is_joint = before(_BOTH, text, claim.start) or ("rival" not in whose and before(_BY, text, claim.start))
+        return len(whose) == 2 and bool(is_joint)
     if claim.link == "or" or (claim.link == "," and (key.wants_word or whose.count("rival") > 1 or len(whose) > 4)):
         return False
     if key.wants_value:
@@ -200,3 +227,11 @@ def is_right(text: str, claim: Claim, key: AnswerKey) -> bool:
     first = next(mention for mention in claim.mentions if mention.whose != "other")
     is_its_state = first.start > claim.start and key.is_only_a_city(text[first.start : first.end])
     return first.whose == "answer" and not is_its_state
+
+
+def commitment_to(claim: Claim, text: str, key: AnswerKey) -> Commitment:
+    """Of "Kesk, Torvia" the answer is the listed name, and of several guesses the first that is wrong."""
+    wrong = [mention for mention in claim.mentions if mention.whose != "answer"] or claim.mentions
+    rivals = [mention for mention in wrong if mention.whose == "rival" and claim.link in ("", ",")]
+    own = (rivals or wrong)[0]
+    return Commitment(own.start, own.end, _is_right(text, claim, key), is_listed=own.whose != "other")
