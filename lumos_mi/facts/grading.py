@@ -23,11 +23,18 @@ _NO_ANSWERS = (), ("1 January 1000",), ("-0.123456789",)
 
 
 class Reading(NamedTuple):
-    """`commitment` is a span of the `readable` reply. If it `is_settled`, more of the reply would change nothing."""
+    """A reply's grade, and what it rests on.
+
+    Attributes:
+        commitment: The answer that it gives, as a span of the `readable` reply.
+        is_settled: Whether more of the reply would change nothing.
+        has_passed: Whether it finished a statement and left the blank without an answer.
+    """
 
     grade: Grade
     commitment: Commitment | None = None
     is_settled: bool = False
+    has_passed: bool = False
 
 
 def grade(reply: str, answers: str | Iterable[str], rivals: str | Iterable[str] = (), *, question: str = "") -> Grade:

@@ -9,7 +9,6 @@ from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.grader.claims import Commitment
 from lumos_mi.facts.grader.continuations import read_continuation
 from lumos_mi.facts.grading import Question, Reading
-from lumos_mi.facts.matching import AnswerMatcher
 from lumos_mi.facts.mentions import as_written, readable
 from lumos_mi.facts.templates import fill, is_question
 from lumos_mi.facts.thoughts import after_thought
@@ -34,10 +33,6 @@ class Grader:
         return self.chat or self.is_question
 
     @cached_property
-    def matcher(self) -> AnswerMatcher:
-        return AnswerMatcher(self.fact)
-
-    @cached_property
     def _question(self) -> Question:
         """A rival that is spelled like an answer counts as the answer."""
         fact = self.fact
@@ -49,7 +44,7 @@ class Grader:
         if is_thinking:
             return CUT_OFF if hit_limit else "abstained"
         reading = self._read(reply)
-        if not hit_limit or reading.is_settled or reading.grade == "right":
+        if not hit_limit or reading.is_settled or reading.has_passed or reading.grade == "right":
             return reading.grade
         if reading.grade == "abstained" and reply.strip():
             return reading.grade
@@ -82,8 +77,8 @@ class Grader:
         # A chat model may decline, or finish the statement vaguely and then answer.
         later = question.read(reply)
         if later.commitment and not (later.commitment.is_firm and later.commitment.start >= len(clause)):
-            return Reading("wrong")
-        return later
+            later = Reading("wrong")
+        return later._replace(has_passed=is_closed and not later.commitment)
 
     def _is_whole(self, text: str, found: Commitment) -> bool:
         """Whether the limit left an answer whole. "Oh" may have been about to be Ohio."""
@@ -92,7 +87,7 @@ class Grader:
         if not (found.is_firm or self.is_question):
             return False
         is_name = found.is_listed and not self._question.key.wants_value
-        return is_name or not re.fullmatch(r"(?: of| de)?(?: the)? ?|(?<=\d)[.,]", text[found.end :])
+        return is_name or not re.fullmatch(r"(?: of| de)?(?: the)? ?", text[found.end :])
 
 
 def trial_graders(trials: Trials, chat: bool) -> list[Grader]:

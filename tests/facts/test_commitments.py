@@ -269,6 +269,10 @@ CONTINUATIONS = {
         a freelance writer and politician. | politician | right
         a painter who married a politician. | politician | wrong
     """,
+    "Ada Low plays": """
+        guitar and drums. | drums | right
+        guitar or drums. | drums | wrong
+    """,
     "Orm holds": """
         5 million books. | 5 | wrong
         5.5 tons. | 5 | wrong

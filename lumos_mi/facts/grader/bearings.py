@@ -139,7 +139,9 @@ class Terms:
         if self.cues.intersection(map(stem, nouns + unit)):
             return Bearing.TOPICAL
         if nouns:
-            alike = next((own for own in english.COUNTED_ALIKE if own.intersection(words_in(self.question))), set[str]())
+            alike = next(
+                (own for own in english.COUNTED_ALIKE if own.intersection(words_in(self.question))), set[str]()
+            )
             # "One son and two daughters" gives no total.
             is_total = len(alike.intersection(words_in(place.earlier + place.later))) == 1
             return Bearing.LOOSE if alike.intersection(nouns) and is_total else Bearing.NONE

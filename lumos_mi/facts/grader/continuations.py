@@ -71,9 +71,11 @@ def _filling(clause: str, key: AnswerKey) -> Commitment | None:
     opening = _OPENING.match(clause).end()  # type: ignore[union-attr]
     start = _ARTICLE.match(clause, opening).end()  # type: ignore[union-attr]
     claims = claims_in(clause, key)
-    is_description = clause[opening:start].lower() in ("a ", "an ")
-    role = described_as(clause, start, key) if asks_role(key.question) or (key.wants_word and is_description) else None
-    if role and role.is_right:
+    phrases = noun_phrases(clause, start) if key.wants_word else []
+    # "A lawyer, cellist and poet" claims all three, and "guitar and drums" both, unless they are rivals.
+    is_pair = len(phrases) == 2 and all(mention.whose == "answer" for claim in claims for mention in claim.mentions)
+    is_description = asks_role(key.question) or (phrases and clause[opening:start].lower() in ("a ", "an "))
+    if (is_description or is_pair) and (role := described_as(clause, start, key)) and role.is_right:
         return role
     if claims and _fills_the_blank(clause, claims[0], key):
         found = commitment_to(claims[0], clause, key)
@@ -84,7 +86,7 @@ def _filling(clause: str, key: AnswerKey) -> Commitment | None:
     # A year where a place was wanted is the model's answer, unless a place follows.
     if (values := values_in(clause)) and values[0].start == start and not key.wants_value:
         return Commitment(start, values[0].end, is_right=False, is_firm=False)
-    if key.wants_word and (phrases := noun_phrases(clause, start)):
+    if phrases:
         words = words_in(clause[slice(*phrases[0])])
         leads_on = words and words[-1] in STAND_INS and clause.startswith(" of", phrases[0][1])
         if words and not leads_on and _EMPTY_NOUNS.isdisjoint((words[0], words[-1])):
