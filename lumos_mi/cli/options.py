@@ -66,9 +66,9 @@ class ModelFlags(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class SubsetFlags(Reading):
-    decimal: Decimal | None = _facts("The mark before decimals in counts, where the file does not settle it.")
+    decimal: Decimal | None = _facts("The mark before decimals in counts and answers, if the file leaves it open.")
     relation: Sequence[str] | None = _facts("Keep only this relation.")
-    limit: int | None = _facts("Use a seeded, balanced sample of this many facts.", least=1)
+    limit: int | None = _facts("Use a seeded, balanced sample of this many facts.", least=1, most=10**7)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from functools import wraps
 from types import UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
-from lumos_mi.core.errors import InputError, require_at_least, require_choice
+from lumos_mi.core.errors import InputError, brief, require_at_least, require_choice
 
 PathLike = str | os.PathLike[str]
 Result = TypeVar("Result")
@@ -65,7 +65,7 @@ class Settings:
         for declared in fields(self):
             value, about = getattr(self, declared.name), declared.metadata["option"]
             if isinstance(value, list | tuple | set | dict) and not _takes_several(declared.type):
-                raise InputError(f"{declared.name} takes one value, not {str(value)[:60]}.")
+                raise InputError(f"{declared.name} takes one value, not {brief(value)}.")
             if value is not None and about.least is not None:
                 require_at_least(declared.name, value, about.least)
             if value is not None and about.most is not None and value > about.most:

@@ -226,7 +226,8 @@ def _wordings(record: Record, names: dict[str, str | None], subject: str) -> tup
     key = names["prompt"]
     is_list = isinstance(structure(record.values.get(key or "")), list)
     if prompts := cells(record, key) if is_list else tuple(filter(None, [cell(record, key)])):
-        return tuple(template_of(prompt, subject, record.place) for prompt in prompts)
+        answer = cell(record, names["object"])
+        return tuple(template_of(prompt, subject, record.place, answer) for prompt in prompts)
     if question := cell(record, names["question"]):
         return (template_of(f"Q: {question} A:", subject, record.place),)
     return ()

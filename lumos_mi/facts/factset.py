@@ -251,7 +251,7 @@ def _complete(fact: Fact) -> Fact:
         value = fact.relation if slot == "relation" else fact.extra.get(slot) or fact.extra.get(column_key(slot))
         return None if value in (None, fact.object) else str(value)
 
-    templates = (with_columns(parse_template(template, place), value_of, place) for template in fact.templates)
+    templates = (with_columns(parse_template(own, place, fact.object), value_of, place) for own in fact.templates)
     return replace(
         fact,
         aliases=tuple(dict.fromkeys(alias for alias in fact.aliases if alias != fact.object)),

@@ -158,10 +158,10 @@ def read_delimited(path: Path, header: Header) -> list[Record]:
         raise InputError(f"{path} is empty.")
     opening = {mark: [_cells(line, mark) for line in lines[:_HEADER_WITHIN]] for mark in _DELIMITERS}
     starts = {mark: start for mark, rows in opening.items() if (start := header.find(rows)) is not None}
-    # The header settles the delimiter. Without one, it is the mark that parts every row most.
-    mark = min(starts, key=starts.__getitem__, default="") or max(
-        opening, key=lambda mark: median_high(len(cells) for cells in opening[mark] if any(cells))
-    )
+    # The header settles the delimiter. Without one, it is a .tsv's tab, or the mark that parts every row most.
+    widths = {mark: median_high([len(cells) for cells in rows if any(cells)] or [0]) for mark, rows in opening.items()}
+    likeliest = "\t" if path.suffix.lower() == ".tsv" and widths["\t"] > 1 else max(widths, key=widths.__getitem__)
+    mark = min(starts, key=starts.__getitem__, default=likeliest)
     advice = f"Put double quotes round a value that holds {mark!r}."
     is_readable = starts or header.guess([cells for cells in opening[mark] if sum(map(bool, cells)) > 1][:1] or [[]])
     if (

@@ -16,6 +16,7 @@ from lumos_mi.facts.literals import structure
 from lumos_mi.facts.records import Record, read_json, record_of
 from lumos_mi.facts.templates import parse_template, template_of
 
+LM_KBC_QUESTIONS = "question-prompts.csv"
 BEAR_METADATA = "metadata_relations.json"
 LAMA_RELATIONS = "relations.jsonl"
 _PATTERN_FOLDERS = ("patterns", "pattern_data/graphs_json", "graphs_json")
@@ -138,7 +139,8 @@ def _lama(path: Path) -> tuple[str, ...]:
 
 
 def companions(path: Path) -> list[Path]:
-    """The files that `with_companions` may read, whether or not they exist."""
+    """The files that are read along with this one, whether or not they exist."""
     parents = path.absolute().parents[:2]
     patterns = (parents[-1] / name / path.name for name in _PATTERN_FOLDERS)
-    return [path.with_name(BEAR_METADATA), *patterns, *(folder / LAMA_RELATIONS for folder in parents)]
+    beside = (path.with_name(name) for name in (BEAR_METADATA, LM_KBC_QUESTIONS))
+    return [*beside, *patterns, *(folder / LAMA_RELATIONS for folder in parents)]

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.facts.mentions import is_unspaced, spans_of
+from lumos_mi.facts.mentions import spans_of
+from lumos_mi.facts.spacing import needs_space
 
 Span = tuple[int, int]
 
@@ -100,14 +101,14 @@ def _has(slot: str, text: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _parsed(template: str) -> tuple[str, str]:
-    """The template in our own form, and what is wrong with it, if anything."""
+def _parsed(template: str, gap: str) -> tuple[str, str]:
+    """The template in our own form, and what is wrong with it, if anything. `gap` goes before an added slot."""
     text = _slotted(template)
     stray = _GRAMMAR.search(re.sub(_LATEX, "", text))
     if not _has("{object}", text):
         # The object goes last, which would leave a mark that was meant for it in the prompt.
         stray = stray or (None if _CUE.search(text) else _OTHER_MARK.search(_SLOT.split(text)[-1]))
-        text += "{object}" if is_unspaced(text[-1:]) else " {object}"
+        text += gap + "{object}"
     slots = [slot.lower() for slot in _SLOT.findall(text)]
     if stray:
         return text, (
@@ -125,11 +126,13 @@ def _parsed(template: str) -> tuple[str, str]:
     return re.sub(r"(?<! ) +\.$", ".", text), ""
 
 
-def parse_template(template: str, place: str) -> str:
+def parse_template(template: str, place: str, answer: str = "x") -> str:
     """The template with `{subject}` and `{object}` slots. The object takes a blank, or else goes last."""
     if not isinstance(template, str):
         raise InputError(f"{place}: a template must be one text, not {str(template)[:60]}.")
-    text, problem = _parsed(template)
+    advice = f"In {place}, write {{object}} where the answer goes."
+    is_spaced = _has("{object}", slotted := _slotted(template)) or needs_space(slotted, answer, advice)
+    text, problem = _parsed(template, " " * is_spaced)
     if problem:
         raise InputError(f"{place}: the template {template[:200]!r} {problem}.")
     return text
@@ -170,14 +173,14 @@ def split_templates(text: str, place: str) -> list[str]:
     return parts if len(parts) == objects == 1 else [text][: len(parts)]
 
 
-def template_of(prompt: str, subject: str, place: str) -> str:
+def template_of(prompt: str, subject: str, place: str, answer: str = "x") -> str:
     """Turn a prompt that spells out its subject into a template."""
     if spans := spans_of(subject, prompt):
         starts, ends = zip(*spans, strict=True)
         between = (prompt[start:end] for start, end in zip((0, *ends), (*starts, None), strict=True))
-        return parse_template("{subject}".join(between), place)
+        return parse_template("{subject}".join(between), place, answer)
     if has_slot(prompt):
-        return parse_template(prompt, place)
+        return parse_template(prompt, place, answer)
     raise InputError(f"{place}: {prompt!r} holds neither its subject {subject!r} nor a {{subject}} slot.")
 
 

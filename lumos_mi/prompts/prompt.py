@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from lumos_mi.core.errors import InputError
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.templates import Span, fill, split_question
+from lumos_mi.facts.thoughts import USUAL_MARKS, Marks
 from lumos_mi.facts.trials import Trials
 from lumos_mi.prompts.chat import chat_text, checked_messages
 from lumos_mi.prompts.chat_template import ChatTemplate
@@ -84,6 +85,10 @@ class Prompt:
     def is_bare(self) -> bool:
         """Whether a fact is given as its statement and nothing else."""
         return not (self.chat or self.system or self.shots)
+
+    @property
+    def thought_marks(self) -> Sequence[Marks]:
+        return self.encoder.template.thought_marks if self.chat else USUAL_MARKS
 
     def examples_for(self, relation: str) -> list[Fact]:
         return ([fact for fact in self.examples if fact.relation == relation] or list(self.examples))[: self.shots]

@@ -18,7 +18,7 @@ from lumos_mi.core.names import ROLES, resolve_layers
 from lumos_mi.core.progress import notify
 from lumos_mi.core.settings import takes
 from lumos_mi.core.sites import SITES
-from lumos_mi.core.version import COMPUTED_AS
+from lumos_mi.core.version import CAPTURED_AS
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet, to_plain
 from lumos_mi.facts.load import as_facts
@@ -145,7 +145,7 @@ def _begin(
     selection = Selection(
         sites, sorted(set(resolve_layers(settings.layers, model.n_layers))), positions, settings.dtype
     )
-    request = {"lumos_mi": COMPUTED_AS, "model": model.describe(), "settings": asdict(selection)}
+    request = {"lumos_mi": CAPTURED_AS, "model": model.describe(), "settings": asdict(selection)}
     return model, selection, request | ({"key_heads": model.parts("k")} if {"k", "v"} & set(sites) else {})
 
 

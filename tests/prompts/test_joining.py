@@ -17,7 +17,7 @@ model = cache(tiny_model)
     [
         *("ended in 17|58", "Stratford-upon-|Avon", "and/|or", "Conan O'|Brien", "It costs $|5", "Paris|'s", "21|st"),
         *("Paris|-based", "about 40|%", "He said (|yes", 'called "|Rome', "東京|都", "A:\n|B", "one|\ntwo", "Rome|."),
-        *("Kyoto is in| Japan", "born in| 1921", "on May 4,| 1921", "Question 1:| Paris", "1 2 3| 4", "1, 2,| 300"),
+        *("Kyoto is in| Japan", "in 2020| 1921", "on May 4,| 1921", "Question 1:| Paris", "1 2 3| 4", "1, 2,| 300"),
         *("Apples -| 5", "the Joneses'| house", "option 'A'| is", "Apollo 11| landed", "written in| .NET", "is| -4"),
     ],
 )
@@ -30,7 +30,7 @@ def test_a_space_is_put_in_only_where_one_belongs(joined):
     assert join(prompt, answer.lstrip(" "), space=False) == prompt + answer.lstrip(" ")
 
 
-@pytest.mark.parametrize("joined", ["pi is 3.|14", "about 1,|000", "at 10:|30", "on May 4 19|58", "in 2020|2161000"])
+@pytest.mark.parametrize("joined", ["pi is 3.|14", "about 1,|000", "at 10:|30", "on May 4 19|58"])
 def test_a_doubtful_join_must_be_settled(joined):
     with pytest.raises(mi.LumosError, match="space=False or space=True"):
         model().score(*joined.split("|"))
@@ -44,6 +44,15 @@ def test_the_answer_follows_the_prompts_own_tokens(prompt, answer, space):
     expected = pytest.approx(plain_score(model().hf, ids, tail), abs=1e-3)
     assert model().score(prompt, answer.strip(), space=space).item() == expected
     assert model().lens(prompt, answer.strip(), space=space).to_frame()["logprob"].iloc[-1] == expected
+
+
+@pytest.mark.parametrize("column", ["prompt", "template"])
+@pytest.mark.parametrize("joined", ["Orm fell in 17|58", "Orm lies upon-|Avon", "Orm fell in| 1758"])
+def test_a_fact_with_no_slot_for_its_answer_is_joined_likewise(column, joined):
+    prompt, answer = joined.split("|")
+    wording = prompt.replace("Orm", "{subject}")
+    (fact,) = mi.load_facts([{"subject": "Orm", "object": answer, column: prompt if column == "prompt" else wording}])
+    assert fact.templates == (wording + answer.replace(answer.strip(), "{object}"),)
 
 
 def test_every_year_of_a_century_is_scored_after_the_same_tokens(pythia):

@@ -21,6 +21,7 @@ from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.grids import Header
 from lumos_mi.facts.literals import structure
 from lumos_mi.facts.matching import name_key
+from lumos_mi.facts.published import LM_KBC_QUESTIONS
 from lumos_mi.facts.records import Record, keys_of
 from lumos_mi.facts.roles import Roles
 from lumos_mi.facts.sources import fact_files
@@ -40,7 +41,6 @@ _OBJECTS = (
     *COLUMNS["object"],
 )
 _QUESTION = ("question", *COLUMNS["templates"], "prompttemplate", "prompt")
-_LM_KBC_QUESTIONS = "question-prompts.csv"
 _SLOT = re.compile(r"\{(?:[Ss]ubject|subject_entity|)\}|\[X\]")
 _SEPARATORS = f"(?<!&amp)(?<!&nbsp)[|\uff5c\n{SEMICOLONS}]"
 _MAY_PART = re.compile(rf"[{COMMAS}](?!\d{{3}}\b)| and | & | / ")
@@ -72,6 +72,8 @@ def read_lists(source: Any, settings: ListsSettings) -> Lists:
     if settings.question is not None and not _SLOT.search(settings.question):
         raise InputError(f"The question {settings.question[:80]!r} needs {{subject}} where the subject goes.")
     roles = Roles(settings.columns)
+    read = (*_SUBJECT, *_OBJECTS, "relation", "aliases", "subject_aliases", *(() if settings.question else _QUESTION))
+    roles.require_served(read, "lists reads a subject, its objects, their aliases, a relation and one question")
     header = roles.header(
         _header(_SUBJECT, _OBJECTS, expected="a subject and an objects column (--column names others)")
     )
@@ -80,10 +82,10 @@ def read_lists(source: Any, settings: ListsSettings) -> Lists:
         if isinstance(source, str | os.PathLike):
             if not (path := Path(source).expanduser()).exists():
                 raise InputError(f"There is no file or folder {path}.")
-            name, tables = path.resolve().stem, [file for file in fact_files(path) if file.name != _LM_KBC_QUESTIONS]
-            files = [*tables, *{own for file in tables if (own := file.with_name(_LM_KBC_QUESTIONS)).exists()}]
+            name, tables = path.resolve().stem, [file for file in fact_files(path) if file.name != LM_KBC_QUESTIONS]
+            files = [*tables, *{own for file in tables if (own := file.with_name(LM_KBC_QUESTIONS)).exists()}]
             for file in tables:
-                questions = _questions(file.with_name(_LM_KBC_QUESTIONS))
+                questions = _questions(file.with_name(LM_KBC_QUESTIONS))
                 parts.append(_lists(roles.applied(read_records(file, header)), file.stem, questions, settings))
         else:
             name, files = "lists", []

@@ -15,7 +15,6 @@ from lumos_mi.experiments.lists.roster import Roster
 from lumos_mi.experiments.lists.scoring import matches
 from lumos_mi.experiments.lists.settings import ListsSettings
 from lumos_mi.experiments.lists.writing import FORCED_TOKENS, Lister, Written, asking, named_items
-from lumos_mi.facts.thoughts import USUAL_MARKS
 from lumos_mi.models.loading import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.prompt import Prompt
@@ -74,7 +73,7 @@ def _analyse(
     work: Work,
 ) -> Analysis:
     seed = settings.seed
-    lister = Lister(model, prompt.encoder.template.thought_marks if prompt.chat else USUAL_MARKS)
+    lister = Lister(model, prompt.thought_marks)
     replies = _replies(model, lister, truths, groups, prompts, settings.max_new_tokens, work)
     tables = recall_tables(replies, seed)
     tables["per_list"]["said"] = [

@@ -15,6 +15,7 @@ from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.numbers import NUMERAL, SETTLE, marks_shown, with_point
 from lumos_mi.facts.quantities import quantities
+from lumos_mi.facts.stems import TEMPLATE
 
 _OPENING = re.compile(r"^(?:[a-zA-Z] ?= ?|[£€¥₹+'] ?|(?:[A-Z]{3}|Rs\.?) ?(?=[-\d]))")
 _UNIT = re.compile(r" ?(?:[%°£€¥₹²³]|[^\W\d_]++[-./ ]?| ){0,6}+(?:\([^\d()]*\))?\.?")
@@ -107,6 +108,8 @@ def checked_answers(facts: FactSet) -> Answers:
             f"{facts.name} does not hold word problems. Give a file with a question and an answer column, as --facts, "
             "or as --seen and --unseen."
         )
+    if any(fact.templates != (TEMPLATE,) for fact in facts):
+        raise InputError("reason words problems by --answer-prompt, so a template would have no effect. Give that.")
     answers = Answers(facts)
     for fact in facts:
         answers.number(fact)

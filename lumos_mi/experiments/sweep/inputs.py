@@ -27,11 +27,6 @@ def _values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
     return ((flag, value) for flag, _, value in pairs if value and flag not in _WRITTEN)
 
 
-def _beside(file: Path) -> list[Path]:
-    """The files that readers look for beside one that they are given. The last is LM-KBC's, for `lists`."""
-    return [*companions(file), file.with_name("question-prompts.csv")]
-
-
 def _in_hub_cache(name: str, file: str, revision: str | None) -> Path | None:
     with suppress(OSError, ValueError):
         if isinstance(found := try_to_load_from_cache(resolve_alias(name), file, revision=revision), str):
@@ -95,7 +90,7 @@ class Inputs:
         with suppress(OSError):
             files = list(islice(self._files(path), MOST_FILES + 1)) if path.is_dir() else [path]
             if len(files) <= MOST_FILES and all(file.is_file() for file in files):
-                beside = (other for file in files for other in _beside(file) if other.is_file())
+                beside = (other for file in files for other in companions(file) if other.is_file())
                 named = {os.path.relpath(file, path): file for file in (*files, *beside)}
                 return digest({name: self._of_file(file) for name, file in named.items()})
         return uuid4().hex
