@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -31,11 +32,16 @@ def as_path(path: PathLike) -> Path:
 @contextmanager
 def atomic(path: Path, *, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path, which takes the final name only once the block has ended well."""
-    temporary = (scratch or path.parent) / f".{path.name}.{os.getpid()}.tmp"
+    temporary = (scratch or path.parent) / f".{path.name}.{os.getpid()}.{threading.get_native_id()}.tmp"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            temporary.touch()
+            usual = temporary.stat().st_mode
             yield temporary
+            # safetensors puts a file of its own there, which only its owner may read.
+            if temporary.stat().st_mode != usual:
+                temporary.chmod(usual)
             with temporary.open("rb+") as handle:
                 os.fsync(handle.fileno())
             _replace(temporary, path)
@@ -75,6 +81,11 @@ def sole_writer(lock_file: Path, what: str, path: Path, wait: float = 0) -> Iter
         yield
     finally:
         lock.release()
+
+
+def stamp(status: os.stat_result) -> tuple[int, int, int]:
+    """What changes when a file is written. `cp -p` can keep the first two, while `mv` and `chmod` change the last."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def file_digest(path: Path) -> str:

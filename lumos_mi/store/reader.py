@@ -3,9 +3,10 @@
 import errno
 import html
 import json
+import os
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -18,7 +19,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from lumos_mi.core.errors import InputError, LumosError, StoreError, require_choice, some
-from lumos_mi.core.files import PathLike, as_path
+from lumos_mi.core.files import PathLike, as_path, stamp
 from lumos_mi.core.sites import PATTERN, SITES
 from lumos_mi.core.text import as_typed
 from lumos_mi.facts.factset import FactSet
@@ -48,7 +49,8 @@ class Store:
     """Captured activations.
 
     A finished file never changes, so it is read without a lock. If a later capture replaces it, this
-    object goes on reading the one that it opened, wherever the file system allows that.
+    object goes on reading the one that it opened, wherever the file system allows that. If the file is
+    written over in place, as by `cp`, every later read is refused.
 
     Attributes:
         meta: The request that made the file: the model, its fingerprints, and the settings.
@@ -58,12 +60,13 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self._handle = path.open("rb")
+            self._handle = path.open("rb", buffering=0)
         except OSError as error:
             if isinstance(error, FileNotFoundError) and parts_folder(path).is_dir():
                 raise StoreError(f"The capture to {path} has not finished. Run it again to resume it.") from None
             raise StoreError(f"Cannot open {path}: {error.strerror}.") from error
         self._close = weakref.finalize(self, self._handle.close)
+        self._stamp, self._recorded = stamp(os.fstat(self._handle.fileno())), None
         with self._file() as file:
             if file.attrs.get("format") != layout.FORMAT:
                 raise StoreError(f"{path} is an HDF5 file, but not one that lumos_mi wrote.")
@@ -72,7 +75,8 @@ class Store:
                     f"{path} has format version {version}, and this lumos_mi reads up to "
                     f"{layout.FORMAT_VERSION}. Upgrade lumos_mi."
                 )
-            self.meta: dict[str, Any] = json.loads(file["meta"][()])
+            self.meta: dict[str, Any] = json.loads(recorded := file["meta"][()])
+            self._recorded = recorded
         settings = self.meta["settings"]
         self.sites: list[str] = settings["sites"]
         self.layers: list[int] = settings["layers"]
@@ -106,8 +110,12 @@ class Store:
         if self._handle.closed:
             raise StoreError(f"{self.path} has been closed. Open it again with open_store.")
         try:
-            with h5py.File(self._handle, "r") as file:
-                yield file
+            self._require_unchanged()
+            try:
+                with h5py.File(self._handle, "r") as file:
+                    yield file
+            finally:
+                self._require_unchanged()
         except LumosError:
             raise
         except (OSError, KeyError) as error:
@@ -119,6 +127,17 @@ class Store:
                 f"{self.path} is damaged, or is not an activation file ({error}). Those are made by capture, "
                 "which needs a new path to make this one again."
             ) from error
+
+    def _require_unchanged(self) -> None:
+        if (now := stamp(os.fstat(self._handle.fileno()))) == self._stamp:
+            return
+        # It may only have been renamed, replaced, or opened for writing. Its record tells, unless hooks had a part.
+        with suppress(OSError, KeyError), h5py.File(self._handle, "r") as file:
+            is_same_request = self._recorded == file["meta"][()]
+            if is_same_request and (now[:2] == self._stamp[:2] or not self.meta["model"].get("user_hooks")):
+                self._stamp = now
+                return
+        raise StoreError(f"{self.path} was written over while it was open. Open it again with open_store.")
 
     @property
     def holds_facts(self) -> bool:

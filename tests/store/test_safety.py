@@ -173,6 +173,20 @@ def test_a_file_open_elsewhere_can_be_read_and_replaced():
     assert not np.allclose(new.read("resid_post", 2), before)
 
 
+@pytest.mark.parametrize("keeps_time", [False, True])
+def test_a_store_that_is_written_over_while_open_is_refused(keeps_time):
+    first = mi.capture(tiny_model(), TEXTS, "0.h5")
+    states, before = first.read("resid_post", 1), first.path.stat()
+    path = first.path.rename("moved.h5")
+    assert np.array_equal(first.read("resid_post", 1), states)
+    second = mi.capture(tiny_model(seed=1), TEXTS, "1.h5")
+    path.write_bytes(second.path.read_bytes())
+    if keeps_time:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(mi.LumosError, match="written over while it was open"):
+        first.read("resid_post", 1)
+
+
 def test_a_file_system_without_locks_warns_and_works(monkeypatch):
     def no_locks(*args):
         raise OSError(errno.ENOLCK, "No locks available")
