@@ -44,7 +44,11 @@ class Baseline:
                 "Attribution patching needs every block's weights at once, and this model is streamed. Use exact "
                 "patching, or load it with stream=False."
             )
-        engine.note_rows(rows)
+        if gradients and torch.is_inference_mode_enabled():
+            raise ModelError("Attribution patching needs gradients, so call it outside torch.inference_mode().")
+        if gradients:
+            backend.require_gradients()
+        engine.admit(rows)
         if is_few and isinstance(backend, NativeBackend) and backend.replay_trusted and backend.can_pack(depth):
             written = [*engine.edit_writes(rows), *writes]
             with self._running():
@@ -93,5 +97,6 @@ class Baseline:
             return self._engine.backend.cannot(what)
         return ModelError(
             f"To {what}, the model must run packed. It cannot while it has hooks of your own, uses flash "
-            "attention, has an attention window shorter than the prompt, or failed the check of replay on loading."
+            "attention, has an attention window shorter than the prompt, rescales its rotary embedding at the "
+            "prompt's length, or failed the check of replay on loading."
         )

@@ -18,7 +18,8 @@ _PARTS = ("resid_pre", "attn_out", "mlp_out")
 
 
 def check_tokenizer(tokenizer: Any, config: Any) -> None:
-    if len(tokenizer) > config.vocab_size:
+    # Tokens that were added to the vocabulary are refused only where a text uses them.
+    if tokenizer.vocab_size > config.vocab_size:
         raise ModelError(
             f"The tokenizer has {len(tokenizer)} tokens and the model only {config.vocab_size}. "
             "Pass the model's own as tokenizer=."
@@ -44,16 +45,14 @@ def check_model(engine: Engine, ids: list[int]) -> None:
     at = points((row, position) for row in range(2) for position in range(len(ids)))
     sites = ["resid_post", *(() if "attn_out" in backend.missing else _PARTS)]
     reads = [Read(site, range(engine.n_layers), at) for site in sites]
-    tolerance = 0.01 if backend.is_precise else 0.5
+    tolerance = backend.tolerance
     with backend.running():
-        plain = torch.cat([backend.plain_logits(torch.tensor([row.ids])) for row in rows]).float().cpu()
+        plain = torch.cat([backend.plain_logits(torch.tensor([row.ids])) for row in rows])
 
     def agrees() -> tuple[bool, list[Tensor]]:
         states = engine.run(rows, reads).states
         with backend.running():
-            logits = backend.unembed(states[0][:, -1]).float().cpu()
-        error = (logits - plain).std(-1)
-        return bool((error <= tolerance * plain.std(-1) + 1e-6).all()), states
+            return backend.agree(backend.unembed(states[0][:, -1]), plain), states
 
     same, states = agrees()
     if not same and isinstance(backend, NativeBackend) and backend.can_pack(len(ids)):
@@ -83,8 +82,8 @@ def _check_two_stacks(engine: Engine, ids: list[int]) -> None:
     row = Row(whole, "the check made on loading", (), len(whole))
     (states,) = engine.run([row], [Read("resid_post", [engine.n_layers - 1], at)]).states
     with backend.running():
-        plain, ours = backend.plain_logits(torch.tensor([whole])).float(), backend.unembed(states[:, 0]).float()
-    if ((ours - plain).std(-1) > (0.01 if backend.is_precise else 0.5) * plain.std(-1) + 1e-6).any():
+        plain, ours = backend.plain_logits(torch.tensor([whole])), backend.unembed(states[:, 0])
+    if not backend.agree(ours, plain):
         raise ModelError("The last layer's states do not unembed to this T5's own logits, so scores would be wrong.")
 
 

@@ -1,6 +1,7 @@
 """Direct logit attribution: what each head and MLP writes straight to a difference of two logits."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +12,9 @@ from accelerate.utils import align_module_device
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from lumos_mi.core.errors import InputError
-from lumos_mi.models.backends.native import NativeBackend
+from lumos_mi.core.errors import InputError, ModelError
+from lumos_mi.models.backends.base import finite_logits
+from lumos_mi.models.backends.native import Hook, NativeBackend
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.passes import Read, points
 from lumos_mi.prompts.encoder import Encoder
@@ -71,6 +73,7 @@ def attribute_pair(engine: Engine, encoder: Encoder, answer: Row, foil: Row) -> 
     return DirectEffects(parts[0, :, :-1], parts[0, :, -1], float(embedding[0]), float(total[0]), names)
 
 
+@torch.inference_mode(False)
 def direct_effects(
     engine: Engine, rows: Sequence[Row], tokens: Int[np.ndarray, "row 2"]
 ) -> tuple[Float[np.ndarray, "row layer head+1"], Float[np.ndarray, "row"], Float[np.ndarray, "row"]]:
@@ -78,6 +81,7 @@ def direct_effects(
     backend = engine.backend
     if not isinstance(backend, NativeBackend):
         raise backend.cannot("attribute logits to heads")
+    backend.require_gradients()
     layers, at = range(engine.n_layers), points((index, len(row.ids) - 1) for index, row in enumerate(rows))
     reads = [Read("z", layers, at), Read("mlp_out", layers, at), Read("resid_pre", [0], at)]
     states = engine.run(rows, [*reads, Read("resid_post", layers[-1:], at)]).states
@@ -86,7 +90,7 @@ def direct_effects(
     with backend.running():
         with torch.enable_grad():
             normed = backend.through([norm], final[:, 0]).detach().requires_grad_()
-            logits = backend.through(head, normed)
+            logits = finite_logits(backend.through(head, normed), final[:, 0])
             logits = logits.gather(1, torch.from_numpy(tokens).to(logits.device))
             total = logits[:, 0] - logits[:, 1]
             (toward,) = torch.autograd.grad(total.sum(), normed)
@@ -108,10 +112,25 @@ def direct_effects(
     return first, second, third
 
 
+def _acting(norm: nn.Module, inputs: Float[Tensor, "row d_model"]) -> nn.Module:
+    """The norm itself; or, where an adapter has wrapped it with tuned copies, the one that a call reaches."""
+    if not list(norm.children()):
+        return norm
+    reached: list[nn.Module] = []
+    with ExitStack() as hooks:
+        for inner in (module for module in norm.modules() if not list(module.children())):
+            hooks.enter_context(inner.register_forward_pre_hook(Hook(lambda module, _: reached.append(module))))
+        norm(inputs[:1].to(next(norm.parameters()).dtype))
+    if len(reached) != 1:
+        raise ModelError(f"Nothing can be attributed through a {type(norm).__name__}, which is not one plain norm.")
+    return reached[0]
+
+
 def back_through(
     norm: Any, inputs: Float[Tensor, "row d_model"], toward: Float[Tensor, "row d_model"]
 ) -> Float[Tensor, "row d_model"]:
     """A direction on a norm's output as one on its input. With its scale frozen, a norm is affine."""
+    norm = _acting(norm, inputs)
     with align_module_device(norm):
         toward = toward.to(inputs) if norm.weight is None else toward.to(inputs) * norm.weight.to(inputs)
     if isinstance(norm, nn.LayerNorm):

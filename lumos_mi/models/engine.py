@@ -1,9 +1,8 @@
 """The engine: rows, reads and writes in; states and log-probabilities out; each piece of work done once."""
 
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -24,12 +23,15 @@ from lumos_mi.models.heads import with_positions
 from lumos_mi.models.packing import Batch, stacks, trees
 from lumos_mi.models.passes import Points, Read, Targets, Write, points
 from lumos_mi.models.taps import Taps
+from lumos_mi.models.threads import ThreadBlocks
 from lumos_mi.prompts.rows import Row
 
 # Small matrix products run slowly, while a tree's mask, and its attention unless banded, are quadratic in its nodes.
 _CPU_NODES = 384
 _BANDED_NODES = 1024
 _ACCELERATOR_NODES = 2048
+# A longer row runs as a plain sequence, which needs no mask.
+_DEEPEST_TREE = 8192
 _UNEMBED_ROWS = 256
 _NOTED_ROWS = 8
 
@@ -50,7 +52,8 @@ class Engine:
         self.n_layers, self.sizes = backend.n_layers, sizes_of(backend.config)
         self.d_model, self.n_heads, self.d_head = self.sizes.d_model, self.sizes.heads, self.sizes.d_head
         self.last_place = (self.n_layers - 1, "resid_post")
-        self._blocks: dict[object, tuple[int, Sequence[Edit] | None]] = {}
+        self._edits = ThreadBlocks[Sequence[Edit] | None]()
+        self._budgets = ThreadBlocks[float]()
         self._memory = DEFAULT_MEMORY_MB * 2.0**20
         self._shrunk = 1
         self._spare = free_memory(backend.device)
@@ -61,19 +64,18 @@ class Engine:
     def edits(self) -> list[Edit]:
         """The edits of the blocks that this thread is in, the outermost first."""
         active: list[Edit] = []
-        for thread, edits in self._blocks.copy().values():
-            if thread == threading.get_ident():
-                active = [] if edits is None else [*active, *edits]
+        for edits in self._edits:
+            active = [] if edits is None else [*active, *edits]
         return active
 
-    @contextmanager
-    def editing(self, edits: Sequence[Edit] | None) -> Iterator[None]:
+    def editing(self, edits: Sequence[Edit] | None) -> AbstractContextManager[None]:
         """Add edits for this block and thread, or with None set the active ones aside. Blocks end in any order."""
-        self._blocks[key := object()] = threading.get_ident(), edits
-        try:
-            yield
-        finally:
-            del self._blocks[key]
+        return self._edits.holding(edits)
+
+    def admit(self, rows: Sequence[Row]) -> None:
+        """Check rows that are about to be run, and note them."""
+        self.backend.require_tokens(max(row.ids, default=0) for row in rows)
+        self.note_rows(rows)
 
     def note_rows(self, rows: Sequence[Row], *, anew: bool = False) -> None:
         """Keep a few rows of the largest call so far, on which the error of half precision can be measured."""
@@ -81,15 +83,15 @@ class Engine:
             picks = np.unique(np.linspace(0, len(rows) - 1, min(len(rows), _NOTED_ROWS), dtype=int))
             self.noted, self._noted_among = [rows[index] for index in picks], len(rows)
 
-    @contextmanager
-    def budget(self, memory_mb: float) -> Iterator[None]:
-        """Size batches so that their working memory, beyond the weights, stays near this."""
+    def budget(self, memory_mb: float) -> AbstractContextManager[None]:
+        """In this block and thread, size batches so that their working memory, beyond the weights, stays near this."""
         require_at_least("memory_mb", memory_mb, 1)
-        before, self._memory = self._memory, memory_mb * 2.0**20
-        try:
-            yield
-        finally:
-            self._memory = before
+        return self._budgets.holding(memory_mb * 2.0**20)
+
+    @property
+    def memory(self) -> float:
+        """This thread's budget, in bytes."""
+        return [self._memory, *self._budgets][-1]
 
     @property
     def node_cap(self) -> int:
@@ -97,7 +99,7 @@ class Engine:
         fastest = on_cpu if self.backend.device.type == "cpu" else _ACCELERATOR_NODES
         # A block holds about twenty vectors for each node at once, and a row of attention for each head.
         per_node = 4 * (20 * self.d_model + 2 * self.n_heads * fastest)
-        return max(1, min(fastest, int(self._memory / per_node)) // self._shrunk)
+        return max(1, int(min(fastest, self.memory / per_node)) // self._shrunk)
 
     @property
     def most_cached(self) -> int:
@@ -108,7 +110,7 @@ class Engine:
 
     @property
     def unembed_rows(self) -> int:
-        return max(1, min(_UNEMBED_ROWS, int(self._memory / (8 * self.backend.config.vocab_size))) // self._shrunk)
+        return max(1, int(min(_UNEMBED_ROWS, self.memory / (8 * self.backend.config.vocab_size))) // self._shrunk)
 
     def shrinking(self, work: Callable[[], T]) -> T:
         """Do the work again in smaller batches for as long as memory runs out. They stay that small afterwards."""
@@ -168,8 +170,9 @@ class Engine:
         label: str | None = None,
     ) -> Outputs:
         """Run the rows, under the active edits and then `writes`. With a `label`, a long run shows progress."""
-        self.note_rows(rows)
-        return self.shrinking(lambda: self._run(rows, reads, targets, writes, label))
+        self.admit(rows)
+        with self.backend.running():
+            return self.shrinking(lambda: self._run(rows, reads, targets, writes, label))
 
     def _run(
         self,
@@ -200,19 +203,18 @@ class Engine:
                 taps.wanted[self.last_place].append(np.unique(slots))
             return batch, taps
 
-        with self.backend.running():
-            done = self.backend.forward_each(map(tapped, batches), self._memory / self._shrunk)
-            for batch, taps in track(done, label, unit="batch") if label else done:
-                for read, out in zip(reads, states, strict=True):
-                    if len(chosen := batch.locate(read.at)[0]):
-                        found = stacked([taps.found[layer, read.site].pop(0) for layer in read.layers], 1)
-                        found = self.trimmed(read.site, read.at, found)
-                        self._require_finite(found, rows, read, chosen)
-                        out[chosen] = found.cpu().to(out.dtype)
-                scored, slots = batch.locate(targets.at)
-                if len(scored):
-                    final, which = taps.found[self.last_place].pop(), np.unique(slots, return_inverse=True)[1]
-                    logprobs[scored] = self._logprobs(final, which, targets.tokens[scored])
+        done = self.backend.forward_each(map(tapped, batches), self.memory / self._shrunk)
+        for batch, taps in track(done, label, unit="batch") if label else done:
+            for read, out in zip(reads, states, strict=True):
+                if len(chosen := batch.locate(read.at)[0]):
+                    found = stacked([taps.found[layer, read.site].pop(0) for layer in read.layers], 1)
+                    found = self.trimmed(read.site, read.at, found)
+                    self._require_finite(found, rows, read, chosen)
+                    out[chosen] = found.cpu().to(out.dtype)
+            scored, slots = batch.locate(targets.at)
+            if len(scored):
+                final, which = taps.found[self.last_place].pop(), np.unique(slots, return_inverse=True)[1]
+                logprobs[scored] = self._logprobs(final, which, targets.tokens[scored])
         if len(bad := np.flatnonzero(~logprobs.isfinite().numpy())):
             raise self.not_finite("log-probabilities", rows[targets.at[bad[0], 0]])
         return Outputs(states, logprobs)
@@ -221,10 +223,11 @@ class Engine:
         """Batches that reach every needed point. Trees drop whatever comes after a row's last one."""
         lengths = np.zeros(len(rows), dtype=int)
         np.maximum.at(lengths, needed[:, 0], needed[:, 1] + 1)
-        if self.backend.can_pack(int(lengths.max())):
-            return trees([row.ids[:n] for row, n in zip(rows, lengths, strict=True)], writes, self.node_cap)
-        cap = self.node_cap * (1 if self.backend.attends_in_bands else 3)
-        return stacks([row.ids if n else () for row, n in zip(rows, lengths, strict=True)], cap)
+        deepest = min(self.backend.packed_depth(), _DEEPEST_TREE)
+        packed = [row.ids[:n] if len(row.ids) <= deepest else () for row, n in zip(rows, lengths, strict=True)]
+        yield from trees(packed, writes, self.node_cap)
+        whole = [row.ids if n and len(row.ids) > deepest else () for row, n in zip(rows, lengths, strict=True)]
+        yield from stacks(whole, self.node_cap * (1 if self.backend.attends_in_bands else 3))
 
     def logprobs(
         self, states: Float[Tensor, "n d_model"], which: Int[np.ndarray, "target"], tokens: Int[np.ndarray, "target"]
@@ -238,7 +241,7 @@ class Engine:
         found = torch.empty(len(tokens), dtype=self.result_dtype)
         step = self.unembed_rows
         for start in range(0, len(states), step):
-            logits = self.backend.unembed(states[start : start + step])
+            logits = self.backend.unchecked_logits(states[start : start + step])
             chosen = np.flatnonzero((which >= start) & (which < start + step))
             logits = logits.to(found.dtype)
             # On a CPU, a second array of this size costs as much to allocate as to fill.

@@ -12,6 +12,8 @@ from torch import Tensor
 from lumos_mi.core.errors import InputError
 from lumos_mi.models.passes import Points, Write
 
+_MOST_CLASSES = 4096
+
 
 class Eraser(NamedTuple):
     """A state x becomes `x - (x - mean) @ dual.T @ basis`."""
@@ -45,6 +47,8 @@ def concept_of(labels: Any, count: int) -> Float[Tensor, "row column"]:
             f"There are {len(classes)} classes among {count} states, and erasing those would erase nearly everything. "
             "If the labels are a quantity, give them as floats."
         )
+    if len(classes) > _MOST_CLASSES:
+        raise InputError(f"There are {len(classes):,} classes, and at most {_MOST_CLASSES:,} can be erased.")
     return torch.eye(len(classes), dtype=torch.float64)[numbers]
 
 

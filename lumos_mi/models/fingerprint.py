@@ -29,11 +29,12 @@ def parameter_hashes(model: nn.Module, known: Mapping[str, str] | None = None) -
     hashes = dict(known or {})
     done: dict[nn.Module, dict[str, str]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        if any(f"{path}.{name}" in hashes for name in module._parameters):
-            continue
         if module not in done:
-            with align_module_device(module, "cpu" if _offloaded(module) else None):
-                done[module] = {name: tensor_hash(p) for name, p in module.named_parameters(recurse=False)}
+            own = module.named_parameters(recurse=False)
+            wanted = {name: weight for name, weight in own if f"{clean_path(path)}.{name}" not in (known or {})}
+            is_offloaded = any(weight.is_meta for weight in wanted.values())
+            with align_module_device(module, "cpu" if is_offloaded else None):
+                done[module] = {name: tensor_hash(module.get_parameter(name)) for name in wanted}
         hashes |= {f"{clean_path(path)}.{name}": value for name, value in done[module].items()}
     return hashes
 
@@ -41,10 +42,6 @@ def parameter_hashes(model: nn.Module, known: Mapping[str, str] | None = None) -
 def clean_path(path: str) -> str:
     """A module's path without the wrappers that TransformerLens and torch.compile put round it."""
     return path.replace("._original_component", "").replace("._orig_mod", "")
-
-
-def _offloaded(module: nn.Module) -> bool:
-    return any(parameter.is_meta for parameter in module.parameters(recurse=False))
 
 
 def fingerprint(hashes: dict[str, str]) -> str:

@@ -47,7 +47,7 @@ def generate(
     Where rows run long, `expected` says how long, which sizes the batches.
     """
     made: list[list[int]] = [[] for _ in rows]
-    engine.note_rows(rows)
+    engine.admit(rows)
     # The cache does not keep its keys in the order of their positions, by which a pattern is changed.
     cache = cache and PATTERN not in [*(edit.site for edit in engine.edits), *(write.site for write in writes)]
 
@@ -55,7 +55,7 @@ def generate(
         """Append each row's next token, and say which of `active` go on."""
         for start in range(0, len(active), engine.unembed_rows):
             part = slice(start, start + engine.unembed_rows)
-            logits = engine.backend.unembed(states[part])
+            logits = engine.backend.unchecked_logits(states[part])
             if len(bad := (~logits.amax(-1).isfinite()).nonzero()):
                 raise engine.not_finite("logits", rows[active[part][int(bad[0])]])
             tokens = choose(active[part], [len(made[row]) for row in active[part]], logits)

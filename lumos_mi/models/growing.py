@@ -48,6 +48,7 @@ class Growing:
         self._backend, self._writes, self._last, self._opening = backend, writes, last, opening
         self.stem_length = 0
         self._is_sparse = backend.attends_in_bands
+        self._configs = backend.attention_configs()
         # torch's sparse products do not take half precision.
         self._room = _Room(torch.float32 if self._is_sparse else backend.dtype)
         self.rows: Int[np.ndarray, "row"] = np.zeros(0, dtype=int)
@@ -84,7 +85,7 @@ class Growing:
         taps.wanted[self._last].append(ends)
         if self._is_sparse:
             sight = Sight(sees[:count], joined, None if among is None else self._backend.mask(among))
-            with attending_sparsely(self._backend.config):
+            with attending_sparsely(self._configs):
                 self._backend.forward(batch, taps, self._room, sight.as_mask())
         else:
             self._backend.forward(batch, taps, self._room)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from lumos_mi.core.errors import ModelError
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.passes import Read, points
 from lumos_mi.prompts.encoder import Encoder
@@ -65,7 +66,8 @@ def logit_lens(engine: Engine, encoder: Encoder, rows: Sequence[Row], translate:
         spans = [range(row.prompt_length - 1, max(row.prompt_length, len(row.ids) - 1)) for row in chunk]
         at = points((index, position) for index, span in enumerate(spans) for position in span)
         (states,) = engine.run(chunk, [Read("resid_post", range(engine.n_layers), at)]).states
-        states = translate(states) if translate else states
+        if translate and not (states := translate(states)).isfinite().all():
+            raise ModelError("The tuned lens gave non-finite states. Fit it again.")
         tokens = torch.tensor([(*chunk[row].ids, 0)[position + 1] for row, position in at.tolist()])
         tokens, step, found = tokens.repeat_interleave(engine.n_layers), engine.unembed_rows, []
         with engine.backend.running():

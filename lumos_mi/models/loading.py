@@ -11,9 +11,11 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from lumos_mi.core.errors import ModelError, require_choice, require_texts, some, suggestion, warn
+from lumos_mi.core.progress import notify
+from lumos_mi.models.adapters import Adapter, add_adapter, find_adapter
 from lumos_mi.models.aliases import ALIASES, resolve_alias
 from lumos_mi.models.backends.base import Backend
-from lumos_mi.models.backends.bridge import BridgeBackend, build_bridge
+from lumos_mi.models.backends.bridge import BridgeBackend, bridged
 from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.backends.remote import RemoteBackend, build_remote
 from lumos_mi.models.backends.streamed import streamed_backend
@@ -21,11 +23,14 @@ from lumos_mi.models.backends.traced import TracedBackend, build_envoy
 from lumos_mi.models.backends.two_stacks import TwoStackBackend
 from lumos_mi.models.checks import check_model, check_tokenizer
 from lumos_mi.models.engine import Engine
-from lumos_mi.models.failures import explained
+from lumos_mi.models.failures import explained, reason
 from lumos_mi.models.families import family_of
 from lumos_mi.models.kernels import is_native
 from lumos_mi.models.model import Model
 from lumos_mi.models.pretrained import Placement, load_weights
+from lumos_mi.models.threads import Turn
+from lumos_mi.models.unmapping import require_room_to_unmap, unmap
+from lumos_mi.models.weight_files import found_file
 from lumos_mi.models.wrappers import libraries_of, unwrapped
 from lumos_mi.prompts.chat_template import template_arguments
 from lumos_mi.prompts.encoder import Encoder
@@ -51,8 +56,8 @@ def load_model(
 
     Args:
         model: An alias such as "pythia-160m" or "olmo2-7b", a hub id, a folder, or a model already loaded
-            by transformers, TransformerLens or nnsight. A loaded model is used where and as it is, and may be inside
-            a PeftModel, torch.compile or DataParallel.
+            by transformers, TransformerLens or nnsight. The id or folder may be a PEFT adapter's. A loaded model is
+            used where and as it is, and may be inside a PeftModel, torch.compile or DataParallel.
         revision: A hub branch or commit, such as Pythia's "step1000".
         device: By default CUDA, then MPS, then the CPU. "auto" spreads the model with accelerate.
         dtype: float32 by default, whatever the checkpoint holds, since float16 overflows on Pythia.
@@ -80,7 +85,32 @@ def load_model(
         if any(value is not None for value in given):
             raise ModelError("This model is already set up. To wrap its weights anew, pass model.hf.")
         return model
+    # Weights that were made in inference mode could never be used with gradients.
+    with Turn(), torch.inference_mode(False):
+        runner, name, tokenizer = _backend_for(model, revision, device, dtype, stream, backend, tokenizer, remote)
+        context = getattr(runner.config, "max_position_embeddings", None)
+        encoder = Encoder(tokenizer, bos, context, runner.separator, arguments)
+        check_tokenizer(tokenizer, runner.config)
+        engine = Engine(runner)
+        ids = tokenizer.encode("The capital of France is Paris.", add_special_tokens=False)
+        check_model(engine, [token for token in ids if token < runner.config.vocab_size][: min(8, context or 8)])
+    engine.note_rows([], anew=True)
+    return Model(engine, encoder, name, revision)
+
+
+def _backend_for(
+    model: Any,
+    revision: str | None,
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    stream: bool | None,
+    backend: str | None,
+    tokenizer: Any,
+    remote: bool | str,
+) -> tuple[Backend, str, Any]:
+    """With the model's name, and its tokenizer."""
     runner: Backend
+    adapter = None
     if remote:
         if backend not in (None, "nnsight") or device or dtype or not isinstance(model, str | os.PathLike):
             raise ModelError(
@@ -88,34 +118,35 @@ def load_model(
             )
         name = _locate(os.fspath(model))
         with explained(name, revision):
+            if find_adapter(name, revision):
+                raise ModelError(f"{name} holds an adapter, which a remote model would run without.")
             _require_supported(AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False), "nnsight")
         runner = RemoteBackend(build_remote(name, revision, _tokenizer(name, revision)), remote)
     elif isinstance(model, str | os.PathLike):
         name = _locate(os.fspath(model))
-        runner = _load(name, revision, Placement(device, _dtype(dtype), stream), backend)
+        asked = Placement(device, _dtype(dtype), stream)
+        if revision is not None and Path(name).is_dir():
+            raise ModelError(f"{name} is a folder, which has no revisions: leave out revision={revision!r}.")
+        with explained(name, revision):
+            adapter = find_adapter(name, revision)
+        runner = _load(name, revision, asked, backend, adapter)
     else:
         runner = _adopt(model := unwrapped(model), backend)
         name = runner.hf.name_or_path or type(runner.hf).__name__
         _require_as_loaded(runner, device, dtype)
+        require_room_to_unmap(runner.hf)
+        unmap(runner.hf)
         if tokenizer is None:
             tokenizer = _own_tokenizer(model, runner)
         if tokenizer is None and not runner.hf.name_or_path:
             raise ModelError("This model has no name to find its tokenizer by. Pass one as tokenizer=.")
     if tokenizer is None:
-        tokenizer = _tokenizer(name, revision)
+        tokenizer = _adapters_tokenizer(adapter, runner.config) if adapter else _tokenizer(name, revision)
     elif isinstance(tokenizer, str | os.PathLike):
         tokenizer = _tokenizer(_locate(os.fspath(tokenizer)), None)
     if not remote and runner.device.type == "cpu" and not is_native(runner.dtype):
         warn(f"The model is {runner.dtype} on a CPU that has no instructions for it, so it is slower than float32.")
-
-    context = getattr(runner.config, "max_position_embeddings", None)
-    encoder = Encoder(tokenizer, bos, context, runner.separator, arguments)
-    check_tokenizer(tokenizer, runner.config)
-    engine = Engine(runner)
-    ids = tokenizer.encode("The capital of France is Paris.", add_special_tokens=False)
-    check_model(engine, ids[: min(8, getattr(runner.config, "max_position_embeddings", 8))])
-    engine.note_rows([], anew=True)
-    return Model(engine, encoder, name, revision)
+    return runner, name, tokenizer
 
 
 def as_model(model: Any) -> Model:
@@ -125,7 +156,7 @@ def as_model(model: Any) -> Model:
 
 def _locate(name: str) -> str:
     path = Path(name).expanduser()
-    if (path / "config.json").is_file() or (path / "tokenizer.json").is_file():
+    if any((path / file).is_file() for file in ("config.json", "adapter_config.json", "tokenizer.json")):
         return str(path)
     resolved = resolve_alias(name)
     if resolved == name and (path.is_absolute() or name.startswith(".") or path.exists()):
@@ -143,9 +174,10 @@ def _dtype(dtype: str | torch.dtype | None) -> torch.dtype:
     return getattr(torch, name)
 
 
-def _load(name: str, revision: str | None, asked: Placement, backend: str | None) -> Backend:
-    if revision is not None and Path(name).is_dir():
-        raise ModelError(f"{name} is a folder, which has no revisions: leave out revision={revision!r}.")
+def _load(name: str, revision: str | None, asked: Placement, backend: str | None, adapter: Adapter | None) -> Backend:
+    if adapter:
+        notify(f"{name} holds an adapter, which goes on the model in {adapter.base}.")
+        name, revision = adapter.base, adapter.base_revision
     with explained(name, revision):
         _require_supported(
             config := AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False), backend
@@ -154,19 +186,31 @@ def _load(name: str, revision: str | None, asked: Placement, backend: str | None
             if asked.stream:
                 raise ModelError("Only a decoder-only model on the native backend can be streamed.")
             asked = asked._replace(stream=False)
-        hf, files = load_weights(name, revision, config, asked)
+        hf, files = load_weights(name, revision, config, asked, adapter)
+    if adapter:
+        with explained(adapter.name, adapter.revision):
+            add_adapter(hf, adapter)
+        unmap(hf)
     runner = _wrap(hf, backend, ours=True)
+    runner.files = files
     if files is not None and runner.dtype.itemsize < 4 and runner.unembeds_in_float32:
-        runner.files = files
         runner.wide.restore(hf, runner.readout(), files)
     return runner
 
 
-def _tokenizer(name: str, revision: str | None) -> Any:
+def _adapters_tokenizer(adapter: Adapter, config: Any) -> Any:
+    """Its own, if one was saved with it, and else the base model's."""
+    if any(found_file(adapter.name, adapter.revision, file) for file in ("tokenizer_config.json", "tokenizer.json")):
+        return _tokenizer(adapter.name, adapter.revision, config=config)
+    return _tokenizer(adapter.base, adapter.base_revision)
+
+
+def _tokenizer(name: str, revision: str | None, **given: Any) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
-        cause = str(error).splitlines()[0]
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False, **given)
+    # The tokenizers library raises a bare Exception.
+    except Exception as error:
+        cause = reason(error, name)
         raise ModelError(f"Could not load a tokenizer from {name} ({cause}). Pass one as tokenizer=.") from error
     # Given a folder with no tokenizer files, transformers makes an empty tokenizer.
     if not tokenizer.encode("a", add_special_tokens=False) or len(tokenizer) < 8:
@@ -203,7 +247,7 @@ def _wrap(hf: Any, backend: str | None, *, ours: bool) -> Backend:
         _require_supported(hf.config, backend)
         return TwoStackBackend(hf)
     if backend == "transformer_lens":
-        return BridgeBackend(build_bridge(hf, ours=ours))
+        return bridged(hf, ours=ours)
     return TracedBackend(build_envoy(hf)) if backend == "nnsight" else NativeBackend(hf)
 
 

@@ -32,7 +32,7 @@ class WideReadout:
         """Keep what rounding took from these modules' weights, where their files hold more digits."""
         wanted = {weight for module in modules for weight in module.parameters() if not weight.is_meta}
         for name, weight in hf.named_parameters():
-            if weight in wanted and name in files and files.mapped(name).dtype != weight.dtype:
+            if weight in wanted and name in files and files[name].dtype != weight.dtype:
                 lost = [(p.float() - p.to(weight.dtype).float()).bfloat16() for _, p in files.pieces(name)]
                 self._lost[weight] = torch.cat(lost).to(weight.device)
 

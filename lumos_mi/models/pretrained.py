@@ -3,17 +3,23 @@
 import tempfile
 import weakref
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import ADAPTER_CONFIG_NAME
 
-from lumos_mi.core.errors import ModelError, some
+from lumos_mi.core.errors import ModelError
 from lumos_mi.core.progress import notify, size_text
+from lumos_mi.models.adapters import Adapter
+from lumos_mi.models.audit import require_fitting, unused_within
 from lumos_mi.models.backends.streamed import StreamedBackend
 from lumos_mi.models.devices import AUTO, choose_device, devices_like, fits, free_memory
-from lumos_mi.models.streaming import without_weights
-from lumos_mi.models.weight_files import WeightFiles
+from lumos_mi.models.streaming import bare_model, without_weights
+from lumos_mi.models.unmapping import unmap
+from lumos_mi.models.weight_files import WeightFiles, weight_paths
 
 
 class Placement(NamedTuple):
@@ -24,59 +30,102 @@ class Placement(NamedTuple):
     stream: bool | None
 
 
-def load_weights(name: str, revision: str | None, config: Any, asked: Placement) -> tuple[Any, WeightFiles | None]:
-    """The transformers model, and its files where they may be needed again."""
+def load_weights(
+    name: str, revision: str | None, config: Any, asked: Placement, adapter: Adapter | None
+) -> tuple[Any, WeightFiles | None]:
+    """The transformers model, as yet without its adapter; and its files, if its weights can be read from them alone."""
     device, dtype = choose_device(asked.device), asked.dtype
     if dtype == torch.float64 and device.startswith("mps"):
         raise ModelError('A Mac\'s GPU has no float64. Use float32, or device="cpu".')
     if asked.stream and device == AUTO:
         raise ModelError('A streamed model runs on one device, so leave out device="auto".')
+    paths: list[Path] = []
+    # Where a file cannot be found, transformers will say which.
+    with suppress(*([] if asked.stream else [OSError])):
+        paths = weight_paths(name, revision, config)
+    shape = bare_model(config)
+    files = WeightFiles(paths, shape.base_model_prefix) if paths and not _are_pickles(paths) else None
+    if files and (getattr(config, "quantization_config", None) or _is_narrow(files, shape)):
+        files, hindrance = None, "its weights are quantised"
+    elif adapter and getattr(adapter.config, "layer_replication", None):
+        hindrance = "its adapter repeats layers"
+    else:
+        hindrance = "" if files else "streaming reads safetensors files, and it has none. save_pretrained makes them"
+    if asked.stream and hindrance:
+        raise ModelError(f"{name} cannot be streamed: {hindrance}.")
+
     if asked.stream is not False and device != AUTO:
-        empty = without_weights(config, dtype)
-        size, room = empty.num_parameters() * dtype.itemsize, free_memory(device)
+        size, room = shape.num_parameters() * dtype.itemsize, free_memory(device)
         shortage = f"The weights of {name} take {size_text(size)}, and {device} has {size_text(room)} free."
         if asked.stream or not fits(size, room):
             others = devices_like(device) if asked.device is None and not asked.stream else []
             if len(others) > 1 and fits(size, sum(map(free_memory, others))):
                 notify(f"{shortage} They will be spread over {len(others)} devices.")
                 device = AUTO
-            elif files := WeightFiles.of(name, revision, empty.base_model_prefix):
+            elif files and not hindrance:
                 reason = "" if asked.stream else f"{shortage} stream=False (--no-stream) would load them anyway. "
                 notify(f"{reason}Streaming {name} on {device} in {_named(dtype)}, one block at a time.")
-                return _streamed(empty, name, revision, files, device), files
-            elif asked.stream:
-                raise ModelError(f"Streaming reads safetensors files, and {name} has none. save_pretrained makes them.")
-    hf = _whole(name, revision, config, device, dtype)
+                hf = _with_generation_config(without_weights(config, dtype), name, revision)
+                StreamedBackend(hf, files, torch.empty(0, device=device).device)
+                return hf, files
+            else:
+                notify(f"{shortage} It is loaded whole all the same, since {hindrance}.")
+    hf = _whole(name, revision, config, device, dtype, paths, type(shape))
+    unmap(hf, files)
+    if files:
+        files.require_unchanged()
     places = dict.fromkeys(map(str, getattr(hf, "hf_device_map", {"": hf.device}).values()))
     notify(f"Loaded {name} on {', '.join(f'cuda:{p}' if p.isdecimal() else p for p in places)} in {_named(dtype)}.")
-    return hf, WeightFiles.of(name, revision, hf.base_model_prefix) if dtype.itemsize < 4 else None
+    return hf, files
+
+
+def _kind(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def _are_pickles(paths: list[Path]) -> bool:
+    return any(path.suffix != ".safetensors" for path in paths)
+
+
+def _is_narrow(files: WeightFiles, hf: Any) -> bool:
+    """Whether some weight is stored in integers, or in fewer than 16 bits."""
+    return any(name in files and files[name].dtype is None for name, _ in hf.named_parameters(remove_duplicate=False))
 
 
 def _named(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _streamed(hf: Any, name: str, revision: str | None, files: WeightFiles, device: str) -> Any:
+def _with_generation_config(hf: Any, name: str, revision: str | None) -> Any:
     # As in transformers, a model without this file ends its text as its config says.
     with suppress(OSError):
         hf.generation_config = GenerationConfig.from_pretrained(name, revision=revision)
-    StreamedBackend(hf, files, torch.empty(0, device=device).device)
     return hf
 
 
-def _whole(name: str, revision: str | None, config: Any, device: str, dtype: torch.dtype) -> Any:
+def _whole(
+    name: str, revision: str | None, config: Any, device: str, dtype: torch.dtype, paths: list[Path], kind: Any
+) -> Any:
     # Casting on the way to a Mac's GPU can crash, so only CUDA gets its weights directly.
-    placement: dict[str, Any] = {"device_map": device} if device.startswith(("cuda", AUTO)) else {}
+    how: dict[str, Any] = {"device_map": device} if device.startswith(("cuda", AUTO)) else {}
     if device == AUTO:
         # What fits in no memory goes to disk, for as long as the model lives.
         spill = tempfile.TemporaryDirectory(prefix="lumos_mi-")
-        placement["offload_folder"] = spill.name
-    kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    hf, report = kind.from_pretrained(
-        name, dtype=dtype, output_loading_info=True, revision=revision, trust_remote_code=False, **placement
-    )
+        how["offload_folder"] = spill.name
+    if device == "cpu" and _are_pickles(paths) and config.dtype in (None, dtype):
+        how["disable_mmap"] = True
+    how |= {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    if paths and (Path(name) / ADAPTER_CONFIG_NAME).is_file():
+        # Given this folder, transformers would add the adapter, and report on that alone.
+        weights = {key: weight for path in paths for key, weight in load_state_dict(str(path)).items()}
+        hf, report = kind.from_pretrained(None, config=config, state_dict=weights, **how)
+        hf.name_or_path = hf.config.name_or_path = name
+        _with_generation_config(hf, name, revision)
+    else:
+        hf, report = _kind(config).from_pretrained(name, revision=revision, trust_remote_code=False, **how)
     if device == AUTO:
         weakref.finalize(hf, spill.cleanup)
-    if report["missing_keys"]:
-        raise ModelError(f"{name} lacks weights, which would be random: {some(sorted(report['missing_keys']), 4)}.")
-    return hf if placement else hf.to(device)
+    # A quantiser leaves the scales that it has no use for.
+    unused = [] if getattr(config, "quantization_config", None) else unused_within(hf, report["unexpected_keys"])
+    require_fitting(name, report["missing_keys"], [key for key, *_ in report["mismatched_keys"]], unused)
+    return hf if "device_map" in how else hf.to(device)

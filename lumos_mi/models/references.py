@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -51,12 +52,26 @@ class References:
         """The table's row for each of a text's `count` tokens. A draw depends on the prompt and the seed alone."""
         if self.kind == "mean":
             return np.zeros(count, dtype=int)
-        starts = [start for ids, size, start in self.sources if size == count and ids != row.prompt.ids]
-        if not starts:
+        starts, own = self._alike.get(count, ([], {}))
+        taken = own.get(row.prompt.ids, [])
+        if len(starts) == len(taken):
             raise InputError(
                 f"This edit falls on {count} tokens of {row.asked[:60]!r}, and needs another prompt with as many, "
                 "since a text never draws its own. Its "
                 f"reference prompts have {some(sorted({size for _, size, _ in self.sources}))}. Add prompts of that "
                 "length, or choose fewer tokens with position= or at=."
             )
-        return starts[stream(self.seed, 0, row.prompt.ids).integers(len(starts))] + np.arange(count)
+        drawn = int(stream(self.seed, 0, row.prompt.ids).integers(len(starts) - len(taken)))
+        for index in taken:
+            drawn += index <= drawn
+        return starts[drawn] + np.arange(count)
+
+    @cached_property
+    def _alike(self) -> dict[int, tuple[list[int], dict[tuple[int, ...], list[int]]]]:
+        """For each number of states: the starts of the sources that have so many, and which are each prompt's own."""
+        alike: dict[int, tuple[list[int], dict[tuple[int, ...], list[int]]]] = {}
+        for ids, size, start in self.sources:
+            starts, own = alike.setdefault(size, ([], {}))
+            own.setdefault(ids, []).append(len(starts))
+            starts.append(start)
+        return alike

@@ -1,5 +1,6 @@
 """How far half precision moves a model's results: a few rows are run again, one block at a time in float32."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -9,10 +10,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from lumos_mi.core.errors import warn
 from lumos_mi.models.backends.base import Backend, Passive
 from lumos_mi.models.engine import Engine
 from lumos_mi.models.passes import Read, points
 from lumos_mi.models.streaming import Weights, set_weights
+from lumos_mi.models.threads import Turn
 from lumos_mi.prompts.rows import Row
 
 # Of a long answer, only this many tokens are compared.
@@ -84,14 +87,19 @@ def _units(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]
 def _in_float32(backend: Backend) -> Iterator[None]:
     """Each unit has float32 weights while it runs. They are read from the model's files, if those still match it."""
     files, held = backend.files, dict[nn.Module, Weights]()
+    if files is not None and not backend.is_streamed and not files.are_unchanged():
+        warn("The model's files have changed since it was loaded, so its error leaves out the rounding of the weights.")
+        files = None
     # A tied weight is in the files under its first name.
     first_names = {weight: name for name, weight in backend.hf.named_parameters()}
 
     def exact(name: str, weight: Tensor) -> nn.Parameter:
-        if files is not None and (name := name if name in files else first_names.get(weight, name)) in files:
-            stored = files.mapped(name)
+        # An adapter keeps the module that it wraps as `base_layer`.
+        names = (own.replace(".base_layer", "") for own in (name, first_names.get(weight, name)))
+        if files is not None and (found := next(filter(files.__contains__, names), None)):
+            stored = files.read(found, torch.float32)
             if weight.is_meta or torch.equal(stored.to(weight.dtype), weight.cpu()):
-                return nn.Parameter(stored.float().to(weight.device), requires_grad=False)
+                return nn.Parameter(stored.to(weight.device), requires_grad=False)
         return nn.Parameter(weight.float(), requires_grad=False)
 
     def widen(path: str, unit: nn.Module, args: Any) -> None:
@@ -101,11 +109,11 @@ def _in_float32(backend: Backend) -> Iterator[None]:
     def narrow(unit: nn.Module, *_: Any) -> None:
         set_weights(unit, held.pop(unit, {}))
 
-    with ExitStack() as undo:
-        undo.callback(setattr, backend, "is_widened", False)
-        backend.is_widened = True
+    with Turn(), ExitStack() as undo:
+        undo.callback(setattr, backend, "widened_by", None)
+        backend.widened_by = threading.current_thread()
         for path, unit in _units(backend.hf):
             undo.callback(narrow, unit)
             undo.enter_context(unit.register_forward_pre_hook(Passive(widen, path)))
-            undo.enter_context(unit.register_forward_hook(Passive(narrow), always_call=True))
+            undo.enter_context(unit.register_forward_hook(Passive(narrow), prepend=True, always_call=True))
         yield

@@ -5,7 +5,7 @@ its own into one tensor takes as long as the rest of the model.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 _NAME = "lumos_mi_sparse"
 
@@ -103,17 +104,23 @@ class Sight:
 def _attend(
     module: nn.Module, query: Tensor, keys: Tensor, values: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
+    if not hasattr(attention_mask, "sight"):
+        # A user is calling the transformers model in another thread.
+        return sdpa_attention_forward(module, query, keys, values, attention_mask, **options)
     return attention_mask.sight.attend(module, query, keys, values, **options), None
 
 
 AttentionInterface.register(_NAME, _attend)
+AttentionMaskInterface.register(_NAME, sdpa_mask)
 
 
 @contextmanager
-def attending_sparsely(config: Any) -> Iterator[None]:
-    before = config._attn_implementation
+def attending_sparsely(configs: Sequence[Any]) -> Iterator[None]:
+    before = [config._attn_implementation for config in configs]
     try:
-        config._attn_implementation = _NAME
+        for config in configs:
+            config._attn_implementation = _NAME
         yield
     finally:
-        config._attn_implementation = before
+        for config, usual in zip(configs, before, strict=True):
+            config._attn_implementation = usual

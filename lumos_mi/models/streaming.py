@@ -1,16 +1,18 @@
 """A model whose blocks stay on disk. Two are in memory at a time: the one that is running, and the next."""
 
+import copy
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from lumos_mi.core.errors import ModelError, some
+from lumos_mi.models.audit import require_fitting, unused_within
 from lumos_mi.models.families import family_of
-from lumos_mi.models.fingerprint import pieces_hash, tensor_hash
+from lumos_mi.models.fingerprint import clean_path, pieces_hash, tensor_hash
+from lumos_mi.models.on_disk import OnDisk
 from lumos_mi.models.weight_files import WeightFiles
 
 Weights = dict[str, nn.Parameter]
@@ -24,6 +26,13 @@ def set_weights(module: nn.Module, weights: Weights) -> None:
 
 def _empty(like: Tensor, device: torch.device | str) -> nn.Parameter:
     return nn.Parameter(torch.empty(like.shape, dtype=like.dtype, device=device), requires_grad=False)
+
+
+def bare_model(config: Any) -> Any:
+    """The model's modules, with no values at all."""
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    with torch.device("meta"):
+        return kind.from_config(copy.deepcopy(config), trust_remote_code=False)
 
 
 def without_weights(config: Any, dtype: torch.dtype) -> Any:
@@ -42,37 +51,29 @@ class Stream:
 
     def __init__(self, hf: Any, files: WeightFiles, device: torch.device) -> None:
         self._files, self._device, self._path = files, device, family_of(hf.config).blocks
-        self._blocks = hf.get_submodule(self._path)
-        self.dtype: torch.dtype = hf.get_input_embeddings().weight.dtype
+        blocks = hf.get_submodule(self._path)
+        self._layers = {block: layer for layer, block in enumerate(blocks)}
+        self._like = dict(blocks[0].named_parameters())
         self._hashes: dict[str, str] = {}
         self._fill_the_rest(hf)
-        self._absent = [dict(block.named_parameters()) for block in self._blocks]
         self._staged = [self._room("cpu"), self._room("cpu")]
         self._on_device = None if device.type == "cpu" else self._room(device)
         self._reader = ThreadPoolExecutor(1)
         self._present: int | None = None
         self._ahead: tuple[int, Future[None]] | None = None
+        self._lent: list[tuple[nn.Module, str, OnDisk]] = []
 
     def _room(self, device: torch.device | str) -> Weights:
-        return {name: _empty(weight, device) for name, weight in self._absent[0].items()}
+        return {name: _empty(weight, device) for name, weight in self._like.items()}
 
     def _fill_the_rest(self, hf: Any) -> None:
-        names: dict[Tensor, list[str]] = {}
-        for name, weight in hf.named_parameters(remove_duplicate=False):
-            names.setdefault(weight, []).append(name)
-        stored = {weight: next((n for n in own if n in self._files), None) for weight, own in names.items()}
-        if wrong := [names[w][0] for w, n in stored.items() if n is None or self._files.mapped(n).shape != w.shape]:
-            raise ModelError(f"{hf.name_or_path} lacks weights, or holds them in another shape: {some(wrong, 4)}.")
         embedding = hf.get_input_embeddings().weight
-        for weight, name in stored.items():
-            assert name is not None
-            if weight is embedding and len(names[weight]) == 1:
-                cast = (piece.to(self.dtype) for _, piece in self._files.pieces(name))
-                self._hashes[name] = pieces_hash(cast, self.dtype, weight.shape)
-                set_weights(hf, {name: nn.Parameter(self._files.mapped(name), requires_grad=False)})
-            elif not name.startswith(f"{self._path}."):
-                self._files.fill(name, filled := _empty(weight, self._device))
-                set_weights(hf, dict.fromkeys(names[weight], filled))
+        for weight, stored, names in _matched(hf, self._files):
+            if stored.startswith(f"{self._path}.") or (weight is embedding and not _is_head(hf, names)):
+                filled: nn.Parameter = OnDisk(self._files, stored, weight.dtype, self._device)
+            else:
+                self._files.fill(stored, filled := _empty(weight, self._device))
+            set_weights(hf, dict.fromkeys(names, filled))
         for module in hf.modules():
             module._buffers.update({name: own.to(self._device) for name, own in module.named_buffers(recurse=False)})
 
@@ -82,13 +83,11 @@ class Stream:
             if name not in self._hashes:
                 self._hashes[name] = tensor_hash(weight)
 
-    def fetch(self, layer: int) -> None:
-        """Give this block its weights, take the last one's away, and begin to read the next."""
+    def _stage(self, layer: int) -> None:
+        """Have this block's weights ready, and begin to read the next one's."""
         if layer == self._present:
             return
-        leaving, self._present = self._present, None
-        if leaving is not None:
-            set_weights(self._blocks[leaving], self._absent[leaving])
+        self._present = None
         if self._ahead is not None:
             self._ahead[1].exception()
         ahead, self._ahead = self._ahead, None
@@ -99,13 +98,70 @@ class Stream:
         self._staged.reverse()
         for name, weight in (self._on_device or {}).items():
             weight.copy_(self._staged[0][name])
-        set_weights(self._blocks[layer], self._on_device or self._staged[0])
-        self._present, following = layer, (layer + 1) % len(self._blocks)
+        self._present, following = layer, (layer + 1) % len(self._layers)
         self._ahead = following, self._reader.submit(self._read, following, self._staged[1])
 
-    def hashes(self) -> dict[str, str]:
+    def lend(self, block: nn.Module) -> None:
+        """Give a block those of its weights that are on disk, until `take_back`. A user's own stay as they are."""
+        self.take_back()
+        if (layer := self._layers.get(block)) is None:
+            return
+        self._stage(layer)
+        ready = {f"{self._path}.{layer}.{own}": weight for own, weight in (self._on_device or self._staged[0]).items()}
+        for module in block.modules():
+            for own, weight in module._parameters.items():
+                if _is_on_disk(weight) and weight.files is self._files and weight.stored_as in ready:
+                    self._lent.append((module, own, weight))
+                    module._parameters[own] = ready[weight.stored_as]
+
+    def take_back(self) -> None:
+        """Lent memory will hold another block, so nobody may be left with it."""
+        for module, own, weight in self._lent:
+            module._parameters[own] = weight
+        self._lent.clear()
+
+    def hashes(self, hf: Any) -> dict[str, str]:
         """Those of the weights that stay on disk, as they would be in memory. Each is taken when it is first read."""
-        for layer, weights in enumerate(self._absent):
-            if any(f"{self._path}.{layer}.{own}" not in self._hashes for own in weights):
-                self.fetch(layer)
-        return dict(self._hashes)
+        named = hf.named_parameters(remove_duplicate=False)
+        on_disk = {clean_path(name): own for name, own in named if _is_on_disk(own) and own.files is self._files}
+        for weight in on_disk.values():
+            if weight.stored_as not in self._hashes:
+                cast = (piece.to(weight.dtype) for _, piece in self._files.pieces(weight.stored_as))
+                self._hashes[weight.stored_as] = pieces_hash(cast, weight.dtype, weight.shape)
+        return {name: self._hashes[weight.stored_as] for name, weight in on_disk.items()}
+
+
+def _is_on_disk(weight: Tensor | None) -> TypeGuard[OnDisk]:
+    return isinstance(weight, OnDisk) and weight.shares is None
+
+
+def _is_head(hf: Any, names: list[str]) -> bool:
+    return any(hf.get_submodule(name.rpartition(".")[0]) is hf.get_output_embeddings() for name in names)
+
+
+def _matched(hf: Any, files: WeightFiles) -> list[tuple[Tensor, str, list[str]]]:
+    """Each weight, a name under which the files hold it, and all its names in the model."""
+    tied: dict[Tensor, list[str]] = {}
+    for name, weight in hf.named_parameters(remove_duplicate=False):
+        tied.setdefault(weight, []).append(name)
+    held = {weight: [name for name in names if name in files] for weight, names in tied.items()}
+    require_fitting(
+        hf.name_or_path,
+        [tied[weight][0] for weight, names in held.items() if not names],
+        [name for weight, names in held.items() for name in names if files[name].shape != weight.shape],
+        unused_within(hf, files.stored.keys() - {files.key(name) for names in held.values() for name in names}),
+    )
+    matched = []
+    for weight, (first, *others) in held.items():
+        # As in transformers, weights that the config ties stay apart if the files give them different values.
+        apart = [name for name in others if not _are_equal(files, first, name, weight.dtype)]
+        matched.append((weight, first, [name for name in tied[weight] if name not in apart]))
+        for name in apart:
+            matched.append((weight, name, [name]))
+            hf.all_tied_weights_keys.pop(name, None)
+    return matched
+
+
+def _are_equal(files: WeightFiles, first: str, second: str, dtype: torch.dtype) -> bool:
+    pairs = zip(files.pieces(first), files.pieces(second), strict=True)
+    return all(torch.equal(one.to(dtype), other.to(dtype)) for (_, one), (_, other) in pairs)

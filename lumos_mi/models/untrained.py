@@ -12,6 +12,7 @@ from lumos_mi.core.progress import notify, size_text
 from lumos_mi.models.devices import devices_like, fits, free_memory
 from lumos_mi.models.loading import load_model
 from lumos_mi.models.model import Model
+from lumos_mi.models.threads import Turn
 
 # Of a device's free memory, the share that a spread model's weights may take.
 _FOR_WEIGHTS = 0.8
@@ -19,7 +20,7 @@ _FOR_WEIGHTS = 0.8
 
 def random_weights(config: Any, seed: int, dtype: torch.dtype = torch.float32) -> Any:
     kind = tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM
-    with torch.random.fork_rng(devices=[]):
+    with Turn(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return kind.from_config(config, dtype=dtype)
 
@@ -33,7 +34,8 @@ def untrained_twin(model: Model, seed: int) -> Model:
             f"The untrained control needs {size_text(size)} of main memory for its weights, and {size_text(room)} are "
             "free. It cannot be streamed. Leave out untrained (--untrained)."
         )
-    hf = _placed(random_weights(copy.deepcopy(model.hf.config), seed, backend.dtype), size, backend.device)
+    with Turn():
+        hf = _placed(random_weights(copy.deepcopy(model.hf.config), seed, backend.dtype), size, backend.device)
     twin = load_model(hf, tokenizer=model.tokenizer, backend=backend.name, bos=bool(model.encoder.fact_leading))
     twin.name = f"{model.name}-untrained"
     return twin

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from lumos_mi.core.files import digest
 from lumos_mi.models.fingerprint import clean_path, tensor_hash
+from lumos_mi.models.rotary import is_scratch
+from lumos_mi.models.threads import Turn
 
 # Their code is known by its name, so that a new version of one does not make every capture stale.
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "transformer_lens", "nnsight")
@@ -23,6 +25,16 @@ _DEEPEST = 4
 
 def wiring(hf: nn.Module, device: torch.device, end_tokens: Collection[int]) -> dict[str, str]:
     """Hashes that change when a live model is altered in a way that leaves its parameters as they were."""
+    with Turn():
+        found = _parts(hf)
+    autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else "off"
+    return {name: digest(part)[:12] for name, part in found.items()} | {
+        "autocast": str(autocast).removeprefix("torch."),
+        "end tokens": " ".join(map(str, sorted(end_tokens))),
+    }
+
+
+def _parts(hf: nn.Module) -> dict[str, Any]:
     kinds, settings, adapters, buffers = {}, {}, {}, {}
     for name, module in hf.named_modules(remove_duplicate=False):
         if "_orig_mod" in module._modules:
@@ -32,14 +44,11 @@ def wiring(hf: nn.Module, device: torch.device, end_tokens: Collection[int]) -> 
         adapters[path] = [_described(held[switch]) for switch in _ADAPTER_SWITCHES if switch in held]
         if not isinstance(module, tf.PreTrainedModel):
             public = (key for key in held if key[0] != "_" and key not in (*_IDLE, "forward"))
-            settings[path] = {key: _described(held[key]) for key in public}
-        buffers[path] = [_described(buffer) for buffer in module.buffers(recurse=False)]
-    found = {"modules": kinds, "adapters": adapters, "module settings": settings, "buffers": buffers}
-    autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else "off"
-    return {name: digest(part)[:12] for name, part in found.items()} | {
-        "autocast": str(autocast).removeprefix("torch."),
-        "end tokens": " ".join(map(str, sorted(end_tokens))),
-    }
+            settings[path] = {key: _described(held[key]) for key in public if not is_scratch(module, key)}
+        # Frequencies that have been set back to the original ones are one tensor under two names.
+        named = module.named_buffers(recurse=False, remove_duplicate=False)
+        buffers[path] = [_described(buffer) for key, buffer in named if not is_scratch(module, key)]
+    return {"modules": kinds, "adapters": adapters, "module settings": settings, "buffers": buffers}
 
 
 def _described(value: Any, depth: int = 0) -> Any:

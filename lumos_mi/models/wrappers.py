@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from lumos_mi.core.errors import ModelError
+from lumos_mi.models.adapters import require_within_layers
 
 
 def libraries_of(model: Any) -> set[str]:
@@ -18,12 +18,9 @@ def unwrapped(model: Any) -> Any:
         return unwrapped(model.module)
     if isinstance(model, nn.Module) and "_orig_mod" in model._modules:
         return unwrapped(model._orig_mod)
+    if libraries_of(model) & {"peft", "transformers"}:
+        for name, config in getattr(model, "peft_config", {}).items():
+            require_within_layers(name, config)
     if "peft" not in libraries_of(model):
         return model
-    for name, config in model.peft_config.items():
-        if config.is_prompt_learning or config.peft_type == "XLORA" or getattr(config, "alora_invocation_tokens", None):
-            raise ModelError(
-                f"The adapter {name!r} ({config.peft_type.value}) works on the input, outside the layers, so it "
-                "would be ignored here. Adapters within the layers, such as LoRA and IA3, can be used."
-            )
     return unwrapped(model.get_base_model() if hasattr(type(model), "get_base_model") else model.base_model.model)

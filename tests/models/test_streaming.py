@@ -50,7 +50,7 @@ def test_streamed_results_equal_those_in_memory(family):
     assert model.sample(TEXTS, 2, 5) == plain.sample(TEXTS, 2, 5)
     assert model.lens(TEXTS, "red").to_frame()["rank"].equals(plain.lens(TEXTS, "red").to_frame()["rank"])
     torch.testing.assert_close(model.attention(TEXTS[0]), plain.attention(TEXTS[0]))
-    assert sum(not next(block.parameters()).is_meta for block in blocks_of(model.hf)) == 1
+    assert all(weight.is_meta for weight in blocks_of(model.hf).parameters())
 
 
 def test_many_batches_pass_through_each_block_once_under_edits(reads, monkeypatch):

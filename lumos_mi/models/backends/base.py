@@ -1,6 +1,7 @@
 """The interface that the three backends share."""
 
 import sys
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,12 +13,15 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from lumos_mi.core.errors import ModelError
+from lumos_mi.core.progress import size_text
+from lumos_mi.models.devices import free_memory
 from lumos_mi.models.families import family_of, missing_sites
 from lumos_mi.models.fingerprint import identify, parameter_hashes
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.passes import Points
 from lumos_mi.models.precision import WideReadout
 from lumos_mi.models.taps import Taps
+from lumos_mi.models.threads import Turn
 from lumos_mi.models.weight_files import WeightFiles
 from lumos_mi.prompts.rows import Row
 
@@ -34,15 +38,16 @@ class Backend(ABC):
         missing: Sites that the model lacks, with the reason.
         encoder_layers: How many of the layers are an encoder's.
         separator: The tokens that part an encoder-decoder's input from its output.
-        files: Where the weights were read from, if that is known and they may be needed again.
-        is_widened: Whether a half-precision model is being run in float32, to measure its error.
+        files: Where the weights were read from, if that is known.
+        widened_by: The thread that is running a half-precision model in float32, to measure its error.
     """
 
     name: str
     encoder_layers = 0
     separator: tuple[int, ...] = ()
     files: WeightFiles | None = None
-    is_streamed = is_widened = False
+    widened_by: threading.Thread | None = None
+    is_streamed = False
     unembeds_in_float32 = True
 
     def __init__(self, hf: Any) -> None:
@@ -51,6 +56,7 @@ class Backend(ABC):
         self.n_layers: int = self.config.num_hidden_layers
         self.missing = missing_sites(self.config)
         self.wide = WideReadout()
+        self._checked_hooks: list[int] = []
 
     @abstractmethod
     def forward(self, batch: Batch, taps: Taps) -> None:
@@ -79,9 +85,14 @@ class Backend(ABC):
 
     def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
         """Logits from residual states, through the final norm."""
+        return finite_logits(self.unchecked_logits(states), states)
+
+    def unchecked_logits(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
+        """`unembed`, for a caller that looks for NaN itself."""
         return self.through(self.readout(), states)
 
     def embed(self, ids: Int[Tensor, "token"]) -> Float[Tensor, "token width"]:
+        self.require_tokens(ids.tolist())
         return self.hf.get_input_embeddings()(ids[None].to(self.device))[0].detach()
 
     def some_logits(self, states: Float[Tensor, "n d_model"], tokens: list[int]) -> Float[Tensor, "n token"]:
@@ -97,6 +108,27 @@ class Backend(ABC):
     def require_predictions(self, rows: Sequence[Row], at: Points) -> None:  # noqa: B027 (a decoder predicts everywhere)
         """Refuse points whose states predict no next token."""
 
+    def require_tokens(self, ids: Iterable[int]) -> None:
+        """A tokenizer may have spare tokens, such as one for padding, so long as no text uses them."""
+        if (highest := max(ids, default=0)) >= self.config.vocab_size:
+            raise ModelError(
+                f"The input has token {highest}, and the model has only {self.config.vocab_size} tokens. It was added "
+                "to the tokenizer alone: leave it out, or call resize_token_embeddings on the model."
+            )
+
+    def require_gradients(self) -> None:
+        if any(weight.is_inference() for weight in self.hf.parameters()):
+            raise ModelError("This needs gradients, and the model was loaded in inference mode. Load it outside that.")
+
+    def require_room_for_patterns(self, length: int) -> None:
+        size = 4 * self.n_layers * self.config.num_attention_heads * length**2
+        # They are copied as they are gathered.
+        if 3 * size > (room := free_memory("cpu")):
+            raise ModelError(
+                f"The attention patterns of {length:,} tokens take {size_text(size)}, three times that while they are "
+                f'read, and {size_text(room)} are free. Read some of them, with activations(site="pattern").'
+            )
+
     def require_visited(self, taps: Taps) -> None:
         """Each read and write must have been made, once and in its turn."""
         if taps.visits != (stops := taps.stops()):
@@ -111,9 +143,12 @@ class Backend(ABC):
         """The model's own forward pass, to check the rest against."""
         return self.hf(input_ids=ids.to(self.device), use_cache=False).logits[0]
 
+    def packed_depth(self) -> float:
+        """The most tokens of a row that `forward` takes in a tree."""
+        return 0
+
     def can_pack(self, depth: int) -> bool:
-        """Whether `forward` takes trees whose rows are up to `depth` tokens long."""
-        return False
+        return depth <= self.packed_depth()
 
     @property
     def attends_in_bands(self) -> bool:
@@ -132,7 +167,7 @@ class Backend(ABC):
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if self.is_widened else self.stored_dtype
+        return torch.float32 if self.widened_by is threading.current_thread() else self.stored_dtype
 
     @property
     def is_precise(self) -> bool:
@@ -141,20 +176,76 @@ class Backend(ABC):
 
     def has_user_hooks(self) -> bool:
         """Whether someone else's hooks may change the run. transformers' own only record outputs."""
-        tables = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
-        tables += [table for m in self.hf.modules() for table in (m._forward_hooks, m._forward_pre_hooks)]
-        return not all(_is_idle(hook) for table in tables for hook in table.values())
+        tables = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+        with Turn():
+            return bool(_foreign(tables) or self.added_hooks())
+
+    def added_hooks(self) -> set[int]:
+        return set(user_hooks(self.hf.modules()))
+
+    def require_hooks_heard(self) -> None:
+        """A pass ends at the last block, and states are unembedded apart from it, without their batch and position.
+
+        So hooks that fire after the last block must leave the model's own logits equal to ours.
+        """
+        readout = self.readout()
+        hooks = _foreign(module._forward_hooks for module in (self.hf, self.hf.base_model))
+        hooks += user_hooks(part for module in readout for part in module.modules())
+        if not hooks or hooks == self._checked_hooks:
+            return
+        refusal = ModelError(
+            "A hook of yours changes the output after the last block, where lumos_mi would not apply it as the model "
+            "does. Hook a block instead, or use model.edit."
+        )
+        final: list[Tensor] = []
+        ids = torch.tensor([[*range(4, 8), *self.separator, *range(4, 8)]])
+        with readout[0].register_forward_pre_hook(Passive(lambda _, args: final.append(args[0][0])), prepend=True):
+            plain = self.plain_logits(ids)
+        try:
+            ours = self.unchecked_logits(final[0])
+        except (IndexError, RuntimeError, ValueError) as error:
+            raise refusal from error
+        if not self.agree(ours, plain):
+            raise refusal
+        self._checked_hooks = hooks
+
+    @property
+    def tolerance(self) -> float:
+        """The relative error that is put down to rounding."""
+        return 0.01 if self.is_precise else 0.5
+
+    def agree(self, logits: Float[Tensor, "n vocab"], plain: Float[Tensor, "n vocab"]) -> bool:
+        """Whether they are the model's own logits, but for rounding and a constant."""
+        logits, plain = logits.float().cpu(), plain.float().cpu()
+        return bool(((logits - plain).std(-1) <= self.tolerance * plain.std(-1) + 1e-6).all())
+
+    def require_own_files(self) -> None:
+        """Blocks that accelerate has left on disk are read from the checkpoint each time that they run."""
+        if self.files is not None and "disk" in getattr(self.hf, "hf_device_map", {}).values():
+            self.files.require_unchanged()
 
     def parameter_hashes(self) -> dict[str, str]:
         return parameter_hashes(self.hf)
 
     def weights(self) -> dict[str, Any]:
         """What identifies the weights now."""
-        count = sum(parameter.numel() for parameter in self.hf.parameters())
-        return {"parameters": count, **identify(self.parameter_hashes()), "processed": False}
+        with Turn():
+            self.require_own_files()
+            count = sum(parameter.numel() for parameter in self.hf.parameters())
+            return {"parameters": count, **identify(self.parameter_hashes()), "processed": False}
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """This thread's turn with the model. Every use of its modules belongs in such a block. Blocks nest."""
+        with Turn() as is_outermost, self.prepared():
+            self.require_own_files()
+            if is_outermost:
+                self.require_hooks_heard()
+            yield
+            self.require_own_files()
+
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
         """Evaluation mode, without gradients or compiled code. Each module gets its own mode back."""
         training = [module for module in self.hf.modules() if module.training]
         had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
@@ -171,12 +262,31 @@ class Backend(ABC):
                 module.training = True
 
 
+def finite_logits(logits: Float[Tensor, "n token"], states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n token"]:
+    """NaN would rank first. A state that is itself NaN, as one that a store's row lacks, keeps its NaN."""
+    if logits.numel() and (~logits.amax(-1).isfinite().cpu() & states.isfinite().all(-1).cpu()).any():
+        raise ModelError("The model gave non-finite logits. Check its final norm and unembedding for NaN or infinity.")
+    return logits
+
+
+def user_hooks(modules: Iterable[nn.Module]) -> list[int]:
+    """The ids of someone else's hooks on these modules."""
+    return _foreign(table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks))
+
+
+def _foreign(tables: Iterable[dict[int, Any]]) -> list[int]:
+    return [key for table in tables for key, hook in table.items() if not _is_idle(hook)]
+
+
 def _is_idle(hook: Any) -> bool:
     """Gradient checkpointing leaves a hook behind that only marks the embeddings as needing gradients."""
     if isinstance(hook, Passive):
         return True
-    owner = (getattr(hook, "__module__", None) or "").partition(".")[0]
-    return owner == "transformers" or (owner == "peft" and hook.__name__ == "make_inputs_require_grad")
+    function = hook.func if isinstance(hook, partial) else hook
+    owner = getattr(function, "__module__", None) or ""
+    if owner.startswith("peft."):
+        return function.__name__ == "make_inputs_require_grad"
+    return owner.startswith(("transformers.", "transformer_lens.model_bridge."))
 
 
 def _uncompiled() -> AbstractContextManager[Any]:

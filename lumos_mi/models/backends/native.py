@@ -1,5 +1,7 @@
 """The transformers modules themselves, on prefix trees, through ordinary hooks."""
 
+import math
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -13,14 +15,16 @@ from torch.utils.hooks import RemovableHandle
 
 from lumos_mi.core.errors import ModelError
 from lumos_mi.core.sites import HEAD_INPUTS, PATTERN, RESULT, SITES
-from lumos_mi.models.backends.base import Backend
+from lumos_mi.models.backends.base import Backend, finite_logits
 from lumos_mi.models.bands import banded
 from lumos_mi.models.families import family_of
 from lumos_mi.models.heads import unfused, watching_pattern, with_results
 from lumos_mi.models.kernels import fast_linear
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.precision import is_plain_linear
+from lumos_mi.models.rotary import steady_length
 from lumos_mi.models.taps import Place, Taps
+from lumos_mi.models.threads import Turn
 
 
 class Finished(Exception):
@@ -28,7 +32,16 @@ class Finished(Exception):
 
 
 class Hook(partial[Any]):
-    """Marks a hook as ours, so that one which an interrupt has left on the model can be found."""
+    """Marks a hook as ours, so that one which an interrupt has left on the model can be found.
+
+    It fires only in the thread that made it, since a user may be calling the transformers model in another.
+    """
+
+    def __init__(self, *given: Any) -> None:
+        self._thread = threading.current_thread()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **kwargs) if threading.current_thread() is self._thread else None
 
 
 def attach(module: nn.Module, place: Place, visit: Callable[[Place, Tensor], Tensor]) -> RemovableHandle:
@@ -75,15 +88,19 @@ class NativeBackend(Backend):
         """One block, ready for its parts to be called."""
         return self.blocks[layer]
 
-    def can_pack(self, depth: int) -> bool:
-        # Our mask would override a sliding window, and users' hooks expect one sequence per text.
-        window = getattr(self.config, "sliding_window", None)
-        return (
-            self.packing_trusted
-            and self.config._attn_implementation in ("eager", "sdpa")
-            and (window is None or depth <= window)
-            and not self.has_user_hooks()
-        )
+    def attention_configs(self) -> list[Any]:
+        """The model's config, and any copies that its layers read instead, as those that peft has replicated do."""
+        configs = [self.config, *(block.get_submodule(self.family.attention).config for block in self.blocks)]
+        return list({id(config): config for config in configs}.values())
+
+    def packed_depth(self) -> float:
+        with Turn():
+            takes_masks = self.config._attn_implementation in ("eager", "sdpa")
+            # Users' hooks expect one sequence per text.
+            if not (self.packing_trusted and takes_masks) or self.has_user_hooks():
+                return 0
+        # Our mask would override a sliding window.
+        return min(getattr(self.config, "sliding_window", None) or math.inf, steady_length(self.config))
 
     @property
     def attends_in_bands(self) -> bool:
@@ -91,9 +108,9 @@ class NativeBackend(Backend):
         return self.device.type == "cpu" and self.config._attn_implementation == "sdpa"
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def prepared(self) -> Iterator[None]:
         kernels = fast_linear(self.device, self.config.hidden_size, self.stored_dtype)
-        with without_stray_hooks(self.hf), super().running(), kernels:
+        with without_stray_hooks(self.hf), super().prepared(), kernels:
             yield
 
     def mask(self, sees: Bool[np.ndarray, "node key"]) -> Float[Tensor, "1 1 node key"]:
@@ -130,10 +147,13 @@ class NativeBackend(Backend):
         head: Any = last
         normed = self.through(norms, states).to(head.weight.device)
         if self.dtype.itemsize < 4:
-            return self.wide.linear(head, normed, tokens)
-        return nn.functional.linear(normed, head.weight[tokens], None if head.bias is None else head.bias[tokens])
+            return finite_logits(self.wide.linear(head, normed, tokens), states)
+        bias = None if head.bias is None else head.bias[tokens]
+        return finite_logits(nn.functional.linear(normed, head.weight[tokens], bias), states)
 
     def attention(self, batch: Batch, taps: Taps) -> Float[Tensor, "layer head query key"]:
+        self.require_tokens(batch.ids[0])
+        self.require_room_for_patterns(batch.ids.size)
         for layer in range(self.n_layers):
             taps.wanted[layer, PATTERN].append(batch.slots[0])
         self.forward(batch, taps)
@@ -172,9 +192,9 @@ class NativeBackend(Backend):
 
         with ExitStack() as hooks:
             for layer, site in (stops := taps.stops()):
-                module = self.hf.get_submodule(self.family.path(SITES[site], layer))
+                module: Any = self.hf.get_submodule(self.family.path(SITES[site], layer))
                 if site == PATTERN:
-                    divert = hooks.enter_context(watching_pattern(taps, layer, self.config, done))
+                    divert = hooks.enter_context(watching_pattern(taps, layer, module.config, done))
                     handle = module.register_forward_pre_hook(Hook(divert), with_kwargs=True)
                 elif site == RESULT:
                     handle = module.register_forward_hook(Hook(visit_results, layer))

@@ -13,6 +13,7 @@ from lumos_mi.models import taps as taps_module
 from lumos_mi.models.backends.traced import TracedBackend
 from lumos_mi.models.packing import Batch
 from lumos_mi.models.taps import Taps
+from lumos_mi.models.threads import Turn
 
 _ANY_TOKEN = torch.zeros((1, 1), dtype=torch.long)
 
@@ -58,9 +59,10 @@ class RemoteBackend(TracedBackend):
         return result
 
     def embed(self, ids: Int[Tensor, "token"]) -> Float[Tensor, "token width"]:
+        self.require_tokens(ids.tolist())
         return self._through(self._embedding, ids)
 
-    def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
+    def unchecked_logits(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
         return self._through(self._readout, states)
 
     def plain_logits(self, ids: Int[Tensor, "1 token"]) -> Float[Tensor, "token vocab"]:
@@ -69,6 +71,9 @@ class RemoteBackend(TracedBackend):
             logits = envoy.output.logits[0].cpu().save()
         return logits
 
+    def require_hooks_heard(self) -> None:
+        """No hook here reaches the host."""
+
     @property
     def device(self) -> torch.device:
         return torch.device("cpu")
@@ -76,11 +81,13 @@ class RemoteBackend(TracedBackend):
     @cached_property
     def dtype(self) -> torch.dtype:
         """The host's own choice."""
-        return self.embed(_ANY_TOKEN[0]).dtype
+        with Turn():
+            return self.embed(_ANY_TOKEN[0]).dtype
 
     def weights(self) -> dict[str, Any]:
         """The weights cannot be read whole, so a few tokens' logits stand for them."""
-        logits = self.plain_logits(torch.arange(8)[None])
+        with Turn():
+            logits = self.plain_logits(torch.arange(8)[None])
         count = sum(parameter.numel() for parameter in self.hf.parameters())
         seen = digest(logits.detach().float().numpy()[:, :256].tolist())[:9]
         return {"parameters": count, "fingerprint": f"remote-{seen}", "block_fingerprints": "", "processed": False}

@@ -1,7 +1,7 @@
 """The native backend on a streamed model: many batches pass through one block before the next is needed."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -32,32 +32,30 @@ class StreamedBackend(NativeBackend):
 
     def __init__(self, hf: Any, files: WeightFiles, device: torch.device) -> None:
         super().__init__(hf)
-        self._stream, self._device, self._is_rehearsing = Stream(hf, files, device), device, False
-        for layer, block in enumerate(self.blocks):
-            block.register_forward_pre_hook(Passive(self._before_block, layer))
-        embedding = hf.get_input_embeddings()
-        embedding.register_forward_pre_hook(Passive(lambda module, args: args[0].to(module.weight.device)))
-        embedding.register_forward_hook(Passive(lambda _, __, output: output.to(self.dtype).to(device)))
+        self._stream, self._is_rehearsing = Stream(hf, files, device), False
+        for block in self.blocks:
+            block.register_forward_pre_hook(Passive(self._before_block))
+            block.register_forward_hook(Passive(lambda *_: self._stream.take_back()), always_call=True)
         setattr(hf, _ATTRIBUTE, self)
 
-    @property
-    def device(self) -> torch.device:
-        return self._device
-
-    @property
-    def stored_dtype(self) -> torch.dtype:
-        return self._stream.dtype
-
-    def _before_block(self, layer: int, block: nn.Module, args: tuple[Any, ...]) -> None:
+    def _before_block(self, block: nn.Module, args: tuple[Any, ...]) -> None:
         if not self._is_rehearsing:
-            self._stream.fetch(layer)
+            self._stream.lend(block)
 
     def block(self, layer: int) -> nn.Module:
-        self._stream.fetch(layer)
-        return self.blocks[layer]
+        self._stream.lend(block := self.blocks[layer])
+        return block
+
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
+        try:
+            with super().prepared():
+                yield
+        finally:
+            self._stream.take_back()
 
     def parameter_hashes(self) -> dict[str, str]:
-        return parameter_hashes(self.hf, self._stream.hashes())
+        return parameter_hashes(self.hf, self._stream.hashes(self.hf))
 
     def forward_each(self, passes: Iterable[tuple[Batch, Taps]], memory: float) -> Iterator[tuple[Batch, Taps]]:
         if self.has_user_hooks():

@@ -57,7 +57,7 @@ class TwoStackBackend(Backend):
     def readout(self) -> list[nn.Module]:
         return [self.hf.decoder.final_layer_norm, self.hf.lm_head]
 
-    def unembed(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
+    def unchecked_logits(self, states: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
         norm, head = self.readout()
         scale = self.config.d_model**-0.5 if self.config.scale_decoder_outputs else 1
         return self.through([head], scale * self.through([norm], states))
