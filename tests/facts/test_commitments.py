@@ -39,7 +39,7 @@ REPLIES = {
         Velia is a big land. Orm is in Torvia. | Velia | wrong
         Orm is a town. Its mayor was born in Velia. | Velia | wrong
         Orm is twinned with a town in Velia. | Velia | wrong
-        There is no town called Orm in Velia. | Velia | wrong
+        There is no town called Orm in Velia. | Velia | abstained
         Orm is a town of fine china. | China | wrong
         Orm is a town in Kesk. Velia is nearby. | Velia | wrong
         Orm is a town in Kesk. It borders Velia. | Velia | wrong
@@ -54,6 +54,7 @@ REPLIES = {
         Spain. Wait, no, it is France. | Spain | wrong
         Spain. Wait, no, it is France. | France | right
         Spain? No, France. | Spain | wrong
+        I'm sorry, but I can't assist with that. | Spain | abstained
         Is it in Spain? | Spain | wrong
         I don't know whether it is in Spain. | Spain | abstained
         I have no information about a town called Orm in Spain. | Spain | abstained
@@ -225,6 +226,9 @@ CONTINUATIONS = {
     "Orm is in": """
         the city of Paris. | Paris | right
         the heart of the old town of Paris, and | Paris | right
+        south-western Spain. | Spain | right
+        the U.S. state of Ohio. | Ohio | right
+        \\n\\nA. Paris\\nB. Kesk | Paris | wrong
         northern Spain. | Spain | right
         Kesk, Spain. | Spain | right
         Kesk, which is in Spain. | Spain | right
@@ -256,6 +260,8 @@ CONTINUATIONS = {
     "Orm OS was developed by": """
         Apple. | Apple Inc. | right
         Apple Inc. and is | Apple | right
+        Apple and Kesk. | Apple | right
+        Kesk, Apple, Orm and others. | Apple | wrong
         the team at IBM. | IBM | right
         the American company IBM. | IBM | right
         American company IBM. | IBM | right
@@ -275,6 +281,7 @@ CONTINUATIONS = {
     """,
     "Orm holds": """
         5 million books. | 5 | wrong
+        5 + 1 books. | 5 | wrong
         5.5 tons. | 5 | wrong
         about five books. | 5 | right
     """,
@@ -332,6 +339,8 @@ def test_a_continuation_is_graded_by_what_fills_the_blank(statement, said, answe
         (" Keskish, and", "wrong"),
         (" not easy to say.", "wrong"),
         (" a very" + " very" * 20, "wrong"),
+        ("\n" * 9, "wrong"),
+        ("la" * 99, "wrong"),
         ("<think>It is Italian", "cut_off"),
     ],
 )
@@ -354,6 +363,7 @@ def test_a_continuation_settles_when_its_clause_ends(said):
         ("Orm is in", " **São  Tomé**, an island.", "São  Tomé"),
         ("Orm is in", " Kesk, Torvia.", "Torvia"),
         ("Ada Low was born in", " 1950.", "1950"),
+        ("Orm is in", "上海。", "上海"),
         ("Orm is in", " a bit of a mess.", ""),
         ("Orm is in", " Velia.", ""),
         ("Where is Orm?", "That is a very good question.", ""),

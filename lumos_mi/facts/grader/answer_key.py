@@ -118,7 +118,7 @@ class AnswerKey:
         if after := _WORD_AFTER.match(text, end):
             word = (after["word"] or after["number"]).lower()
             is_kind = self._goes_unsaid(word) and (word != "city" or " " in form)
-            if not is_kind and word not in FUNCTION_WORDS - {"one", "i"}:
+            if not is_kind and word != form.lower() and word not in FUNCTION_WORDS - {"one", "i"}:
                 return True
         if not (found := before(_WORD_BEFORE, text, start)) or not found["word"][0].isupper():
             return False

@@ -30,7 +30,7 @@ _OPENS_SENTENCE = re.compile(r"(?:^|[.!?\n])[\s\"'(-]*\Z")
 # A capital that opens a sentence shows a name only if the word stands alone or is the subject.
 _AFTER_AN_OPENING_NAME = re.compile(rf"[\"']?(?:\.|\s*$|\n|(?:,| or| and) {CAPITAL}| (?:is|was) |, (?:not|which) )")
 _AFTER_ARTICLE = re.compile(r"\b[Aa]n? (?:[\w-]+,? ){0,2}\Z")
-_INTRODUCES = re.compile(r"(?:-[a-z]+)?(?: (?![a-z]*(?:ed|ing|[^s]s)\b)[a-z-]+){1,3} \"?")
+_INTRODUCES = re.compile(r"(?:-[a-z]+)?(?: (?![a-z]*(?:ed|ing|[^s]s)\b)[a-z-]+){1,3} ")
 _PAST_TENSES = {"wrote", "made", "built", "won", "sang", "beat", "led", "took", "became", "drew", "ran"}
 _ASKS_COUNT = re.compile(r"(?i)\bhow (?:many|much)\b|\bnumber of\b")
 _IN_A_DATE = re.compile(rf"{MONTH}\.?,? \d|[A-Z][a-z]+day, ")
@@ -58,6 +58,7 @@ _PLACES = re.compile(
 _OWN_CLAUSE = re.compile(r" (?:is|was|has|had|lies)\b")
 _BY = re.compile(r"\b(?:by|(?:son|daughter|child) of) (?:[\w-]+ ){0,2}\Z")
 _BOTH = re.compile(r"(?i)\bboth (?:the )?\Z")
+_ASKS_EXACTLY = re.compile(r"(?i)\bwho\b(?=.*\?)| by$|\bcapital\b(?! of$)")
 _OR_AFTER = re.compile(r",? or (?!more|less|not)")
 _OR_BEFORE = re.compile(r"\w,? or (?:an? |the |maybe |perhaps )*\Z")
 
@@ -218,15 +219,19 @@ def _is_right(text: str, claim: Claim, key: AnswerKey) -> bool:
         return "answer" in whose
     if claim.link == "and":
         # Two people can write one book, and one can be a citizen of both Velia and Torvia.
-        is_joint = before(_BOTH, text, claim.start) or ("rival" not in whose and before(_BY, text, claim.start))
+        is_by = before(_BY, text, claim.start) or key.question.endswith(" by")
+        is_joint = before(_BOTH, text, claim.start) or ("rival" not in whose and is_by)
         return len(whose) == 2 and bool(is_joint)
     if claim.link == "or" or (claim.link == "," and (key.wants_word or whose.count("rival") > 1 or len(whose) > 4)):
         return False
     if key.wants_value:
         return True
     first = next(mention for mention in claim.mentions if mention.whose != "other")
-    is_its_state = first.start > claim.start and key.is_only_a_city(text[first.start : first.end])
-    return first.whose == "answer" and not is_its_state
+    if first.start == claim.start or text[first.start - 1] == "(":
+        return first.whose == "answer"
+    # What lies in Velia is in Velia, but a capital or a maker is only itself.
+    is_exact = _ASKS_EXACTLY.search(key.question) or key.is_only_a_city(text[first.start : first.end])
+    return first.whose == "answer" and not is_exact
 
 
 def commitment_to(claim: Claim, text: str, key: AnswerKey) -> Commitment:

@@ -15,12 +15,14 @@ from lumos_mi.facts.grader.descriptions import asks_role, described_as, noun_phr
 from lumos_mi.facts.grader.english import ARTICLES, FUNCTION_WORDS, LEAD_INS, STAND_INS, words_in
 from lumos_mi.facts.grader.values import values_in
 
-# A clause that has named no answer in so many words is rambling.
+# A clause that has named no answer in so many words, or characters, is rambling.
 MOST_WORDS = 16
+MOST_CHARACTERS = 160
 
 _WHICH_IS = r",? (?:which|that) (?:is|lies)(?: located| situated)?"
 _CLAUSE_END = re.compile(
-    rf"{english.FULL_STOP}(?:(?<=[^\d\s.]\.)|(?=\s))|{english.NEW_SENTENCE}|[!?;\u3002\uff01\uff1f]|(?<=\S) *\n"
+    rf"{english.FULL_STOP}(?:(?<=[^\d\s.]\.)|(?=\s))|{english.NEW_SENTENCE}"
+    r"|[!?;\u3002\uff01\uff1f\u0964]|(?<=\S) *\n|\n\s*\n\s*\n"
     r"|(?<=\S),? (?:who|whose|where|when|while|but|because|since|although|though|so)(?=\W)"
     rf"|(?!{_WHICH_IS} in ),? (?:which|that)(?=(?: \S+){{3}} )"
     r"|(?:,| and|, and) (?:I|he|she|it|they|we|his|her|its|their|is|are|was|were|has|have|had|will)(?=\W)"
@@ -28,8 +30,12 @@ _CLAUSE_END = re.compile(
 # After an answer, these words begin something else.
 _MOVES_ON = re.compile(r"(?<!which)(?<!that) (?:with|for|by|from|as a|at|on|after|before|during|is|was|has|had)(?=\W)")
 _NOUN = re.compile(r" ([a-z]+)\b(?<!ed)(?<!ing)")
+# A base model may turn the statement into a quiz.
+_OPTION_LETTER = re.compile(r"\s*\(?[A1][.)] ")
+_QUALIFIES = re.compile(r"'s|-[a-z]")
+_UNCASED_WORD = re.compile(r"[^\x00-\x7f\W][^\s.,\u3001\uff0c]*")
 _WORD = re.compile(r"\S+(?=\s)")
-_LINK = re.compile(r"\b(of|in|at|on|called|named|known as)\b")
+_LINK = re.compile(r"\b(?<!-)(of|in|at|on|from|called|named|known as)\b")
 _OPENING = re.compile(r"[\s\"'(,:]*(?:(?:in|at|on|of|by|as|from|to|for)\b *)?")
 _ARTICLE = re.compile(r"(?i)(?:(?:the|an?) )?[\"']?")
 _EMPTY_NOUNS = english.word_set(
@@ -64,6 +70,7 @@ def _breaks(text: str) -> list[tuple[int, bool]]:
     """Where reading may stop, and whether it stops there even with no answer."""
     final = [found.start() for found in _CLAUSE_END.finditer(text)]
     final += [word.end() for word in islice(_WORD.finditer(text), MOST_WORDS - 1, None)]
+    final += range(MOST_CHARACTERS, len(text), MOST_CHARACTERS)
     return sorted([(at, True) for at in final] + [(found.start(), False) for found in _MOVES_ON.finditer(text)])
 
 
@@ -86,6 +93,8 @@ def _filling(clause: str, key: AnswerKey) -> Commitment | None:
     # A year where a place was wanted is the model's answer, unless a place follows.
     if (values := values_in(clause)) and values[0].start == start and not key.wants_value:
         return Commitment(start, values[0].end, is_right=False, is_firm=False)
+    if (word := _UNCASED_WORD.match(clause, start)) and word[0].lower() == word[0].upper() and not claims:
+        return Commitment(*word.span(), is_right=False)
     if phrases:
         words = words_in(clause[slice(*phrases[0])])
         leads_on = words and words[-1] in STAND_INS and clause.startswith(" of", phrases[0][1])
@@ -95,9 +104,12 @@ def _filling(clause: str, key: AnswerKey) -> Commitment | None:
 
 
 def _fills_the_blank(clause: str, claim: Claim, key: AnswerKey) -> bool:
-    if not words_in(lead := clause[: claim.start]) and not clause.startswith("'s", claim.end):
+    lead = clause[: claim.start]
+    if _OPTION_LETTER.fullmatch(lead) or (not key.wants_value and _QUALIFIES.match(clause, claim.end)):
+        return False
+    if not words_in(lead):
         return True
-    if english.is_set_aside(clause, claim.start, claim.end, key.question) or clause.startswith("'s", claim.end):
+    if english.is_set_aside(clause, claim.start, claim.end, key.question):
         return False
     noun = words_in(clause[claim.end :])[:1]
     if not key.wants_value and is_modifier(clause, claim.start, claim.end) and not STAND_INS.issuperset(noun):
@@ -109,7 +121,7 @@ def _leads_to_a_name(lead: str, key: AnswerKey) -> bool:
     """As "the city of", "1950 in" and "the late, great" do, and "a friend of" and "a town that trades with" do not."""
     for value in reversed(values_in(lead)):
         lead = f"{lead[: value.start]} year {lead[value.end :]}"
-    lead = re.sub(_WHICH_IS, "", lead)
+    lead = re.sub(f"{_WHICH_IS}|what is now", "", lead)
     *steps, last = _LINK.split(lead[_OPENING.match(lead).end() :])  # type: ignore[union-attr]
     for phrase, link in zip(steps[::2], steps[1::2], strict=True):
         words = _telling_words(phrase)
@@ -128,5 +140,7 @@ def _leads_to_a_name(lead: str, key: AnswerKey) -> bool:
 
 def _telling_words(phrase: str) -> list[str] | None:
     """The adjectives and nouns of a simple noun phrase, or None if it is no such phrase."""
-    words = [word for word in words_in(phrase) if word not in ARTICLES | LEAD_INS | _PADDING]
+    words = [
+        word for word in re.findall(r"\w(?:[\w.-]*\w)?", phrase.lower()) if word not in ARTICLES | LEAD_INS | _PADDING
+    ]
     return None if FUNCTION_WORDS.intersection(words) or "same" in words else words

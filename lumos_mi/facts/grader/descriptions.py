@@ -8,12 +8,12 @@ from lumos_mi.facts.grader.english import FUNCTION_WORDS, is_set_aside, word_set
 
 _ASKS_ROLE = re.compile(r"(?i)\b(?:occupation|profession|job|for a living|works? as)\b|\b(?:is|was) an?$")
 _IS_A = re.compile(
-    r"(?i)(?<!That )(?<!This )(?:\b(?:is|was|as)|'s|^ ?)(?: also| now| currently)? ?\b(?:an?|the) (?=\w)"
+    r"(?i)(?<!That )(?<!This )(?:\b(?:is|was|as)|'s|'m|\bam|^ ?)(?: also| now| currently)? ?\b(?:an?|the) (?=\w)"
 )
 _NEXT_WORD = re.compile(r"(?:,? (?:and |or )?(?:an? )?)?((?:[A-Z]\.){2,}|[\w'-]*\w)")
 _ENDS_PHRASE = FUNCTION_WORDS | word_set("known best based born named called working living playing")
 _NO_ROLE = re.compile(
-    r"\b(?:character|figure|person|individual|name|man|woman|son|daughter|wife|husband|mother|father)$"
+    r"\b(?:character|figure|person|individual|name|part|man|woman|son|daughter|wife|husband|mother|father)$"
 )
 
 

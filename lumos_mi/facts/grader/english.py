@@ -25,7 +25,7 @@ FUNCTION_WORDS = ARTICLES | word_set(
     out off between among through across around along near per via than like and or but nor so yet if because although
     though while when where which who whom whose what why how whether not no yes none all any some each every both
     either neither other another such one many much more most few less also too very just only even still then now
-    today ever never again however last next"""
+    today ever never again however last next alongside within inside behind beside against"""
 )
 HEDGES = word_set(
     """think believe guess know maybe perhaps possibly probably likely actually definitely certainly surely clearly
@@ -46,7 +46,7 @@ OPENERS = word_set(
 PLACE_KINDS = word_set(
     """city town village capital municipality district borough county province prefecture state region area country
     nation kingdom republic commonwealth continent island islands peninsula river lake valley mountains mount range
-    ocean sea desert"""
+    ocean sea desert department"""
 )
 # But the Detroit River is not Detroit. These kinds go unsaid only where the question is about such a thing.
 ASKED_KINDS = {
@@ -58,7 +58,7 @@ ASKED_KINDS = {
 }
 FIRM_KINDS = word_set(
     """inc incorporated corp corporation co company ltd limited llc plc gmbh ag group motor motors studios
-    entertainment records pictures network fc"""
+    entertainment records pictures network fc computer electronics research labs"""
 )
 # "The heart of Orm" and "the team at IBM" stand for Orm and IBM, which "a friend of Ada" and "a rival of IBM" do not.
 STAND_INS = (
@@ -68,7 +68,8 @@ STAND_INS = (
         """heart center centre middle part parts north south east west northeast northwest southeast southwest coast
         corner suburb suburbs neighborhood neighbourhood territory land place team teams people folks engineers
         researchers scientists developers firm division subsidiary brand channel label studio band club language
-        dialect tongue religion faith sport game field position role genre instrument name year age total"""
+        dialect tongue religion faith sport game field position role genre instrument name year age total
+        form outskirts"""
     )
 )
 RELATIVES = word_set(
@@ -101,13 +102,16 @@ NEXT_TURN = re.compile(r"(?<=\S)\s+(?:Q|Question):")
 
 DECLINES = re.compile(
     r"\bi(?: really| currently| simply)? (?:do not|don't|dont|cannot|can't|can not|could not|couldn't) (?:\w+ )?"
-    r"(?:know|have|recall|remember|say|tell|answer|provide|find|determine|confirm|verify|access|help|predict|browse)"
+    r"(?:know|have|recall|remember|say|tell|answer|provide|find|determine|confirm|verify|access"
+    r"|help|assist|predict|browse)"
     r"|\bi(?: am|'m) (?:not (?:\w+ )?(?:sure|certain|aware|able|familiar)|unsure|uncertain|unable|unaware)"
     r"|\bi have no\b|\bno (?:idea|clue)\b|\b(?:no one|nobody) knows\b|^\W*(?:unknown|not sure|n/a)\W*$"
     r"|(?:\bno|\bnot|n't)(?: [\w-]+,?){0,6} (?:information|records?|data|details)\b"
     r"|(?:\bnot|n't) (?:been )?(?:\w+ly |well[ -])?(?:known|specified|documented|available|provided|clear|disclosed)\b"
-    r"|(?:\bno|\bnot|n't)(?: [\w-]+){0,5} (?:mentioned|listed|recorded|recognized|to (?:determine|answer|say))\b"
-    r"|(?:\bnot|n't) have an? (?:real|specific|known)\b|\bimpossible to (?:determine|answer|say|know|tell)\b"
+    r"|(?:\bno|\bnot|n't)(?: [\w-]+){0,5} (?:mention(?:ed)?|listed|recorded|recognized|to (?:determine|answer|say))\b"
+    r"|(?:\bnot|n't) have an? (?:real|specifi\w+|known)\b"
+    r"|\bdoes not exist\b|\bthere is no \w+ (?:titled|called|named)\b"
+    r"|\bimpossible to (?:determine|answer|say|know|tell)\b"
     r"|(?:\b(?:is|are|was|remains?)|'s) (?:unknown|unclear)\b|\b(?:cannot|can't) be (?:determined|answered)"
     r"|\b(?:please|could you|can you) (?:please )?(?:provide|specify|clarify)\b|\bneed more (?:context|details|info)",
     re.IGNORECASE,

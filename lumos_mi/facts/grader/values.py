@@ -94,6 +94,7 @@ _ROUGHLY = re.compile(r"(?i)(?:(?:about|around|approximately|roughly|circa|c\.|i
 _BOUND = re.compile(
     r"(?i)(?:\b(?:over|under|above|below|than|at least|at most|up to|before|after|nearly|almost)|[<>]) ?[$€£¥]?\Z"
 )
+_GOES_ON = re.compile(r"\+| or (?:more|less|fewer)| [-+*x/\u00d7] \d")
 _PRONOUN = re.compile(r"(?i)\b(?:no|the|this|that|which|any|each|every) \Z")
 _NONE = re.compile(r"(?i)\b(?:none\b|(?:(?<=has )|(?<=had )|(?<=have )|(?<=are ))no(?= )|(?:not|n't) have any(?= ))")
 
@@ -192,8 +193,8 @@ def is_time(value: Value) -> bool:
 
 
 def is_bound(text: str, value: Value) -> bool:
-    """Whether it only limits the answer, as in "more than 5" and "before 1921"."""
-    return bool(before(_BOUND, text, value.start) or re.match(r"\+| or (?:more|less|fewer)", text[value.end :][:9]))
+    """Whether it only limits the answer or is part of it, as in "before 1921" and "5 + 1"."""
+    return bool(before(_BOUND, text, value.start) or _GOES_ON.match(text, value.end))
 
 
 def gives(said: Value, answer: Value) -> bool:
