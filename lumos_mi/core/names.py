@@ -93,6 +93,8 @@ def resolve_layers(layers: int | Iterable[int] | None, count: int) -> list[int]:
     given = list(layers) if isinstance(layers, Iterable) else [layers]
     if not given:
         raise InputError("No layers were given.")
+    if any(isinstance(layer, bool) for layer in given) or (len(given) == count > 2 and set(given) <= {0, 1}):
+        raise InputError("layers takes the layers' numbers, and this is a mask. Give np.flatnonzero(mask).")
     for layer in given:
         if not isinstance(layer, Integral) or not -count <= layer < count:
             raise InputError(f"There is no layer {layer!r}: the layers are 0 to {count - 1}.")

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Int
 from scipy.optimize import linear_sum_assignment
 
-from lumos_mi.core.text import comparable
+from lumos_mi.core.text import name_identity
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.matching import name_key, true_names
 
@@ -25,11 +25,11 @@ class WrongAnswers:
         self._true: dict[tuple[str, str], set[str]] = defaultdict(set)
         self._names: dict[tuple[str, str], set[str]] = defaultdict(set)
         for fact in facts:
-            self._true[comparable(fact.subject), fact.relation] |= true_names(fact)
+            self._true[name_identity(fact.subject), fact.relation] |= true_names(fact)
             self._names[fact.relation, fact.object] |= true_names(fact)
 
     def allows(self, fact: Fact, answers: Iterable[str]) -> list[bool]:
-        true, object_key = self._true[comparable(fact.subject), fact.relation], self._key(fact.object)
+        true, object_key = self._true[name_identity(fact.subject), fact.relation], self._key(fact.object)
         return [
             self._key(answer) not in true and object_key not in self._names.get((fact.relation, answer), ())
             for answer in answers

@@ -234,7 +234,7 @@ def test_a_probe_warns_of_states_in_another_format(make):
         probe.scores(mi.capture(model, facts.sample(9), system="Hi").read("resid_post", 1))
     with model.edit(mi.Edit.project_out(probe)), pytest.warns(mi.LumosWarning, match="This edit was fitted on"):
         model.score(prompts[0], "red")
-    with pytest.warns(mi.LumosWarning, match="capture the facts again"):
+    with pytest.raises(mi.LumosError, match="capture it again"):
         mi.probe(store, positions="prompt_last", shots=3)
     alike = [turns(REQUEST, own) if store.format.chat else f"<|endoftext|>{own}" for own in prompts]
     with warnings.catch_warnings(action="error"):

@@ -140,7 +140,8 @@ def _detected(
     for stratum, chosen in by_stratum(failed["stratum"]).items():
         rows = failed[chosen]
         both, clusters = _true_and_wrong(passed[rows.index]), groups[rows.index]
-        (true, wrong), (excess,) = rates(both, clusters, seed), means(both[:, :1] - both[:, 1:], clusters, seed)
+        true, wrong = rates(both, clusters, seed)
+        (excess,) = means(both[:, :1] - both[:, 1:], clusters, seed, bounds=(-1, 1))
         named, declined = (rows["own_answer"] != "").sum(), (rows["outcome"] == "abstained").sum()
         counts = {"wrong_answer": named, "abstained": declined, "no_answer": len(rows) - named - declined}
         found = true.columns("true") | wrong.columns("wrong") | excess.columns("excess")

@@ -31,6 +31,9 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
         ("probe", "A probe (a classifier on its hidden states) reads the right option"),
     ):
         rows = [one(main, stratum=dose, rung=rung) for dose in doses]
+        if any(row is None for row in rows):
+            yield "What the model says was not measured, since at some dose every reply was cut off before an answer."
+            continue
         first = next((index for index in range(len(rows)) if all(row["beats_guessing"] for row in rows[index:])), None)
         top = f"{rows[-1]['value']:.0%} at dose {doses[-1]}"
         if first is None:

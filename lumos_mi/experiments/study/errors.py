@@ -51,7 +51,10 @@ def error_tables(
     right, groups = answers["right"].to_numpy(), answers["group"].to_numpy()
 
     answers["answer"] = said
-    answers["confidence"] = [float(scores.mean().exp()) for scores in model.token_scores(_rows(model, prompts, said))]
+    written = [
+        _space_before(text, own) + first for text, own, first in zip(replies.said[rows], prompts, said, strict=True)
+    ]
+    answers["confidence"] = [float(own.mean().exp()) for own in model.token_scores(_rows(model, prompts, written))]
     layers = spread_layers(model.n_layers, PROBED_LAYERS)
     probe = probe_correctness(
         lambda layer: store.read("resid_post", layer, "prompt_last")[rows], layers, right, groups, seed
@@ -62,7 +65,9 @@ def error_tables(
     if settings.judge:
         prompter = Prompter(prompt)
         questions = (
-            Question(own.fact.subject if trials.facts.questions else question_text(own.fact, own.template), (), 0)
+            Question.of(own.fact, 0, is_open=True)
+            if trials.facts.questions
+            else Question(question_text(own.fact, own.template), (), 0)
             for own in graders
         )
         asked = [prompter.judge(question, 0, "", answer) for question, answer in zip(questions, said, strict=True)]
@@ -72,15 +77,21 @@ def error_tables(
     return detection_tables(answers, seed, knows=knows)
 
 
+def _space_before(reply: str, prompt: Text) -> str:
+    """As the model wrote it. At the start of a chat reply, the template brings any line breaks."""
+    space = reply[: len(reply) - len(reply.lstrip())]
+    return space.rpartition("\n")[2] if prompt.opens_reply else space
+
+
 def _rows(model: Model, prompts: Sequence[Text], said: Sequence[str]) -> list[Row]:
     """A reply that held broken characters takes more tokens as text than it did. Then only what surely fits is kept."""
     try:
-        return model.encode(prompts, said)
+        return model.encode(prompts, said, space=False)
     except TooLongError:
         # A token is at least a byte, and one may go to the space before the reply.
         rooms = [model.room(row) - 1 for row in model.encode(prompts)]
         cut = (text.encode()[:room].decode(errors="ignore") or text[0] for text, room in zip(said, rooms, strict=True))
-        return model.encode(prompts, list(cut))
+        return model.encode(prompts, list(cut), space=False)
 
 
 def _consistency(

@@ -42,6 +42,7 @@ class Evidence:
     by_answer_probe: Bool[np.ndarray, "row"]
     has_prior: Bool[np.ndarray, "row"]
     letter: Float[np.ndarray, "row"] | None = None
+    favourite_letter: Float[np.ndarray, "row"] | None = None
 
     def among(self, offered: Bool[np.ndarray, "row candidate"]) -> pd.DataFrame:
         """Each row's hit on every rung, given these options. NaN where a method cannot score them all."""
@@ -49,7 +50,7 @@ class Evidence:
         columns = {"chance": 1 / np.maximum(count, 1), "says": self.replies.says, LETTER: np.full(len(count), np.nan)}
         columns["answered_otherwise"] = self.replies.own_answer != ""
         if self.letter is not None:
-            columns[LETTER] = self.letter
+            columns |= {LETTER: self.letter, "favourite_letter": self.favourite_letter}
         for name, scores in self.scores.items():
             complete = ~(np.isnan(scores) & offered).any(1)
             columns[name] = np.where(complete, top_hits(np.where(offered, scores, np.nan)), np.nan)
@@ -191,9 +192,11 @@ def _surfacing_verdict(hits: pd.DataFrame, groups: np.ndarray, seed: int, *, is_
 def _above_guessing(hits: pd.DataFrame, guessed: Float[np.ndarray, "row"], groups: np.ndarray, seed: int) -> set[str]:
     """The rungs that reliably beat chance, the commonest answer and spelling. Saying need only beat the second."""
     above = {"says"} if beats(hits["says"].to_numpy(), guessed[:, None], groups, seed) else set()
-    guesses = hits.filter(["chance", "commonest", "spelling"]).to_numpy()
-    rungs = hits.filter(["picks", "picks_corrected", "probe", LETTER])
-    return above | {name for name in rungs if beats(rungs[name].to_numpy(), guesses, groups, seed)}
+    for name in hits.filter(["picks", "picks_corrected", "probe", LETTER]):
+        # Where "none of the above" keeps its place and is never right, any other letter beats chance.
+        guesses = hits.filter(["chance", "commonest", "spelling", *["favourite_letter"] * (name == LETTER)])
+        above |= {name} if beats(hits[name].to_numpy(), guesses.to_numpy(), groups, seed) else set()
+    return above
 
 
 def reply_table(trials: Trials, replies: Replies, seed: int) -> pd.DataFrame:

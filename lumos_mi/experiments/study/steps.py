@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.behavior.answers import letter_hits
-from lumos_mi.behavior.prompts import Prompter, posed
+from lumos_mi.behavior.prompts import Prompter, favourite_place_hits, posed
 from lumos_mi.behavior.says import Replies
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.files import PathLike
@@ -117,8 +117,10 @@ def measure(model: Model, facts: FactSet, planned: Planned, settings: StudySetti
         diagnosed, limits = diagnosis_tables(model, states, replies, probes, seed)
         evidence = ladder.gather(states, replies, probes, method, seed, trainable)
     if facts.questions:
-        lettered = letter_hits(model, Prompter(prompt), posed(scored, seed))
-        evidence = replace(evidence, letter=lettered[trials.rows["fact"]])
+        questions, asked = posed(scored, seed), trials.rows["fact"]
+        lettered = letter_hits(model, Prompter(prompt), questions)
+        favourite = favourite_place_hits(questions, trials.rows.groupby("fact")["fold"].first().to_numpy())
+        evidence = replace(evidence, letter=lettered[asked], favourite_letter=favourite[asked])
     ladders, sweep = list(ladder.ladders(trials, evidence, seed)), probes.sweep
     tables = ladder.tabulate(trials, ladders, seed) | diagnosed | tables
     tables |= {"probes": sweep.summary, "curves": sweep.to_frame(), "onsets": sweep.onsets}

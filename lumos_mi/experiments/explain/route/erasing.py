@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float, Int
 
-from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above
+from lumos_mi.core.claims import has_enough, is_above
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.progress import track
 from lumos_mi.core.stats import means, rate_columns, top_hits
@@ -73,7 +73,7 @@ def erasure_table(
         found = {"before": says[asked], "after": after, "control": worst}
         row |= rate_columns(found | {"oracle": oracle, "oracle_control": oracle_control}, groups[asked], seed)
         (loss,) = means((worst - after)[:, None], groups[asked], seed, bounds=(-1, 1))
-        row |= loss.columns("loss") | {"claimed": len(asked) >= FEWEST_SUBJECTS and is_above(loss)}
+        row |= loss.columns("loss") | {"claimed": has_enough(after, groups[asked]) and is_above(loss)}
     return pd.DataFrame(table if len(asked) else [])
 
 
