@@ -1,46 +1,87 @@
-"""The grader's agreement with 200 model-labelled replies of OLMo-2-0425-1B-Instruct.
+"""The grader's agreement with model-labelled replies of OLMo-2-0425-1B-Instruct and gpt2-medium.
 
-python benchmarks/grader.py runs/popqa runs/bear
+python benchmarks/grader.py DATA
 
-docs/results.md has the commands that make the two runs, on PopQA and on BEAR.
-grader_labels.csv knows each reply by a hash of its prompt and text, so that it holds none of those sets' data. A reply
-that rounding has changed on another processor has no label, and is left out. It fails below 97%.
+DATA is a folder of the published sets, named as in grader_replies.py. grader_labels.csv knows each reply by a hash of
+its prompt and text, so that it holds none of those sets' data. A reply that rounding has changed on another processor
+has no label, and is left out. The label "unlisted" marks a reply that is right by a name that its set does not list.
+
+It fails if a test part has more than one false "right", or agrees on under 95% of the replies whose answer is listed.
 """
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+from grader_replies import replies
 from scipy.stats import binomtest
 
 import lumos_mi as mi
-from lumos_mi.core.files import digest
+from lumos_mi.facts.replies import Grader
 
-TARGET = 0.97
+TESTS = ("test1", "test2")
+TARGET = 0.95
+MOST_FALSE_RIGHTS = 1
 
 
-def keyed_replies(folders: list[str]) -> pd.DataFrame:
-    replies = pd.concat([mi.load_run(folder).to_frame("per_fact") for folder in folders], ignore_index=True)
-    return replies.assign(key=[digest([row.model_input, row.said])[:16] for row in replies.itertuples()])
+def outcome(row: Any, answer: str, aliases: list[str]) -> str:
+    fact = mi.Fact(row.subject, row.relation, answer, tuple(aliases), answers=tuple(row.answers))
+    return Grader(fact, row.template, row.chat).outcome(row.said, hit_limit=row.hit_limit)
+
+
+def share(count: int, total: int) -> str:
+    low, high = binomtest(count, total).proportion_ci(method="wilson")
+    return f"{count} of {total}, or {count / total:.1%} (95% interval {low:.1%} to {high:.1%})"
+
+
+def show_agreement(found: pd.DataFrame) -> bool:
+    """Whether it meets both targets."""
+    found = found.assign(outcome=[outcome(row, row.object, row.aliases) for row in found.itertuples()])
+    print(pd.crosstab(found["label"], found["outcome"]), end="\n\n")
+    listed = found[found["label"] != "unlisted"]
+    misses = listed[listed["outcome"] != listed["label"]]
+    for row in misses.itertuples():
+        print(f"Labelled {row.label}, graded {row.outcome}: {row.subject!r} ({row.object}) {row.said!r}")
+    false_rights = int((misses["outcome"] == "right").sum())
+    print(f"\nAgreement where the answer is listed: {share(len(listed) - len(misses), len(listed))}")
+    print(f'False "right": {share(false_rights, len(found))}')
+    return false_rights <= MOST_FALSE_RIGHTS and len(misses) <= (1 - TARGET) * len(listed)
+
+
+def show_null(found: pd.DataFrame) -> None:
+    """A right reply has given its own answer, so it should not be right for another answer of its relation."""
+    pairs = [
+        (row, other)
+        for row in found[found["label"] == "right"].itertuples()
+        for other in row.answers
+        if other not in (row.object, *row.aliases)
+    ]
+    passed = [(row, other) for row, other in pairs if outcome(row, other, []) == "right"]
+    for row, other in passed:
+        print(f"Also right for {other!r}: {row.subject!r} ({row.object}) {row.said!r}")
+    print(f"Right for another fact's answer: {len(passed)} of {len(pairs)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", nargs="+", help="the folders of the two studies")
+    parser.add_argument("data", type=Path, help="the folder of published sets")
+    parser.add_argument("--out", type=Path, default=Path("runs/grader"), help="where the replies are kept")
+    parser.add_argument("--parts", nargs="+", choices=(*TESTS, "earlier"), default=TESTS)
+    arguments = parser.parse_args()
     labels = pd.read_csv(Path(__file__).with_name("grader_labels.csv"), dtype=str)
-    found = keyed_replies(parser.parse_args().runs).drop_duplicates("key").merge(labels, on="key")
-    if found.empty:
-        raise SystemExit("These runs hold none of the labelled replies. docs/results.md has the commands.")
-    misses = found[found["outcome"] != found["label"]]
-    result = binomtest(len(found) - len(misses), len(found))
-    low, high = result.proportion_ci(method="wilson")
-    print(f"Found {len(found)} of the {len(labels)} labelled replies.\n")
-    print(pd.crosstab(found["label"], found["outcome"]), end="\n\n")
-    for row in misses.itertuples():
-        print(f"Labelled {row.label}, graded {row.outcome}: {row.prompt!r} ({row.object}) {row.said!r}")
-    print(f"\nAgreement: {result.statistic:.1%} (95% interval {low:.1%} to {high:.1%})")
-    if result.statistic < TARGET:
-        raise SystemExit(f"That is below {TARGET:.0%}.")
+    failed = []
+    for part in arguments.parts:
+        own = labels[labels["part"] == part]
+        found = pd.DataFrame(replies(arguments.data, part, arguments.out)).drop_duplicates("key").merge(own, on="key")
+        print(f"\n{part}: found {len(found)} of the {len(own)} labelled replies.\n")
+        if found.empty:
+            raise SystemExit("None of the replies has a label. Are the sets those that docs/grading.md names?")
+        if not show_agreement(found) and part in TESTS:
+            failed.append(part)
+        show_null(found)
+    if failed:
+        raise SystemExit(f"The grader misses its targets on {' and '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
-"""Real replies to grade: two models on eight published sets, in three parts that share no subject."""
+"""Real replies for grader.py: two models on eight published sets, in three parts that share no subject.
+
+The "earlier" part stands apart. It is OLMo 2 on all of the PopQA sample, and on six of BEAR's relations.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +14,7 @@ import pandas as pd
 import lumos_mi as mi
 from lumos_mi.core.files import digest
 from lumos_mi.facts.templates import subject_comes_first
+from lumos_mi.facts.trials import chosen_templates
 from lumos_mi.prompts.prompt import Asked
 
 PARTS = ("development", "test1", "test2")
@@ -72,7 +77,7 @@ SETS = {
 }
 
 
-def drawn(data: Path, part: str) -> Iterator[tuple[str, mi.Fact, str, Speaker]]:
+def _drawn(data: Path, part: str) -> Iterator[tuple[str, mi.Fact, str, Speaker]]:
     """The set, fact, wording and model of each reply. A hash of the subject decides its part and its turn."""
     for name, (read, count) in SETS.items():
         facts = [fact for fact in read(data) if int(digest(fact.subject), 16) % len(PARTS) == PARTS.index(part)]
@@ -83,7 +88,15 @@ def drawn(data: Path, part: str) -> Iterator[tuple[str, mi.Fact, str, Speaker]]:
             yield name, fact, wording, SPEAKERS[turn % len(SPEAKERS)]
 
 
-def replies(model: Any, speaker: Speaker, asked: Sequence[tuple[str, mi.Fact, str]]) -> Iterator[dict[str, Any]]:
+def _earlier(data: Path) -> Iterator[tuple[str, mi.Fact, str, Speaker]]:
+    for fact in mi.load_facts(data / "bear"):
+        if fact.relation in ("P19", "P27", "P103", "P364", "P449", "P1303"):
+            yield "BEAR", fact, chosen_templates(fact, 1)[0], SPEAKERS[0]._replace(max_new_tokens=12)
+    for fact in mi.load_facts(data / "popqa_sample.tsv"):
+        yield "PopQA", fact, chosen_templates(fact, 1)[0], SPEAKERS[0]
+
+
+def _replies(model: Any, speaker: Speaker, asked: Sequence[tuple[str, mi.Fact, str]]) -> Iterator[dict[str, Any]]:
     """Greedy replies that run to the end of the turn or the line, so that the grader has no say in their length."""
     prompt, ends = model.prompt(speaker.chat), model.end_tokens
     wordings = [Asked(template, fact.subject, fact.relation) for _, fact, template in asked]
@@ -107,3 +120,20 @@ def replies(model: Any, speaker: Speaker, asked: Sequence[tuple[str, mi.Fact, st
             "said": said,
             "hit_limit": not has_ended(index, tokens),
         } | {field: getattr(fact, field) for field in ("subject", "relation", "object", "aliases", "answers")}
+
+
+@cache
+def _model(name: str) -> Any:
+    return mi.load_model(name, dtype="bfloat16", device="cpu")
+
+
+def replies(data: Path, part: str, folder: Path) -> list[dict[str, Any]]:
+    """A part's replies. They are generated once, and kept in the folder."""
+    if not (path := folder / f"{part}.jsonl").exists():
+        drawn, rows = list(_earlier(data) if part == "earlier" else _drawn(data, part)), []
+        for speaker in dict.fromkeys(own for *_, own in drawn):
+            asked = [(name, fact, wording) for name, fact, wording, own in drawn if own == speaker]
+            rows += _replies(_model(speaker.model), speaker, asked)
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
+    return _lines(path)

@@ -107,7 +107,7 @@ def _continues(edge: str, beside: str, *, is_after: bool = True) -> bool:
 def forms_of(name: str) -> set[str]:
     """The name without quotation marks, article or full stop, with and without a legal form such as "Inc."."""
     text = " ".join(readable(name).split())
-    text = _ARTICLE.sub("", re.sub(r"(?<=\w\w)[.!]$|(?<=\.\w)\.$", "", text.strip('"')).strip('"') or text)
+    text = _ARTICLE.sub("", re.sub(r"(?<=\w\w)[.!]$|(?<=\.\w)\.$", "", text.strip('"')).strip('" ') or text)
     return {text, _LEGAL_FORM.sub("", text)} - {""}
 
 

@@ -404,3 +404,11 @@ WORDS = [
 def test_no_word_changes_what_has_settled(words, prompt, answer):
     said = "".join(word if word in ",.\n" else f" {word}" for word in words)
     assert_never_settles_early(grader(prompt, [answer]), said)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.text(max_size=40), st.text(min_size=1, max_size=8).filter(str.strip), st.sampled_from(["Orm is", "Why?"]))
+def test_any_text_has_an_outcome_and_holds_its_own_answer(said, answer, prompt):
+    own = grader(prompt, [answer])
+    assert own.outcome(said, hit_limit=True) in ("right", "wrong", "abstained", "cut_off")
+    assert own.own_answer(said) in said
