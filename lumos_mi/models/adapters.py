@@ -61,5 +61,9 @@ def add_adapter(hf: Any, adapter: Adapter) -> None:
     # peft saves DoRA's magnitudes under a shorter name, by which transformers would not find them.
     weights = {f"{key}.weight" if key.endswith("lora_magnitude_vector") else key: own for key, own in stored.items()}
     report = hf.load_adapter(peft_config=adapter.config, adapter_state_dict=weights, ignore_mismatched_sizes=True)
+    # A weight that two modules share is saved under one of its names.
+    named = dict(hf.named_parameters(remove_duplicate=False))
+    loaded = {weight for key, weight in named.items() if key not in report.missing_keys}
+    missing = [key for key in report.missing_keys if named.get(key) not in loaded]
     reshaped = [key for key, *_ in report.mismatched_keys]
-    require_fitting(f"The adapter in {adapter.name}", report.missing_keys, reshaped, report.unexpected_keys)
+    require_fitting(f"The adapter in {adapter.name}", missing, reshaped, report.unexpected_keys)

@@ -73,11 +73,13 @@ def attribute_pair(engine: Engine, encoder: Encoder, answer: Row, foil: Row) -> 
     return DirectEffects(parts[0, :, :-1], parts[0, :, -1], float(embedding[0]), float(total[0]), names)
 
 
-@torch.inference_mode(False)
 def direct_effects(
     engine: Engine, rows: Sequence[Row], tokens: Int[np.ndarray, "row 2"]
 ) -> tuple[Float[np.ndarray, "row layer head+1"], Float[np.ndarray, "row"], Float[np.ndarray, "row"]]:
     """At each row's last token: each head's part and then the MLP's; the embedding's; and the whole difference."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return direct_effects(engine, rows, tokens)
     backend = engine.backend
     if not isinstance(backend, NativeBackend):
         raise backend.cannot("attribute logits to heads")

@@ -3,6 +3,7 @@
 import tempfile
 import weakref
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -112,12 +113,13 @@ def _whole(
         # What fits in no memory goes to disk, for as long as the model lives.
         spill = tempfile.TemporaryDirectory(prefix="lumos_mi-")
         how["offload_folder"] = spill.name
-    if device == "cpu" and _are_pickles(paths) and config.dtype in (None, dtype):
-        how["disable_mmap"] = True
     how |= {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    if paths and (Path(name) / ADAPTER_CONFIG_NAME).is_file():
-        # Given this folder, transformers would add the adapter, and report on that alone.
-        weights = {key: weight for path in paths for key, weight in load_state_dict(str(path)).items()}
+    # transformers would map these files, and copying the weights out of them would take twice the memory.
+    is_kept_as_read = device == "cpu" and _are_pickles(paths) and config.dtype in (None, dtype)
+    # Given an adapter's folder, transformers would add the adapter, and report on that alone.
+    if is_kept_as_read or (paths and (Path(name) / ADAPTER_CONFIG_NAME).is_file()):
+        read = partial(torch.load, map_location="cpu", weights_only=True) if is_kept_as_read else load_state_dict
+        weights = {key: weight for path in paths for key, weight in read(str(path)).items()}
         hf, report = kind.from_pretrained(None, config=config, state_dict=weights, **how)
         hf.name_or_path = hf.config.name_or_path = name
         _with_generation_config(hf, name, revision)

@@ -52,6 +52,9 @@ def test_layers_offloaded_to_disk_give_the_same_results(family, monkeypatch):
     assert model.describe()["fingerprint"] == plain.describe()["fingerprint"]
     assert_alike(model, plain)
     assert model.lens(TEXTS[0], "red").to_frame()["rank"].equals(plain.lens(TEXTS[0], "red").to_frame()["rank"])
+    Path(folder, "model.safetensors").write_bytes(b"")
+    with pytest.raises(mi.LumosError, match="has changed or gone"):
+        model.score(TEXTS, "red")
 
 
 def test_nnsights_dry_run_of_the_remote_path():
