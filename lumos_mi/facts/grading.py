@@ -26,7 +26,7 @@ class Reading(NamedTuple):
     """A reply's grade, and what it rests on.
 
     Attributes:
-        commitment: The answer that it gives, as a span of the `readable` reply.
+        commitment: The answer that it gives, as a span of the stripped and `readable` reply.
         is_settled: Whether more of the reply would change nothing.
         has_passed: Whether it finished a statement and left the blank without an answer.
     """
@@ -75,7 +75,7 @@ class Question:
         self._terms = Terms(self.key)
 
     def read(self, said: str) -> Reading:
-        text, *next_turn = NEXT_TURN.split(readable(said), maxsplit=1)
+        text, *next_turn = NEXT_TURN.split(readable(said.lstrip()), maxsplit=1)
         reply = Reply(text, self._terms, offers=bool(self._alternative))
         found, declining = reply.commitment(), DECLINES.search(text)
         # "Orm is a town on the Velt. I don't know its land" has not answered.

@@ -14,6 +14,8 @@ from lumos_mi.facts.templates import fill, is_question
 from lumos_mi.facts.thoughts import after_thought
 from lumos_mi.facts.trials import Trials
 
+_BLANK_LINES = re.compile(r"(?: *\n){3}")
+
 
 @dataclass(frozen=True)
 class Grader:
@@ -48,7 +50,9 @@ class Grader:
             return reading.grade
         if reading.grade == "abstained" and reply.strip():
             return reading.grade
-        return "wrong" if reading.commitment and self._is_whole(readable(reply), reading.commitment) else CUT_OFF
+        return (
+            "wrong" if reading.commitment and self._is_whole(readable(reply.lstrip()), reading.commitment) else CUT_OFF
+        )
 
     def says(self, said: str) -> bool:
         return self.outcome(said) == "right"
@@ -62,13 +66,15 @@ class Grader:
         """The answer that a wrong reply gives instead, as it is written there; or "" if it names none."""
         reply = after_thought(said).reply
         found = self._read(reply).commitment
-        return as_written(reply, found.start, found.end) if found and not found.is_right else ""
+        return as_written(reply.lstrip(), found.start, found.end) if found and not found.is_right else ""
 
     def _read(self, reply: str) -> Reading:
         question = self._question
         if self.is_question:
             return question.read(reply)
-        found, clause, is_closed = read_continuation(" " + readable(reply), question.key)
+        if not self.chat and _BLANK_LINES.match(reply):
+            return Reading("wrong", is_settled=True)
+        found, clause, is_closed = read_continuation(" " + readable(reply.lstrip()), question.key)
         if found:
             found = found._replace(start=found.start - 1, end=found.end - 1)
             return Reading("right" if found.is_right else "wrong", found, is_closed)

@@ -206,6 +206,10 @@ REPLIES = {
         She had one son. | 1 | right
         She had one son and two daughters. | 1 | wrong
     """,
+    "Which novel has a clown?": """
+        It is hard to say. | It | wrong
+        The novel is "It". | It | right
+    """,
     "What is 2 + 3?": """
         2 + 3 = 5 | 5 | right
         2 + 3 equals 6. | 3 | wrong
@@ -275,6 +279,10 @@ CONTINUATIONS = {
         a freelance writer and politician. | politician | right
         a painter who married a politician. | politician | wrong
     """,
+    "The song is in": """
+        A major. | A | right
+        a minor key. | A | wrong
+    """,
     "Ada Low plays": """
         guitar and drums. | drums | right
         guitar or drums. | drums | wrong
@@ -315,6 +323,7 @@ def assert_never_settles_early(own, said):
 def test_a_reply_is_graded_by_what_it_commits_to(question, reply, answers, outcome):
     assert mi.grade(reply, answers, LANDS, question=question) == outcome
     assert grader(question, answers, chat=True).outcome(reply) == outcome
+    assert grader(question, answers).outcome(f" {reply}") == outcome
     if "</think>" not in reply:
         assert_never_settles_early(grader(question, answers), reply)
 

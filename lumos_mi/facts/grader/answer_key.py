@@ -16,6 +16,7 @@ from lumos_mi.facts.grader.english import (
     QUALIFIERS,
     before,
     nouns_after,
+    opens_sentence,
     words_in,
 )
 from lumos_mi.facts.grader.values import Value, value_of
@@ -30,7 +31,6 @@ _WORD_AFTER = re.compile(
 _OPENS_CLAUSE = re.compile(r"(?:^|[.!?:,\n]|\b(?i:is|was|be|say|and|or|so))[\s\"'(]*\Z")
 _ENDS_CLAUSE = re.compile(r"[\"')]*(?:[.,;:!?\n)\u2014]| -| \(|\s*$| (?:or|and|because) | is (?:the )?(?:cor|ri|ans))")
 _EXPLAINS = re.compile(r" (?:it|he|she|they|there|the)\b")
-_OPENS_SENTENCE = re.compile(r"(?:^|[.!?\n])\s*\Z")
 _ASKS_A_NAME = re.compile(r"(?i)\b(?:who|where|country|land|nation|state|city|town|capital|born|located|company)\b")
 _POINTS_TO = re.compile(r"\b(?:in|by|from) \Z")
 _MODIFIES = re.compile(r"\b(?:an?|very|quite|so) \Z")
@@ -100,7 +100,7 @@ class AnswerKey:
                 return written.isupper() and (is_acronym or is_alone)
             if written.islower():
                 return words_in(text) == [written] or (is_alone and form.islower())
-            return is_alone or is_acronym or not (form == "I" or before(_OPENS_SENTENCE, text, start))
+            return is_alone or is_acronym or not (form == "I" or opens_sentence(text, start))
         if not written.islower() or self.wants_word or not form.isascii():
             return True
         # Sets list codes such as "de" and "CAN" as aliases.

@@ -15,6 +15,7 @@ from lumos_mi.facts.grader.english import (
     TITLES,
     before,
     nouns_after,
+    opens_sentence,
     stem,
     words_in,
 )
@@ -26,7 +27,6 @@ _NAME_WORD = (
 )
 _PARTICLE = "of|of the|&|de|del|de la|da|di|du|van|von|der|la|le|upon"
 _NAME = re.compile(rf"(?<![\w'-]){_NAME_WORD}(?: (?!(?:It|He|She|They|This|I)\b)(?:(?:{_PARTICLE}) )?{_NAME_WORD})*")
-_OPENS_SENTENCE = re.compile(r"(?:^|[.!?\n])[\s\"'(-]*\Z")
 # A capital that opens a sentence shows a name only if the word stands alone or is the subject.
 _AFTER_AN_OPENING_NAME = re.compile(rf"[\"']?(?:\.|\s*$|\n|(?:,| or| and) {CAPITAL}| (?:is|was) |, (?:not|which) )")
 _AFTER_ARTICLE = re.compile(r"\b[Aa]n? (?:[\w-]+,? ){0,2}\Z")
@@ -101,18 +101,13 @@ def is_modifier(text: str, start: int, end: int) -> bool:
     return bool(nouns_after(text, end) and before(_AFTER_ARTICLE, text, start))
 
 
-def _opens_sentence(text: str, at: int) -> bool:
-    """A text that begins with a space goes on from a prompt."""
-    return bool(before(_OPENS_SENTENCE, text, at)) and not (text.startswith(" ") and not text[:at].strip(" \"'"))
-
-
 def _unlisted_names(text: str) -> Iterator[Mention]:
     """Runs of words with capitals."""
     for found in _NAME.finditer(text):
         start, end = found.span()
         if _IN_A_DATE.match(text, start) or found[0] == "AI":
             continue
-        opens = _opens_sentence(text, start)
+        opens = opens_sentence(text, start)
         first, _, rest = found[0].partition(" ")
         is_plain = first.lower() in FUNCTION_WORDS | LEAD_INS | OPENERS and not (len(first) > 1 and first.isupper())
         if is_plain and (opens or first == "I" or not rest):
@@ -174,7 +169,7 @@ def _introduces(text: str, left: Mention, right: Mention) -> bool:
     between = _INTRODUCES.fullmatch(text, left.end, right.start)
     if not between or FUNCTION_WORDS.intersection(words_in(between[0])) or not text[right.start].isupper():
         return False
-    return not _opens_sentence(text, left.start) and not _PAST_TENSES.intersection(words_in(between[0]))
+    return not opens_sentence(text, left.start) and not _PAST_TENSES.intersection(words_in(between[0]))
 
 
 def _link(text: str, left: Mention, right: Mention, key: AnswerKey) -> str | None:

@@ -22,7 +22,7 @@ MOST_CHARACTERS = 160
 _WHICH_IS = r",? (?:which|that) (?:is|lies)(?: located| situated)?"
 _CLAUSE_END = re.compile(
     rf"{english.FULL_STOP}(?:(?<=[^\d\s.]\.)|(?=\s))|{english.NEW_SENTENCE}"
-    r"|[!?;\u3002\uff01\uff1f\u0964]|(?<=\S) *\n|\n\s*\n\s*\n"
+    r"|[!?;\u3002\uff01\uff1f\u0964]|(?<=\S) *\n"
     r"|(?<=\S),? (?:who|whose|where|when|while|but|because|since|although|though|so)(?=\W)"
     rf"|(?!{_WHICH_IS} in ),? (?:which|that)(?=(?: \S+){{3}} )"
     r"|(?:,| and|, and) (?:I|he|she|it|they|we|his|her|its|their|is|are|was|were|has|have|had|will)(?=\W)"

@@ -97,6 +97,7 @@ SENTENCE_END = re.compile(
     rf"(?:{FULL_STOP}(?<!^\d\.)(?! [a-z])(?!(?<=No\.) \d)|[!?]|{NEW_SENTENCE})"
     r"[\"')\]]*(?=\s|$)|[\u3002\uff01\uff1f]|(?<=[^\s:]) *\n"
 )
+_SENTENCE_OPENING = re.compile(r"(?:^|[.!?\n])[\s\"'(-]*\Z")
 # A base model goes on to ask itself another question.
 NEXT_TURN = re.compile(r"(?<=\S)\s+(?:Q|Question):")
 
@@ -157,6 +158,11 @@ _DISMISSES = re.compile(
 def before(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str] | None:
     """A pattern that ends in \\Z, matched up to a place. It looks only a little way back, so grading is linear."""
     return pattern.search(text, max(0, at - _REACH), at)
+
+
+def opens_sentence(text: str, at: int) -> bool:
+    """A text that begins with a space goes on from a statement, so its first word opens none."""
+    return bool(before(_SENTENCE_OPENING, text, at)) and not (text.startswith(" ") and not text[:at].strip(" \"'"))
 
 
 def words_in(text: str) -> list[str]:
