@@ -172,7 +172,7 @@ def rewrite_store(path, *, states=None, logprobs=None, said=None):
             for layer in range(len(dataset)):
                 planted = states(position, layer, names)
                 dataset[layer] = planted if position == "answer_last" else planted[:, 0]
-        for name, values in (("logprobs", logprobs), ("said", said)):
+        for name, values in (("logprobs", logprobs), ("said", said), ("hit_limit", None if said is None else 0)):
             if values is not None:
                 file["outputs"][name][...] = values
     return mi.open_store(path)

@@ -122,6 +122,8 @@ def _flag(declared: Field[Any], name: str) -> inspect.Parameter:
     words = [about.help]
     if choices := dict.fromkeys(choices_of(declared.type)):
         words.append(f"One of {', '.join(choices)}.")
+    if about.most is not None:
+        words.append(f"At most {about.most:,}.")
     if get_origin(kind) is list:
         words.append(f"Repeatable; by default {default}." if default else "Repeatable.")
     shown = Option(flag, help=" ".join(words).replace("[", r"\["), min=about.least, rich_help_panel=about.panel)

@@ -17,7 +17,7 @@ import pandas as pd
 import xxhash
 from filelock import FileLock, Timeout
 
-from lumos_mi.core.errors import StoreError, require_texts, warn
+from lumos_mi.core.errors import StoreError, require_local, require_texts, warn
 from lumos_mi.core.settings import PathLike as PathLike
 
 _FORMULA = re.compile(r"^(?='*[=+\-@\t\r])")
@@ -26,6 +26,7 @@ _ESCAPED = re.compile(r"^'(?='*[=+\-@\t\r])")
 
 def as_path(path: PathLike) -> Path:
     require_texts(**{"A path": path})
+    require_local(**{"a path": path})
     return Path(path).expanduser()
 
 

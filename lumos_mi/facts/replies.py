@@ -38,7 +38,8 @@ class Grader:
     def _question(self) -> Question:
         """A rival that is spelled like an answer counts as the answer."""
         fact = self.fact
-        return Question(fill(self.template, fact.subject, "x").prompt, (fact.object, *fact.aliases), fact.answers)
+        asked = fill(self.template, fact.without_passage, "x").prompt
+        return Question(asked, (fact.object, *fact.aliases), fact.answers)
 
     def outcome(self, said: str, *, hit_limit: bool = False) -> str:
         """One of right, wrong, abstained and cut_off. It is cut off if the limit came before any whole answer."""
@@ -50,9 +51,10 @@ class Grader:
             return reading.grade
         if reading.grade == "abstained" and reply.strip():
             return reading.grade
-        return (
-            "wrong" if reading.commitment and self._is_whole(readable(reply.lstrip()), reading.commitment) else CUT_OFF
-        )
+        # Bytes that make no character: this is not text, and more of it would not answer either.
+        is_noise = "\ufffd" in reply.rstrip("\ufffd")
+        has_answered = reading.commitment and self._is_whole(readable(reply.lstrip()), reading.commitment)
+        return "wrong" if is_noise or has_answered else CUT_OFF
 
     def says(self, said: str) -> bool:
         return self.outcome(said) == "right"

@@ -6,12 +6,14 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 from typing import get_args
 
 import pytest
 
 import lumos_mi as mi
+from lumos_mi.core.settings import Settings
 from lumos_mi.core.sites import SITES, SiteName
 from tests.support import child_path, tiny_hf, tiny_tokenizer, toy_rows
 
@@ -56,3 +58,14 @@ def test_one_new_field_is_a_keyword_a_flag_a_sweep_key_and_a_saved_setting():
     assert done.returncode == 0, done.stderr
     assert "--colour=green" in done.stdout
     assert mi.load_run("out").settings["request"]["settings"]["colour"] == "red"
+
+
+def test_every_size_has_a_limit():
+    from lumos_mi.cli import commands  # noqa: F401  It imports every settings class.
+
+    def subclasses(kind):
+        return [kind, *(inner for own in kind.__subclasses__() for inner in subclasses(own))]
+
+    numbers = {own for kind in subclasses(Settings) for own in fields(kind) if own.type in (int, int | None)}
+    assert len(numbers) > 50
+    assert {own.name for own in numbers if own.metadata["option"].most is None} == {"seed"}

@@ -9,7 +9,7 @@ import pytest
 import lumos_mi as mi
 from lumos_mi.experiments.explain.asked import FactRunner
 from lumos_mi.experiments.explain.treatments import donor_wording
-from lumos_mi.facts.matching import AnswerMatcher
+from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.trials import make_trials
 from tests.support import meaningless_facts, tiny_model, toy_facts, toy_rows
 
@@ -21,7 +21,8 @@ def cities():
 
 def said(model, facts, wording):
     prompts = [fact.templates[wording].replace("{subject}", fact.subject).removesuffix(" {object}") for fact in facts]
-    return np.array([AnswerMatcher(f).says(text) for f, text in zip(facts, model.generate(prompts, 8), strict=True)])
+    texts = model.generate(prompts, 48)
+    return np.array([Grader(f, f.templates[wording]).says(text) for f, text in zip(facts, texts, strict=True)])
 
 
 def test_the_saved_repair_does_what_the_report_says(cities):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import lumos_mi as mi
 from lumos_mi.core.text import comparable
-from lumos_mi.facts.matching import AnswerMatcher
+from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.subjects import subject_groups
 from lumos_mi.facts.trials import make_trials
 
@@ -124,7 +124,7 @@ def test_an_id_joins_any_number_of_names_whose_facts_agree():
     [
         ("Niger", " Niger.", True),
         ("Niger", " Nigeria", False),
-        ("Niger", " in Niger", False),
+        ("Niger", " not Niger", False),
         ("Netherlands", " the NETHERLANDS, a", True),
         ("The Gambia", "\nGambia", True),
         ("Łódź", " Lodz is", True),
@@ -139,7 +139,13 @@ def test_an_id_joins_any_number_of_names_whose_facts_agree():
 )
 def test_says(answer, said, expected):
     fact = mi.Fact("s", "r", answer, aliases=("Russian Federation",), answers=("Guinea-Bissau", answer))
-    matcher = AnswerMatcher(fact)
-    assert matcher.says(said) is expected
+    grader = Grader(fact, T[0])
+    assert grader.says(said) is expected
     # Generation may stop as soon as the verdict is settled, so that must never come too early.
-    assert all(matcher.says(said[:n]) is expected for n in range(len(said)) if matcher.settled(said[:n]))
+    assert all(grader.says(said[:n]) is expected for n in range(len(said)) if grader.settled(said[:n]))
+
+
+def test_noise_at_the_limit_is_wrong_and_half_a_character_is_cut_off():
+    grader = Grader(mi.Fact("s", "r", "Łódź"), T[0])
+    assert grader.outcome(" a\ufffdted of", hit_limit=True) == "wrong"
+    assert grader.outcome(" the city of \ufffd", hit_limit=True) == "cut_off"

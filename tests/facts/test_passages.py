@@ -9,6 +9,7 @@ import pytest
 import lumos_mi as mi
 from lumos_mi.behavior.answers import _graded
 from lumos_mi.behavior.prompts import posed
+from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.trials import subject_groups
 from tests.support import spelling_letters
 
@@ -55,6 +56,7 @@ def test_a_reply_that_repeats_the_passage_is_an_answer():
         texts = (" Ann lives in Cairo.", " Ann lives in Rome.")
         replies = [SimpleNamespace(text=text, is_cut=False, confidence=lambda span: 1.0) for text in texts]
         assert [row["outcome"] for row in _graded(posed(facts, 0)[0], replies)] == ["right", "wrong"]
+        assert [Grader(fact, fact.templates[0]).outcome(text) for text in texts] == ["right", "wrong"]
 
 
 def test_nested_passages():

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 
 from lumos_mi.core.stats import top_hits
 from lumos_mi.experiments.study.ladder import RUNGS, Evidence
-from lumos_mi.facts.matching import AnswerMatcher
+from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.trials import Trials
 
 _PERMUTATIONS = 4000
@@ -43,9 +43,10 @@ def permuted_baseline(trials: Trials, evidence: Evidence, strata: Iterable[str],
 def _crossed(trials: Trials, evidence: Evidence, rung: str, rows: Int[np.ndarray, "n"]) -> Float[np.ndarray, "n n"]:
     """The hit that each row's outputs would get, had it each row's answer and options."""
     if rung == "says":
-        matchers = [AnswerMatcher(trials.facts[fact]) for fact in trials.rows["fact"].to_numpy()[rows]]
-        verdicts = {said: [matcher.says(said) for matcher in matchers] for said in set(evidence.replies.said[rows])}
-        return np.array([verdicts[said] for said in evidence.replies.said[rows]], dtype=float)
+        facts, said = [trials.facts[fact] for fact in trials.rows["fact"].to_numpy()[rows]], evidence.replies.said[rows]
+        graders = {fact.object: Grader(fact, fact.templates[0]) for fact in facts}
+        verdicts = {(text, name): grader.says(text) for text in set(said) for name, grader in graders.items()}
+        return np.array([[verdicts[text, fact.object] for fact in facts] for text in said], dtype=float)
     by_name = np.full((len(rows), len(trials.names)), np.nan)
     np.put_along_axis(by_name, trials.candidates[rows], evidence.scores[rung][rows], axis=1)
     return top_hits(by_name[:, trials.candidates[rows, : trials.n_options]])

@@ -72,8 +72,8 @@ class AnswerKey:
     def mentions(self, text: str) -> list[Mention]:
         """The listed names in a `readable` text, in order. Of two that overlap, the longer counts, then the answer."""
         found = [
-            Mention(start, end, whose)
-            for whose, names in (("answer", self._answers), ("rival", self._rivals))
+            Mention(start, end, "answer" if names is self._answers else "rival")
+            for names in (self._answers, self._rivals)
             for form, start, end in names.found_in(text)
             if self._is_meant(form, text, start, end) and not self._is_part_of_a_name(form, text, start, end)
         ]
