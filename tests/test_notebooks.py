@@ -11,6 +11,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import lumos_mi as mi
+from lumos_mi.facts.replies import Grader
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 SMALL = {"LIMIT": 96, "PAIRS": 3, "CONTROLS": 1}
@@ -55,9 +56,8 @@ def nats(expected):
 def check_diagnoses(run, facts):
     rows = run.to_frame("per_diagnosis")
     assert list(zip(rows["subject"], rows["object"], strict=True)) == [(fact.subject, fact.object) for fact in facts]
-    is_said = [
-        said.strip().startswith((fact.object, *fact.aliases)) for said, fact in zip(rows["said"], facts, strict=True)
-    ]
+    is_said = [Grader(fact, fact.templates[0]).says(said) for said, fact in zip(rows["said"], facts, strict=True)]
+    assert all(fact.object in said for said, fact, right in zip(rows["said"], facts, is_said, strict=True) if right)
     assert list(rows["diagnosis"] == "expressed") == is_said
     table = run.to_frame("diagnoses").query("stratum != 'all' and count > 0")
     counted = rows.query("diagnosis != 'expressed'").value_counts(["stratum", "diagnosis"])

@@ -23,7 +23,7 @@ from lumos_mi.models.heads import with_positions
 from lumos_mi.models.packing import Batch, stacks, trees
 from lumos_mi.models.passes import Points, Read, Targets, Write, points
 from lumos_mi.models.taps import Taps
-from lumos_mi.models.threads import ThreadBlocks
+from lumos_mi.models.threads import OpenBlocks
 from lumos_mi.prompts.rows import Row
 
 # Small matrix products run slowly, while a tree's mask, and its attention unless banded, are quadratic in its nodes.
@@ -52,8 +52,8 @@ class Engine:
         self.n_layers, self.sizes = backend.n_layers, sizes_of(backend.config)
         self.d_model, self.n_heads, self.d_head = self.sizes.d_model, self.sizes.heads, self.sizes.d_head
         self.last_place = (self.n_layers - 1, "resid_post")
-        self._edits = ThreadBlocks[Sequence[Edit] | None]()
-        self._budgets = ThreadBlocks[float]()
+        self._edits = OpenBlocks[Sequence[Edit] | None]()
+        self._budgets = OpenBlocks[float]()
         self._memory = DEFAULT_MEMORY_MB * 2.0**20
         self._shrunk = 1
         self._spare = free_memory(backend.device)

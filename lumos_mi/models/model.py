@@ -182,7 +182,7 @@ class Model(RowModel):
     def edit(self, *edits: Edit | Iterable[Edit]) -> Iterator[Self]:
         """Apply edits, in order, to everything that lumos_mi runs on this model inside the block.
 
-        Blocks nest, and hold only in the thread that entered them.
+        Blocks nest, and hold only in the thread or asyncio task that entered them.
         No hook stays on the transformers model between calls, so calling `hf` itself is unedited.
         """
         engine = self.engine

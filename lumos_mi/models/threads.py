@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import takewhile
 from types import FrameType
 from typing import Generic, TypeVar
@@ -13,6 +14,7 @@ T = TypeVar("T")
 
 # Every turn that is being taken or waited for, in order. Each change to it is one atomic step.
 _queue: dict["Turn", None] = {}
+_entered: ContextVar[frozenset[object]] = ContextVar("entered", default=frozenset())
 _PATIENCE = 0.5
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -59,20 +61,22 @@ def _caller() -> FrameType | None:
     return frame
 
 
-class ThreadBlocks(Generic[T]):
-    """The values of the `with` blocks that are open. Blocks may end in any order."""
+class OpenBlocks(Generic[T]):
+    """The values of the `with` blocks that are open in this thread or asyncio task. Blocks may end in any order."""
 
     def __init__(self) -> None:
-        self._open: dict[object, tuple[threading.Thread, T]] = {}
+        self._open: dict[object, T] = {}
 
     def __iter__(self) -> Iterator[T]:
-        """This thread's own, the outermost first."""
-        return (value for thread, value in self._open.copy().values() if thread is threading.current_thread())
+        """The outermost first."""
+        return (value for key, value in self._open.copy().items() if key in _entered.get())
 
     @contextmanager
     def holding(self, value: T) -> Iterator[None]:
-        self._open[key := object()] = threading.current_thread(), value
+        self._open[key := object()] = value
+        _entered.set(_entered.get() | {key})
         try:
             yield
         finally:
             del self._open[key]
+            _entered.set(_entered.get() - {key})

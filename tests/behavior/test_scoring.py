@@ -85,7 +85,8 @@ def answers(chosen, exposure, mode="zero_shot", **columns):
     values = {"confidence": 0.5, "yes": 1.0, "no": 0.0, "p_correct": 0.9, "probe": np.nan} | columns
     frame = pd.DataFrame({"mode": mode, "question": question, "group": question, "draw": draw, "chosen": chosen})
     frame = frame.assign(right=chosen == 0, letter="A", cut_off=False, stratum=sides, exposure=sides)
-    frame = frame.assign(chance=0.25, commonest_answer=0.25, relation="quiz", count=np.nan, outcome="")
+    frame = frame.assign(chance=0.25, commonest_answer=0.25, favourite_place=0.25)
+    frame = frame.assign(relation="quiz", count=np.nan, outcome="")
     frame["answer"] = chosen.astype(str)
     given = {name: np.broadcast_to(value, len(exposure))[question] for name, value in values.items()}
     return frame.assign(**{name: np.where(chosen < 0, np.nan, value) for name, value in given.items()})

@@ -75,7 +75,7 @@ def test_an_error_is_one_message(run):
             "role",
             "the patches locate nothing",
         ),
-        ("--facts toy.csv --pairs 3 --method knockout", "role", "No single patch has an effect that stands out"),
+        ("--facts toy.csv --pairs 3 --method knockout", "role", "the figure is only a sketch"),
     ],
 )
 def test_patch(run, flags, axis, finding):

@@ -86,7 +86,7 @@ def test_planted_knowledge_is_claimed_and_its_strata_are_told_apart():
     )
     rare, common = right[rows["stratum"] == "rare"].mean(), right[is_common].mean()
     assert f"{common:.0%} of 120 common facts and {rare:.0%} of 120 rare facts, a difference of" in run.findings[1]
-    assert "writes a filler" in run.findings[2] and "surfacing gap: " in run.findings[3]
+    assert "no answer for every one" in run.findings[2] and "surfacing gap: " in run.findings[3]
     says = one(run.to_frame("contrasts"), rung="says", between="common - rare")
     reach = 1.96 * np.sqrt((rare * (1 - rare) + common * (1 - common)) / 120)
     assert says[["low", "value", "high"]].tolist() == pytest.approx(common - rare + reach * np.arange(-1, 2), abs=0.015)

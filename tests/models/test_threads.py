@@ -1,5 +1,6 @@
 """Calls from several threads give the serial results, and what a block sets holds only in its own thread."""
 
+import asyncio
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -119,3 +120,29 @@ def test_two_threads_that_write_one_file_do_not_share_a_temporary(tmp_path):
         ours.write_text("ours")
         in_another_thread(write)
     assert (tmp_path / "file").read_text() == "ours"
+
+
+def test_an_edit_holds_in_its_own_asyncio_task_and_in_what_that_starts():
+    model = tiny_model()
+
+    def score():
+        return float(model.score("Paris is in", "Italy"))
+
+    async def editing(entered, scored):
+        with model.edit(mi.Edit.zero(layer=0, site="mlp_out")):
+            entered.set()
+            await scored.wait()
+            return score(), await asyncio.to_thread(score)
+
+    async def beside(entered, scored):
+        await entered.wait()
+        scored.set()
+        return score()
+
+    async def both():
+        events = asyncio.Event(), asyncio.Event()
+        return await asyncio.gather(editing(*events), beside(*events))
+
+    with ThreadPoolExecutor() as pool:  # A browser test may have left a loop running in this thread.
+        (own, in_thread), other = pool.submit(asyncio.run, both()).result()
+    assert own == in_thread != other == score()

@@ -82,8 +82,7 @@ def test_nothing_is_cut_to_fit_the_context():
 
 def test_olmo2_tokenizer_with_gpt2_splitting_is_refused():
     class Missplit:
-        def __len__(self):
-            return 100278
+        vocab_size = 100278
 
         def convert_tokens_to_ids(self, token):
             return 100257

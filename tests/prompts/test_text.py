@@ -148,8 +148,9 @@ def test_huge_requests_are_refused_before_anything_is_built():
     Path("deep.json").write_text('{"a": ' + "[" * 200_000 + "]" * 200_000 + "}")
     for line, message in (
         ("diary --attributes deep.json", "nested more than 64"),
-        ("diary --width 3200000", "2,000,000,000 parameters"),
-        ("plant --layers 100000", "256 layers"),
+        ("diary --width 3200000", "at most 8,192"),
+        ("diary --width 8192 --layers 64", "2,000,000,000 parameters"),
+        ("plant --layers 100000", "at most 256"),
         ("study --model ./none --options 100000000", "at most 1,000"),
     ):
         with pytest.raises(mi.LumosError, match=message):

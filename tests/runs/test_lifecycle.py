@@ -21,7 +21,7 @@ MINE = {"notes.txt": b"mine", "figures/mine.png": b"a picture", "probes/mine.npz
 SMALL = "--model tiny --facts toy.jsonl"
 COMMANDS = {
     "study": f"study {SMALL} --pairs 1",
-    "explain": f"explain {SMALL} --controls 1 --max-facts 3 --route-facts 2 --max-new-tokens 2",
+    "explain": f"explain {SMALL} --controls 1 --max-facts 3 --route-facts 2 --max-new-tokens 8",
     "probe": "probe a.h5 --save-probes --position prompt_last",
     "patch": f"patch {SMALL} --pairs 2",
     "reflect": f"reflect {SMALL} --limit 12 --samples 0",

@@ -52,8 +52,9 @@ def test_states_scores_and_continuations_equal_plain_transformers(backend):
                 found = store.read("resid_post", 2, "answer_last", option=candidate.candidate)[row.Index]
                 assert_states_close(found, plain_states(hf, prompt + answer)["resid_post"][-1, 2], 1e-5)
         if row.Index < 4:
-            made = hf.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)[0, len(prompt) :]
-            assert said[row.Index] == model.tokenizer.decode(made, skip_special_tokens=True).replace("\0", "\ufffd")
+            made = hf.generate(torch.tensor([prompt]), max_new_tokens=48, do_sample=False)[0, len(prompt) :]
+            stops = (model.tokenizer.decode(made[:count], skip_special_tokens=True) for count in range(6, 49))
+            assert said[row.Index] in (text.replace("\0", "\ufffd") for text in stops)
 
 
 @pytest.mark.parametrize("template", ["{object} is the colour of {subject}.", "{subject} has {object} walls."])

@@ -4,12 +4,12 @@ from bs4 import BeautifulSoup
 from transformer_lens import ActivationCache
 
 import lumos_mi as mi
-from lumos_mi.models.backends.bridge import build_bridge
+from lumos_mi.models.backends.bridge import bridged
 from tests.support import TEXTS, tiny_hf, tiny_model, toy_facts, toy_rows
 
 
 def test_a_capture_becomes_transformer_lens_own_cache():
-    model, bridge = tiny_model("llama"), build_bridge(tiny_hf("llama"), ours=True)
+    model, bridge = tiny_model("llama"), bridged(tiny_hf("llama"), ours=True).bridge
     sites = ["resid_pre", "z", "attn_out", "resid_mid", "mlp_out", "resid_post"]
     store = mi.capture(model, TEXTS[:2], sites=sites, positions="all")
     ours = store.to_activation_cache(1, model=bridge)
