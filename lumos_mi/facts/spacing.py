@@ -13,15 +13,18 @@ _UNSPACED = re.compile(
     | \w [-/_\u2010\u2011\u2013\u2014] \|                  # Stratford-upon-|Avon
     | (?:^|\s) [^\W\d_] ['\u2019] \| [^\W\d_]              # O'|Brien
     | \w \| [-\u2010\u2011] [^\W\d_]                       # Paris|-based
-    | \w \| ['\u2019] (?:s|t|d|m|ll|re|ve) \b              # Paris|'s
+    | \w \| ['\u2019] (?:s|t|d|m|ll|re|ve) \b (?!-)        # Paris|'s, but in| 's-Hertogenbosch
     | [$\u00a3\u00a5\u20ac\u20b9\#] \| \d                  # $|5
-    | (?<!\d) (?<!\d[ ]) \d{1,3} \| \d                     # ended in 17|58
+    | (?: ^ | \n | (?: \b[^\W\dA-Z]+ | \b[A-Z][a-z] | [^\w\s.,] ) [ ]? | [.,][ ] )
+      (?= [12][\d|]{4} (?![\d|]) ) \d{1,3} \|              # a year, unless it follows a name: ended in 17|58
     | \d \| (?:st|nd|rd|th|s) \b                           # 21|st
     """,
     re.VERBOSE,
 )
-# These may go on with a number, or begin another: "3.|14", "1,|000", "10:|30" and "May 4 19|58".
-_DOUBTFUL = re.compile(r"\d(?:\.\|\d|,\|\d{3}\b|:\|\d\d\b| \d{1,3}\|\d)")
+# These may go on with a number, or begin another: "3.|14", "1,|000", "10:|30", "3|.14", "Boeing 747|400" and "is -|5".
+_DOUBTFUL = re.compile(
+    r"\d(?:[.^]\|\d|,\|\d{3}\b|:\|\d\d\b|\|[.,:/]\d)|(?<!\d)\d{1,3}\|\d|(?<![\w)])(?<!\d )[-+\u2212\u2013]\|\.?\d"
+)
 # Numbers that are listed with spaces show which it is.
 _LISTED = re.compile(r"\d([.,:]) \d+\1\||\d \d+ \d+\|")
 _NEAR = 40

@@ -18,7 +18,8 @@ model = cache(tiny_model)
         *("ended in 17|58", "Stratford-upon-|Avon", "and/|or", "Conan O'|Brien", "It costs $|5", "Paris|'s", "21|st"),
         *("Paris|-based", "about 40|%", "He said (|yes", 'called "|Rome', "東京|都", "A:\n|B", "one|\ntwo", "Rome|."),
         *("Kyoto is in| Japan", "in 2020| 1921", "on May 4,| 1921", "Question 1:| Paris", "1 2 3| 4", "1, 2,| 300"),
-        *("Apples -| 5", "the Joneses'| house", "option 'A'| is", "Apollo 11| landed", "written in| .NET", "is| -4"),
+        *("7 -| 5", "the Joneses'| house", "option 'A'| is", "Apollo 11| landed", "written in| .NET", "is| -4"),
+        *("She lives in| 's-Hertogenbosch", "In 19|58", "on May 4, 19|58", "in 175|8", "1914-19|18", "Apples -| red"),
     ],
 )
 def test_a_space_is_put_in_only_where_one_belongs(joined):
@@ -30,7 +31,13 @@ def test_a_space_is_put_in_only_where_one_belongs(joined):
     assert join(prompt, answer.lstrip(" "), space=False) == prompt + answer.lstrip(" ")
 
 
-@pytest.mark.parametrize("joined", ["pi is 3.|14", "about 1,|000", "at 10:|30", "on May 4 19|58"])
+@pytest.mark.parametrize(
+    "joined",
+    [
+        *("pi is 3.|14", "about 1,|000", "at 10:|30", "on May 4 19|58", "pi is 3|.14", "about 1|,000", "is 2^|8"),
+        *("It is -|5", "x=-|5", "Apollo 11|1969", "Apollo 11|12", "Boeing 747|400", "he scored 3|5"),
+    ],
+)
 def test_a_doubtful_join_must_be_settled(joined):
     with pytest.raises(mi.LumosError, match="space=False or space=True"):
         model().score(*joined.split("|"))
