@@ -15,8 +15,22 @@ from lumos_mi.facts.numbers import Number
 
 MOST_BYTES, MOST_CHARACTERS, MOST_DEPTH = 1 << 30, 100_000, 64
 
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python would keep the last of a key's values, and drop the others."""
+    if len(found := dict(pairs)) < len(pairs) and (lost := [key for key, value in pairs if value != found[key]]):
+        raise KeyError(lost[0])
+    return found
+
+
 # Numbers stay as typed: 1.50 may be an answer.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=Number, parse_constant=lambda name: None if name == "NaN" else name)
+_JSON = json.JSONDecoder(
+    object_pairs_hook=_json_object,
+    parse_int=str,
+    parse_float=Number,
+    parse_constant=lambda name: None if name == "NaN" else name,
+)
+_KEY_OR_BRACE = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}]')
 
 
 @dataclass(frozen=True)
@@ -67,11 +81,17 @@ def read_json(path: Path) -> list[tuple[Any, int]]:
         line += text.count("\n", offset, found.start())
         try:
             value, offset = _JSON.raw_decode(text, found.start())
-        except json.JSONDecodeError as error:
+        except (json.JSONDecodeError, KeyError) as error:
+            if isinstance(error, KeyError):
+                at = _second_use(error.args[0], text, found.start())
+                problem = f"one object has the key {error.args[0][:80]!r} twice, with different values. Keep one."
+            else:
+                at, problem = error.pos, f"not valid JSON ({error.msg})."
             if path.suffix.lower() == ".json":
-                raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+                line += text.count("\n", found.start(), at)
+                raise InputError(f"{path}, line {line}: {problem}") from error
             # In JSON Lines, the next line is a row of its own.
-            reject({f"{path}, line {line}": f"{path}, line {line}: not valid JSON ({error.msg})."})
+            reject({f"{path}, line {line}": f"{path}, line {line}: {problem}"})
             offset = text.find("\n", found.start()) % (len(text) + 1)
             continue
         except RecursionError as error:
@@ -81,6 +101,19 @@ def read_json(path: Path) -> list[tuple[Any, int]]:
         values.append((value, line))
         line += text.count("\n", found.start(), offset)
     return values
+
+
+def _second_use(key: str, text: str, start: int) -> int:
+    """Where an object repeats this key, which the decoder does not tell."""
+    uses = [0]
+    for token in _KEY_OR_BRACE.finditer(text, start):
+        if not token[1]:
+            uses = [*uses, 0] if token[0] == "{" else uses[:-1]
+        elif token[2] and json.loads(token[1]) == key:
+            uses[-1] += 1
+            if uses[-1] > 1:
+                return token.start()
+    return start
 
 
 def require_shallow(value: Any, place: str) -> None:

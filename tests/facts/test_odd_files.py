@@ -232,6 +232,18 @@ def test_limits_are_refused_by_name(monkeypatch):
         mi.load_facts("bomb.xlsx")
 
 
+def test_a_json_key_with_two_values_is_refused_with_its_line():
+    Path("k.json").write_text('{"Orm": {"Land": "Velia"},\n"Kesk": {"Land": "{\\"", "Orm": 1},\n"Orm": {"Land": "Z"}}')
+    with pytest.raises(mi.LumosError, match=r"k\.json, line 3: one object has the key 'Orm' twice"):
+        mi.load_facts("k.json", columns={"object": "Land"})
+    rows = [f'{{"subject": "s{n}", "object": "{own}", "object": "a"}}' for n, own in enumerate("aba")]
+    Path("k.jsonl").write_text("\n".join(rows))
+    with pytest.raises(mi.LumosError, match=r"k\.jsonl, line 2: one object has the key 'object' twice"):
+        mi.load_facts("k.jsonl")
+    with pytest.warns(mi.LumosWarning):
+        assert [fact.subject for fact in mi.load_facts("k.jsonl", skip_bad=True)] == ["s0", "s2"]
+
+
 @st.composite
 def damaged(draw, original):
     data = bytearray(original)
