@@ -1,5 +1,6 @@
 """Users' text: when two spellings are the same name, and showing it as it was typed."""
 
+import html
 import re
 import unicodedata
 from functools import cache
@@ -11,6 +12,7 @@ _PLAIN = str.maketrans("łøđħıŁØĐĦ\u2018\u2019", "lodhiLODH''")
 # What shows nothing or may be left out, though Unicode files it under letters, marks or symbols: variation selectors,
 # Hangul fillers, the Arabic tatweel, letters that serve as apostrophes, and trade marks.
 _SILENT = re.compile("[\ufe00-\ufe0f\U000e0100-\U000e01ef\u115f\u1160\u3164\uffa0\u0640\u02b9-\u02bf\u00b4®™©]")
+_ENTITY = re.compile(r"&(?:#\d{1,7}|#?\w{2,8});")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _LIGATURES = str.maketrans({"æ": "ae", "œ": "oe", "þ": "th", "ð": "d"})
 # "Zuerich" and "Aarhus" spell out accents.
@@ -47,10 +49,10 @@ def comparable(text: str) -> str:
 def name_identity(name: str) -> str:
     """A key that the spellings of one name share, so that they share a fold.
 
-    It ignores case, accents, spacing, punctuation, invisible characters, "the" and common abbreviations. It errs
-    towards joining, which costs a little power, where parting leaks. So it is no test of whether an answer is right.
+    It ignores case, accents, spacing, punctuation, invisible characters, HTML escapes, "the" and common abbreviations.
+    It errs towards joining, which costs a little power, where parting leaks. So it cannot judge an answer.
     """
-    text = comparable(unaccented(_SILENT.sub("", name)))
+    text = comparable(unaccented(_SILENT.sub("", _ENTITY.sub(lambda found: html.unescape(found[0]), name))))
     spaced = "".join(map(_in_a_word, _THOUSANDS.sub("", text)))
     words = [_SHORT_FORMS.get(word, word) for word in spaced.split()]
     # Numbers stay apart, or "1.25" would be "12.5".

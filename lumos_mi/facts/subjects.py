@@ -3,7 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
+from itertools import chain
 
 import numpy as np
 from jaxtyping import Int
@@ -13,6 +14,7 @@ from lumos_mi.core.folds import MOST_SPELLINGS, linked
 from lumos_mi.core.text import comparable, name_identity
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.templates import fill
 
 # Matched against a column's letters alone, so that sub_id, subject.id and SubjectEntityID all fit.
 _ID_COLUMN = re.compile(
@@ -43,15 +45,30 @@ Identity = Callable[[str], str]
 
 
 def subject_groups(facts: FactSet) -> Int[np.ndarray, "fact"]:
-    """Join facts that are about one subject, or that link the same pair of entities."""
+    """Join facts that are about one subject, that link the same pair of entities, or that share a prompt."""
     identity = cache(name_identity)
     names = [identity(_asked_about(fact, facts.questions)) for fact in facts]
     entities = _entities(facts.facts, names, identity)
     subjects = [entities.get(name, name) for name in names]
     objects = [entities.get(name, name) for name in (identity(fact.object) for fact in facts)]
-    return linked(
+    groups = linked(
         subjects, map(frozenset, zip(subjects, objects, strict=True)), [identity(fact.subject) for fact in facts]
     )
+    # A fact may have no wording, so each also gets a key of its own.
+    keys = [(index, *_prompts(fact)) for index, fact in enumerate(facts)]
+    of_key = np.repeat(np.arange(len(keys)), list(map(len, keys)))
+    return linked(groups[of_key], chain.from_iterable(keys))[np.unique(of_key, return_index=True)[1]]
+
+
+def _prompts(fact: Fact) -> Iterator[str]:
+    """Each wording's prompt, or its whole statement where the object comes first."""
+    return (_shown(own).replace("\0", fact.subject).replace("\1", fact.object).casefold() for own in fact.templates)
+
+
+@lru_cache(maxsize=4096)
+def _shown(template: str) -> str:
+    statement = fill(template, "\0", "\1")
+    return statement.prompt or statement.text
 
 
 def _asked_about(fact: Fact, is_question: bool) -> str:
@@ -71,6 +88,9 @@ def _entities(facts: Sequence[Fact], names: Sequence[str], identity: Identity) -
     for index, fact in enumerate(facts):
         aliases = (identity(alias) for alias in fact.subject_aliases if comparable(alias) not in _PLACEHOLDERS)
         keys: list[Hashable] = [names[index], *aliases, *_ids(fact)]
+        # "Voss, Ada" is "Ada Voss". A question keeps its entity as its first alias.
+        turned = (name.split(",")[::-1] for name in (fact.subject, *fact.subject_aliases[:1]) if name.count(",") == 1)
+        keys += [identity(" ".join(parts)) for parts in turned]
         for key in dict.fromkeys(keys):
             holders[key].append(index)
     links = []
@@ -97,7 +117,8 @@ def _agree(facts: Sequence[Fact]) -> bool:
 def _ids(fact: Fact) -> Iterator[tuple[str, str]]:
     """A Wikidata item is the same in any column, bare or as a URL. Other ids hold only within their own."""
     for column, value in fact.extra.items():
-        if _holds_ids(column) and (text := str(value).strip().casefold()) not in _PLACEHOLDERS:
+        # A column of whole numbers with a gap in it is saved as 7.0.
+        if _holds_ids(column) and (text := str(value).strip().casefold().removesuffix(".0")) not in _PLACEHOLDERS:
             item = _WIKIDATA_ITEM.search(text)
             yield ("wikidata", item[1]) if item else (column, text)
 

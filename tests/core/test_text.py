@@ -11,9 +11,9 @@ SPELLINGS = [
     ["The Velia", "Velia", "Velia, The", '"Velia"', "Ｖｅｌｉａ", "Ve\u200blia", "\ufeffVe\xadlia", "Velia™"],
     ["Kesk-on-Sea", "Kesk on Sea", "Kesk–on–Sea", "Kesk_on_Sea", "KeskOnSea"],
     ["Zürm", "Zurm", "Zuerm", "Zu\u0308rm"],
-    ["O'Tor", "O’Tor", "OʻTor", "O`Tor", "O´Tor", "OTor"],
+    ["O'Tor", "O’Tor", "OʻTor", "O`Tor", "O´Tor", "OTor", "O&#39;Tor", "O&#x27;Tor", "O&rsquo;Tor"],
     ["U.V.W.", "UVW", "U. V. W."],
-    ["Orm & Kesk", "Orm and Kesk"],
+    ["Orm & Kesk", "Orm and Kesk", "Orm &amp; Kesk"],
     ["1,000 Orms", "1000 Orms"],
     ["Orm 1914–18", "Orm 1914-18"],
     *[

@@ -97,6 +97,8 @@ def twice(second):
         lambda i, copy: ([f"St. Orm-{i}", f"The Saint Orm\u200b {i}"][copy], {}),
         lambda i, copy: (f"{'xy'[copy]}{i}", {"extra": {"sub_id": str(i), "id": "1", "obj_id": f"Q{i % 6}"}}),
         lambda i, copy: (f"{'xy'[copy]}{i}", {"extra": [{"SubjectEntityID": f"Q{i}"}, {"s_uri": f"w.org/Q{i}"}][copy]}),
+        lambda i, copy: (f"{'xy'[copy]}{i}", {"extra": {"subject_id": str([i, float(i)][copy])}}),
+        lambda i, copy: ([f"Ada Voss{i}", f"Voss{i}, Ada"][copy], {}),
         lambda i, copy: (f"{'xy'[copy]}{i}", {"subject_aliases": (f"X {i}",) * copy}),
         lambda i, copy: (f"{'xy'[copy]}{i}", {"subject_aliases": ("the town", f"z{i}"), "extra": {"subj_id": "Q0"}}),
         lambda i, copy: (f"{'xy'[copy]}{i}", {"subject_aliases": (f"z{i}", *["N/A"] * (i < 2))}),
@@ -107,6 +109,15 @@ def test_one_subject_under_two_names_shares_a_fold_and_no_others_are_joined(seco
     rows = make_trials(mi.make_questions(facts) if as_questions else facts).rows
     assert rows["group"].tolist() == [*range(60)] * 2
     assert rows["fold"][:60].tolist() == rows["fold"][60:].tolist()
+
+
+@pytest.mark.parametrize("wording", ["The flag of {} and {} is [Y]", "[Y] is the flag of {} and {}"])
+def test_facts_that_share_a_prompt_in_any_wording_share_a_group(wording):
+    rows = []
+    for i in range(10):
+        rows.append({"subject": f"a{i}", "object": f"o{i % 2}", "templates": [wording.format("[X]", f"b{i}")]})
+        rows.append({"subject": f"b{i}", "object": f"o{i % 2}", "templates": [*T, wording.format(f"a{i}", "[X]")]})
+    assert subject_groups(mi.load_facts(rows)).tolist() == [i // 2 for i in range(20)]
 
 
 def test_a_chain_of_loose_aliases_does_not_join_the_set_or_part_a_subject():
