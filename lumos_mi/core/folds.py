@@ -1,5 +1,6 @@
 """Cross-validation folds that keep groups whole."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -13,6 +14,10 @@ from lumos_mi.core.text import comparable, name_identity
 
 # More texts than this that look like one are no spellings of it. They differ in something that matters.
 MOST_SPELLINGS = 8
+# What a text picks up when it is passed on or scraped.
+_WRAPPING = re.compile(r"^(?:RT (?:@\w+:? )?|(?i:re|fwd?): )+|</?(?:br|p|div|span|b|i|em|strong) ?/?>")
+# A sentence's marks close a word, where a formula's stand between its terms.
+_SENTENCE_MARKS = re.compile(r"""(?<=[\w)\]])(?: (?=\W+$))?[.,;:!?"'\u201d\u3001\u3002]+(?!\w)""")
 
 
 def codes(values: Iterable[Hashable]) -> Int[np.ndarray, "row"]:
@@ -31,9 +36,10 @@ def linked(*labellings: Iterable[Hashable]) -> Int[np.ndarray, "row"]:
 
 
 def text_groups(texts: Sequence[str]) -> Int[np.ndarray, "row"]:
-    """Texts that are equal but for spelling. Many that differ only in punctuation, as formulas may, stay apart."""
-    distinct = list(dict.fromkeys(texts))
-    plain, loose = (codes(map(key, distinct)) for key in (comparable, name_identity))
+    """Texts that are equal but for spelling. Many that differ in brackets or operators, as formulas do, stay apart."""
+    distinct = [_WRAPPING.sub(" ", text).strip() or text for text in dict.fromkeys(texts)]
+    plain = codes(_SENTENCE_MARKS.sub("", text) for text in map(comparable, distinct))
+    loose = codes(map(name_identity, distinct))
     is_many = pd.Series(plain).groupby(loose).transform("nunique") > MOST_SPELLINGS
     return linked(plain, np.where(is_many, -1 - plain, loose))[codes(texts)]
 

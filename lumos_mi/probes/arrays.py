@@ -17,7 +17,7 @@ from lumos_mi.probes.crossval import Splits
 from lumos_mi.probes.estimators import require_method
 from lumos_mi.probes.fitted import as_array
 from lumos_mi.probes.readout import Part, probe_each_layer
-from lumos_mi.probes.repeats import equal_rows, with_equal_rows
+from lumos_mi.probes.repeats import equal_rows, with_equal_rows, with_near_copies
 from lumos_mi.probes.settings import ProbeMethod
 from lumos_mi.probes.sweep import ProbeSweep
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Regression
@@ -59,7 +59,7 @@ def probe_layers(
     clusters, is_shared = with_equal_rows(given, equal_rows(x))
     if is_shared.any():
         task = task_of(clusters, _unshared(clusters, is_shared, train, test))
-    elif not np.array_equal(clusters, given):
+    elif not np.array_equal(clusters := with_near_copies(clusters, x, task), given):
         task = task_of(clusters, train)
     parts = [Part(ALL, np.arange(len(x)), task)]
     readout = probe_each_layer("label", "", parts, lambda i: x[:, i], range(x.shape[1]), len(x), method, seed)

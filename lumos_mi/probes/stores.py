@@ -20,7 +20,7 @@ from lumos_mi.probes.arrays import own_task, per_row, row_mask
 from lumos_mi.probes.estimators import require_method
 from lumos_mi.probes.facts import answer_parts, on_candidates, relation_rows, trial_splits, truth_part
 from lumos_mi.probes.readout import Part, Readout, probe_each_layer
-from lumos_mi.probes.repeats import equal_rows, token_groups
+from lumos_mi.probes.repeats import equal_rows, token_groups, with_near_copies
 from lumos_mi.probes.settings import ProbeSettings
 from lumos_mi.probes.spelling import ridge_features, spelling_controls
 from lumos_mi.probes.sweep import ProbeSweep
@@ -95,8 +95,12 @@ class Prober:
         groups = token_groups(rows)
         if self.store.positions == ["at"]:
             # Texts that differ only after the chosen token are the same to the model.
-            groups = linked(groups, equal_rows(self.store.read(self.site, self.store.layers[-1])[:, None]))
+            groups = linked(groups, equal_rows(self._last_layer))
         return rows.assign(group=groups)
+
+    @cached_property
+    def _last_layer(self) -> Float[np.ndarray, "row 1 d_model"]:
+        return self.store.read(self.site, self.store.layers[-1])[:, None]
 
     def _sweep(self, probe: str, position: str, parts: Sequence[Part]) -> Readout:
         def run(store: Store) -> Readout:
@@ -169,8 +173,10 @@ class Prober:
         for position in self.positions:
             rows = np.flatnonzero(~np.isnan(self.store.read(self.site, self.store.layers[0], position)[:, 0]))
             masks = [None if mask is None else mask[rows] for mask in (train, test)]
-            groups = table["group"].to_numpy()[rows]
-            task = own_task(labels[rows], groups, *masks, method=self.method, numeric=numeric, seed=self.seed)
+            task_of = partial(own_task, labels[rows], method=self.method, numeric=numeric, seed=self.seed)
+            task = task_of(groups := table["group"].to_numpy()[rows], *masks)
+            if position == "at" and (joined := with_near_copies(groups, self._last_layer, task)) is not groups:
+                table["group"], task = joined, task_of(joined, *masks)
             part = Part(ALL, rows, task)
             readout = self._sweep("label", position, [part])
             if self.store.holds_facts:

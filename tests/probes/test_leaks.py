@@ -1,5 +1,7 @@
 """Labels that mean nothing score at chance, however the rows repeat; and masks choose the rows that they name."""
 
+from itertools import product
+
 import h5py
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ import lumos_mi as mi
 from lumos_mi.core.folds import text_groups
 from lumos_mi.core.masks import chosen_indices
 from lumos_mi.probes.repeats import equal_rows, token_groups
+from lumos_mi.store.layout import activations_name
 from tests.support import COLOURS, name_vectors, rewrite_store, tiny_model, toy_facts
 
 TWICE = np.tile(np.arange(100), 2)
@@ -36,6 +39,40 @@ def test_equal_rows_share_a_fold(groups, rounding):
     x, labels = noise()
     x = x[TWICE] * (1 + rounding * np.random.default_rng(1).normal(size=(200, 2, 200)))
     assert_at_chance(mi.probe_layers(x, labels[TWICE], groups))
+
+
+@pytest.mark.parametrize(("copies", "rounding"), [(9, 0.004), (20, 0.004), (3, 0.05), (4, 0.2)])
+@pytest.mark.parametrize("numeric", [False, True])
+def test_copies_share_a_fold_however_many_and_however_coarsely_rounded(copies, rounding, numeric):
+    (x, labels), rng = noise(60), np.random.default_rng(1)
+    of_row = rng.permutation(np.repeat(np.arange(60), copies))
+    x = x[of_row] * (1 + rounding * rng.random((len(of_row), 1, 1)) * rng.normal(size=x[of_row].shape))
+    sweep = mi.probe_layers(x, (rng.normal(size=60) if numeric else labels)[of_row], numeric=numeric)
+    assert sweep._rows["group"].tolist() == pd.factorize(of_row)[0].tolist()
+    assert not sweep.summary["beats_controls"].any()
+
+
+@pytest.mark.parametrize(
+    ("clusters", "classes", "subjects"),
+    [(3, 3, 300), (30, 30, 300), (6, 2, 300), (20, 7, 300), (20, 2, 43)],
+    ids=["tight classes", "many tight classes", "few templates", "mixed labels", "every subject in several"],
+)
+def test_clusters_that_are_no_copies_keep_their_groups(clusters, classes, subjects):
+    rows = np.arange(300)
+    x = noise(clusters)[0][rows % clusters] + 0.1 * noise(300, seed=1)[0]
+    sweep = mi.probe_layers(x, rows % classes, rows % subjects)
+    assert sweep._rows["group"].tolist() == (rows % subjects).tolist() and not sweep.notes
+
+
+def test_a_store_joins_chosen_tokens_whose_states_are_coarse_copies():
+    x, labels = noise()
+    mi.capture(tiny_model("gpt2"), words(200), "a.h5", at=words(200)).close()
+    with h5py.File("a.h5", "r+") as file:
+        states = file[activations_name("resid_post", "at")]
+        states[:] = (x[TWICE] + 0.1 * noise(200, seed=1)[0])[:, 0, : states.shape[-1]]
+    sweep = mi.probe("a.h5", label=labels[TWICE])
+    assert sweep._rows["group"].tolist() == TWICE.tolist()
+    assert_at_chance(sweep)
 
 
 def test_a_split_of_ones_own_cannot_part_equal_rows():
@@ -69,6 +106,16 @@ def test_group_names_and_texts_are_equal_whatever_their_spelling():
     assert text_groups(["St. Orm", "Kesk", "saint orm", "Kesk\u200b", "Velia"]).tolist() == [0, 1, 0, 1, 2]
     brackets = [f"Balanced? {number:06b}".translate(str.maketrans("01", "()")) for number in range(64)]
     assert len(set(text_groups(brackets))) == 64
+    sums = [f"Work out {n} {a} 2 {b} (3 {c} 4)." for n in range(9) for a, b, c in product("-*/", repeat=3)]
+    assert len(set(text_groups(sums))) == len(sums)
+
+
+def test_a_text_is_one_under_any_number_of_endings_and_wrappings():
+    forms = ["{}" + end for end in ("", ".", "!", "?", "...", "!!", "!!!", ",", ";", " ?!", "…", " :)", "<br />")]
+    forms += ["RT {}", "RT @orm: {}", "Re: {}", "Fwd: RE: {}", '"{}"', "<p>{}&nbsp;</p>"]
+    texts = [f"{name} is a city" for name in ("York", "New York", "Re", "Fwd")]
+    groups = text_groups([form.format(text) for form in forms for text in texts])
+    assert groups.tolist() == [0, 1, 2, 3] * len(forms)
 
 
 @pytest.mark.parametrize("kind", ["last", "all", "at"])
