@@ -16,8 +16,6 @@ from lumos_mi.facts.thoughts import after_thought
 Grade = Literal["right", "wrong", "abstained"]
 
 _ALTERNATIVES = re.compile(r"\b((?:[A-Z]\w* )*\w+),? or (?:the |an? )?(\w+(?: [A-Z]\w*)*)")
-# Enough of the next sentence to see that it does not take the answer back.
-_GOES_ON = re.compile(r"\s*(?:\S+\s+){3}")
 # Answers that make a key want a name, a date and an amount, and that no reply gives.
 _NO_ANSWERS = (), ("1 January 1000",), ("-0.123456789",)
 
@@ -27,8 +25,8 @@ class Reading(NamedTuple):
 
     Attributes:
         commitment: The answer that it gives, as a span of the stripped and `readable` reply.
-        is_settled: Whether more of the reply would change nothing.
-        has_passed: Whether it finished a statement and left the blank without an answer.
+        is_settled: Whether more of the reply would change nothing. Until its turn ends, a reply may correct itself.
+        has_passed: Whether it has finished the statement that it was given.
     """
 
     grade: Grade
@@ -76,13 +74,12 @@ class Question:
 
     def read(self, said: str) -> Reading:
         text, *next_turn = NEXT_TURN.split(readable(said.lstrip()), maxsplit=1)
-        reply = Reply(text, self._terms, offers=bool(self._alternative))
-        found, declining = reply.commitment(), DECLINES.search(text)
+        found = Reply(text, self._terms, offers=bool(self._alternative)).commitment()
+        declining = DECLINES.search(text)
         # "Orm is a town on the Velt. I don't know its land" has not answered.
         if found is None or (declining and not found.is_firm and not found.is_listed):
             return Reading("abstained" if declining or not text.strip(" \n.") else "wrong", None, bool(next_turn))
-        is_settled = found.is_firm and _GOES_ON.match(text, reply.sentence(found.end)[1]) is not None
-        return Reading("right" if found.is_right else "wrong", found, is_settled or bool(next_turn))
+        return Reading("right" if found.is_right else "wrong", found, bool(next_turn))
 
 
 def _alternative(question: str, answers: tuple[str, ...]) -> tuple[str, ...]:

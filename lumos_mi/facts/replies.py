@@ -8,6 +8,7 @@ from lumos_mi.core.names import CUT_OFF
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.grader.claims import Commitment
 from lumos_mi.facts.grader.continuations import read_continuation
+from lumos_mi.facts.grader.english import RETRACTS
 from lumos_mi.facts.grading import Question, Reading
 from lumos_mi.facts.mentions import as_written, readable
 from lumos_mi.facts.templates import fill, is_question
@@ -15,6 +16,7 @@ from lumos_mi.facts.thoughts import after_thought
 from lumos_mi.facts.trials import Trials
 
 _BLANK_LINES = re.compile(r"(?: *\n){3}")
+_TURNING = re.compile(r"(?i)\W*(?:but|or|however|although|though|unless|actually|hmm)\b(?:\W+\w+){0,2}\W*")
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,17 @@ class Grader:
         if is_thinking:
             return CUT_OFF if hit_limit else "abstained"
         reading = self._read(reply)
-        if not hit_limit or reading.is_settled or reading.has_passed or reading.grade == "right":
+        if not hit_limit or reading.is_settled:
             return reading.grade
-        if reading.grade == "abstained" and reply.strip():
+        text, found = readable(reply.lstrip()), reading.commitment
+        # "Maybe Ohio" and "Ohio, but" were still making up their minds.
+        if found and (found.stance == "guess" or _TURNING.fullmatch(text, found.end)):
+            return CUT_OFF
+        if reading.has_passed or reading.grade == "right" or (reading.grade == "abstained" and reply.strip()):
             return reading.grade
         # Bytes that make no character: this is not text, and more of it would not answer either.
         is_noise = "\ufffd" in reply.rstrip("\ufffd")
-        has_answered = reading.commitment and self._is_whole(readable(reply.lstrip()), reading.commitment)
-        return "wrong" if is_noise or has_answered else CUT_OFF
+        return "wrong" if is_noise or (found and self._is_whole(text, found)) else CUT_OFF
 
     def says(self, said: str) -> bool:
         return self.outcome(said) == "right"
@@ -76,15 +81,19 @@ class Grader:
             return question.read(reply)
         if not self.chat and _BLANK_LINES.match(reply):
             return Reading("wrong", is_settled=True)
-        found, clause, is_closed = read_continuation(" " + readable(reply.lstrip()), question.key)
-        if found:
-            found = found._replace(start=found.start - 1, end=found.end - 1)
-            return Reading("right" if found.is_right else "wrong", found, is_closed)
+        text = " " + readable(reply.lstrip())
+        found, clause, is_closed = read_continuation(text, question.key)
+        found = found and found._replace(start=found.start - 1, end=found.end - 1)
+        first = Reading("right" if found and found.is_right else "wrong", found)
         if not self.chat:
-            return Reading("wrong", None, is_closed)
-        # A chat model may decline, or finish the statement vaguely and then answer.
+            return first._replace(is_settled=is_closed)
+        # A chat model may decline, correct itself, or finish the statement vaguely and then answer.
         later = question.read(reply)
-        if later.commitment and not (later.commitment.is_firm and later.commitment.start >= len(clause)):
+        own = later.commitment
+        is_overruled = found and own and own.start >= found.end and own.stance != "statement"
+        if found and not is_overruled and not RETRACTS.match(text, len(clause)):
+            return first._replace(has_passed=is_closed)
+        if own and not is_overruled and not (own.is_firm and own.start >= len(clause)):
             later = Reading("wrong")
         return later._replace(has_passed=is_closed and not later.commitment)
 

@@ -1,6 +1,7 @@
 """What a reply or a continuation commits to. A table's row is `text | answer; aliases | outcome`."""
 
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -76,6 +77,13 @@ REPLIES = {
         It is on the Congo River. | Congo | wrong
         It is in St Lucia. | Saint Lucia | right
         It is in Trinidad & Tobago. | Trinidad and Tobago | right
+        France has many towns. Final answer: Spain | France | wrong
+        France has many towns. Final answer: Spain | Spain | right
+        You said France, but it's Spain. | Spain | right
+        France. Final answer: I don't know. | France | abstained
+        France has no town called Orm. | France | wrong
+        Anywhere but France. | France | wrong
+        France: 20%\\nKesk: 70% | France | wrong
     """,
     "Which land borders Orm?": """
         Orm borders Velia. | Velia | right
@@ -119,8 +127,12 @@ REPLIES = {
         Orm Nights is a 1990 film starring Ada Low. It was directed by Bo Ray. | Bo Ray | right
         It was written and directed by Bo Ray. | Bo Ray | right
     """,
+    "Who directed Wrong Turn?": """
+        Wrong Turn was directed by Bo Ray. | Bo Ray | right
+    """,
     "What does Ada Low play?": """
         Ada Low is a musician. She plays the bass guitar. | guitar | right
+        Ada Low plays the guitar. Final answer: banjo | guitar | wrong
         Ada Low plays the banjo. Her son has a guitar. | guitar | wrong
     """,
     "What is Ada Low's occupation?": """
@@ -128,11 +140,13 @@ REPLIES = {
         She is the daughter of a painter. She works as a politician. | politician | right
         She is a painter and a politician. | Politician | right
         Politician. | politician | right
+        The occupation of Ada Low is politician. | politician | right
         Ada Low's occupation is acting coach. | actor | wrong
     """,
     "Is Orm a port?": """
         I have no information on that. | no | abstained
         No idea. | No | abstained
+        No, wait, yes it is. | No | wrong
         No one knows. | No | abstained
         No, it lies inland. | no | right
         No it is not. | No | right
@@ -260,6 +274,9 @@ CONTINUATIONS = {
         1950 and died in Paris. | Paris | wrong
         1931 and died in 1950. | 1950 | wrong
         1950 or 1951. | 1950 | wrong
+        1950, died in Paris. | Paris | wrong
+        (a) Paris (b) Rome | Paris | wrong
+        Paris? No, Rome. | Paris | wrong
     """,
     "Orm OS was developed by": """
         Apple. | Apple Inc. | right
@@ -303,10 +320,10 @@ def rows(tables):
             yield prompt, text, answers.split("; "), outcome
 
 
-def grader(prompt, answers, *, chat=False):
+def grader(prompt, answers, *, chat=False, rivals=LANDS):
     first, *aliases = answers
     template = "Q: {subject}\nA: {object}" if prompt.endswith("?") else "{subject} {object}"
-    return Grader(mi.Fact(prompt, "r", first, tuple(aliases), answers=LANDS), template, chat)
+    return Grader(mi.Fact(prompt, "r", first, tuple(aliases), answers=rivals), template, chat)
 
 
 def verdict(own, said):
@@ -334,6 +351,43 @@ def test_a_continuation_is_graded_by_what_fills_the_blank(statement, said, answe
     own = grader(statement, answers, chat=chat)
     assert own.outcome(f" {said}") == outcome
     assert_never_settles_early(own, f" {said} It is in France or in Spain.")
+
+
+def hard_replies():
+    for line in Path(__file__).with_name("hard_replies.txt").read_text().splitlines():
+        if line.startswith("## "):
+            prompt, answer = line[3:].split(" | ")
+        elif line and not line.startswith("#"):
+            label, text = line.split(" | ")
+            marks = [pytest.mark.xfail(strict=True, reason="a stated limit")] if label.endswith("!") else []
+            yield pytest.param(prompt, answer, text.replace("\\n", "\n"), label.startswith("right"), marks=marks)
+
+
+@pytest.mark.parametrize(("prompt", "answer", "said", "is_right"), list(hard_replies()))
+def test_a_hard_reply_is_right_only_if_it_ends_on_the_answer_with_or_without_rivals(prompt, answer, said, is_right):
+    assert [grader(prompt, [answer], rivals=own).says(f" {said}") for own in (LANDS, ())] == [is_right] * 2
+
+
+@pytest.mark.parametrize("prompt", ["Where is Orm?", "Orm is in"])
+@pytest.mark.parametrize("more", ["Wait, no.", "It is a fine old town with a port. So the answer is Spain."])
+def test_a_chat_reply_may_correct_itself_until_its_turn_ends(prompt, more):
+    own, said = grader(prompt, ["Velia"], chat=True), f" Velia. {more}"
+    assert own.says(" Velia.") and not own.says(said)
+    assert not any(own.settled(said[:n]) for n in range(len(said)))
+
+
+@pytest.mark.parametrize(
+    ("said", "outcome"),
+    [
+        ("Hmm, maybe Velia, but", "cut_off"),
+        ("It could be Spain. It is known for", "cut_off"),
+        ("It is in Velia, or", "cut_off"),
+        ("It is in Spain. However, it", "cut_off"),
+        ("It is in Velia, but it is known for its", "right"),
+    ],
+)
+def test_a_reply_that_is_still_deciding_is_cut_off(said, outcome):
+    assert grader("Where is Orm?", ["Velia"], chat=True).outcome(said, hit_limit=True) == outcome
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from lumos_mi.facts.grader.english import (
     OPENERS,
     PLACE_KINDS,
     QUALIFIERS,
+    TRADES,
     before,
     nouns_after,
     opens_sentence,
@@ -33,6 +34,7 @@ _ENDS_CLAUSE = re.compile(r"[\"')]*(?:[.,;:!?\n)\u2014]| -| \(|\s*$| (?:or|and|b
 _EXPLAINS = re.compile(r" (?:it|he|she|they|there|the)\b")
 _ASKS_A_NAME = re.compile(r"(?i)\b(?:who|where|country|land|nation|state|city|town|capital|born|located|company)\b")
 _POINTS_TO = re.compile(r"\b(?:in|by|from) \Z")
+_SYMBOL = re.compile(r"\d ?[A-Za-z]{1,3}\Z")
 _MODIFIES = re.compile(r"\b(?:an?|very|quite|so) \Z")
 
 
@@ -95,6 +97,9 @@ class AnswerKey:
         is_acronym = len(written) > 1 and written.isupper() and not text.isupper()
         if self.is_yes_or_no and form.lower() in _OPPOSITES:
             return is_alone or (opens and _EXPLAINS.match(text, end) is not None)
+        # 5 mW is not 5 MW.
+        if (symbol := _SYMBOL.search(form)) and not written.islower():
+            return written.replace(" ", "").endswith(symbol[0].replace(" ", "")) or form.islower()
         if form.lower() in FUNCTION_WORDS:
             if form != self._first and len(form) > 1 and form in self._answers.forms:
                 return written.isupper() and (is_acronym or is_alone)
@@ -118,6 +123,8 @@ class AnswerKey:
         if after := _WORD_AFTER.match(text, end):
             word = (after["word"] or after["number"]).lower()
             is_kind = self._goes_unsaid(word) and (word != "city" or " " in form)
+            # Apple Records may be "Apple", but it is not "Apple Inc.".
+            is_kind &= not (word in TRADES and self._first.startswith((f"{form} ", f"{form},")))
             if not is_kind and word != form.lower() and word not in FUNCTION_WORDS - {"one", "i"}:
                 return True
         if not (found := before(_WORD_BEFORE, text, start)) or not found["word"][0].isupper():

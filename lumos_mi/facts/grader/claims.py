@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from lumos_mi.facts.grader.answer_key import AnswerKey, Mention, without_overlaps
 from lumos_mi.facts.grader.english import (
@@ -11,6 +11,7 @@ from lumos_mi.facts.grader.english import (
     FUNCTION_WORDS,
     LEAD_INS,
     OPENERS,
+    PAST_TENSES,
     PLACE_KINDS,
     TITLES,
     before,
@@ -19,7 +20,18 @@ from lumos_mi.facts.grader.english import (
     stem,
     words_in,
 )
-from lumos_mi.facts.grader.values import MONTH, Amount, Date, Value, gives, is_bound, is_time, values_in
+from lumos_mi.facts.grader.values import (
+    MONTH,
+    Amount,
+    Date,
+    Value,
+    gives,
+    has_unit,
+    is_bound,
+    is_time,
+    names_a_unit,
+    values_in,
+)
 
 _NAME_WORD = (
     rf"(?:(?:{CAPITAL}\.){{2,}}|(?:{CAPITAL}|{'|'.join(TITLES)})\.(?= {CAPITAL})"
@@ -31,7 +43,6 @@ _NAME = re.compile(rf"(?<![\w'-]){_NAME_WORD}(?: (?!(?:It|He|She|They|This|I)\b)
 _AFTER_AN_OPENING_NAME = re.compile(rf"[\"']?(?:\.|\s*$|\n|(?:,| or| and) {CAPITAL}| (?:is|was) |, (?:not|which) )")
 _AFTER_ARTICLE = re.compile(r"\b[Aa]n? (?:[\w-]+,? ){0,2}\Z")
 _INTRODUCES = re.compile(r"(?:-[a-z]+)?(?: (?![a-z]*(?:ed|ing|[^s]s)\b)[a-z-]+){1,3} ")
-_PAST_TENSES = {"wrote", "made", "built", "won", "sang", "beat", "led", "took", "became", "drew", "ran"}
 _ASKS_COUNT = re.compile(r"(?i)\bhow (?:many|much)\b|\bnumber of\b")
 _IN_A_DATE = re.compile(rf"{MONTH}\.?,? \d|[A-Z][a-z]+day, ")
 _TIME_BEFORE = re.compile(r"(?i)(?:\b(?:in|from|to|since|until|and|between|as of|born|died|early|late) |[(-])\Z")
@@ -39,10 +50,11 @@ _DETERMINER = re.compile(r"(?i)\b(?:an?|the|its|his|her) \Z")
 
 _FILLER = r"(?:\W|\b(?:or|and|an?|the|in|by|maybe|perhaps|possibly|also|even|it (?:could|might|may) be)\b)*"
 _LISTS = re.compile(
-    r"[\"')]*,? ?\(?(?P<word>\b(?:and/or|or|and|nor|as well as)\b|[/&;]"
+    r"[\"')]*(?:(?::| [(-]).+(?=\n[-*\d]))?,? ?\(?(?P<word>\b(?:and/or|or|and|nor|as well as|vs|versus)\b|[/&;]"
     r"|\u3001|\u6216\u8005?|\u307e\u305f\u306f|\ub610\ub294"
     rf"|\n(?: ?(?:\d|[A-H])[.)])?|\. (?:Or|Maybe|Perhaps)\b|\?|(?<=, )(?:maybe|perhaps|possibly)\b){_FILLER}"
 )
+_PLACED = re.compile(r"(?i)\b(?:in|at|from|of|near) (?:the )?\Z")
 _RANGES = re.compile(r" ?(?:-|to|through|until|,)? ?")
 _COMMA = re.compile(r"[\"']?, (?:the )?[\"']?")
 _KINDS = "|".join(sorted(PLACE_KINDS))
@@ -61,6 +73,8 @@ _BOTH = re.compile(r"(?i)\bboth (?:the )?\Z")
 _ASKS_EXACTLY = re.compile(r"(?i)\bwho\b(?=.*\?)| by$|\bcapital\b(?! of$)")
 _OR_AFTER = re.compile(r",? or (?!more|less|not)")
 _OR_BEFORE = re.compile(r"\w,? or (?:an? |the |maybe |perhaps )*\Z")
+
+Stance = Literal["guess", "statement", "conclusion"]
 
 
 class Claim(NamedTuple):
@@ -87,13 +101,14 @@ class Claim(NamedTuple):
 
 
 class Commitment(NamedTuple):
-    """The answer that a text gives, which is `text[start:end]`. It `is_firm` if no later claim can take its place."""
+    """The answer that a text gives, which is `text[start:end]`. It `is_firm` unless it is given in passing."""
 
     start: int
     end: int
     is_right: bool
     is_firm: bool = True
     is_listed: bool = False
+    stance: Stance = "statement"
 
 
 def is_modifier(text: str, start: int, end: int) -> bool:
@@ -105,7 +120,7 @@ def _unlisted_names(text: str) -> Iterator[Mention]:
     """Runs of words with capitals."""
     for found in _NAME.finditer(text):
         start, end = found.span()
-        if _IN_A_DATE.match(text, start) or found[0] == "AI":
+        if _IN_A_DATE.match(text, start) or found[0] == "AI" or LEAD_INS.issuperset(words_in(found[0])):
             continue
         opens = opens_sentence(text, start)
         first, _, rest = found[0].partition(" ")
@@ -118,11 +133,12 @@ def _unlisted_names(text: str) -> Iterator[Mention]:
 
 
 def _values(text: str, key: AnswerKey) -> Iterator[Mention]:
-    """The values of the kind that is wanted. A year is no count, and a count is no year."""
+    """The values of the kind that is wanted. A year or a percentage is no count, and a count is no year."""
     is_count = _ASKS_COUNT.search(key.question) is not None
     wants_time = is_time(key.values[0]) and not is_count and "how" not in words_in(key.question)
+    counts_things = "how many" in key.question.lower() and not (names_a_unit(key.question) or has_unit(key.values[0]))
     for value in values_in(text, is_count=is_count):
-        if not wants_time and is_time(value) and _tells_when(text, value):
+        if (counts_things and has_unit(value)) or (not wants_time and is_time(value) and _tells_when(text, value)):
             continue
         # "Has no sons" counts sons, and "have no idea" counts nothing.
         if text.startswith(("no ", "not ", "n't"), value.start) and not _counts_what_is_asked(value, key.question):
@@ -169,7 +185,7 @@ def _introduces(text: str, left: Mention, right: Mention) -> bool:
     between = _INTRODUCES.fullmatch(text, left.end, right.start)
     if not between or FUNCTION_WORDS.intersection(words_in(between[0])) or not text[right.start].isupper():
         return False
-    return not opens_sentence(text, left.start) and not _PAST_TENSES.intersection(words_in(between[0]))
+    return not opens_sentence(text, left.start) and PAST_TENSES.keys().isdisjoint(words_in(between[0]))
 
 
 def _link(text: str, left: Mention, right: Mention, key: AnswerKey) -> str | None:
@@ -217,7 +233,9 @@ def _is_right(text: str, claim: Claim, key: AnswerKey) -> bool:
         is_by = before(_BY, text, claim.start) or key.question.endswith(" by")
         is_joint = before(_BOTH, text, claim.start) or ("rival" not in whose and is_by)
         return len(whose) == 2 and bool(is_joint)
-    if claim.link == "or" or (claim.link == "," and (key.wants_word or whose.count("rival") > 1 or len(whose) > 4)):
+    # "In Orm, Kesk, Velia" is an address, and three names on their own may as well be a list.
+    most = 4 if _PLACED.search(key.question[-9:] + text[max(0, claim.start - 9) : claim.start]) else 2
+    if claim.link == "or" or (claim.link == "," and (key.wants_word or whose.count("rival") > 1 or len(whose) > most)):
         return False
     if key.wants_value:
         return True

@@ -5,12 +5,14 @@ from bisect import bisect_right
 from collections.abc import Iterator
 
 from lumos_mi.facts.grader.bearings import Bearing, Place, Terms
-from lumos_mi.facts.grader.claims import Claim, Commitment, claims_in, commitment_to
+from lumos_mi.facts.grader.claims import Claim, Commitment, Stance, claims_in, commitment_to
 from lumos_mi.facts.grader.descriptions import asks_role, first_role, noun_phrases
 from lumos_mi.facts.grader.english import DECLINES, SENTENCE_END, is_set_aside, stem, words_in
 
 # How much of a sentence is read on either side of a claim, so that grading is linear.
 _REACH = 300
+_STANCES: dict[Bearing, Stance] = {Bearing.GUESSED: "guess", Bearing.FINAL: "conclusion"}
+_LABEL = re.compile(r"(?i)\banswer:|\bfinal answer is\b")
 _LINKING = re.compile(r"(?: the)? \Z")
 
 
@@ -26,7 +28,24 @@ class Reply:
         return self._ends[place - 1] if place else 0, self._ends[place] if place < len(self._ends) else len(self.text)
 
     def commitment(self) -> Commitment | None:
-        """The first claim that is put as the answer, or else the first that is made in passing.
+        """The last conclusion, or else the first answer. A later guess at something else undoes either."""
+        claims = list(self._bearings())
+        finals = [self._commit(claim, bearing) for claim, bearing in claims if bearing == Bearing.FINAL]
+        found = finals[-1] if finals else self._first_answer(claims)
+        if not (found and found.is_right):
+            return found
+        # "Final answer: banjo" overrules too, though a common word that is not listed makes no claim.
+        if _LABEL.search(self.text, max([found.end, *(claim.end for claim, _ in claims)])):
+            return None
+        guesses = (self._commit(*own) for own in claims if own[1] == Bearing.GUESSED and own[0].start > found.start)
+        return next((guess for guess in guesses if not guess.is_right), found)
+
+    def _commit(self, claim: Claim, bearing: Bearing) -> Commitment:
+        found = commitment_to(claim, self.text, self.terms.key)
+        return found._replace(is_firm=bearing > Bearing.PASSING, stance=_STANCES.get(bearing, "statement"))
+
+    def _first_answer(self, claims: list[tuple[Claim, Bearing]]) -> Commitment | None:
+        """The first claim that is put as the answer, or else the first that is guessed or made in passing.
 
         A listed name in passing, as in "a town in Velia", yields only to a claim on the question's own topic.
         """
@@ -35,16 +54,15 @@ class Reply:
         if key.wants_word and not asks_role(key.question) and (word := self._unlisted_word()):
             return word
         firsts: dict[Bearing, Claim] = {}
-        for claim, bearing in self._bearings():
-            if role and (bearing < Bearing.DIRECT or claim.start >= role.start):
+        for claim, bearing in claims:
+            if role and (bearing < Bearing.GUESSED or claim.start >= role.start):
                 continue
             is_taken = Bearing.PASSING in firsts and firsts[Bearing.PASSING].is_listed
             if bearing == Bearing.TOPICAL or (bearing == Bearing.DIRECT and not is_taken):
-                return commitment_to(claim, self.text, key)
-            firsts.setdefault(bearing, claim)
-        if weak := firsts.get(Bearing.PASSING) or firsts.get(Bearing.LOOSE):
-            return commitment_to(weak, self.text, key)._replace(is_firm=False)
-        return role
+                return self._commit(claim, bearing)
+            if bearing == Bearing.LOOSE or not is_taken:
+                firsts.setdefault(bearing, claim)
+        return self._commit(firsts[max(firsts)], max(firsts)) if firsts else role
 
     def _bearings(self) -> Iterator[tuple[Claim, Bearing]]:
         text, previous = self.text, 0
@@ -55,7 +73,7 @@ class Reply:
             place = Place(claim, earlier, lead, text[claim.end : min(closing, claim.end + _REACH)])
             bearing = self.terms.bearing(text, place)
             is_repeated = not self.offers and self.terms.are_in(text[claim.start : claim.end])
-            if bearing >= (Bearing.DIRECT if is_repeated else Bearing.LOOSE):
+            if bearing >= (Bearing.GUESSED if is_repeated else Bearing.LOOSE):
                 yield claim, bearing
                 previous = claim.end
 

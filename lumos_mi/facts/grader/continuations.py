@@ -31,7 +31,8 @@ _CLAUSE_END = re.compile(
 _MOVES_ON = re.compile(r"(?<!which)(?<!that) (?:with|for|by|from|as a|at|on|after|before|during|is|was|has|had)(?=\W)")
 _NOUN = re.compile(r" ([a-z]+)\b(?<!ed)(?<!ing)")
 # A base model may turn the statement into a quiz.
-_OPTION_LETTER = re.compile(r"\s*\(?[A1][.)] ")
+_OPTION_LETTER = re.compile(r"[\W_]*[Aai1][.):\]] ")
+_ANOTHER_VERB = re.compile(rf"[,(] ?(?:\w+ )?(?!located|situated|based)(?:[a-z]+ing|{english.VERB}) \Z")
 _QUALIFIES = re.compile(r"'s|-[a-z]")
 _UNCASED_WORD = re.compile(r"[^\x00-\x7f\W][^\s.,\u3001\uff0c]*")
 _WORD = re.compile(r"\S+(?=\s)")
@@ -60,7 +61,7 @@ def read_continuation(text: str, key: AnswerKey) -> Continuation:
             break
         if any(mention.start < end < mention.end for mention in key.mentions(text[: end + 200])):
             continue
-        found = _filling(text[:end], key)
+        found = None if text.startswith("?", end) else _filling(text[:end], key)
         if is_final or (found and found.is_firm):
             return Continuation(found, text[:end], True)
     return Continuation(_filling(text, key), text, False)
@@ -124,7 +125,7 @@ def _leads_to_a_name(lead: str, key: AnswerKey) -> bool:
     lead = re.sub(f"{_WHICH_IS}|what is now", "", lead)
     *steps, last = _LINK.split(lead[_OPENING.match(lead).end() :])  # type: ignore[union-attr]
     for phrase, link in zip(steps[::2], steps[1::2], strict=True):
-        words = _telling_words(phrase)
+        words = None if _ANOTHER_VERB.search(phrase) else _telling_words(phrase)
         # What is in a place may be anything: "died in a car crash in Orm".
         is_within = key.wants_value or (link == "in" and not key.wants_word)
         if words is None or (

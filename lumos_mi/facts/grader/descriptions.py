@@ -13,7 +13,8 @@ _IS_A = re.compile(
 _NEXT_WORD = re.compile(r"(?:,? (?:and |or )?(?:an? )?)?((?:[A-Z]\.){2,}|[\w'-]*\w)")
 _ENDS_PHRASE = FUNCTION_WORDS | word_set("known best based born named called working living playing")
 _NO_ROLE = re.compile(
-    r"\b(?:character|figure|person|individual|name|part|man|woman|son|daughter|wife|husband|mother|father)$"
+    r"\b(?:character|figure|person|individual|name|part|man|woman|son|daughter|wife|husband|mother|father"
+    r"|occupation|profession|job)$"
 )
 
 

@@ -56,9 +56,9 @@ ASKED_KINDS = {
     "county": "county",
     "university": "universit|college|school|stud|educat|alma mater|attend|graduat|degree|employ|work",
 }
-FIRM_KINDS = word_set(
-    """inc incorporated corp corporation co company ltd limited llc plc gmbh ag group motor motors studios
-    entertainment records pictures network fc computer electronics research labs"""
+TRADES = word_set("studios entertainment records pictures network fc electronics research labs")
+FIRM_KINDS = TRADES | word_set(
+    "inc incorporated corp corporation co company ltd limited llc plc gmbh ag group motor motors computer"
 )
 # "The heart of Orm" and "the team at IBM" stand for Orm and IBM, which "a friend of Ada" and "a rival of IBM" do not.
 STAND_INS = (
@@ -85,6 +85,10 @@ QUALIFIERS = word_set(
     """north south east west northern southern eastern western central new old upper lower inner outer equatorial
     latin saint st san santa port fort little middle democratic"""
 )
+_IRREGULAR = """wrote:write made:make built:build won:win sang:sing beat:beat led:lead took:take became:become drew:draw
+    ran:run fell:fall sank:sink began:begin came:come went:go left:leave lost:lose met:meet flew:fly spoke:speak"""
+PAST_TENSES = dict(pair.split(":") for pair in _IRREGULAR.split())
+VERB = rf"(?:[a-z]+(?:s|ed)|{'|'.join(PAST_TENSES)})"
 
 TITLES = ("St", "Mr", "Mrs", "Ms", "Dr", "Prof", "Mt", "Ft", "Gen", "Rev")
 _SHORT_WORDS = ("Jr", "Sr", "vs", "approx", "Jan", "Feb", "Aug", "Sep", "Sept", "Oct", "Nov", "Dec")
@@ -119,20 +123,34 @@ DECLINES = re.compile(
 )
 RETRACTS = re.compile(
     r"[\s.,!\u2014-]*(?:(?:oh|hmm|but),? )?(?:(?:no,? )?wait\b|no,|sorry,|correction\b|i mean\b|or rather\b"
-    r"|actually,? (?:no\b|it(?:'s| is| was)\b)|scratch that|just kidding|that(?:'s| is) (?:wrong|not right|incorrect))",
+    r"|actually,? (?:no\b|it(?:'s| is| was)\b)|just kidding|on second thought"
+    r"|(?:scratch|strike) that|oops|my (?:mistake|bad)"
+    r"|(?:(?:that|this|which)(?:'s| is| was) )?(?:wrong|false|not (?:right|true|correct)|incorrect)(?! ?[\w:]))",
     re.IGNORECASE,
 )
+# Where a clause begins that may overrule all that came before it.
+CONCLUDES = re.compile(
+    r"\b(?:(?<![a-z] )(?:but|so|no,)|therefore|thus|hence|however|actually|instead|wait|correction|i meant?|make that"
+    r"|in (?:fact|reality|truth|conclusion|short|the end)|on (?:second thoughts?|reflection)|(?:go|going) with)(?!\w)"
+    r"|(?:^|[.,;!?\n<{\\])(?=[^.,;!?\n]{0,30}\b(?:answer|boxed|conclusion|verdict)\b)",
+    re.IGNORECASE,
+)
+GUESSES = re.compile(r"\b(?:may|(?i:could|might|maybe|perhaps|possib\w+|option|candidate|alternatively))\b")
+NEGATION = r"\bnot|n't|\bcannot|\bnever|\bneither|\bnor|\bno longer"
+COMPARISON = r"\b(?:more|less|fewer|(?!rather|other)[a-z]+er)(?: [a-z]+)? than"
 
 # The next three end where a name begins.
 _DENIES = re.compile(
-    r"(?:(?:\bnot|n't|\bcannot|\bnever|\bneither|\bnor|\bno longer)(?! only| just| sure| certain)"
-    r"(?: (?!but\b|and\b|because\b)[\w']+){0,5}|\b(?:rather than|instead of)(?: \w+){0,2}"
-    r"|\bno|\bthere (?:is|was|are) no(?! doubt)(?: (?!but\b)\w+){1,5}) \W?\Z|\bnon-\Z",
+    rf"(?:(?:{NEGATION})(?! only| just| sure| certain)"
+    r"(?: (?!but\b|and\b|because\b)[\w']+){0,5}|\b(?:rather than|instead of|(?:any|every)\w*(?: \w+)? but)(?: \w+){0,2}"
+    r"|\bno|\bthere (?:is|was|are) no(?! doubt)(?: (?!but\b)\w+){1,5}) \W?\Z|\bnon-\Z|~~(?:\w[^~]*)?\Z",
     re.IGNORECASE,
 )
 _SUPPOSES = re.compile(
-    r"\b(?:if|whether|unless|although|though|despite|mistaken(?:ly)?|confused|wrongly|misconception|formerly|previously"
-    r"|(?:was|were) once|used to|(?:many|some|most|people|you might) (?:\w+ )?(?:think|say|believe|assume|guess))\b"
+    r"\b(?:if|whether|unless|(?:al)?though(?! it (?:could|might|may))|despite|mistaken(?:ly)?|confused|misconception"
+    r"|(?<!no )(?<!a )(?<!without )doubt(?:ful)?|unlikely|rul\w+ out|exclud\w+|(?:wrong|false|incorrect)(?:ly)?"
+    r"|misattributed|myth|no way|formerly|previously|(?:was|were) (?:once|going to)|once (?:had|was)|used to"
+    r"|(?:many|some|most|people|you(?:'d)?|one) (?:\w+ )?(?:think|say|said|believe|assume|guess|expect))\b"
     r"(?:(?!\bbut\b)[^,;:.!?\n])*\Z",
     re.IGNORECASE,
 )
@@ -140,18 +158,20 @@ _COMPASS = r"(?:north|south)?-?(?:north|south|east|west)"
 _BESIDE = re.compile(
     r"\b(?P<word>near|nearby|outside|beyond|opposite|beside|besides|except|unlike|like|than|versus|vs\.?|against"
     r"|between|towards?|border(?:s|ing|ed)?|neighbou?r(?:s|ing)?|close(?= to)|next(?= to)|adjacent"
-    r"|similar|compared|according"
+    r"|similar|compared|according|related|inspired|influenced"
     r"|(?:friend|rival|competitor|colleague|fan|enemy|critic|style)(?= of)"
     r"|(?:far|away|across|apart|different|miles|km|kilomet\w+)(?= from)|same \w+ as"
     rf"|(?<!the ){_COMPASS}(?= of)|to the {_COMPASS}(?= of))"
     r"(?: (?:of|to|from|with|by|the|its))*(?: \w+ (?:of|with))?(?: the)? \W?\Z",
     re.IGNORECASE,
 )
-# This begins where a name ends.
+# This begins where a name ends. It takes in "Orm: 20%".
 _DISMISSES = re.compile(
-    r"\W? (?:(?:is|was|would be) (?:not(?! only| just)|incorrect|wrong)|isn't|wasn't|border\b"
+    r"\W? (?:(?=never|(?:is|was|are|were|has|had|did|does|would|can|could)(?:n?'t|not)?\b)"
+    rf"(?:(?!and |but |if |though |although )[a-z]+ ){{0,3}}?[a-z]*?(?:{NEGATION}|\bno(?:thing)?|\bincorrect|\bwrong"
+    r"|\bfalse|\bunlikely|\bmistake|\bmyth|\bruled out|\buntil)\b(?! only| just| doubt)|border\b"
     r"|(?:is|lies) (?:nearby|near|close|far|next door|(?:just )?to (?:the|its) (?:north|south|east|west)))"
-    r"|\? (?:No|Not)\b"
+    r"|\? (?:No|Not)\b|:? ?[(=-]? ?(?:(?:[1-4]?\d(?:\.\d+)?|50)%|0\.[0-4])"
 )
 
 
@@ -177,7 +197,7 @@ def nouns_after(text: str, at: int) -> list[str]:
 
 def stem(word: str) -> str:
     """Rough, but the same for "opens", "opened" and "opening", and for "director" and "directed"."""
-    return re.sub(r"(?<=\w{3})(?:ing|ed|ers?|ors?|es|e|s)$", "", word.lower())
+    return re.sub(r"(?<=\w{3})(?:ing|ed|ers?|ors?|es|e|s)$", "", PAST_TENSES.get(word.lower(), word.lower()))
 
 
 def is_set_aside(text: str, start: int, end: int, question: str) -> bool:
@@ -185,7 +205,9 @@ def is_set_aside(text: str, start: int, end: int, question: str) -> bool:
 
     It is no landmark if that is what was asked: "Which land borders Orm?"
     """
-    if before(_DENIES, text, start) or before(_SUPPOSES, text, start) or _DISMISSES.match(text, end):
+    # The title in "Who wrote Wrong Turn?" denies nothing.
+    denials = (found[0].split()[0] for pattern in (_DENIES, _SUPPOSES) if (found := before(pattern, text, start)))
+    if any(not word.istitle() or word not in question[1:] for word in denials) or _DISMISSES.match(text, end):
         return True
     beside = before(_BESIDE, text, start)
     return beside is not None and stem(words_in(beside["word"])[-1]) not in map(stem, words_in(question))

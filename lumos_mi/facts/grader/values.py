@@ -11,10 +11,10 @@ from babel.units import format_unit
 from dateutil.parser import parse
 from text_to_num import alpha2digit
 
-from lumos_mi.facts.grader.english import before, nouns_after, stem, words_in
+from lumos_mi.facts.grader.english import COMPARISON, FUNCTION_WORDS, before, nouns_after, stem, words_in
 from lumos_mi.facts.quantities import Quantity, quantities
 
-# Year, month and day. None is a part that the text leaves out.
+# Year, month and day. None is a part that the text leaves out, and a year BC is negative.
 Day = tuple[int | None, int | None, int | None]
 
 
@@ -92,10 +92,15 @@ _NEVER_IMPLIED = {"bc", "decade"}
 _CURRENCY = re.compile(r"[$€£¥]\Z")
 _ROUGHLY = re.compile(r"(?i)(?:(?:about|around|approximately|roughly|circa|c\.|in|on|the|ad) |~|US(?=\$))*")
 _BOUND = re.compile(
-    r"(?i)(?:\b(?:over|under|above|below|than|at least|at most|up to|before|after|nearly|almost)|[<>]) ?[$€£¥]?\Z"
+    r"(?i)(?:\b(?:over|under|above|below|than|at least|at most|up to|before|after|nearly|almost)|[<>]|\d-) ?[$€£¥]?\Z"
 )
-_GOES_ON = re.compile(r"\+| or (?:more|less|fewer)| [-+*x/\u00d7] \d")
-_PRONOUN = re.compile(r"(?i)\b(?:no|the|this|that|which|any|each|every) \Z")
+_GOES_ON = re.compile(
+    rf"\+| or (?:more|less|fewer|later|earlier)| [-+*x/\u00d7] \d|[-/]\d| onwards?| at the \w+st\b| {COMPARISON}"
+)
+_ADJECTIVE = rf"(?!(?:{'|'.join(sorted(FUNCTION_WORDS))}) )\w+"
+_PRONOUN = re.compile(rf"(?i)\b(?:no|the|this|that|which|any|each|every|an?(?: {_ADJECTIVE}){{1,2}}) \Z")
+_AFTER_A_PRONOUN = re.compile(r" (?:of|can|could|may|might|must|would|should)\b")
+_BC = re.compile(r" B\.?C\b(?:\.E)?| BCE\b")
 _NONE = re.compile(r"(?i)\b(?:none\b|(?:(?<=has )|(?<=had )|(?<=have )|(?<=are ))no(?= )|(?:not|n't) have any(?= ))")
 
 
@@ -112,6 +117,14 @@ def _units() -> tuple[re.Pattern[str], dict[str, tuple[str, Fraction]]]:
     del known["in"]
     names = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
     return re.compile(rf"(?i)[ -]?({names})(?![\w/])"), known
+
+
+def names_a_unit(text: str) -> bool:
+    return not {*_units()[1], "degrees", "percentage"}.isdisjoint(re.findall(r"[%$€£¥]|\w{2,}", text.lower()))
+
+
+def has_unit(value: Value) -> bool:
+    return isinstance(value, Amount) and value.dimension not in ("", "ordinal")
 
 
 def _in_digits(ordinal: str) -> str:
@@ -132,7 +145,9 @@ def _dates(text: str) -> list[Date]:
         in_digits = re.sub(_ORDINAL, lambda word: _in_digits(word[0]), found[0].lower().replace("the ", ""))
         days = (_day(in_digits, day_first=first) for first in {False, bool(found["either"])})
         if readings := frozenset(filter(None, days)):
-            dates.append(Date(*found.span(), readings))
+            if era := _BC.match(text, found.end()):
+                readings = frozenset((year and -year, month, day) for year, month, day in readings)
+            dates.append(Date(found.start(), (era or found).end(), readings))
     return dates
 
 
@@ -149,9 +164,9 @@ def _amount(text: str, quantity: Quantity) -> Amount:
 
 
 def _is_a_number(text: str, amount: Amount) -> bool:
-    """Not so "one of them", "the one", "3D", "B-52" or either half of "3:45"."""
+    """Not so "one of them", "a tough one", "3D", "B-52" or either half of "3:45"."""
     start, end = amount.start, amount.end
-    if text[start:end].lower() == "one" and (text.startswith(" of ", end) or before(_PRONOUN, text, start)):
+    if text[start:end].lower() == "one" and (_AFTER_A_PRONOUN.match(text, end) or before(_PRONOUN, text, start)):
         return False
     is_joined = re.search(r"(?:[A-Z]-|\d:)\Z", text[max(0, start - 2) : start])
     return not (is_joined or re.match(r"[A-Za-z]|:\d", text[end : end + 2]))
