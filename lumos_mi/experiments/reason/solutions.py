@@ -8,6 +8,7 @@ from typing import NamedTuple
 from lumos_mi.core.names import Decimal
 from lumos_mi.experiments.reason.expressions import plain
 from lumos_mi.experiments.reason.sentences import committed_number
+from lumos_mi.facts.grader.english import COMPARISON, NEGATION, RETRACTS, before
 from lumos_mi.facts.numbers import NUMERAL, marks_shown, with_point
 from lumos_mi.facts.quantities import quantities
 from lumos_mi.facts.thoughts import after_thought
@@ -24,6 +25,12 @@ _MARK = re.compile(
 # "Mr. Li" and "Rs. 5" end no sentence.
 _SENTENCE_END = re.compile(r"\n|(?<!\b[A-Z][a-z]\.)(?<!Mrs\.)(?<=[.!?]) (?=\W*[A-Z])|。")
 _NUMBERED = re.compile(r"(?<=\n) *(?:\d+[.)]|[*#]* ?Step \d+[:.]\**) +(?=\S)")
+# "Wait, let me check" takes nothing back.
+_TAKEN_BACK = re.compile(
+    rf"(?i)(?<=[^\s.,!\u2014-])(?= ?[.,!\n\u2014-]){RETRACTS.pattern}(?!\W*let\b.{{0,12}}(?:check|verify|confirm))"
+)
+# "At least 18" and "after 18 days" are how some problems are answered, so the grader's other bounds do not apply.
+_RULED_OUT = re.compile(rf"(?i)(?:(?:{NEGATION})(?: be| equal| equal to)?|(?<!no ){COMPARISON})[ *$£€\\{{}}]+\Z")
 _SCALES = {"million": 1e6, "billion": 1e9}
 _LONGEST_SENTENCE = 1000
 
@@ -84,23 +91,33 @@ def final_number(solution: str, question: str = "", decimal: Decimal | None = No
     given: set[Fraction] = {number.value for number in quantities(_with_points(question, decimal))}
     if (marked := last_marked(reply)) is None:
         return _concluded(reply, given)
+    if retractions := list(_TAKEN_BACK.finditer(reply, len(marked.working))):
+        return _concluded(reply[retractions[-1].end() :], given)
     if marked.is_boxed:
-        return committed_number(marked.text[:_LONGEST_SENTENCE], given)
+        return _stated(marked.text[:_LONGEST_SENTENCE], given)
     sentences = [own for own in _sentences(marked.text) if quantities(plain(own))]
     # A solution may open with "Answer:", and only then begin its working.
     is_first = not re.search(r"\d", marked.working)
     if is_first and len(sentences) > 1 and not re.fullmatch(r"\W*\d[^=]*", sentences[0]):
         return _concluded(marked.text, given)
-    return committed_number(sentences[0], given) if sentences else math.nan
+    return _stated(sentences[0], given) if sentences else math.nan
+
+
+def _stated(sentence: str, given: set[Fraction]) -> float:
+    """The sentence's number, among those that it does not rule out as in "not 18" and "more than 18"."""
+    for number in reversed(quantities(sentence)):
+        if ruling := before(_RULED_OUT, sentence, number.start):
+            sentence = sentence[: ruling.start()] + sentence[number.end :]
+    return committed_number(sentence, given)
 
 
 def _concluded(text: str, given: set[Fraction]) -> float:
     sentences = _sentences(text)
     if sentences and not re.search(r"(?i)\d|\bone\b", sentences[-1]):
-        number = committed_number(sentences[-1], given)
+        number = _stated(sentences[-1], given)
         if not math.isnan(number) and Fraction(number) not in given:
             return number
-    return next((committed_number(own, given) for own in reversed(sentences) if re.search(r"\d", own)), math.nan)
+    return next((_stated(own, given) for own in reversed(sentences) if re.search(r"\d", own)), math.nan)
 
 
 def is_right(number: float, truth: float, question: str = "") -> bool:
