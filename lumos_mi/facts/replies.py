@@ -15,6 +15,7 @@ from lumos_mi.facts.templates import fill, is_question
 from lumos_mi.facts.thoughts import after_thought
 from lumos_mi.facts.trials import Trials
 
+_NOISE = re.compile("\ufffd+[^\ufffd].*\ufffd+[^\ufffd]", re.DOTALL)
 _BLANK_LINES = re.compile(r"(?: *\n){3}")
 _TURNING = re.compile(r"(?i)\W*(?:but|or|however|although|though|unless|actually|hmm)\b(?:\W+\w+){0,2}\W*")
 
@@ -57,9 +58,7 @@ class Grader:
             return CUT_OFF
         if reading.has_passed or reading.grade == "right" or (reading.grade == "abstained" and reply.strip()):
             return reading.grade
-        # Bytes that make no character: this is not text, and more of it would not answer either.
-        is_noise = "\ufffd" in reply.rstrip("\ufffd")
-        return "wrong" if is_noise or (found and self._is_whole(text, found)) else CUT_OFF
+        return "wrong" if found and self._is_whole(text, found) else CUT_OFF
 
     def says(self, said: str) -> bool:
         return self.outcome(said) == "right"
@@ -76,6 +75,9 @@ class Grader:
         return as_written(reply.lstrip(), found.start, found.end) if found and not found.is_right else ""
 
     def _read(self, reply: str) -> Reading:
+        # After two runs of bytes that make no character, the model is writing noise, and will not answer.
+        if noise := _NOISE.search(reply):
+            return self._read(reply[: noise.start()].rstrip() + "!")._replace(is_settled=True)
         question = self._question
         if self.is_question:
             return question.read(reply)

@@ -127,7 +127,7 @@ def continue_prompts(
     """What the model writes greedily after each prompt, in at most `limit` tokens.
 
     A reply runs until the model ends its turn, which in plain text is its line. A plain statement's continuation
-    also ends once it has answered. With `grade_only`, so does a reply.
+    also ends once it has answered. With `grade_only`, so does a reply whose grade is settled.
     """
     if not prompts:
         return []

@@ -158,5 +158,5 @@ def test_says(answer, said, expected):
 
 def test_noise_at_the_limit_is_wrong_and_half_a_character_is_cut_off():
     grader = Grader(mi.Fact("s", "r", "Łódź"), T[0])
-    assert grader.outcome(" a\ufffdted of", hit_limit=True) == "wrong"
+    assert grader.outcome(" a\ufffdted\ufffd of", hit_limit=True) == "wrong"
     assert grader.outcome(" the city of \ufffd", hit_limit=True) == "cut_off"
