@@ -21,8 +21,8 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 import lumos_mi as mi
 from lumos_mi.facts.templates import fill
 from lumos_mi.facts.trials import make_trials
-from lumos_mi.models.packing import trees
-from lumos_mi.models.statements import encode_trials, run_trials
+from lumos_mi.models.engine.packing import trees
+from lumos_mi.models.trials import encode_trials, run_trials
 from lumos_mi.store.capture import DEFAULT_POSITIONS
 
 BATCH = 64

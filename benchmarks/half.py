@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import lumos_mi as mi
-from lumos_mi.models.kernels import is_native
+from lumos_mi.models.engine.kernels import is_native
 
 
 def main() -> None:

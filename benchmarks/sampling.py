@@ -12,7 +12,7 @@ from harness import default_kernels, race, report
 
 import lumos_mi as mi
 from lumos_mi.behavior.prompts import Prompter, posed
-from lumos_mi.models.generation import generate
+from lumos_mi.models.engine.generation import generate
 from lumos_mi.models.sampling import Sampler
 
 SAMPLES, TOKENS = 10, 6

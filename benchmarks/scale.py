@@ -79,7 +79,7 @@ def olmo2() -> None:
     from transformers import Olmo2Config
 
     import lumos_mi as mi
-    from lumos_mi.models.untrained import random_weights
+    from lumos_mi.models.loading.untrained import random_weights
 
     facts, tokenizer = invented(2000)
     facts = facts.filter(relation="r0").sample(100)

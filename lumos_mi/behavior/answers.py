@@ -8,19 +8,18 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from lumos_mi.behavior.meanings import meanings
-from lumos_mi.behavior.parsing import parse_choice
+from lumos_mi.behavior.generation import Written, write
+from lumos_mi.behavior.parsing import meanings, parse_choice
 from lumos_mi.behavior.prompts import ANSWER, Prompter, Question
-from lumos_mi.behavior.writing import Written, write
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.names import reasons
 from lumos_mi.core.progress import track
 from lumos_mi.core.stats import top_hits
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.grading import first_sentence
-from lumos_mi.facts.quizzes import LETTERS
+from lumos_mi.facts.readers.quizzes import LETTERS
+from lumos_mi.facts.readers.stems import TEMPLATE
 from lumos_mi.facts.replies import Grader
-from lumos_mi.facts.stems import TEMPLATE
 from lumos_mi.models.model import Model
 from lumos_mi.models.sampling import Sampler, stream
 

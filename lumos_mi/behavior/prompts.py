@@ -10,10 +10,10 @@ from jaxtyping import Float, Int
 
 from lumos_mi.behavior.wordings import JUDGE, Wording, filled
 from lumos_mi.core.names import MODES, reasons
-from lumos_mi.facts.anchors import fixed_places
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.facts.quizzes import LETTERS
+from lumos_mi.facts.fixed_options import fixed_places
+from lumos_mi.facts.readers.quizzes import LETTERS
 from lumos_mi.prompts.prompt import Prompt, Turn
 from lumos_mi.prompts.rows import Text
 

@@ -107,7 +107,7 @@ def facts(
     reading: FactFlags,
 ) -> None:
     """Print what was read, as JSON lines."""
-    from lumos_mi.facts.answer_sets import brief_rows
+    from lumos_mi.facts.readers.answer_sets import brief_rows
 
     chosen = reading.read(source or facts, settings.seed)
     for row in brief_rows(chosen.to_frame().to_dict("records")):

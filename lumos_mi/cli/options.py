@@ -58,7 +58,7 @@ class ModelFlags(Settings):
 
     def later(self, name: str) -> Any:
         """The model, to be loaded once everything else has been checked."""
-        from lumos_mi.models.loading import load_model
+        from lumos_mi.models.loading.load import load_model
 
         quiet_transformers()
         return partial(load_model, name, **vars(self))

@@ -16,9 +16,8 @@ import pandas as pd
 from lumos_mi.core.errors import InputError, counted, require_at_least, require_choice, some, warn
 from lumos_mi.core.names import UNKNOWN, Decimal
 from lumos_mi.core.text import as_typed
-from lumos_mi.facts.bad_rows import each, is_skipping, reject
 from lumos_mi.facts.fact import SUBJECT_IDS, ExposureSource, Fact, changed
-from lumos_mi.facts.records import MOST_CHARACTERS, column_key, too_long
+from lumos_mi.facts.readers.records import MOST_CHARACTERS, column_key, each, is_skipping, reject, too_long
 from lumos_mi.facts.spellings import look, warn_of_lookalikes
 from lumos_mi.facts.templates import parse_template, with_columns
 

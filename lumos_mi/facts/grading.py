@@ -6,9 +6,8 @@ from typing import Literal, NamedTuple
 
 from lumos_mi.core.errors import InputError
 from lumos_mi.facts.grader.answer_key import AnswerKey
-from lumos_mi.facts.grader.bearings import Terms
 from lumos_mi.facts.grader.claims import Commitment
-from lumos_mi.facts.grader.commitments import Reply
+from lumos_mi.facts.grader.commitments import Reply, Terms
 from lumos_mi.facts.grader.english import DECLINES, NEXT_TURN, SENTENCE_END
 from lumos_mi.facts.mentions import find_mentions, readable
 from lumos_mi.facts.thoughts import after_thought

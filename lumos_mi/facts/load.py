@@ -10,19 +10,18 @@ from typing import TypeAlias, get_args
 
 from lumos_mi.core.errors import InputError, counted, require_choice, require_texts, some, warn
 from lumos_mi.core.names import SEEN, UNKNOWN, UNSEEN, DateOrder, Decimal
-from lumos_mi.facts.bad_rows import collecting
-from lumos_mi.facts.columns import cell, column, template_cells
-from lumos_mi.facts.counts import CountSource, join_counts
-from lumos_mi.facts.declared import by_date, by_lists
 from lumos_mi.facts.fact import ExposureSource, Fact
 from lumos_mi.facts.factset import FactSet, checked
-from lumos_mi.facts.grids import Header
-from lumos_mi.facts.records import column_key
-from lumos_mi.facts.roles import Columns, Roles
-from lumos_mi.facts.sources import BUILT_IN, FactSource, TableOptions, read_source
+from lumos_mi.facts.readers.columns import cell, column, template_cells
+from lumos_mi.facts.readers.counts import CountSource, join_counts
+from lumos_mi.facts.readers.declared import by_date, by_lists
+from lumos_mi.facts.readers.grids import Header
+from lumos_mi.facts.readers.records import collecting, column_key
+from lumos_mi.facts.readers.roles import Columns, Roles
+from lumos_mi.facts.readers.sources import BUILT_IN, FactSource, TableOptions, read_source
+from lumos_mi.facts.readers.tables import read_records
 from lumos_mi.facts.spellings import in_one_spelling, look
 from lumos_mi.facts.strata import Bins, cut_strata, parse_bins, scope_for
-from lumos_mi.facts.tables import read_records
 from lumos_mi.facts.templates import parse_template
 
 Wordings: TypeAlias = str | Sequence[str]

@@ -7,8 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 
-from lumos_mi.core.text import unaccented
+from lumos_mi.core.text import comparable, unaccented
+from lumos_mi.facts.fact import Fact
 
+_LEADING_ARTICLE = re.compile(r"^(?:the|an|a) (?=\S)")
 # Thai, Lao, Myanmar, Khmer, kana and Chinese characters are written without spaces.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")
 _HANGUL = re.compile("[\uac00-\ud7a3]")
@@ -45,6 +47,15 @@ _SAME_WORDS = {
 _LEFT_OFF = re.compile(r"(.+) \([a-z ]+\)|([A-Z]\w+) language|(\S+ .+) City")
 _GAP = re.compile(r"((?<=[^\W\d])(?:[.,]? |\.(?=\w))|(?<=\S)[ -](?=\S))")
 _KEY = re.compile(r"[a-z]+|\S")
+
+
+def name_key(name: str) -> str:
+    """A name without case, accents or a leading article."""
+    return _LEADING_ARTICLE.sub("", comparable(name))
+
+
+def true_names(fact: Fact) -> set[str]:
+    return {name_key(name) for name in (fact.object, *fact.aliases)} - {""}
 
 
 def _respelled(found: re.Match[str]) -> str:

@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 
 from lumos_mi.core.text import name_identity
 from lumos_mi.facts.fact import Fact
-from lumos_mi.facts.matching import name_key, true_names
+from lumos_mi.facts.mentions import name_key, true_names
 
 # Assignment takes cubic time, and options that balance in each batch balance overall.
 _BATCH = 400

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from lumos_mi.core.errors import InputError, require_at_least, some, warn
-from lumos_mi.facts.anchors import anchors_last, is_anchor
 from lumos_mi.facts.fact import Fact, changed
 from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.fixed_options import anchors_last, is_anchor
 from lumos_mi.facts.load import as_facts
-from lumos_mi.facts.quizzes import LETTERS
-from lumos_mi.facts.sources import FactSource
-from lumos_mi.facts.stems import ENTITY, TEMPLATE
+from lumos_mi.facts.readers.quizzes import LETTERS
+from lumos_mi.facts.readers.sources import FactSource
+from lumos_mi.facts.readers.stems import ENTITY, TEMPLATE
 from lumos_mi.facts.templates import fill, is_question, split_question
 from lumos_mi.facts.trials import chosen_templates, make_trials, require_templates
 

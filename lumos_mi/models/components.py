@@ -9,10 +9,10 @@ from torch import Tensor
 
 from lumos_mi.core.errors import ModelError
 from lumos_mi.core.sites import HEAD_INPUTS
+from lumos_mi.models.attribution import back_through
 from lumos_mi.models.backends.native import NativeBackend
-from lumos_mi.models.direct import back_through
-from lumos_mi.models.engine import Engine
-from lumos_mi.models.heads import affine, each_result, unfused
+from lumos_mi.models.engine.engine import Engine
+from lumos_mi.models.engine.heads import affine, each_result, unfused
 
 _ROWS_AT_ONCE = 2048
 

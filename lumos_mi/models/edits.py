@@ -15,9 +15,9 @@ from lumos_mi.core.names import PROMPT_ROLES, resolve_layers
 from lumos_mi.core.sites import HEADS, PATTERN, SITES, Site
 from lumos_mi.models.erasure import Eraser, concept_of, fit_eraser
 from lumos_mi.models.fingerprint import tensor_hash
-from lumos_mi.models.passes import Read, Write, points
+from lumos_mi.models.interventions import Read, Write, points
 from lumos_mi.models.references import References
-from lumos_mi.prompts.given import Given, as_prompts
+from lumos_mi.prompts.inputs import Given, as_prompts
 from lumos_mi.prompts.places import At, checked_places, one_each, tokens_at
 from lumos_mi.prompts.rows import Format, Row
 

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.models.passes import Points, Write
+from lumos_mi.models.interventions import Points, Write
 
 _MOST_CLASSES = 4096
 

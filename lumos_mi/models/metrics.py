@@ -10,9 +10,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.models.engine import Engine, answer_targets
-from lumos_mi.models.passes import Points, points
-from lumos_mi.models.taps import Place
+from lumos_mi.models.engine.engine import Engine, answer_targets
+from lumos_mi.models.engine.taps import Place
+from lumos_mi.models.interventions import Points, points
 from lumos_mi.prompts.rows import Row
 
 

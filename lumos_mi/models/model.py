@@ -13,19 +13,18 @@ from lumos_mi.core.errors import InputError, require_at_least
 from lumos_mi.core.files import PathLike, digest
 from lumos_mi.core.names import MOST_SAMPLES, MOST_TOKENS, resolve_layers
 from lumos_mi.core.sites import SiteName
-from lumos_mi.models.direct import DirectEffects, attribute_pair
+from lumos_mi.models.attribution import DirectEffects, attribute_pair
 from lumos_mi.models.edits import Edit
-from lumos_mi.models.engine import Engine, answer_targets, row_sums, taps_for
-from lumos_mi.models.lens import Lens
-from lumos_mi.models.packing import stacks
-from lumos_mi.models.passes import Read, points
+from lumos_mi.models.engine.engine import Engine, answer_targets, row_sums, taps_for
+from lumos_mi.models.engine.packing import stacks
+from lumos_mi.models.fingerprint import wiring
+from lumos_mi.models.interventions import Read, points
+from lumos_mi.models.lens import Lens, TunedLens, load_lens
 from lumos_mi.models.rounding import RoundingError, rounding_error
-from lumos_mi.models.rowwise import RowModel
+from lumos_mi.models.row_model import RowModel
 from lumos_mi.models.sampling import Sampler, stream
-from lumos_mi.models.tuned_lens import TunedLens, load_lens
-from lumos_mi.models.wiring import wiring
 from lumos_mi.prompts.encoder import Encoder
-from lumos_mi.prompts.given import Given, as_answers, as_prompts, one_prompt
+from lumos_mi.prompts.inputs import Given, as_answers, as_prompts, one_prompt
 from lumos_mi.prompts.origins import remember
 from lumos_mi.prompts.places import EVERY_TOKEN, At, one_each, tokens_at
 from lumos_mi.prompts.rows import Row

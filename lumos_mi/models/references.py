@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lumos_mi.core.errors import InputError, some
 from lumos_mi.models.sampling import stream
-from lumos_mi.prompts.given import Given
+from lumos_mi.prompts.inputs import Given
 from lumos_mi.prompts.places import At
 from lumos_mi.prompts.rows import Row
 

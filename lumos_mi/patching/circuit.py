@@ -13,16 +13,14 @@ from lumos_mi.core.progress import track
 from lumos_mi.core.settings import takes
 from lumos_mi.core.stats import ratio
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.models.loading import as_model
+from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
-from lumos_mi.patching.edges import EdgeRun, graph_of
+from lumos_mi.patching.edges import EdgeRun, Edges, Graph, graph_of
 from lumos_mi.patching.examples import Example, examples_of, one_to_one
-from lumos_mi.patching.given import Prompts, checked_pairs
-from lumos_mi.patching.graph import Edges, Graph
-from lumos_mi.patching.groups import pair_groups
-from lumos_mi.patching.pairs import require_few_tokens
+from lumos_mi.patching.inputs import Prompts, checked_pairs
+from lumos_mi.patching.pairs import pair_groups, require_few_tokens
 from lumos_mi.patching.settings import CircuitSettings
-from lumos_mi.views.circuit import plot_faithfulness
+from lumos_mi.views.curves import plot_faithfulness
 from lumos_mi.views.figure import Figure, display
 from lumos_mi.views.placing import Size, drawn
 

@@ -1,30 +1,84 @@
 """What a sweep runs on: the user's own prompts, or a sample of a fact set."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from lumos_mi.core.errors import InputError, warn
 from lumos_mi.core.folds import text_groups
 from lumos_mi.core.names import unpooled
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.options import WrongAnswers
 from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.subjects import subject_groups
+from lumos_mi.facts.templates import fill
 from lumos_mi.facts.trials import chosen_templates
 from lumos_mi.models.model import Model
-from lumos_mi.models.statements import continue_prompts
-from lumos_mi.patching.given import ChosenFacts, OwnPair, Source
+from lumos_mi.models.trials import continue_prompts
+from lumos_mi.patching.inputs import ChosenFacts, OwnPair, Source
 from lumos_mi.patching.metric import OwnMetric, as_metric, is_flagged
-from lumos_mi.patching.pairs import Pair, align, text_side
-from lumos_mi.patching.partners import FactPair, fact_pairs
+from lumos_mi.patching.pairs import Pair, Side, align, make_side, text_side
 from lumos_mi.patching.settings import Measuring, Score
 from lumos_mi.patching.spans import of_corrupt, tokens_of
-from lumos_mi.prompts.prompt import Prompt, for_own_prompts
+from lumos_mi.prompts.prompt import Asked, Prompt, for_own_prompts
 
+_PARTNERS_TRIED = 64
 _CHECKED_AT_ONCE = 64
 _LONGEST = 8192
+
+
+@dataclass(frozen=True)
+class FactPair:
+    fact: Fact
+    partner: Fact | None
+    pair: Pair
+
+
+def fact_side(prompt: Prompt, asked: Asked, answers: list[str]) -> Side:
+    return make_side(prompt.answers(asked, answers))
+
+
+def fact_pairs(model: Model, prompt: Prompt, facts: FactSet, seed: int, *, swap: bool = True) -> Iterator[FactPair]:
+    """Pairs in a seeded order that takes the strata in turn, passing over facts that cannot be paired.
+
+    The choice never looks at the model's answers. A partner has the same relation, is put in the same
+    wording, and has a subject of as many tokens where there is one.
+    """
+    rng = np.random.default_rng(seed)
+    wrong = WrongAnswers(facts.facts)
+    by_relation, turns = defaultdict(list), []
+    taken: dict[str, int] = defaultdict(int)
+    for index in rng.permutation(len(facts)):
+        fact = facts[index]
+        by_relation[fact.relation].append(fact)
+        taken[fact.stratum] += 1
+        turns.append((taken[fact.stratum], fact))
+    for _, fact in sorted(turns, key=lambda turn: turn[0]):
+        (template,) = chosen_templates(fact, 1)
+        if not fill(template, fact.subject, fact.object).prompt:
+            continue
+        if not swap:
+            side = fact_side(prompt, Asked(template, fact.subject, fact.relation), [fact.object])
+            yield FactPair(fact, None, align(model, side, side))
+            continue
+        pool = by_relation[fact.relation]
+        drawn = [pool[i] for i in rng.choice(len(pool), min(len(pool), _PARTNERS_TRIED), replace=False)]
+        others = [o for o in drawn if wrong.allows(fact, [o.object])[0] and wrong.allows(o, [fact.object])[0]]
+        asked = {f.subject: Asked(template, f.subject, fact.relation) for f in (fact, *others)}
+        first, *theirs = prompt.prompts([asked[f.subject] for f in (fact, *others)])
+        for _, partner in sorted(zip(theirs, others, strict=True), key=lambda o: abs(len(o[0].ids) - len(first.ids))):
+            answers = [fact.object, partner.object]
+            try:
+                pair = align(model, *(fact_side(prompt, asked[f.subject], answers) for f in (fact, partner)))
+            except InputError:
+                continue
+            yield FactPair(fact, partner, pair)
+            break
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,17 @@ from lumos_mi.core.names import resolve_layers
 from lumos_mi.core.progress import track
 from lumos_mi.core.settings import takes
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.models.loading import as_model
+from lumos_mi.models.interventions import Cut, Intervention, points
+from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Cut, Intervention, points
 from lumos_mi.patching.examples import Example, examples_of
-from lumos_mi.patching.given import checked_facts, own_pairs
+from lumos_mi.patching.inputs import checked_facts, own_pairs
 from lumos_mi.patching.metric import as_metric, for_pair
 from lumos_mi.patching.pair_run import in_chunks, window_of
 from lumos_mi.patching.pairs import Side, require_few_tokens
 from lumos_mi.patching.result import Patching
 from lumos_mi.patching.settings import KnockoutSettings, Score
-from lumos_mi.prompts.given import Given, one_prompt
+from lumos_mi.prompts.inputs import Given, one_prompt
 
 _GROUPS = ("before_subject", "subject", "after_subject", "prompt_last")
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from lumos_mi.core.errors import InputError, require_choice
 from lumos_mi.core.names import resolve_layers
 from lumos_mi.core.sites import SITES
+from lumos_mi.models.interventions import Read, points
 from lumos_mi.models.metrics import AnswerMargin, AnswerScores, Applied, Metric, OfLogits, States
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Read, points
 from lumos_mi.patching.pairs import Side
 from lumos_mi.patching.settings import Score
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.progress import track
 from lumos_mi.core.sites import HEADS, RESULT, SITES
-from lumos_mi.models.baseline import Baseline
+from lumos_mi.models.engine.baseline import Baseline
+from lumos_mi.models.interventions import Intervention, Points, Read, Write, points
 from lumos_mi.models.metrics import Metric
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Intervention, Points, Read, Write, points
 from lumos_mi.patching.metric import as_metric, for_pair
 from lumos_mi.patching.pairs import Pair
 from lumos_mi.patching.settings import Score

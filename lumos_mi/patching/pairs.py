@@ -1,11 +1,16 @@
 """A clean prompt and a corrupt one, and which of their tokens stand for one another."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
 from lumos_mi.core.errors import InputError
+from lumos_mi.core.folds import linked, text_groups
 from lumos_mi.facts.mentions import spans_of
 from lumos_mi.facts.templates import Span
 from lumos_mi.models.model import Model
@@ -16,6 +21,17 @@ from lumos_mi.prompts.rows import Row, Text, shared_length
 TOKEN_ROLES = ("before_subject", "subject_first", "subject_middle", "subject_last", "after_subject", "prompt_last")
 # Each token that is changed apart costs a pass over those after it, or a copy of every head's output.
 MOST_TOKENS = 512
+
+
+def pair_groups(pairs: pd.DataFrame) -> Int[np.ndarray, "pair"]:
+    """From a table of pairs. They are joined by their subject or clean prompt, or as each other's mirror image."""
+    labellings: list[Iterable[Hashable]] = [pairs["group"]] if "group" in pairs else []
+    for clean, corrupt in (("subject", "partner"), ("clean_prompt", "corrupt_prompt")):
+        if clean in pairs:
+            texts = pairs.filter([clean, corrupt]).to_numpy()
+            sides = text_groups(texts.ravel().tolist()).reshape(texts.shape)
+            labellings += [sides[:, 0], map(frozenset, sides.tolist())]
+    return linked(*labellings) if labellings else np.zeros(len(pairs), dtype=int)
 
 
 @dataclass(frozen=True)

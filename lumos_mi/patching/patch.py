@@ -15,10 +15,10 @@ from lumos_mi.core.progress import track
 from lumos_mi.core.settings import takes
 from lumos_mi.core.sites import PATTERN
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.models.loading import as_model
+from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.patching.examples import Example, examples_of, one_to_one
-from lumos_mi.patching.given import ChosenFacts, Prompts, checked_pairs, checked_positions
+from lumos_mi.patching.inputs import ChosenFacts, Prompts, checked_pairs, checked_positions
 from lumos_mi.patching.pair_run import PairRun, PatchGrid, embedding_deviation
 from lumos_mi.patching.pairs import TOKEN_ROLES, Side, require_few_tokens
 from lumos_mi.patching.result import Patching, warn_of_weak_pairs

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from lumos_mi.core.errors import require_choice, warn
 from lumos_mi.core.stats import means
-from lumos_mi.patching.groups import pair_groups
+from lumos_mi.patching.pairs import pair_groups
 from lumos_mi.prompts.rows import Row
 from lumos_mi.views.explorer.patching import patching_view
 from lumos_mi.views.explorer.view import Explorer

@@ -1,16 +1,15 @@
 """A read-out's held-out accuracy as tidy tables, overall and by stratum and relation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from lumos_mi.core.claims import beats
 from lumos_mi.core.names import ALL, UNKNOWN, compared_strata, ordered_strata, unpooled
-from lumos_mi.core.stats import Estimate, exact, means, rates
-from lumos_mi.probes.onset import onset
+from lumos_mi.core.stats import Estimate, exact, means, rates, resample_means
 from lumos_mi.probes.readout import Readout
 
 Table = list[dict[str, Any]]
@@ -18,6 +17,38 @@ Onset = tuple[dict[str, Any], Int[np.ndarray, "resample"]]
 
 # A smaller stratum gets no onset, rather than cutting the others down to its size.
 _FEWEST_FOR_ONSET = 10
+
+
+def _first_of_two(above: Bool[np.ndarray, "*batch layer"]) -> Int[np.ndarray, "*batch"]:
+    """The index of the first of two consecutive layers that are above, or the number of layers for never."""
+    count = above.shape[-1]
+    starts = np.where(above[..., :-1] & above[..., 1:], np.arange(count - 1), count)
+    return starts.min(-1, initial=count)
+
+
+def onset(
+    gain: Float[np.ndarray, "row layer"], clusters: Int[np.ndarray, "row"], layers: Sequence[int], seed: int
+) -> tuple[dict[str, Any], Int[np.ndarray, "resample"]]:
+    """The first of two consecutive layers whose simultaneous 95% band lies above zero.
+
+    None means never. `half_peak` is the first layer to reach half the peak gain, where there is an onset.
+    Each resample's onset comes too, with never counted as one layer past the last.
+    """
+    mean, resampled = gain.mean(0), resample_means(gain, clusters, seed)
+    # Rows that all agree have no spread; one row's worth keeps a handful of them from proving anything.
+    spread = np.maximum(resampled.std(0), 1 / len(np.unique(clusters)))
+    reach = spread * max(np.quantile((np.abs(resampled - mean) / spread).max(1), 0.95), 1.96)
+    index, indices = int(_first_of_two(mean > reach)), _first_of_two(resampled > reach)
+    named = [*layers, None]
+    found = {
+        "onset": named[index],
+        "low": named[min(index, int(np.quantile(indices, 0.025, method="lower")))],
+        "high": named[max(index, int(np.quantile(indices, 0.975, method="higher")))],
+        "never": float((indices == len(layers)).mean()),
+        "half_peak": layers[int(np.argmax(mean >= mean.max() / 2))] if index < len(layers) else None,
+        "n": len(gain),
+    }
+    return found, np.array([*layers, layers[-1] + 1])[indices]
 
 
 def _slices(readout: Readout, rows: pd.DataFrame) -> Iterator[tuple[str, str, Int[np.ndarray, "n"]]]:

@@ -11,12 +11,35 @@ from typing import Any
 from lumos_mi.core.errors import InputError, ModelError, warn
 from lumos_mi.core.files import digest, plain
 from lumos_mi.facts.mentions import is_unspaced
-from lumos_mi.facts.templates import Span
-from lumos_mi.prompts.chat import chat_text
-from lumos_mi.prompts.chat_template import ChatTemplate, Endings
-from lumos_mi.prompts.given import Given, TooLongError, as_answers, leading_token
-from lumos_mi.prompts.joining import with_answer
+from lumos_mi.facts.templates import SPACES, Span, needs_space
+from lumos_mi.prompts.chat import ChatTemplate, Endings, chat_text
+from lumos_mi.prompts.inputs import Given, TooLongError, as_answers, leading_token
 from lumos_mi.prompts.rows import Format, Row, Text
+
+_SETTLE = "Say which, with space=False or space=True (--no-space or --space)."
+
+
+def join(prompt: str, answer: str, space: bool | None = None) -> str:
+    """With `space=False`, exactly as they are. Otherwise spaces at the join count as one, whichever brought them."""
+    head, tail = prompt.rstrip(SPACES), answer.lstrip(SPACES)
+    if space is False:
+        return prompt + answer
+    is_spaced = space or head != prompt or tail != answer or needs_space(head, tail, _SETTLE)
+    return f"{head} {tail}" if is_spaced else head + tail
+
+
+def with_answer(prompt: Text, answer: str, space: bool | None = None) -> Text:
+    """The prompt followed by an answer. One that opens a chat reply stands as the chat template would put it."""
+    if not isinstance(space, bool | None):
+        raise InputError(f"space must be True, False or None, not {space!r}.")
+    opened = prompt.at_reply
+    if prompt.opens_reply and space is None:
+        whole = opened.text + answer.lstrip(SPACES)
+    else:
+        whole = join(opened.text.rstrip(SPACES) if prompt.opens_reply else opened.text, answer, space)
+    head = opened.text.rstrip(SPACES)
+    longer = replace(opened, text=head).then(whole[len(head) :])
+    return replace(longer, asking=len(head), answer=(len(head), len(whole)))
 
 
 class Encoder:

@@ -1,19 +1,21 @@
 """`Prompt`: how a model is asked about facts. Capture, scoring, generation and patching all get their rows here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from lumos_mi.core.errors import InputError
+import numpy as np
+
+from lumos_mi.core.errors import InputError, counted, require_at_least
 from lumos_mi.facts.fact import Fact
+from lumos_mi.facts.factset import FactSet, columns_of
 from lumos_mi.facts.templates import Span, fill, split_question
 from lumos_mi.facts.thoughts import USUAL_MARKS, Marks
-from lumos_mi.facts.trials import Trials
-from lumos_mi.prompts.chat import chat_text, checked_messages
-from lumos_mi.prompts.chat_template import ChatTemplate
+from lumos_mi.facts.trials import Trials, require_templates, subject_groups
+from lumos_mi.prompts.chat import ChatTemplate, chat_text, checked_messages
 from lumos_mi.prompts.encoder import Encoder
-from lumos_mi.prompts.given import Given
+from lumos_mi.prompts.inputs import Given
 from lumos_mi.prompts.rows import Format, Row, Text
 
 # What the user says before a statement. It leaves the subject out, so that a patch finds it in one place, and all
@@ -22,6 +24,34 @@ REQUEST = "State a fact in one short sentence."
 
 # What the user says, and what the model replies.
 Turn = tuple[str, str]
+
+
+def set_aside(facts: FactSet, shots: int, seed: int) -> tuple[FactSet, tuple[Fact, ...]]:
+    """The facts to score, and `shots` examples from each relation that has at least twice as many facts.
+
+    Every other fact about an example's subject is left out too. Examples take the objects in turn.
+    """
+    if not shots:
+        return facts, ()
+    require_at_least("The seed", seed, 0)
+    require_templates(facts)
+    frame = columns_of(facts, "relation", "object").assign(group=subject_groups(facts))
+    frame = frame.iloc[np.random.default_rng([seed, shots]).permutation(len(frame))]
+    pool = frame.drop_duplicates(["relation", "group"])
+    pool = pool.iloc[np.argsort(pool.groupby(["relation", "object"]).cumcount().to_numpy(), kind="stable")]
+    chosen = pool[pool.groupby("relation")["object"].transform("size") >= 2 * shots].groupby("relation").head(shots)
+    kept = np.sort(frame.index[~frame["group"].isin(chosen["group"])])
+    if chosen.empty or not len(kept):
+        raise InputError(
+            f"Worked examples are set aside from the facts and never scored. For {shots} of them, a relation needs "
+            f"facts about {2 * shots} subjects, and {facts.name} has too few. Ask for fewer shots."
+        )
+    return replace(facts, facts=tuple(facts[i] for i in kept)), tuple(facts[i] for i in chosen.index)
+
+
+def example_notes(given: FactSet, scored: FactSet) -> Iterator[str]:
+    if left := len(given) - len(scored):
+        yield f"Worked examples are never scored, which leaves out {counted(left, 'fact')} of {len(given):,}."
 
 
 class Asked(NamedTuple):

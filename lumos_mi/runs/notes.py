@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lumos_mi.behavior.says import Replies
+from lumos_mi.behavior.replies import Replies
 from lumos_mi.core.names import CUT_OFF
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.models.aliases import resolve_alias
+from lumos_mi.models.loading.aliases import resolve_alias
 from lumos_mi.runs.folder import RunFolder
 
 

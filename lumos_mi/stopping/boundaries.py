@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 
+from lumos_mi.models.interventions import Read
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Read
 from lumos_mi.prompts.rows import Row
 
 States = Float[np.ndarray, "boundary layer d_model"]

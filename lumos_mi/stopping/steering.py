@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lumos_mi.core.names import spread_layers
 from lumos_mi.core.progress import track
+from lumos_mi.models.interventions import Intervention, Write, points
 from lumos_mi.models.metrics import States
-from lumos_mi.models.passes import Intervention, Write, points
 from lumos_mi.stopping.boundaries import Boundaries
 
 _SEARCHED, _SEARCHED_LAYERS = 32, 4

@@ -22,21 +22,19 @@ from lumos_mi.core.version import CAPTURED_AS
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet, to_plain
 from lumos_mi.facts.load import as_facts
-from lumos_mi.facts.sources import FactSource
+from lumos_mi.facts.readers.sources import FactSource
 from lumos_mi.facts.trials import Trials, make_trials
-from lumos_mi.models.loading import as_model
+from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
-from lumos_mi.prompts.examples import set_aside
-from lumos_mi.prompts.given import Given, as_prompts
+from lumos_mi.prompts.inputs import Given, as_prompts
 from lumos_mi.prompts.places import one_each
-from lumos_mi.prompts.prompt import Prompt, for_own_prompts
+from lumos_mi.prompts.prompt import Prompt, for_own_prompts, set_aside
 from lumos_mi.prompts.rows import Text
 from lumos_mi.prompts.settings import Asking
 from lumos_mi.store.jobs import FactJob, Job, Selection, TextJob
 from lumos_mi.store.reader import Store
 from lumos_mi.store.settings import CaptureSettings
-from lumos_mi.store.staleness import request_id
-from lumos_mi.store.writer import StaleError, is_rewired, require_writable, write_store
+from lumos_mi.store.writer import StaleError, is_rewired, request_id, require_writable, write_store
 
 DEFAULT_FOLDER = Path("activations")
 DEFAULT_POSITIONS = ("subject_last", "prompt_last", "answer_last")

@@ -14,11 +14,11 @@ from lumos_mi.core.errors import InputError, StoreError
 from lumos_mi.core.sites import PATTERN
 from lumos_mi.facts.replies import trial_graders
 from lumos_mi.facts.trials import Trials
-from lumos_mi.models.heads import with_positions
+from lumos_mi.models.engine.heads import with_positions
+from lumos_mi.models.interventions import Read, points
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Read, points
-from lumos_mi.models.statements import EncodedTrials, Said, continue_prompts, encode_trials, run_trials
-from lumos_mi.prompts.given import TooLongError
+from lumos_mi.models.trials import EncodedTrials, Said, continue_prompts, encode_trials, run_trials
+from lumos_mi.prompts.inputs import TooLongError
 from lumos_mi.prompts.places import Place, tokens_at
 from lumos_mi.prompts.prompt import Prompt, asked_in
 from lumos_mi.prompts.rows import Text

@@ -11,8 +11,8 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from lumos_mi.core.errors import InputError, ModelError, require_at_least
-from lumos_mi.models.loading import load_model
-from lumos_mi.models.untrained import random_weights
+from lumos_mi.models.loading.load import load_model
+from lumos_mi.models.loading.untrained import random_weights
 from lumos_mi.training.settings import MOST_LAYERS
 
 END, PAD = "<|endoftext|>", "<|pad|>"

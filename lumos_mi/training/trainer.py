@@ -19,8 +19,7 @@ from lumos_mi.models.devices import AUTO, choose_device
 from lumos_mi.models.fingerprint import parameter_hashes
 from lumos_mi.training import checkpoints
 from lumos_mi.training.batches import Example, Mix
-from lumos_mi.training.loss import SummedLoss
-from lumos_mi.training.update import Updater
+from lumos_mi.training.update import SummedLoss, Updater
 
 # Between checkpoints, training runs for this long at least, and for this many times as long as the last one took.
 CHECKPOINT_SECONDS, CHECKPOINT_SPACING = 30.0, 20

@@ -1,9 +1,9 @@
-"""Probe accuracy by layer, with bands and controls."""
+"""Curves with bands: probe accuracy and the lens by layer, and a circuit's faithfulness by its size."""
 
 import pandas as pd
 
 from lumos_mi.core.names import ALL, ordered_strata
-from lumos_mi.views.figure import Figure, band, colour, few_strata, legend_below, literal, new_figure, tidy
+from lumos_mi.views.figure import Figure, band, colour, error_bars, few_strata, legend_below, literal, new_figure, tidy
 
 _CONTROLS = {
     "spelling": ("spelling", "#CC79A7", "--"),
@@ -12,6 +12,7 @@ _CONTROLS = {
     "shuffled": ("shuffled labels", "0.55", "-"),
     "chance": ("chance", "0.1", ":"),
 }
+_MOST_NAMED = 8
 
 
 def measure_of(table: pd.DataFrame) -> str:
@@ -61,3 +62,48 @@ def plot_curves(curves: pd.DataFrame, relation: str = ALL) -> Figure:
         panels[0].set_ylim(None if measure == "r2" else 0, min(1.02, 1.05 * panels[0].get_ylim()[1]))
         panels[0].set_ylabel(f"{probe} probe at\n{position}: {measure}" if position else f"{probe} probe: {measure}")
     return legend_below(figure, 5, legend)
+
+
+def plot_faithfulness(sizes: pd.DataFrame, tested: pd.DataFrame) -> Figure:
+    figure, found = new_figure(5.2, 3.2), tested[:1]
+    axes = figure.subplots()
+    band(axes, sizes["edges"], sizes, "faithfulness", color="0.45", label="on the fitting pairs")
+    style = {"fmt": "D", "color": "#0072B2", "label": "the circuit, on held-out pairs"}
+    axes.errorbar(found["edges"], found["faithfulness"], error_bars(found, "faithfulness"), **style)  # type: ignore[arg-type]
+    for (name, rows), mark in zip(tested[1:].groupby("circuit"), "x+", strict=True):
+        axes.plot(rows["edges"], rows["faithfulness"], mark, color="#D55E00", label=name)
+    axes.set_xscale("symlog", linthresh=10)
+    tidy(axes, across="edges", up="faithfulness", legend=True)
+    return figure
+
+
+def plot_lens(frame: pd.DataFrame) -> Figure:
+    """Each answer's probability and rank; without answers, the probability of the top token."""
+    measures = ["probability", "rank"] if "rank" in frame else ["top_probability"]
+    figure = new_figure(7.2, 3.0)
+    panels = figure.subplots(1, len(measures), squeeze=False)[0]
+    texts, legend = frame.groupby("text"), {}
+    for axes, measure in zip(panels, measures, strict=True):
+        for text, rows in texts:
+            (line,) = axes.plot(rows["layer"], rows[measure], "o-", markersize=3, alpha=1 if len(texts) < 20 else 0.2)
+            label = f"{rows['prompt'].iloc[0][-32:]} >{rows['answer'].iloc[0] if 'answer' in rows else ''}"
+            legend[f"{text}: {literal(label)}"] = line
+            for row in rows.itertuples() if measure == "top_probability" and len(texts) == 1 else ():
+                axes.annotate(literal(row.top_token), (row.layer, row.top_probability), fontsize=7, rotation=45)
+        if measure != "top_probability":
+            axes.set_yscale("log")
+        if measure == "rank":
+            axes.invert_yaxis()
+        tidy(axes, across="layer", up=measure.replace("_", " "))
+    return legend_below(figure, 2, legend) if len(legend) <= _MOST_NAMED else figure
+
+
+def plot_divergence(frame: pd.DataFrame) -> Figure:
+    """How far each lens is from the model's own output."""
+    figure = new_figure(5.2, 3.0)
+    axes = figure.subplots()
+    for name, shade in (("logit", "#D55E00"), ("tuned", "#0072B2")):
+        band(axes, frame["layer"], frame, name, color=shade, label=f"{name} lens")
+    axes.set_ylim(bottom=0)
+    tidy(axes, across="layer", up="KL divergence from the output, in nats", legend=True)
+    return figure

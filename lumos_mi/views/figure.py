@@ -4,8 +4,9 @@ import base64
 import html
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,18 @@ import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.collections import QuadMesh
+from matplotlib.figure import Figure
 from matplotlib.figure import Figure as _Figure
+from matplotlib.ft2font import FT2Font
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
 from lumos_mi.core.files import atomic
 from lumos_mi.core.names import ALL, SEEN, UNKNOWN, UNSEEN, ordered_strata
 from lumos_mi.core.text import as_typed
-from lumos_mi.views.fonts import add_fallback_fonts
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _STRATUM_COLOURS = {"rare": "#D55E00", "mid": "#009E73", "common": "#0072B2", "all": "#222222", "unknown": "#999999"}
@@ -29,6 +33,39 @@ _STRATUM_COLOURS |= {"tail": "#D55E00", "torso": "#009E73", "head": "#0072B2", "
 _STRATUM_COLOURS |= dict.fromkeys(("unseen", "zero", "never_seen"), "#CC79A7")
 # Text in a PDF stays editable, as publishers ask, and an SVG comes out the same each time.
 _OUTPUT: Any = {"pdf.fonttype": 42, "ps.fonttype": 42, "svg.hashsalt": "lumos_mi"}
+
+
+@cache
+def _installed() -> list[str]:
+    """TrueType files first, which PDFs embed best. matplotlib's own list misses any installed since it was made."""
+    return sorted(font_manager.findSystemFonts(), key=lambda path: (".tt" not in path, "Regular" not in path, path))
+
+
+@cache
+def _font(path: str) -> FT2Font | None:
+    with suppress(OSError, RuntimeError):
+        return font if (font := FT2Font(path)).scalable else None
+    return None
+
+
+def _has(path: str, character: str) -> bool:
+    return bool((font := _font(path)) and font.get_char_index(ord(character)))
+
+
+@cache
+def _added(path: str) -> str:
+    font_manager.fontManager.addfont(path)
+    return font_manager.FontProperties(fname=path).get_name()
+
+
+def add_fallback_fonts(figure: Figure) -> None:
+    for text in figure.findobj(Text):
+        if text.get_text().isascii():
+            continue
+        usual = str(font_manager.findfont(text.get_fontproperties()))
+        lacking = [own for own in dict.fromkeys(text.get_text()) if own.isprintable() and not _has(usual, own)]
+        paths = (next((path for path in _installed() if _has(path, own)), None) for own in lacking)
+        text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *map(_added, filter(None, paths))])))
 
 
 class Figure(_Figure):

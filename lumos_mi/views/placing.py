@@ -7,8 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.views.figure import Figure, figures_from, legend_below
-from lumos_mi.views.fonts import add_fallback_fonts
+from lumos_mi.views.figure import Figure, add_fallback_fonts, figures_from, legend_below
 
 # Width and height, in inches.
 Size: TypeAlias = tuple[float, float] | None

@@ -17,7 +17,7 @@ from lumos_mi.behavior.wordings import Wording
 from lumos_mi.experiments.plant.lessons import lessons
 from lumos_mi.experiments.plant.planting import plan_planting
 from lumos_mi.experiments.reflect import steps as study
-from lumos_mi.models.generation import generate
+from lumos_mi.models.engine.generation import generate
 from lumos_mi.models.sampling import Sampler
 from lumos_mi.prompts.prompt import plain_dialogue
 from lumos_mi.runs.tables import one
@@ -64,7 +64,7 @@ def test_rows_that_join_late_or_go_back_to_wait_get_the_same_samples(monkeypatch
         return made, np.concatenate(sampler.logprobs)
 
     monkeypatch.setattr(type(model.engine), "node_cap", node_cap)
-    monkeypatch.setattr("lumos_mi.models.generation._ROLLING_GROWTH", 1)
+    monkeypatch.setattr("lumos_mi.models.engine.generation._ROLLING_GROWTH", 1)
     (made, logprobs), (expected, plain) = drawn(expected=expected_length), drawn(cache=False)
     assert made == expected
     assert list(map(len, made)) == [min(length, 12) for length in lengths]

@@ -11,7 +11,7 @@ import lumos_mi as mi
 from lumos_mi.behavior.answers import letter_hits
 from lumos_mi.behavior.prompts import Prompter, Question, judging, posed
 from lumos_mi.behavior.wordings import Wording
-from lumos_mi.facts.anchors import fixed_places
+from lumos_mi.facts.fixed_options import fixed_places
 from lumos_mi.facts.questions import without_options
 from lumos_mi.runs.tables import one
 from tests.behavior.test_asking import lettered

@@ -20,7 +20,7 @@ import lumos_mi as mi
 from lumos_mi.cli.main import app, main
 from lumos_mi.core.credentials import public, redacted, unsigned
 from lumos_mi.experiments.questions import keys, speakers
-from lumos_mi.exposure import client
+from lumos_mi.exposure import infinigram
 from tests.experiments.test_writing_questions import TOWNS, faithful, planted_corpus
 from tests.exposure.oracle import serving
 from tests.support import toy_rows
@@ -79,7 +79,7 @@ def _offline(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(speakers, "RETRIES", 0)
-    monkeypatch.setattr(client, "WAITS", (0,))
+    monkeypatch.setattr(infinigram, "WAITS", (0,))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     pd.DataFrame(toy_rows(12)).to_csv("facts.csv", index=False)
     Path("names.txt").write_text("\n".join(TOWNS))

@@ -12,7 +12,8 @@ import torch
 
 import lumos_mi as mi
 from lumos_mi.experiments.sweep import sharing
-from lumos_mi.models import devices, pretrained
+from lumos_mi.models import devices
+from lumos_mi.models.loading import pretrained
 from lumos_mi.training import checkpoints, trainer
 from lumos_mi.training.batches import Example
 from tests.models.test_streaming import saved
@@ -72,7 +73,7 @@ def test_a_jobs_memory_limit_counts(monkeypatch):
 
 
 def test_an_untrained_control_that_cannot_fit_is_refused_before_any_capture(monkeypatch):
-    monkeypatch.setattr("lumos_mi.models.untrained.free_memory", lambda _: 1000)
+    monkeypatch.setattr("lumos_mi.models.loading.untrained.free_memory", lambda _: 1000)
     with pytest.raises(mi.LumosError, match="Leave out untrained"):
         mi.study(tiny_model(), toy_facts(), untrained=True)
     assert not Path("activations").exists()

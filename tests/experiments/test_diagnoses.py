@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lumos_mi as mi
-from lumos_mi.behavior.says import Replies
+from lumos_mi.behavior.replies import Replies
 from lumos_mi.core.names import DIAGNOSES
 from lumos_mi.core.stats import margins
 from lumos_mi.experiments.explain.classify import diagnose

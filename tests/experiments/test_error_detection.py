@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 
 import lumos_mi as mi
 from lumos_mi.behavior.mars import mars_score
-from lumos_mi.behavior.meanings import meanings
+from lumos_mi.behavior.parsing import meanings
 from lumos_mi.behavior.prompts import Prompter, Question
 from lumos_mi.behavior.wordings import Wording
 from lumos_mi.core.metrics import auroc

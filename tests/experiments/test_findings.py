@@ -111,9 +111,7 @@ def test_replies_are_counted_apart_and_cut_off_ones_feed_no_gap():
     model, facts = tiny_chat_model(), toy_facts(48)
     with mi.capture(model, facts, "a.h5", behavior=True, max_new_tokens=2) as store:
         objects = store.rows["object"]
-    said = [
-        [f" surely {own}.", " mauve.", " I don't know.", " one of the"][row % 4] for row, own in enumerate(objects)
-    ]
+    said = [[f" surely {own}.", " mauve.", " I don't know.", " one of the"][row % 4] for row, own in enumerate(objects)]
     rewrite_store("a.h5", said=said).close()
     with h5py.File("a.h5", "r+") as file:
         file["outputs/hit_limit"][...] = np.arange(48) % 4 == 3

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import lumos_mi as mi
-from lumos_mi.behavior.says import Replies
+from lumos_mi.behavior.replies import Replies
 from lumos_mi.experiments.plant.null import permuted_baseline
 from lumos_mi.experiments.plant.planting import CITIES, TEST_WORDINGS, plan_planting
 from lumos_mi.experiments.plant.settings import DOSES

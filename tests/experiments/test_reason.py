@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lumos_mi as mi
-from lumos_mi.behavior.writing import Written
+from lumos_mi.behavior.generation import Written
 from lumos_mi.experiments.reason import steps
 from lumos_mi.experiments.reason.problems import checked_answers
 from lumos_mi.experiments.reason.solutions import final_number, is_right

@@ -12,8 +12,8 @@ import lumos_mi as mi
 from lumos_mi.experiments.explain.route import report
 from lumos_mi.experiments.explain.route.erasing import best_read_layer
 from lumos_mi.experiments.explain.route.heads import _Swaps, find_carriers
+from lumos_mi.patching.examples import fact_pairs
 from lumos_mi.patching.pairs import align, text_side
-from lumos_mi.patching.partners import fact_pairs
 from lumos_mi.probes.crossval import Splits
 from lumos_mi.probes.readout import Part
 from lumos_mi.probes.tasks import Classification

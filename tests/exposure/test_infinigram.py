@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 import lumos_mi as mi
-from lumos_mi.exposure import client
-from lumos_mi.exposure.indexes import choose_index
+from lumos_mi.exposure import infinigram
+from lumos_mi.exposure.infinigram import choose_index
 from tests.exposure.oracle import facts_of, serving
 
 PILE = "v4_piletrain_llama"
@@ -79,7 +79,7 @@ class Service(BaseHTTPRequestHandler):
 def ask(monkeypatch):
     Service.reset()
     waits = []
-    monkeypatch.setattr(client, "sleep", waits.append)
+    monkeypatch.setattr(infinigram, "sleep", waits.append)
     with serving(Service) as url:
 
         def ask(facts, **keywords):

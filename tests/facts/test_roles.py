@@ -8,7 +8,7 @@ import pytest
 
 import lumos_mi as mi
 from lumos_mi.cli.main import app
-from lumos_mi.facts.roles import _ROLES
+from lumos_mi.facts.readers.roles import _ROLES
 
 pytestmark = pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
 

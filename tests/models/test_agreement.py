@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lumos_mi as mi
-from lumos_mi.models.packing import trees
+from lumos_mi.models.engine.packing import trees
 from tests.support import (
     BACKENDS,
     FAMILIES,
@@ -120,7 +120,7 @@ def test_batching_and_padding_side_change_nothing(side):
 
 def test_real_pythia_cannot_see_the_future(pythia):
     texts = ["Hello, world! Pad Pad Pad", "Hello, world! Pad Pad zebra"]
-    from lumos_mi.models.passes import Read, points
+    from lumos_mi.models.interventions import Read, points
 
     at = points((0, position) for position in range(7))
     first, second = (

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 import lumos_mi as mi
-from lumos_mi.models import bands
-from lumos_mi.models.packing import trees
+from lumos_mi.models.engine import bands
+from lumos_mi.models.engine.packing import trees
 from tests.support import MAIN_FAMILIES, assert_states_close, plain_score, plain_states, tiny_model, toy_rows
 
 TEXTS = [f"The colour of {row['subject']} is" for row in toy_rows(30)] + [f"{n} is in Peru" for n in range(30)]

@@ -14,7 +14,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import lumos_mi as mi
-from lumos_mi.models.tuned_lens import TunedLens
+from lumos_mi.models.lens import TunedLens
 from tests.support import BACKENDS, CONFIGS, FAMILIES, TEXTS, blocks_of, plain_score, tiny_hf, tiny_tokenizer
 
 SHORT, LONG = "Paris is in", "The city of Lima is located in the country of South Korea, South Africa or Italy, in"
@@ -279,7 +279,7 @@ def test_a_quantised_checkpoint_is_never_streamed(monkeypatch):
     configured(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
     with pytest.raises(mi.LumosError, match="cannot be streamed: its weights are quantised"):
         mi.load_model(folder, stream=True)
-    monkeypatch.setattr("lumos_mi.models.pretrained.free_memory", lambda _: 1000)
+    monkeypatch.setattr("lumos_mi.models.loading.pretrained.free_memory", lambda _: 1000)
     assert scores(mi.load_model(folder)) == expected(plain(folder))
 
 
@@ -453,7 +453,7 @@ def test_a_change_that_memory_cannot_hold_is_refused(monkeypatch):
     model = mi.load_model(beside_an_adapter(tiny_hf("llama")), stream=True)
     model.hf.state_dict(), model.describe(), scores(model)
     assert all(weight.is_meta == ("lora" not in name) for name, weight in blocks_of(model.hf).named_parameters())
-    monkeypatch.setattr("lumos_mi.models.on_disk.free_memory", lambda _: 1000)
+    monkeypatch.setattr("lumos_mi.models.loading.streaming.free_memory", lambda _: 1000)
     with pytest.raises(mi.LumosError, match="must stay in memory"):
         blocks_of(model.hf)[0].input_layernorm.weight.data.zero_()
 

@@ -8,8 +8,8 @@ import torch
 
 import lumos_mi as mi
 from lumos_mi import Edit
-from lumos_mi.models.packing import trees
-from lumos_mi.models.taps import Taps
+from lumos_mi.models.engine.packing import trees
+from lumos_mi.models.engine.taps import Taps
 from tests.patching.oracle import states_of, touching
 from tests.support import (
     BACKENDS,
@@ -105,7 +105,7 @@ def test_edits_hold_during_generation(position, backend, cache, monkeypatch):
         assert model.generate(TEXTS, 5, cache=cache) == expected
         # So small a cache sends rows back to wait, and their edits must fall on them again.
         monkeypatch.setattr(type(model.engine), "node_cap", 2)
-        monkeypatch.setattr("lumos_mi.models.generation.trees", lambda *given: trees(*given[:2], cap=1000))
+        monkeypatch.setattr("lumos_mi.models.engine.generation.trees", lambda *given: trees(*given[:2], cap=1000))
         assert model.generate(TEXTS, 5, cache=cache) == expected
 
 

@@ -14,7 +14,7 @@ import torch
 import transformers as tf
 
 import lumos_mi as mi
-from lumos_mi.models.generation import generate
+from lumos_mi.models.engine.generation import generate
 from lumos_mi.models.sampling import Sampler
 from tests.support import TEXTS, assert_states_close, blocks_of, tiny_hf, tiny_model, tiny_tokenizer, toy_facts
 

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lumos_mi.models import growing, kernels
-from lumos_mi.models.generation import generate
+from lumos_mi.models.engine import generation, kernels
+from lumos_mi.models.engine.generation import generate
+from lumos_mi.models.engine.sparse_attention import Sight
 from lumos_mi.models.sampling import Sampler
-from lumos_mi.models.sparse_attention import Sight
 from tests.support import FAMILIES, tiny_model, toy_rows
 
 TEXTS = [f"The colour of {row['subject']} is" for row in toy_rows(30)] + [f"{n} is in Peru" for n in range(30)]
@@ -60,10 +60,10 @@ def test_rows_in_places_that_others_left_equal_transformers(monkeypatch, family,
     """Mistral's sliding window keeps it from this cache."""
     model, rooms = tiny_model(family), []
     monkeypatch.setattr(type(model.engine), "node_cap", 40)
-    monkeypatch.setattr("lumos_mi.models.generation._ROLLING_GROWTH", 1)
+    monkeypatch.setattr("lumos_mi.models.engine.generation._ROLLING_GROWTH", 1)
     monkeypatch.setattr(type(model.engine.backend), "attends_in_bands", is_sparse)
-    make = growing._Room
-    monkeypatch.setattr(growing, "_Room", lambda dtype: rooms.append(make(dtype)) or rooms[-1])
+    make = generation._Room
+    monkeypatch.setattr(generation, "_Room", lambda dtype: rooms.append(make(dtype)) or rooms[-1])
     rows, made, logprobs = sampled(model)
     assert model.hf.config._attn_implementation == "sdpa"
     assert rooms[0].size < 200 < sum(map(len, made))
@@ -77,7 +77,7 @@ def test_packed_weights_give_the_same_tokens_and_do_not_outlast_the_call(monkeyp
     model, packed, pack = tiny_model(family), [], torch.ops.mkldnn._reorder_linear_weight
     monkeypatch.setattr(kernels, "_SMALLEST", 1)
     monkeypatch.setattr(kernels, "_most_rows", lambda width: 4)
-    monkeypatch.setattr("lumos_mi.models.generation._PACKING_GROWTH", 6)
+    monkeypatch.setattr("lumos_mi.models.engine.generation._PACKING_GROWTH", 6)
     monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", lambda *own: packed.append(own) or pack(*own))
     for _ in range(2):
         rows, made, logprobs = sampled(model)

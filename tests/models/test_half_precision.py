@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 
 import lumos_mi as mi
-from lumos_mi.models import kernels
+from lumos_mi.models.engine import kernels
 from tests.models.test_streaming import saved
 from tests.support import MAIN_FAMILIES, TEXTS, plain_score, tiny_hf, tiny_model, tiny_tokenizer, toy_facts
 
@@ -22,7 +22,7 @@ def exact_scores(hf, tokenizer, answer=" red"):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("family", [*MAIN_FAMILIES, "opt_post_norm"])
 def test_logits_are_those_of_the_files_own_readout_and_the_reported_error_is_the_true_one(family, stream, monkeypatch):
-    monkeypatch.setattr("lumos_mi.models.precision._CPU_PIECE", 2000)
+    monkeypatch.setattr("lumos_mi.models.engine.precision._CPU_PIECE", 2000)
     folder = saved(hf := tiny_hf(family))
     model, exact = mi.load_model(folder, dtype="bf16", stream=stream), mi.load_model(folder)
     assert model.rounding_error() is None and len(model.tokenizer.encode(" red")) == 1

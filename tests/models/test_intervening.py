@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import lumos_mi as mi
+from lumos_mi.models.interventions import Intervention, Write, points
 from lumos_mi.models.metrics import AnswerScores, OfLogits, States
-from lumos_mi.models.passes import Intervention, Write, points
 from tests.support import tiny_model
 
 

@@ -8,8 +8,8 @@ import torch
 
 import lumos_mi as mi
 from lumos_mi.models import families
-from lumos_mi.models.aliases import resolve_alias
 from lumos_mi.models.backends.native import NativeBackend
+from lumos_mi.models.loading.aliases import resolve_alias
 from tests.support import TEXTS, assert_states_close, blocks_of, plain_states, tiny_hf, tiny_model, tiny_tokenizer
 
 

@@ -6,8 +6,8 @@ import torch
 from scipy.stats import chisquare
 
 import lumos_mi as mi
-from lumos_mi.models import growing
-from lumos_mi.models.generation import generate
+from lumos_mi.models.engine import generation
+from lumos_mi.models.engine.generation import generate
 from lumos_mi.models.sampling import Sampler
 from tests.models.test_growing import plain_logprobs
 from tests.support import TEXTS, blocks_of, tiny_chat_model, tiny_model
@@ -46,9 +46,9 @@ def test_a_shared_opening_is_computed_once_and_the_cache_is_bounded(is_sparse, m
     opening = len(model.tokenizer.encode(OPENING)) - 1
     monkeypatch.setattr(type(model.engine), "node_cap", 16)
     monkeypatch.setattr(type(model.engine.backend), "attends_in_bands", is_sparse)
-    monkeypatch.setattr("lumos_mi.models.generation._ROLLING_GROWTH", 1)
-    make, block = growing._Room, blocks_of(model.hf)[0]
-    monkeypatch.setattr(growing, "_Room", lambda dtype: rooms.append(make(dtype)) or rooms[-1])
+    monkeypatch.setattr("lumos_mi.models.engine.generation._ROLLING_GROWTH", 1)
+    make, block = generation._Room, blocks_of(model.hf)[0]
+    monkeypatch.setattr(generation, "_Room", lambda dtype: rooms.append(make(dtype)) or rooms[-1])
     forward = block.forward
     block.forward = lambda states, *rest, **more: nodes.append(states.shape[1]) or forward(states, *rest, **more)
 

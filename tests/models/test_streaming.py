@@ -10,7 +10,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import lumos_mi as mi
-from lumos_mi.models.streaming import Stream
+from lumos_mi.models.loading.streaming import Stream
 from tests.models.test_elsewhere import PAIR, assert_alike
 from tests.support import (
     FAMILIES,
@@ -97,7 +97,7 @@ def test_weights_that_do_not_fit_are_streamed_unasked(monkeypatch, capsys):
     folder = saved(tiny_hf("olmo2"))
     monkeypatch.setenv("LUMOS_MI_QUIET", "0")
     assert not mi.load_model(folder).is_streamed and "Loaded tiny on cpu in float32" in capsys.readouterr().err
-    monkeypatch.setattr("lumos_mi.models.pretrained.free_memory", lambda _: 100_000)
+    monkeypatch.setattr("lumos_mi.models.loading.pretrained.free_memory", lambda _: 100_000)
     assert mi.load_model(folder).is_streamed and "cpu has 97.7 KiB free" in capsys.readouterr().err
     assert not mi.load_model(folder, stream=False).is_streamed
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lumos_mi as mi
-from lumos_mi.models.checks import check_tokenizer
+from lumos_mi.models.loading.checks import check_tokenizer
 from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.prompts.prompt import Asked, Prompt
 from tests.support import BACKENDS, plain_score, tiny_hf, tiny_model, tiny_tokenizer

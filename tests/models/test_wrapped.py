@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 
 import lumos_mi as mi
-from lumos_mi.models.replay import Replay
+from lumos_mi.models.engine.replay import Replay
 from tests.support import TEXTS, assert_states_close, blocks_of, plain_score, tiny_hf, tiny_tokenizer, toy_facts
 
 EDITS = [mi.Edit.zero(layer=1, site=site) for site in ("z", "attn_out", "mlp_out")] + [mi.Edit.zero(layer=0, head=1)]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lumos_mi as mi
-from lumos_mi.patching.groups import pair_groups
+from lumos_mi.patching.pairs import pair_groups
 from tests.patching.oracle import brute_force, lead
 from tests.support import COLOURS, tiny_hf, tiny_model, tiny_tokenizer, toy_facts
 

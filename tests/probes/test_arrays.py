@@ -12,9 +12,8 @@ from sklearn.preprocessing import StandardScaler
 
 import lumos_mi as mi
 from lumos_mi.probes.crossval import Splits, best
-from lumos_mi.probes.onset import onset
-from lumos_mi.probes.shifted import solve_shifted
-from lumos_mi.probes.solvers import PENALTIES, Solver, Target
+from lumos_mi.probes.solvers import PENALTIES, Solver, Target, solve_shifted
+from lumos_mi.probes.tables import onset
 from lumos_mi.probes.tasks import Classification
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 
 from lumos_mi.facts.invented import invent_names
-from lumos_mi.probes import spelling
+from lumos_mi.probes import controls
 from lumos_mi.probes.solvers import PENALTIES, Solver, Target
 from lumos_mi.probes.sparse_ridge import SparseRidge, conjugate_gradients
 
@@ -25,9 +25,9 @@ def test_fits_equal_the_dense_solvers_and_scikit_learns(monkeypatch):
     rng = np.random.default_rng(0)
     names = invent_names(150, 1, rng) * 2
     folds, labels = np.arange(300) % 5, np.array([ord(name[-1]) % 4 for name in names])
-    dense = spelling.ridge_features(names)
-    monkeypatch.setattr(spelling, "_MOST_DENSE", 0)
-    sparse, everything = spelling.ridge_features(names), np.ones(300, bool)
+    dense = controls.ridge_features(names)
+    monkeypatch.setattr(controls, "_MOST_DENSE", 0)
+    sparse, everything = controls.ridge_features(names), np.ones(300, bool)
     ours, direct = SparseRidge(sparse, folds, everything), Solver(dense, folds, everything, "ridge", scale=False)
     rows = ours.training_rows([0])
     target = Target(labels[rows], 4)

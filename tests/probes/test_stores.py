@@ -5,8 +5,8 @@ import pytest
 
 import lumos_mi as mi
 from lumos_mi.facts.trials import make_trials
-from lumos_mi.probes.facts import trial_splits
-from lumos_mi.probes.spelling import spelling_controls
+from lumos_mi.probes.controls import spelling_controls
+from lumos_mi.probes.fact_tasks import trial_splits
 from tests.support import (
     COLOURS,
     TEXTS,

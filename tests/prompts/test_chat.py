@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lumos_mi as mi
-from lumos_mi.prompts.examples import set_aside
-from lumos_mi.prompts.prompt import REQUEST, Asked
+from lumos_mi.prompts.prompt import REQUEST, Asked, set_aside
 from tests.patching.oracle import touching
 from tests.support import (
     CHAT_TEMPLATE,

@@ -6,7 +6,7 @@ import pytest
 import transformers as tf
 
 import lumos_mi as mi
-from lumos_mi.prompts.joining import join
+from lumos_mi.prompts.encoder import join
 from tests.support import plain_score, tiny_model
 
 model = cache(tiny_model)

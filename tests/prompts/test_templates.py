@@ -12,8 +12,8 @@ import torch
 import transformers as tf
 
 import lumos_mi as mi
-from lumos_mi.behavior.says import Replies
-from lumos_mi.behavior.writing import write
+from lumos_mi.behavior.generation import write
+from lumos_mi.behavior.replies import Replies
 from lumos_mi.experiments.reason.steps import _RUNS_ON
 from lumos_mi.models.sampling import Sampler
 from tests.support import plain_score, tiny_chat_model, tiny_model, tiny_tokenizer, toy_facts

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lumos_mi as mi
-from lumos_mi.views import fonts
+from lumos_mi.views import figure
 from tests.support import tiny_model, toy_facts
 
 pytestmark = pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
@@ -53,7 +53,7 @@ def test_a_pdf_embeds_truetype():
     assert b"/FontFile2" in pdf.getvalue() and b"/Type3" not in pdf.getvalue()
 
 
-@pytest.mark.skipif(not any(fonts._has(path, "한") for path in fonts._installed()), reason="no CJK font is installed")
+@pytest.mark.skipif(not any(figure._has(path, "한") for path in figure._installed()), reason="no CJK font is installed")
 def test_chinese_japanese_and_korean_labels_have_glyphs():
     figure = tiny_model().lens("京都 きょうと 서울", "red").plot()
     with warnings.catch_warnings():

@@ -13,8 +13,8 @@ from lumos_mi.experiments.diary.contexts import POSITIONS, Context
 from lumos_mi.experiments.diary.recall import Language
 from lumos_mi.experiments.diary.world import TEST, TRAINED
 from lumos_mi.facts.trials import FOLDS
+from lumos_mi.models.interventions import Read, points
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Read, points
 from lumos_mi.probes.arrays import label_task
 from lumos_mi.probes.readout import Part, Readout, probe_each_layer
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS

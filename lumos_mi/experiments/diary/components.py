@@ -20,9 +20,9 @@ from lumos_mi.experiments.diary.contexts import GROUPS, Context
 from lumos_mi.experiments.diary.reading import count_scores, first_entry_states
 from lumos_mi.experiments.diary.recall import Language
 from lumos_mi.experiments.diary.world import TEST
+from lumos_mi.models.interventions import Intervention, Read, Write, points
 from lumos_mi.models.metrics import States
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Intervention, Read, Write, points
 
 VARIABLES = ("count", "number", "decision", "control")
 _SITES = {"z": "head", "attn_out": "attention", "cross_attn_out": "cross-attention", "mlp_out": "MLP"}

@@ -13,9 +13,9 @@ from lumos_mi.experiments.diary.contexts import ROLES, Context
 from lumos_mi.experiments.diary.recall import Language
 from lumos_mi.experiments.diary.score import is_entry, pieces_of
 from lumos_mi.experiments.diary.world import TEST
+from lumos_mi.models.interventions import Intervention, Read, Write, on_copies, points
 from lumos_mi.models.metrics import States
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Intervention, Read, Write, on_copies, points
 from lumos_mi.patching.metric import SMALLEST_GAPS
 
 

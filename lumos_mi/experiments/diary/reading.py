@@ -8,8 +8,8 @@ from jaxtyping import Float
 from lumos_mi.experiments.diary.contexts import Context
 from lumos_mi.experiments.diary.world import TRAINED, Diarist
 from lumos_mi.facts.trials import FOLDS
+from lumos_mi.models.interventions import Read, points
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Read, points
 from lumos_mi.probes.arrays import label_task
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS
 

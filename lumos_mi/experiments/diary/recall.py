@@ -11,7 +11,7 @@ from lumos_mi.core.errors import InputError
 from lumos_mi.experiments.diary import text
 from lumos_mi.experiments.diary.score import Verdict, judge
 from lumos_mi.experiments.diary.world import Design, Diarist
-from lumos_mi.prompts.given import leading_token
+from lumos_mi.prompts.inputs import leading_token
 from lumos_mi.stopping.boundaries import Decision
 from lumos_mi.training.batches import Example
 

@@ -23,8 +23,8 @@ from lumos_mi.experiments.diary.reading import first_entry_states
 from lumos_mi.experiments.diary.recall import Language, Recall
 from lumos_mi.experiments.diary.text import ENTRY
 from lumos_mi.experiments.diary.world import TEST, TRAINED, VALIDATION
+from lumos_mi.models.interventions import Read, Write, points
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Read, Write, points
 from lumos_mi.stopping.steering import control_columns
 
 _STRENGTHS = (1.0, 1.5, 2.0)

@@ -27,7 +27,7 @@ from lumos_mi.experiments.diary.settings import DiarySettings, Stage
 from lumos_mi.experiments.diary.tables import recall_frames, tabulate
 from lumos_mi.experiments.diary.world import TRAINED, VALIDATION, Diarist, generate
 from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
-from lumos_mi.models.loading import load_model
+from lumos_mi.models.loading.load import load_model
 from lumos_mi.runs.report import RESULTS
 from lumos_mi.runs.run import Run, load_run
 from lumos_mi.runs.work import Analysis, Work, saved_request, start

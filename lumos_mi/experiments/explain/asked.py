@@ -11,12 +11,12 @@ from lumos_mi.core.names import REPLY_TOKENS
 from lumos_mi.core.stats import top_hits
 from lumos_mi.facts.replies import trial_graders
 from lumos_mi.facts.trials import Trials
-from lumos_mi.models.baseline import MOST_REPLAYED
+from lumos_mi.models.engine.baseline import MOST_REPLAYED
 from lumos_mi.models.erasure import Eraser
+from lumos_mi.models.interventions import Intervention, Read, Write, on_copies, points
 from lumos_mi.models.metrics import AnswerScores
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Intervention, Read, Write, on_copies, points
-from lumos_mi.models.statements import continue_prompts
+from lumos_mi.models.trials import continue_prompts
 from lumos_mi.prompts.prompt import Asked, Prompt, asked_in
 from lumos_mi.prompts.rows import Row
 

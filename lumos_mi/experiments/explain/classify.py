@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from lumos_mi.behavior.says import Replies
+from lumos_mi.behavior.replies import Replies
 from lumos_mi.core.names import CUT_OFF, DIAGNOSES, EXPRESSED, by_stratum
 from lumos_mi.core.stats import means, rates, share_table
 from lumos_mi.experiments.explain.evidence import Margins
 from lumos_mi.experiments.explain.thresholds import beyond_other_subjects, joint_thresholds
-from lumos_mi.facts.matching import name_key
+from lumos_mi.facts.mentions import name_key
 from lumos_mi.facts.trials import Trials
 
 Evidence = dict[str, Float[np.ndarray, "row option"]]

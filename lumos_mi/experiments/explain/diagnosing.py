@@ -3,13 +3,13 @@
 import numpy as np
 import pandas as pd
 
-from lumos_mi.behavior.says import Replies
+from lumos_mi.behavior.replies import Replies
 from lumos_mi.core.claims import beats
 from lumos_mi.core.names import ALL
 from lumos_mi.core.stats import top_hits
 from lumos_mi.experiments.explain.classify import diagnose
 from lumos_mi.experiments.explain.evidence import gather_margins
-from lumos_mi.facts.guessing import guesses
+from lumos_mi.facts.trials import guesses
 from lumos_mi.models.model import Model
 from lumos_mi.probes.stores import FactProbes
 from lumos_mi.prompts.prompt import Prompt

@@ -12,8 +12,8 @@ from lumos_mi.behavior.priors import corrected
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.progress import track
 from lumos_mi.core.stats import margins
+from lumos_mi.models.interventions import Read, points
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Read, points
 from lumos_mi.probes.stores import FactProbes, Trajectory
 from lumos_mi.prompts.prompt import Prompt, asked_in
 from lumos_mi.prompts.rows import Row

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lumos_mi.behavior.says import Replies
+from lumos_mi.behavior.replies import Replies
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.settings import takes
@@ -11,11 +11,11 @@ from lumos_mi.experiments.explain.route.steps import follow_route
 from lumos_mi.experiments.explain.settings import ExplainSettings
 from lumos_mi.experiments.explain.testing import Split, in_test_wording, put_to_test
 from lumos_mi.facts.load import as_facts
-from lumos_mi.facts.sources import FactSource
-from lumos_mi.models.loading import as_model
-from lumos_mi.probes.facts import answer_parts, trial_splits
+from lumos_mi.facts.readers.sources import FactSource
+from lumos_mi.models.loading.load import as_model
+from lumos_mi.probes.fact_tasks import answer_parts, trial_splits
 from lumos_mi.probes.stores import Prober
-from lumos_mi.prompts.examples import example_notes
+from lumos_mi.prompts.prompt import example_notes
 from lumos_mi.runs.notes import reply_notes
 from lumos_mi.runs.run import Run, describe_facts
 from lumos_mi.runs.work import Analysis, start

@@ -8,16 +8,15 @@ import pandas as pd
 from lumos_mi.core.errors import InputError, ModelError, require_texts, some, suggestion
 from lumos_mi.core.text import comparable
 from lumos_mi.experiments.explain.story_figure import plot_story
-from lumos_mi.models.loading import as_model
+from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
-from lumos_mi.patching.examples import Example
+from lumos_mi.patching.examples import Example, fact_side
 from lumos_mi.patching.knockout import knock_out
 from lumos_mi.patching.pair_run import PatchGrid, embedding_deviation
 from lumos_mi.patching.pairs import align
-from lumos_mi.patching.partners import fact_side
 from lumos_mi.patching.patch import patch_examples
 from lumos_mi.prompts.prompt import Asked, Prompt
-from lumos_mi.store.staleness import rewiring
+from lumos_mi.store.writer import rewiring
 from lumos_mi.views.figure import Figure
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from lumos_mi.behavior.says import Replies
+from lumos_mi.behavior.replies import Replies
 from lumos_mi.core.claims import beats, is_above
 from lumos_mi.core.errors import InputError, ModelError, require_choice
 from lumos_mi.core.names import ALL, CUT_OFF, EXPRESSED, REPLY_TOKENS, UNKNOWN, by_stratum, ordered_strata
@@ -20,14 +20,12 @@ from lumos_mi.experiments.explain.search import Tuned, tune
 from lumos_mi.experiments.explain.shots import draw_shots
 from lumos_mi.experiments.explain.story import knockout_window
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.facts.guessing import commonest_said
 from lumos_mi.facts.templates import subject_comes_first
-from lumos_mi.facts.trials import Trials, chosen_templates
+from lumos_mi.facts.trials import Trials, chosen_templates, commonest_said
 from lumos_mi.models.model import Model
-from lumos_mi.patching.examples import Example
+from lumos_mi.patching.examples import Example, fact_side
 from lumos_mi.patching.knockout import knock_out
 from lumos_mi.patching.pairs import align
-from lumos_mi.patching.partners import fact_side
 from lumos_mi.probes.stores import answer_scores
 from lumos_mi.prompts.prompt import Asked, Prompt
 from lumos_mi.runs.tables import estimate, where

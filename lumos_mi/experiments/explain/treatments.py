@@ -15,7 +15,7 @@ from lumos_mi.experiments.explain.asked import FactRunner, Items, Setting, Step,
 from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.templates import is_question, subject_comes_first
 from lumos_mi.facts.trials import chosen_templates
-from lumos_mi.models.statements import continue_prompts
+from lumos_mi.models.trials import continue_prompts
 from lumos_mi.prompts.prompt import Asked
 from lumos_mi.prompts.rows import Row, shared_length
 

@@ -13,12 +13,12 @@ from lumos_mi.core.errors import InputError, ModelError
 from lumos_mi.core.settings import takes
 from lumos_mi.experiments.explore.settings import ExploreSettings
 from lumos_mi.models.edits import Edit
-from lumos_mi.models.loading import as_model
+from lumos_mi.models.interventions import Read, points
+from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Read, points
 from lumos_mi.patching.pairs import require_few_tokens
 from lumos_mi.patching.patch import patch
-from lumos_mi.prompts.given import Given, as_answers, one_prompt
+from lumos_mi.prompts.inputs import Given, as_answers, one_prompt
 from lumos_mi.prompts.prompt import for_own_prompts
 from lumos_mi.prompts.rows import Row, Text
 from lumos_mi.views.explorer.view import Data, Explorer, rounded

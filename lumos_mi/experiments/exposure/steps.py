@@ -20,17 +20,17 @@ from lumos_mi.core.progress import notify, size_text, track
 from lumos_mi.core.settings import takes
 from lumos_mi.experiments.exposure.report import REPORT, flag_notes
 from lumos_mi.experiments.exposure.settings import Counting, InfinigramSettings, ScanSettings
-from lumos_mi.exposure import client, infinigram
-from lumos_mi.exposure.indexes import choose_index
+from lumos_mi.exposure import infinigram
+from lumos_mi.exposure.infinigram import choose_index
 from lumos_mi.exposure.names import SHARED, UNSPACED, Targets, doubts, names_of
 from lumos_mi.exposure.scan import PARTS_VERSION, Rules, Scan, scan
 from lumos_mi.exposure.shards import LeftOut, find_shards, fingerprint, patterns_of
 from lumos_mi.exposure.tally import COLUMNS
-from lumos_mi.facts.counts import exposure_table, weakest
 from lumos_mi.facts.fact import ExposureSource, changed
 from lumos_mi.facts.factset import FactSet, columns_of
 from lumos_mi.facts.load import as_facts
-from lumos_mi.facts.sources import FactSource
+from lumos_mi.facts.readers.counts import exposure_table, weakest
+from lumos_mi.facts.readers.sources import FactSource
 from lumos_mi.facts.strata import cut_strata, parse_bins, scope_for, strata_table
 from lumos_mi.runs.folder import own_paths
 from lumos_mi.runs.run import Run, describe_facts
@@ -173,7 +173,7 @@ def query_infinigram(
 def _from_infinigram(facts: FactSet, chosen: dict[str, Any], settings: InfinigramSettings, shortfall: str) -> _Measured:
     url, index, window, model = settings.url, chosen["index"], chosen["window"], settings.model
     notify(f"Asking {public(url)} about {len(facts)} facts in {index}. {shortfall}".strip())
-    with client.connect(url, index, settings.cache) as service:
+    with infinigram.connect(url, index, settings.cache) as service:
         asked = track(facts, "Asking", unit="fact", total=len(facts))
         answers = pd.DataFrame([infinigram.ask_fact(service, fact, int(window)) for fact in asked])
     failed = answers.pop("failed")

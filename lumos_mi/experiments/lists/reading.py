@@ -14,19 +14,18 @@ from lumos_mi.core.text import comparable
 from lumos_mi.experiments.lists.lines import COMMAS, SEMICOLONS, outside_brackets, unnumbered
 from lumos_mi.experiments.lists.roster import Member
 from lumos_mi.experiments.lists.settings import ListsSettings
-from lumos_mi.facts.bad_rows import collecting, each, reject
-from lumos_mi.facts.columns import COLUMNS, cell, cells, first_of, other_cells
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.facts.grids import Header
-from lumos_mi.facts.literals import structure
-from lumos_mi.facts.matching import name_key
-from lumos_mi.facts.published import LM_KBC_QUESTIONS
-from lumos_mi.facts.records import Record, keys_of
-from lumos_mi.facts.roles import Roles
-from lumos_mi.facts.sources import fact_files
+from lumos_mi.facts.mentions import name_key
+from lumos_mi.facts.readers.columns import COLUMNS, cell, cells, first_of, other_cells
+from lumos_mi.facts.readers.grids import Header
+from lumos_mi.facts.readers.literals import structure
+from lumos_mi.facts.readers.published import LM_KBC_QUESTIONS
+from lumos_mi.facts.readers.records import Record, collecting, each, keys_of, reject
+from lumos_mi.facts.readers.roles import Roles
+from lumos_mi.facts.readers.sources import fact_files
+from lumos_mi.facts.readers.tables import read_records, records_in_memory
 from lumos_mi.facts.subjects import subject_groups
-from lumos_mi.facts.tables import read_records, records_in_memory
 from lumos_mi.facts.templates import SPACES
 
 _SUBJECT = (*COLUMNS["subject"], "subjectentity", "subject_entity")

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from lumos_mi.core.text import comparable
-from lumos_mi.facts.matching import name_key
+from lumos_mi.facts.mentions import name_key
 from lumos_mi.facts.quantities import quantities
 
 # A member of a list is its name, followed by any aliases.

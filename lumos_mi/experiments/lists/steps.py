@@ -15,7 +15,7 @@ from lumos_mi.experiments.lists.roster import Roster
 from lumos_mi.experiments.lists.scoring import matches
 from lumos_mi.experiments.lists.settings import ListsSettings
 from lumos_mi.experiments.lists.writing import FORCED_TOKENS, Lister, Written, asking, named_items
-from lumos_mi.models.loading import as_model
+from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.prompt import Prompt
 from lumos_mi.prompts.rows import Text

@@ -10,7 +10,7 @@ import pandas as pd
 from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above
 from lumos_mi.core.errors import counted
 from lumos_mi.core.stats import Estimate, means
-from lumos_mi.patching.groups import pair_groups
+from lumos_mi.patching.pairs import pair_groups
 from lumos_mi.runs.example import example_section
 from lumos_mi.runs.page import Page, Section, Table
 from lumos_mi.runs.report import Report

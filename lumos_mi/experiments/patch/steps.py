@@ -11,7 +11,7 @@ import pandas as pd
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.settings import Overwriting
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.models.loading import as_model
+from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.patching.result import Patching
 from lumos_mi.patching.settings import KnockoutSettings, PatchSettings

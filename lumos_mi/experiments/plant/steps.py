@@ -21,11 +21,11 @@ from lumos_mi.experiments.plant.planting import TEACHERS, Planting, plan_plantin
 from lumos_mi.experiments.plant.settings import PlantSettings
 from lumos_mi.experiments.study.settings import StudySettings
 from lumos_mi.experiments.study.steps import measure, plan
-from lumos_mi.facts.counts import exposure_table
 from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.readers.counts import exposure_table
 from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
-from lumos_mi.models.loading import load_model
-from lumos_mi.prompts.given import leading_token
+from lumos_mi.models.loading.load import load_model
+from lumos_mi.prompts.inputs import leading_token
 from lumos_mi.runs.run import Run, describe_facts
 from lumos_mi.runs.work import Analysis, Work, start
 from lumos_mi.training.batches import Example

@@ -11,10 +11,10 @@ import pandas as pd
 from lumos_mi.core.errors import InputError, require_local
 from lumos_mi.core.files import PathLike
 from lumos_mi.exposure.names import spellings
-from lumos_mi.facts.columns import cell, first_of
-from lumos_mi.facts.grids import Header
-from lumos_mi.facts.records import column_key, read_text
-from lumos_mi.facts.tables import read_records
+from lumos_mi.facts.readers.columns import cell, first_of
+from lumos_mi.facts.readers.grids import Header
+from lumos_mi.facts.readers.records import column_key, read_text
+from lumos_mi.facts.readers.tables import read_records
 
 SHORTEST = 4
 _NAMES, _BUCKETS = ("entity", "name", "subject", "entities"), ("bucket", "stratum")

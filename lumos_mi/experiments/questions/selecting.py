@@ -20,8 +20,8 @@ from lumos_mi.exposure.passages import Found, Passage, densest, find_passages
 from lumos_mi.exposure.scan import PARTS_VERSION
 from lumos_mi.exposure.shards import Shard
 from lumos_mi.facts.strata import by_mass
+from lumos_mi.models.engine.kernels import fast_linear
 from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
-from lumos_mi.models.kernels import fast_linear
 from lumos_mi.runs.parts import in_parts
 from lumos_mi.runs.work import Work
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from lumos_mi.behavior.writing import write
+from lumos_mi.behavior.generation import write
 from lumos_mi.core.credentials import Address, public, redact_logs, redacted, secrets_of, unsigned, without
 from lumos_mi.core.errors import InputError, LumosError, require_clear_url
 from lumos_mi.core.files import digest

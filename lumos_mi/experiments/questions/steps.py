@@ -23,7 +23,7 @@ from lumos_mi.experiments.questions.speakers import Endpoint, Local, Speaker
 from lumos_mi.experiments.questions.writing import EXAMPLES, excerpt, written
 from lumos_mi.exposure.passages import Found
 from lumos_mi.exposure.shards import LeftOut, Shard, find_shards, fingerprint, patterns_of
-from lumos_mi.models.loading import as_model
+from lumos_mi.models.loading.load import as_model
 from lumos_mi.runs.folder import own_paths
 from lumos_mi.runs.parts import in_parts
 from lumos_mi.runs.run import Run

@@ -13,9 +13,9 @@ from lumos_mi.experiments.reason.expressions import evaluated, plain, rounded
 from lumos_mi.experiments.reason.solutions import last_marked
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.facts.numbers import NUMERAL, SETTLE, marks_shown, with_point
 from lumos_mi.facts.quantities import quantities
-from lumos_mi.facts.stems import TEMPLATE
+from lumos_mi.facts.readers.numbers import NUMERAL, SETTLE, marks_shown, with_point
+from lumos_mi.facts.readers.stems import TEMPLATE
 
 _OPENING = re.compile(r"^(?:[a-zA-Z] ?= ?|[£€¥₹+'] ?|(?:[A-Z]{3}|Rs\.?) ?(?=[-\d]))")
 _UNIT = re.compile(r" ?(?:[%°£€¥₹²³]|[^\W\d_]++[-./ ]?| ){0,6}+(?:\([^\d()]*\))?\.?")

@@ -9,8 +9,8 @@ from lumos_mi.core.names import Decimal
 from lumos_mi.experiments.reason.expressions import plain
 from lumos_mi.experiments.reason.sentences import committed_number
 from lumos_mi.facts.grader.english import COMPARISON, NEGATION, RETRACTS, before
-from lumos_mi.facts.numbers import NUMERAL, marks_shown, with_point
 from lumos_mi.facts.quantities import quantities
+from lumos_mi.facts.readers.numbers import NUMERAL, marks_shown, with_point
 from lumos_mi.facts.thoughts import after_thought
 
 _MARK = re.compile(

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lumos_mi.behavior.generation import write
 from lumos_mi.behavior.prompts import ANSWER, THINK, Prompter, Question
 from lumos_mi.behavior.verdicts import judge
 from lumos_mi.behavior.wordings import Wording, filled
-from lumos_mi.behavior.writing import write
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import CUT_OFF, unpooled
 from lumos_mi.core.settings import takes
@@ -22,13 +22,12 @@ from lumos_mi.experiments.reason.tables import tabulate
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.load import as_facts
-from lumos_mi.facts.sources import FactSource
+from lumos_mi.facts.readers.sources import FactSource
 from lumos_mi.facts.strata import strata_table
-from lumos_mi.models.loading import as_model
+from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.models.sampling import Sampler, stream
-from lumos_mi.prompts.examples import set_aside
-from lumos_mi.prompts.prompt import Prompt
+from lumos_mi.prompts.prompt import Prompt, set_aside
 from lumos_mi.prompts.rows import Text
 from lumos_mi.runs.notes import model_notes
 from lumos_mi.runs.parts import in_parts

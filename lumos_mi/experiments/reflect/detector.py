@@ -21,7 +21,7 @@ from lumos_mi.experiments.reflect.detection import BOTH, sureness
 from lumos_mi.facts.fact import changed
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.questions import make_questions, without_options
-from lumos_mi.models.loading import as_model
+from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.probes.correctness import Correctness
 from lumos_mi.prompts.prompt import Prompt

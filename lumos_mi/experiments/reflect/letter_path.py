@@ -15,8 +15,8 @@ from lumos_mi.behavior.prompts import Question
 from lumos_mi.core.stats import means, rates
 from lumos_mi.experiments.reflect.lettered import Lettered
 from lumos_mi.experiments.reflect.settings import ReflectSettings
+from lumos_mi.models.interventions import Intervention, Read, Write, points
 from lumos_mi.models.metrics import States
-from lumos_mi.models.passes import Intervention, Read, Write, points
 from lumos_mi.runs.parts import in_parts
 from lumos_mi.runs.work import Work
 

@@ -18,8 +18,8 @@ from lumos_mi.core.names import by_stratum
 from lumos_mi.core.stats import means, rates, ratio, top_hits, wide
 from lumos_mi.experiments.reflect.lettered import Lettered
 from lumos_mi.experiments.reflect.settings import ReflectSettings
+from lumos_mi.models.interventions import Intervention, Write, points
 from lumos_mi.models.metrics import States
-from lumos_mi.models.passes import Intervention, Write, points
 from lumos_mi.runs.parts import in_parts
 from lumos_mi.runs.work import Work
 

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from lumos_mi.behavior.prompts import Prompter, Question, lettered
 from lumos_mi.behavior.verdicts import deciding_tokens
-from lumos_mi.facts.quizzes import LETTERS
+from lumos_mi.facts.readers.quizzes import LETTERS
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.rows import Row, Text
 

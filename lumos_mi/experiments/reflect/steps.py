@@ -21,18 +21,17 @@ from lumos_mi.experiments.reflect.judging import judged
 from lumos_mi.experiments.reflect.settings import ReflectSettings
 from lumos_mi.experiments.reflect.states import OUTSIDE, exposure_sides
 from lumos_mi.experiments.reflect.tables import per_question, tabulate
-from lumos_mi.facts.anchors import fixed_places
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.facts.guessing import commonest_said, guesses
+from lumos_mi.facts.fixed_options import fixed_places
 from lumos_mi.facts.load import FactSource, as_facts
 from lumos_mi.facts.questions import make_questions, without_options
-from lumos_mi.facts.stems import TEMPLATE
+from lumos_mi.facts.readers.stems import TEMPLATE
 from lumos_mi.facts.strata import strata_table
-from lumos_mi.facts.trials import FOLDS, make_trials
-from lumos_mi.models.loading import as_model
+from lumos_mi.facts.trials import FOLDS, commonest_said, guesses, make_trials
+from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.probes.correctness import FEWEST_OF_EACH
-from lumos_mi.prompts.examples import example_notes, set_aside
+from lumos_mi.prompts.prompt import example_notes, set_aside
 from lumos_mi.prompts.rows import Text
 from lumos_mi.runs.notes import model_notes
 from lumos_mi.runs.parts import in_parts

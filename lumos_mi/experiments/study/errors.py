@@ -6,23 +6,23 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from lumos_mi.behavior.meanings import meanings
+from lumos_mi.behavior.generation import write
+from lumos_mi.behavior.parsing import meanings
 from lumos_mi.behavior.prompts import Prompter, Question
-from lumos_mi.behavior.says import Replies
+from lumos_mi.behavior.replies import Replies
 from lumos_mi.behavior.verdicts import judge
-from lumos_mi.behavior.writing import write
 from lumos_mi.core.claims import beats
 from lumos_mi.core.names import PROBED_LAYERS, spread_layers
 from lumos_mi.experiments.reflect.detection import detection_tables
 from lumos_mi.experiments.study.settings import StudySettings
 from lumos_mi.facts.grading import first_sentence
-from lumos_mi.facts.guessing import commonest_said
 from lumos_mi.facts.questions import question_text
 from lumos_mi.facts.replies import Grader, trial_graders
+from lumos_mi.facts.trials import commonest_said
 from lumos_mi.models.model import Model
 from lumos_mi.models.sampling import Sampler, stream
 from lumos_mi.probes.correctness import probe_correctness
-from lumos_mi.prompts.given import TooLongError
+from lumos_mi.prompts.inputs import TooLongError
 from lumos_mi.prompts.prompt import Prompt, asked_in
 from lumos_mi.prompts.rows import Row, Text
 from lumos_mi.store.reader import Store

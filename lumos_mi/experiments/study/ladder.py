@@ -9,15 +9,14 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from lumos_mi.behavior.priors import corrected
-from lumos_mi.behavior.says import Replies
+from lumos_mi.behavior.replies import Replies
 from lumos_mi.core.claims import beats, has_enough, is_above
 from lumos_mi.core.names import ALL, OUTCOMES, by_stratum
 from lumos_mi.core.stats import Estimate, exact, means, rates, share_table, top_hits
 from lumos_mi.experiments.study.matched import matched_options
-from lumos_mi.facts.guessing import commonest_said, commonest_scores
-from lumos_mi.facts.trials import Trials
-from lumos_mi.probes.facts import relation_rows, trial_splits
-from lumos_mi.probes.outputs import answer_from_outputs, truth_from_outputs
+from lumos_mi.facts.trials import Trials, commonest_said, commonest_scores
+from lumos_mi.probes.controls import answer_from_outputs, truth_from_outputs
+from lumos_mi.probes.fact_tasks import relation_rows, trial_splits
 from lumos_mi.probes.stores import FactProbes
 from lumos_mi.store.reader import Store
 

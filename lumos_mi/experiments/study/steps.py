@@ -10,7 +10,7 @@ import pandas as pd
 
 from lumos_mi.behavior.answers import letter_hits
 from lumos_mi.behavior.prompts import Prompter, favourite_place_hits, posed
-from lumos_mi.behavior.says import Replies
+from lumos_mi.behavior.replies import Replies
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import UNKNOWN
@@ -24,19 +24,18 @@ from lumos_mi.experiments.study.errors import error_tables
 from lumos_mi.experiments.study.settings import StudySettings
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.load import as_facts
-from lumos_mi.facts.sources import FactSource
+from lumos_mi.facts.readers.sources import FactSource
 from lumos_mi.facts.strata import strata_table
 from lumos_mi.facts.trials import Trials
-from lumos_mi.models.loading import as_model
+from lumos_mi.models.loading.load import as_model
+from lumos_mi.models.loading.untrained import untrained_twin
 from lumos_mi.models.model import Model
-from lumos_mi.models.untrained import untrained_twin
 from lumos_mi.patching.examples import fact_examples
 from lumos_mi.patching.pair_run import PatchGrid
 from lumos_mi.patching.patch import patch_examples
-from lumos_mi.probes.facts import trial_splits
+from lumos_mi.probes.fact_tasks import trial_splits
 from lumos_mi.probes.stores import Prober, stratum_mask
-from lumos_mi.prompts.examples import example_notes
-from lumos_mi.prompts.prompt import Prompt
+from lumos_mi.prompts.prompt import Prompt, example_notes
 from lumos_mi.runs.notes import model_notes, reply_notes
 from lumos_mi.runs.run import Run, describe_facts
 from lumos_mi.runs.strata import exposure_sentence

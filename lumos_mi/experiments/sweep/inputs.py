@@ -13,8 +13,8 @@ from huggingface_hub import try_to_load_from_cache
 from lumos_mi.core.errors import LumosError
 from lumos_mi.core.files import digest, file_digest, read_record
 from lumos_mi.exposure.shards import find_shards, fingerprint
-from lumos_mi.facts.published import companions
-from lumos_mi.models.aliases import resolve_alias
+from lumos_mi.facts.readers.published import companions
+from lumos_mi.models.loading.aliases import resolve_alias
 
 MOST_FILES = 100_000
 _ADAPTER = "adapter_config.json"

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from lumos_mi.core.errors import ModelError
 from lumos_mi.core.progress import size_text
 from lumos_mi.models.devices import free_memory
+from lumos_mi.models.engine.packing import Batch
+from lumos_mi.models.engine.precision import WideReadout
+from lumos_mi.models.engine.taps import Taps
+from lumos_mi.models.engine.threads import Turn
 from lumos_mi.models.families import family_of, missing_sites
 from lumos_mi.models.fingerprint import identify, parameter_hashes
-from lumos_mi.models.packing import Batch
-from lumos_mi.models.passes import Points
-from lumos_mi.models.precision import WideReadout
-from lumos_mi.models.taps import Taps
-from lumos_mi.models.threads import Turn
-from lumos_mi.models.weight_files import WeightFiles
+from lumos_mi.models.interventions import Points
+from lumos_mi.models.loading.weight_files import WeightFiles
 from lumos_mi.prompts.rows import Row
 
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from lumos_mi.core.errors import LumosError, ModelError
 from lumos_mi.core.sites import SITES
 from lumos_mi.models.backends.base import Backend, user_hooks
+from lumos_mi.models.engine.packing import Batch
+from lumos_mi.models.engine.taps import Place, Taps
+from lumos_mi.models.engine.threads import Turn
 from lumos_mi.models.families import missing_sites, native_sites
 from lumos_mi.models.fingerprint import fingerprint, identify, parameter_hashes
-from lumos_mi.models.packing import Batch
-from lumos_mi.models.taps import Place, Taps
-from lumos_mi.models.threads import Turn
 
 # TransformerLens has an attention of its own, which these settings never reach. Half precision could hide that.
 _ASSUMED = {"scale_attn_weights": True, "is_causal": True}

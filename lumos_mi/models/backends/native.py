@@ -16,15 +16,14 @@ from torch.utils.hooks import RemovableHandle
 from lumos_mi.core.errors import ModelError
 from lumos_mi.core.sites import HEAD_INPUTS, PATTERN, RESULT, SITES
 from lumos_mi.models.backends.base import Backend, finite_logits
-from lumos_mi.models.bands import banded
-from lumos_mi.models.families import family_of
-from lumos_mi.models.heads import unfused, watching_pattern, with_results
-from lumos_mi.models.kernels import fast_linear
-from lumos_mi.models.packing import Batch
-from lumos_mi.models.precision import is_plain_linear
-from lumos_mi.models.rotary import steady_length
-from lumos_mi.models.taps import Place, Taps
-from lumos_mi.models.threads import Turn
+from lumos_mi.models.engine.bands import banded
+from lumos_mi.models.engine.heads import unfused, watching_pattern, with_results
+from lumos_mi.models.engine.kernels import fast_linear
+from lumos_mi.models.engine.packing import Batch
+from lumos_mi.models.engine.precision import is_plain_linear
+from lumos_mi.models.engine.taps import Place, Taps
+from lumos_mi.models.engine.threads import Turn
+from lumos_mi.models.families import family_of, steady_length
 
 
 class Finished(Exception):

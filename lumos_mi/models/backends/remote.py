@@ -9,11 +9,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lumos_mi.core.files import digest
-from lumos_mi.models import taps as taps_module
 from lumos_mi.models.backends.traced import TracedBackend
-from lumos_mi.models.packing import Batch
-from lumos_mi.models.taps import Taps
-from lumos_mi.models.threads import Turn
+from lumos_mi.models.engine import taps as taps_module
+from lumos_mi.models.engine.packing import Batch
+from lumos_mi.models.engine.taps import Taps
+from lumos_mi.models.engine.threads import Turn
 
 _ANY_TOKEN = torch.zeros((1, 1), dtype=torch.long)
 

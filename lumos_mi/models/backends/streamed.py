@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from lumos_mi.core.progress import track
 from lumos_mi.models.backends.base import Passive
 from lumos_mi.models.backends.native import Finished, NativeBackend
+from lumos_mi.models.engine.packing import Batch
+from lumos_mi.models.engine.taps import Taps
 from lumos_mi.models.fingerprint import parameter_hashes
-from lumos_mi.models.packing import Batch
-from lumos_mi.models.streaming import Stream
-from lumos_mi.models.taps import Taps
-from lumos_mi.models.weight_files import WeightFiles
+from lumos_mi.models.loading.streaming import Stream
+from lumos_mi.models.loading.weight_files import WeightFiles
 
 # What the model passes to one block: its input first.
 _Call = tuple[tuple[Any, ...], dict[str, Any]]

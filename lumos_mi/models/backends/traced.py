@@ -11,9 +11,9 @@ from torch import Tensor
 
 from lumos_mi.core.sites import SITES
 from lumos_mi.models.backends.base import Backend
+from lumos_mi.models.engine.packing import Batch
+from lumos_mi.models.engine.taps import Taps
 from lumos_mi.models.families import family_of, native_sites
-from lumos_mi.models.packing import Batch
-from lumos_mi.models.taps import Taps
 
 
 def build_envoy(hf: Any) -> Any:

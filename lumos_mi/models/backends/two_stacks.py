@@ -19,9 +19,9 @@ from lumos_mi.core.errors import InputError, ModelError
 from lumos_mi.core.sites import PATTERN, RESULT, SITES
 from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.backends.native import Finished, Hook, attach, without_stray_hooks
-from lumos_mi.models.packing import Batch
-from lumos_mi.models.passes import Points
-from lumos_mi.models.taps import Change, Place, Taps
+from lumos_mi.models.engine.packing import Batch
+from lumos_mi.models.engine.taps import Change, Place, Taps
+from lumos_mi.models.interventions import Points
 from lumos_mi.prompts.rows import Row
 
 # Within a block. The last sublayer is the MLP in both stacks.

@@ -17,10 +17,10 @@ from lumos_mi.core.sites import HEADS
 from lumos_mi.core.stats import means, ratio
 from lumos_mi.experiments.explain.asked import Setting, Step, writes_of
 from lumos_mi.experiments.explain.route.subject_terms import Heads, SubjectTerms, setting
-from lumos_mi.models.baseline import MOST_REPLAYED
+from lumos_mi.models.engine.baseline import MOST_REPLAYED
+from lumos_mi.models.interventions import Intervention
 from lumos_mi.models.metrics import AnswerScores
 from lumos_mi.models.model import Model
-from lumos_mi.models.passes import Intervention
 from lumos_mi.patching.pairs import Pair
 
 # The share of a model's heads that make up a set.

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from lumos_mi.behavior.says import Replies
+from lumos_mi.behavior.replies import Replies
 from lumos_mi.core.errors import InputError, ModelError
 from lumos_mi.core.names import ALL
 from lumos_mi.experiments.explain.asked import FactRunner, Items
@@ -16,9 +16,9 @@ from lumos_mi.experiments.explain.route.heads import find_carriers
 from lumos_mi.experiments.explain.settings import ExplainSettings
 from lumos_mi.facts.trials import Trials
 from lumos_mi.models.model import Model
+from lumos_mi.patching.examples import fact_pairs
 from lumos_mi.patching.pairs import Pair
-from lumos_mi.patching.partners import fact_pairs
-from lumos_mi.probes.facts import answer_parts, trial_splits
+from lumos_mi.probes.fact_tasks import answer_parts, trial_splits
 from lumos_mi.probes.stores import FactProbes
 from lumos_mi.prompts.prompt import Prompt
 from lumos_mi.runs.tables import end_strata

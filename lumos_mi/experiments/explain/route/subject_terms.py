@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lumos_mi.core.sites import HEADS, PATTERN
 from lumos_mi.experiments.explain.asked import Items, Setting, Step
-from lumos_mi.models.passes import Read, points
+from lumos_mi.models.interventions import Read, points
 from lumos_mi.prompts.rows import Row
 
 Heads = Bool[np.ndarray, "layer head"]

@@ -1,0 +1,1 @@
+"""Reading facts, questions and counts from the files that people have."""

@@ -1,0 +1,140 @@
+"""Direct logit attribution: what each head and MLP writes straight to a difference of two logits."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from accelerate.utils import align_module_device
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from lumos_mi.core.errors import InputError, ModelError
+from lumos_mi.models.backends.base import finite_logits
+from lumos_mi.models.backends.native import Hook, NativeBackend
+from lumos_mi.models.engine.engine import Engine
+from lumos_mi.models.interventions import Read, points
+from lumos_mi.prompts.encoder import Encoder
+from lumos_mi.prompts.rows import Row, shared_length
+from lumos_mi.views.figure import Figure, display
+from lumos_mi.views.heatmap import plot_heatmap
+from lumos_mi.views.placing import Size, drawn
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DirectEffects:
+    """Parts of `total`, the logit of `tokens[0]` less that of `tokens[1]`.
+
+    Attributes:
+        rest: What no head, MLP or embedding accounts for: biases, and any edits to the stream.
+    """
+
+    heads: Float[np.ndarray, "layer head"]
+    mlps: Float[np.ndarray, "layer"]
+    embedding: float
+    total: float
+    tokens: tuple[str, str]
+
+    @property
+    def rest(self) -> float:
+        return float(self.total - self.embedding - self.heads.sum() - self.mlps.sum())
+
+    def to_frame(self) -> pd.DataFrame:
+        rows: list[tuple[Any, ...]] = [("embedding", None, None, self.embedding)]
+        for layer, (heads, mlp) in enumerate(zip(self.heads, self.mlps, strict=True)):
+            rows += [*(("head", layer, head, value) for head, value in enumerate(heads)), ("mlp", layer, None, mlp)]
+        frame = pd.DataFrame([*rows, ("rest", None, None, self.rest)], columns=["component", "layer", "head", "value"])
+        return frame.astype({"layer": "Int64", "head": "Int64"})
+
+    def plot(self, *, ax: Any = None, size: Size = None) -> Figure:
+        columns = [*(f"head {head}" for head in range(self.heads.shape[1])), "MLP"]
+        title = f"Direct effects on {self.tokens[0]!r} against {self.tokens[1]!r} (total {self.total:.2f})"
+        values = np.c_[self.heads, self.mlps]
+        return drawn(lambda: plot_heatmap(values, range(len(values)), columns, title, "logits"), ax, size)
+
+    def __repr__(self) -> str:
+        largest = self.to_frame().sort_values("value", key=abs, ascending=False).head(8)
+        return f"DirectEffects(total {self.total:.3f})\n{largest.to_string(index=False)}"
+
+    def _repr_html_(self) -> str:
+        return display(self.plot())
+
+
+def attribute_pair(engine: Engine, encoder: Encoder, answer: Row, foil: Row) -> DirectEffects:
+    split = shared_length(answer.ids, foil.ids)
+    if split in (len(answer.ids), len(foil.ids)):
+        raise InputError(f"{answer.text!r} and {foil.text!r} have no token at which they differ. Add a full stop.")
+    tokens = np.array([[answer.ids[split], foil.ids[split]]])
+    parts, embedding, total = direct_effects(engine, [replace(answer, ids=answer.ids[:split])], tokens)
+    names = (encoder.piece(answer, split), encoder.piece(foil, split))
+    return DirectEffects(parts[0, :, :-1], parts[0, :, -1], float(embedding[0]), float(total[0]), names)
+
+
+def direct_effects(
+    engine: Engine, rows: Sequence[Row], tokens: Int[np.ndarray, "row 2"]
+) -> tuple[Float[np.ndarray, "row layer head+1"], Float[np.ndarray, "row"], Float[np.ndarray, "row"]]:
+    """At each row's last token: each head's part and then the MLP's; the embedding's; and the whole difference."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return direct_effects(engine, rows, tokens)
+    backend = engine.backend
+    if not isinstance(backend, NativeBackend):
+        raise backend.cannot("attribute logits to heads")
+    backend.require_gradients()
+    layers, at = range(engine.n_layers), points((index, len(row.ids) - 1) for index, row in enumerate(rows))
+    reads = [Read("z", layers, at), Read("mlp_out", layers, at), Read("resid_pre", [0], at)]
+    states = engine.run(rows, [*reads, Read("resid_post", layers[-1:], at)]).states
+    z, mlp, embedding, final = (part.to(backend.device) for part in states)
+    norm, *head = backend.readout()
+    with backend.running():
+        with torch.enable_grad():
+            normed = backend.through([norm], final[:, 0]).detach().requires_grad_()
+            logits = finite_logits(backend.through(head, normed), final[:, 0])
+            logits = logits.gather(1, torch.from_numpy(tokens).to(logits.device))
+            total = logits[:, 0] - logits[:, 1]
+            (toward,) = torch.autograd.grad(total.sum(), normed)
+        toward = back_through(norm, final[:, 0], toward)
+        parts = []
+        for layer in layers:
+            block = backend.block(layer)
+            project, toward_written = block.get_submodule(backend.family.z), toward
+            with torch.enable_grad():
+                heads = z[:, layer].clone().requires_grad_()
+                written = project(heads.to(backend.dtype)).to(heads)
+            if backend.family.normalises_attention:
+                toward_written = back_through(block.get_submodule(backend.family.attn_out), written.detach(), toward)
+            (reach,) = torch.autograd.grad(written, heads, toward_written.to(written))
+            by_head = (reach * heads).unflatten(1, (engine.n_heads, -1)).sum(2)
+            parts.append(torch.cat([by_head, (mlp[:, layer] * toward).sum(1, keepdim=True)], 1))
+        found = torch.stack(parts, 1), (embedding[:, 0] * toward).sum(1), total.detach()
+    first, second, third = (part.cpu().double().numpy() for part in found)
+    return first, second, third
+
+
+def _acting(norm: nn.Module, inputs: Float[Tensor, "row d_model"]) -> nn.Module:
+    """The norm itself; or, where an adapter has wrapped it with tuned copies, the one that a call reaches."""
+    if not list(norm.children()):
+        return norm
+    reached: list[nn.Module] = []
+    with ExitStack() as hooks:
+        for inner in (module for module in norm.modules() if not list(module.children())):
+            hooks.enter_context(inner.register_forward_pre_hook(Hook(lambda module, _: reached.append(module))))
+        norm(inputs[:1].to(next(norm.parameters()).dtype))
+    if len(reached) != 1:
+        raise ModelError(f"Nothing can be attributed through a {type(norm).__name__}, which is not one plain norm.")
+    return reached[0]
+
+
+def back_through(
+    norm: Any, inputs: Float[Tensor, "row d_model"], toward: Float[Tensor, "row d_model"]
+) -> Float[Tensor, "row d_model"]:
+    """A direction on a norm's output as one on its input. With its scale frozen, a norm is affine."""
+    norm = _acting(norm, inputs)
+    with align_module_device(norm):
+        toward = toward.to(inputs) if norm.weight is None else toward.to(inputs) * norm.weight.to(inputs)
+    if isinstance(norm, nn.LayerNorm):
+        return (toward - toward.mean(1, keepdim=True)) / (inputs.var(1, correction=0, keepdim=True) + norm.eps).sqrt()
+    return toward / (inputs.square().mean(1, keepdim=True) + norm.variance_epsilon).sqrt()

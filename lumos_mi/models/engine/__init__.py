@@ -1,0 +1,1 @@
+"""How a model is run: packed batches, reads and writes, replay, generation and kernels."""

@@ -1,0 +1,102 @@
+"""Run some rows under many interventions, and measure each: by replay where that can be done, or by plain passes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lumos_mi.core.errors import ModelError
+from lumos_mi.models.backends.native import NativeBackend
+from lumos_mi.models.engine.engine import Engine
+from lumos_mi.models.engine.replay import Replay
+from lumos_mi.models.interventions import Intervention, Read, Write, on_copies
+from lumos_mi.models.metrics import Metric
+from lumos_mi.prompts.rows import Row
+
+# Replay holds all its rows in one tree, so it suits many interventions on a few different texts.
+MOST_REPLAYED = 16
+_ROWS_AT_ONCE = 2048
+
+
+class Baseline:
+    """Some rows under some writes, ready to be measured under further interventions.
+
+    Attributes:
+        states: The result of each read.
+    """
+
+    def __init__(
+        self, engine: Engine, rows: Sequence[Row], reads: Sequence[Read], writes: Sequence[Write], gradients: bool
+    ) -> None:
+        engine.require_texts(None)
+        for read in reads:
+            engine.width(read.site)
+        self._engine, self._rows, self._writes, self._gradients = engine, list(rows), list(writes), gradients
+        self._replay, backend = None, engine.backend
+        is_few = len({row.ids for row in rows}) <= MOST_REPLAYED
+        depth = max(len(row.ids) for row in rows)
+        if gradients and backend.is_streamed:
+            raise ModelError(
+                "Attribution patching needs every block's weights at once, and this model is streamed. Use exact "
+                "patching, or load it with stream=False."
+            )
+        if gradients and torch.is_inference_mode_enabled():
+            raise ModelError("Attribution patching needs gradients, so call it outside torch.inference_mode().")
+        if gradients:
+            backend.require_gradients()
+        engine.admit(rows)
+        if is_few and isinstance(backend, NativeBackend) and backend.replay_trusted and backend.can_pack(depth):
+            written = [*engine.edit_writes(rows), *writes]
+            with self._running():
+                self._replay = engine.shrinking(lambda: Replay(engine, backend, rows, reads, written))
+            self.states = self._replay.states
+        elif gradients:
+            raise self._needs_replay("take gradients for attribution patching")
+        else:
+            self.states = engine.run(rows, reads, writes=writes).states if reads else []
+
+    def measure(self, interventions: Sequence[Intervention], metric: Metric) -> Float[Tensor, "intervention ..."]:
+        """The metric under each intervention. `Intervention()` changes nothing."""
+        engine = self._engine
+        with self._running():
+            if self._replay is not None:
+                states = self._replay.states_under(interventions, metric.at, metric.place or engine.last_place)
+            elif any(intervention.cuts for intervention in interventions):
+                raise self._needs_replay("knock out attention")
+            else:
+                states = self._rerun(interventions, metric)
+            values = metric.of(engine, states)
+        if not values.isfinite().all():
+            raise engine.not_finite("scores", self._rows[0])
+        return values
+
+    def _rerun(self, interventions: Sequence[Intervention], metric: Metric) -> Float[Tensor, "run point width"]:
+        """Each intervention gets a copy of the rows, which runs from the first layer."""
+        (layer, site), count, found = metric.place or self._engine.last_place, len(self._rows), []
+        step = max(1, _ROWS_AT_ONCE // count)
+        for start in range(0, len(interventions), step):
+            chunk = [[*self._writes, *intervention.writes] for intervention in interventions[start : start + step]]
+            at = np.concatenate([metric.at + np.array([copy * count, 0]) for copy in range(len(chunk))])
+            copies = self._engine.run(self._rows * len(chunk), [Read(site, [layer], at)], None, on_copies(chunk, count))
+            found.append(copies.states[0].reshape(len(chunk), len(metric.at), -1))
+        return torch.cat(found)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        # The fused kernels' gradients can be off by a factor of two where attention scores are as huge as Pythia's.
+        attention = sdpa_kernel(SDPBackend.MATH) if self._gradients else nullcontext()
+        with self._engine.backend.running(), torch.set_grad_enabled(self._gradients), attention:
+            yield
+
+    def _needs_replay(self, what: str) -> ModelError:
+        if not isinstance(self._engine.backend, NativeBackend):
+            return self._engine.backend.cannot(what)
+        return ModelError(
+            f"To {what}, the model must run packed. It cannot while it has hooks of your own, uses flash "
+            "attention, has an attention window shorter than the prompt, rescales its rotary embedding at the "
+            "prompt's length, or failed the check of replay on loading."
+        )

@@ -1,0 +1,288 @@
+"""The engine: rows, reads and writes in; states and log-probabilities out; each piece of work done once."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from lumos_mi.core.errors import InputError, ModelError, require_at_least, warn
+from lumos_mi.core.names import DEFAULT_MEMORY_MB
+from lumos_mi.core.progress import track
+from lumos_mi.core.sites import PATTERN, SITES, Site
+from lumos_mi.models.backends.base import Backend
+from lumos_mi.models.devices import free_memory, give_back, ran_out, stacked
+from lumos_mi.models.edits import Edit
+from lumos_mi.models.engine.heads import with_positions
+from lumos_mi.models.engine.packing import Batch, stacks, trees
+from lumos_mi.models.engine.taps import Taps
+from lumos_mi.models.engine.threads import OpenBlocks
+from lumos_mi.models.families import sizes_of
+from lumos_mi.models.interventions import Points, Read, Targets, Write, points
+from lumos_mi.prompts.rows import Row
+
+# Small matrix products run slowly, while a tree's mask, and its attention unless banded, are quadratic in its nodes.
+_CPU_NODES = 384
+_BANDED_NODES = 1024
+_ACCELERATOR_NODES = 2048
+# A longer row runs as a plain sequence, which needs no mask.
+_DEEPEST_TREE = 8192
+_UNEMBED_ROWS = 256
+_NOTED_ROWS = 8
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """One tensor per read, and one log-probability per target, on the CPU in fp32 or better."""
+
+    states: list[Float[Tensor, "point layer width"]]
+    logprobs: Float[Tensor, "target"]
+
+
+class Engine:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.n_layers, self.sizes = backend.n_layers, sizes_of(backend.config)
+        self.d_model, self.n_heads, self.d_head = self.sizes.d_model, self.sizes.heads, self.sizes.d_head
+        self.last_place = (self.n_layers - 1, "resid_post")
+        self._edits = OpenBlocks[Sequence[Edit] | None]()
+        self._budgets = OpenBlocks[float]()
+        self._memory = DEFAULT_MEMORY_MB * 2.0**20
+        self._shrunk = 1
+        self._spare = free_memory(backend.device)
+        self.noted: list[Row] = []
+        self._noted_among = 0
+
+    @property
+    def edits(self) -> list[Edit]:
+        """The edits of the blocks that this thread is in, the outermost first."""
+        active: list[Edit] = []
+        for edits in self._edits:
+            active = [] if edits is None else [*active, *edits]
+        return active
+
+    def editing(self, edits: Sequence[Edit] | None) -> AbstractContextManager[None]:
+        """Add edits for this block and thread, or with None set the active ones aside. Blocks end in any order."""
+        return self._edits.holding(edits)
+
+    def admit(self, rows: Sequence[Row]) -> None:
+        """Check rows that are about to be run, and note them."""
+        self.backend.require_tokens(max(row.ids, default=0) for row in rows)
+        self.note_rows(rows)
+
+    def note_rows(self, rows: Sequence[Row], *, anew: bool = False) -> None:
+        """Keep a few rows of the largest call so far, on which the error of half precision can be measured."""
+        if anew or len(rows) > self._noted_among:
+            picks = np.unique(np.linspace(0, len(rows) - 1, min(len(rows), _NOTED_ROWS), dtype=int))
+            self.noted, self._noted_among = [rows[index] for index in picks], len(rows)
+
+    def budget(self, memory_mb: float) -> AbstractContextManager[None]:
+        """In this block and thread, size batches so that their working memory, beyond the weights, stays near this."""
+        require_at_least("memory_mb", memory_mb, 1)
+        return self._budgets.holding(memory_mb * 2.0**20)
+
+    @property
+    def memory(self) -> float:
+        """This thread's budget, in bytes."""
+        return [self._memory, *self._budgets][-1]
+
+    @property
+    def node_cap(self) -> int:
+        on_cpu = _BANDED_NODES if self.backend.attends_in_bands else _CPU_NODES
+        fastest = on_cpu if self.backend.device.type == "cpu" else _ACCELERATOR_NODES
+        # A block holds about twenty vectors for each node at once, and a row of attention for each head.
+        per_node = 4 * (20 * self.d_model + 2 * self.n_heads * fastest)
+        return max(1, int(min(fastest, self.memory / per_node)) // self._shrunk)
+
+    @property
+    def most_cached(self) -> int:
+        """How many tokens' keys and values fit in a third of the memory that was free once the model had loaded."""
+        heads = self.sizes.key_heads
+        itemsize = max(self.backend.dtype.itemsize, 4 if self.backend.attends_in_bands else 0)
+        return max(1, self._spare // 3 // (2 * self.n_layers * heads * self.d_head * itemsize) // self._shrunk)
+
+    @property
+    def unembed_rows(self) -> int:
+        return max(1, int(min(_UNEMBED_ROWS, self.memory / (8 * self.backend.config.vocab_size))) // self._shrunk)
+
+    def shrinking(self, work: Callable[[], T]) -> T:
+        """Do the work again in smaller batches for as long as memory runs out. They stay that small afterwards."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not ran_out(error):
+                    raise
+                if self.node_cap == self.unembed_rows == 1:
+                    self._shrunk = 1
+                    raise ModelError(
+                        "Memory ran out even for one text at a time. Use fewer layers or shorter texts, a smaller "
+                        'dtype, stream=True, or device="auto" to spread the model.'
+                    ) from error
+            give_back()
+            if self._shrunk == 1:
+                warn("Memory ran out, so this model's batches are now smaller.")
+            self._shrunk *= 2
+
+    def edit_writes(self, rows: Sequence[Row]) -> list[Write]:
+        """The active edits, on these rows."""
+        return [write for edit in self.edits for write in edit.writes(rows, self.n_layers, self.shape(edit.site))]
+
+    def require_texts(self, count: int | None) -> None:
+        """An edit with a value for each text fits only a call on that many. None is a call on rows of its own."""
+        for edit in self.edits:
+            if edit.texts not in (None, count):
+                fits = "This call makes its own rows, so give only one." if count is None else f"There are {count}."
+                raise InputError(f"An active edit has a value or a place for each of {edit.texts} texts. {fits}")
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.backend.dtype, torch.float32)
+
+    def shape(self, site: str, positions: int = 1) -> tuple[int, int]:
+        """How many heads or neurons a state has, and the size of each. Raises if the model has no such site."""
+        shape = Site.named(site).shape(self.sizes, positions)
+        if site in self.backend.missing:
+            raise ModelError(f"This model has no {site}: {self.backend.missing[site]}.")
+        return shape
+
+    def width(self, site: str, positions: int = 1) -> int:
+        return math.prod(self.shape(site, positions))
+
+    def trimmed(self, site: str, at: Points, states: Float[Tensor, "*batch found"]) -> Float[Tensor, "*batch width"]:
+        """A batch's patterns run to its own longest row, and a read's to its furthest point."""
+        return with_positions(states, self.n_heads, _reach(at)) if site == PATTERN else states
+
+    def run(
+        self,
+        rows: Sequence[Row],
+        reads: Sequence[Read] = (),
+        targets: Targets | None = None,
+        writes: Sequence[Write] = (),
+        *,
+        label: str | None = None,
+    ) -> Outputs:
+        """Run the rows, under the active edits and then `writes`. With a `label`, a long run shows progress."""
+        self.admit(rows)
+        with self.backend.running():
+            return self.shrinking(lambda: self._run(rows, reads, targets, writes, label))
+
+    def _run(
+        self,
+        rows: Sequence[Row],
+        reads: Sequence[Read],
+        targets: Targets | None,
+        writes: Sequence[Write],
+        label: str | None,
+    ) -> Outputs:
+        writes = [*self.edit_writes(rows), *writes]
+        targets = targets or Targets(points([]), np.zeros(0, dtype=int))
+        self.backend.require_predictions(rows, targets.at)
+        states = [
+            torch.empty(
+                (len(read.at), len(read.layers), self.width(read.site, _reach(read.at))), dtype=self.result_dtype
+            )
+            for read in reads
+        ]
+        logprobs = torch.empty(len(targets.at), dtype=self.result_dtype)
+        batches = self.batches(rows, np.concatenate([targets.at, *(read.at for read in reads)]), writes)
+
+        def tapped(batch: Batch) -> tuple[Batch, Taps]:
+            taps = taps_for(batch, writes)
+            for read in reads:
+                for layer in read.layers if len(slots := batch.locate(read.at)[1]) else ():
+                    taps.wanted[layer, read.site].append(slots)
+            if len(slots := batch.locate(targets.at)[1]):
+                taps.wanted[self.last_place].append(np.unique(slots))
+            return batch, taps
+
+        done = self.backend.forward_each(map(tapped, batches), self.memory / self._shrunk)
+        for batch, taps in track(done, label, unit="batch") if label else done:
+            for read, out in zip(reads, states, strict=True):
+                if len(chosen := batch.locate(read.at)[0]):
+                    found = stacked([taps.found[layer, read.site].pop(0) for layer in read.layers], 1)
+                    found = self.trimmed(read.site, read.at, found)
+                    self._require_finite(found, rows, read, chosen)
+                    out[chosen] = found.cpu().to(out.dtype)
+            scored, slots = batch.locate(targets.at)
+            if len(scored):
+                final, which = taps.found[self.last_place].pop(), np.unique(slots, return_inverse=True)[1]
+                logprobs[scored] = self._logprobs(final, which, targets.tokens[scored])
+        if len(bad := np.flatnonzero(~logprobs.isfinite().numpy())):
+            raise self.not_finite("log-probabilities", rows[targets.at[bad[0], 0]])
+        return Outputs(states, logprobs)
+
+    def batches(self, rows: Sequence[Row], needed: Points, writes: Sequence[Write]) -> Iterator[Batch]:
+        """Batches that reach every needed point. Trees drop whatever comes after a row's last one."""
+        lengths = np.zeros(len(rows), dtype=int)
+        np.maximum.at(lengths, needed[:, 0], needed[:, 1] + 1)
+        deepest = min(self.backend.packed_depth(), _DEEPEST_TREE)
+        packed = [row.ids[:n] if len(row.ids) <= deepest else () for row, n in zip(rows, lengths, strict=True)]
+        yield from trees(packed, writes, self.node_cap)
+        whole = [row.ids if n and len(row.ids) > deepest else () for row, n in zip(rows, lengths, strict=True)]
+        yield from stacks(whole, self.node_cap * (1 if self.backend.attends_in_bands else 3))
+
+    def logprobs(
+        self, states: Float[Tensor, "n d_model"], which: Int[np.ndarray, "target"], tokens: Int[np.ndarray, "target"]
+    ) -> Float[Tensor, "target"]:
+        """The log-probability of each token after `states[which]`. Call it while the backend is running."""
+        return self.shrinking(lambda: self._logprobs(states, which, tokens))
+
+    def _logprobs(
+        self, states: Float[Tensor, "n d_model"], which: Int[np.ndarray, "target"], tokens: Int[np.ndarray, "target"]
+    ) -> Float[Tensor, "target"]:
+        found = torch.empty(len(tokens), dtype=self.result_dtype)
+        step = self.unembed_rows
+        for start in range(0, len(states), step):
+            logits = self.backend.unchecked_logits(states[start : start + step])
+            chosen = np.flatnonzero((which >= start) & (which < start + step))
+            logits = logits.to(found.dtype)
+            # On a CPU, a second array of this size costs as much to allocate as to fill.
+            logprobs = logits.log_softmax(-1) if logits.requires_grad else torch.log_softmax(logits, -1, out=logits)
+            found[chosen] = logprobs[which[chosen] - start, tokens[chosen]].cpu()
+        return found
+
+    def _require_finite(
+        self, found: Float[Tensor, "n layer width"], rows: Sequence[Row], read: Read, chosen: Int[np.ndarray, "n"]
+    ) -> None:
+        if len(bad := (~found.sum(-1, dtype=self.result_dtype).isfinite()).T.nonzero()):
+            layer, point = bad[0].tolist()
+            raise self.not_finite(f"{read.site} at layer {read.layers[layer]}", rows[read.at[chosen[point], 0]])
+
+    def not_finite(self, what: str, row: Row) -> ModelError:
+        advice = (
+            "float16 overflows on some models: load it with dtype float32 or bfloat16."
+            if self.backend.dtype == torch.float16
+            else "Check the weights, and any edits, for NaN or infinity."
+        )
+        return ModelError(f"The model gave non-finite {what} for row {row.source}, {row.text[:80]!r}. {advice}")
+
+
+def _reach(at: Points) -> int:
+    return int(at[:, 1].max(initial=0)) + 1
+
+
+def taps_for(batch: Batch, writes: Sequence[Write]) -> Taps:
+    taps = Taps(list(SITES), batch.depth)
+    for write in writes:
+        chosen, slots = batch.locate(write.at)
+        if len(chosen):
+            taps.changes[write.layer, write.site].append(write.change(chosen, slots))
+    return taps
+
+
+def answer_targets(rows: Sequence[Row], first: int = 0) -> Targets:
+    """Each row's scored tokens. `first` is the number of the first of these rows in the run."""
+    at = points((first + index, position - 1) for index, row in enumerate(rows) for position in row.scored)
+    return Targets(at, np.array([row.ids[position] for row in rows for position in row.scored], dtype=int))
+
+
+def row_sums(logprobs: Float[Tensor, "target"], targets: Targets, count: int) -> Float[Tensor, "row"]:
+    return logprobs.new_zeros(count).index_add_(0, torch.from_numpy(targets.at[:, 0]), logprobs)

@@ -1,0 +1,58 @@
+"""The final norm and the unembedding of a half-precision model, computed in float32.
+
+Logits can be large, while only their differences matter. Pythia's are near 1,000, where bfloat16 counts in fours.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from lumos_mi.models.loading.weight_files import WeightFiles
+
+# The unembedding is widened this many numbers at a time, so that no float32 copy of it is ever held.
+_CPU_PIECE, _ACCELERATOR_PIECE = 1 << 21, 1 << 26
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether its weights alone say what it does."""
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    return type(module) is nn.Linear and not module.weight.is_meta and not has_hooks
+
+
+class WideReadout:
+    """The model's own modules and weights stay as they are."""
+
+    def __init__(self) -> None:
+        self._lost: dict[Tensor, Tensor] = {}
+
+    def restore(self, hf: Any, modules: Sequence[nn.Module], files: WeightFiles) -> None:
+        """Keep what rounding took from these modules' weights, where their files hold more digits."""
+        wanted = {weight for module in modules for weight in module.parameters() if not weight.is_meta}
+        for name, weight in hf.named_parameters():
+            if weight in wanted and name in files and files[name].dtype != weight.dtype:
+                lost = [(p.float() - p.to(weight.dtype).float()).bfloat16() for _, p in files.pieces(name)]
+                self._lost[weight] = torch.cat(lost).to(weight.device)
+
+    def weight(self, weight: Tensor, rows: Any = slice(None)) -> Tensor:
+        wide = weight[rows].float()
+        return wide + self._lost[weight][rows].to(wide.device) if weight in self._lost else wide
+
+    def through(self, modules: Sequence[Any], states: Float[Tensor, "n width"]) -> Float[Tensor, "n out"]:
+        states = states.float()
+        for module in modules:
+            if is_plain_linear(module):
+                step = (_CPU_PIECE if states.is_cpu else _ACCELERATOR_PIECE) // states.shape[-1]
+                starts = range(0, len(module.weight), step)
+                states = torch.cat([self.linear(module, states, slice(at, at + step)) for at in starts], -1)
+            else:
+                weights = {name: self.weight(weight) for name, weight in module.named_parameters()}
+                states = torch.func.functional_call(module, weights, (states,))
+        return states
+
+    def linear(self, module: Any, states: Float[Tensor, "n width"], rows: Any) -> Float[Tensor, "n row"]:
+        """Some of a plain linear layer's outputs."""
+        bias = None if module.bias is None else self.weight(module.bias, rows)
+        return nn.functional.linear(states.to(module.weight.device), self.weight(module.weight, rows), bias)

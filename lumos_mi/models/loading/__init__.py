@@ -1,0 +1,1 @@
+"""From a name, a folder or another library's object to a checked model."""

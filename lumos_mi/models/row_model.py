@@ -1,0 +1,196 @@
+"""The half of a model's interface that works on rows of tokens. Every method and experiment is built on it."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from lumos_mi.core.errors import ModelError
+from lumos_mi.facts.fact import Fact
+from lumos_mi.models.attribution import direct_effects
+from lumos_mi.models.components import Components
+from lumos_mi.models.edits import Edit
+from lumos_mi.models.engine.baseline import Baseline
+from lumos_mi.models.engine.engine import Engine, answer_targets
+from lumos_mi.models.engine.generation import Finished, generate
+from lumos_mi.models.interventions import Intervention, Read, Write
+from lumos_mi.models.lens import Lens, Translate, logit_lens
+from lumos_mi.models.metrics import Metric
+from lumos_mi.prompts.encoder import Encoder
+from lumos_mi.prompts.inputs import Given
+from lumos_mi.prompts.outputs import Outputs
+from lumos_mi.prompts.prompt import Prompt
+from lumos_mi.prompts.rows import Row
+
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
+_STRAY = re.compile("[\udc80-\udcff]")
+
+
+def token_label(tokenizer: Any, token: int) -> str:
+    """The token's text. Bytes that are no whole character are written in hexadecimal, as ⟨E4⟩."""
+    if (name := tokenizer.convert_ids_to_tokens(token)) is None:
+        return f"⟨unused {token}⟩"
+    if byte := re.fullmatch("<0x([89A-F].)>", name):
+        return f"⟨{byte[1]}⟩"
+    text = str(tokenizer.decode([token], clean_up_tokenization_spaces=False))
+    if "\ufffd" in text and set(name) <= _BYTES.keys():
+        text = bytes(map(_BYTES.__getitem__, name)).decode(errors="surrogateescape")
+        return _STRAY.sub(lambda match: f"⟨{ord(match[0]) - 0xDC00:02X}⟩", text)
+    # SentencePiece drops the space of a token that comes first.
+    return f" {text}" if name.startswith("▁") and not text.startswith(" ") else text
+
+
+class RowModel:
+    """`engine` and `encoder` are for the folders `models` and `store` alone."""
+
+    def __init__(self, engine: Engine, encoder: Encoder, name: str) -> None:
+        self.engine, self.encoder, self.name = engine, encoder, name
+        self.n_layers, self.d_model = engine.n_layers, engine.d_model
+        self.n_heads, self.d_head = engine.n_heads, engine.d_head
+        self.backend, self.encoder_layers = engine.backend.name, engine.backend.encoder_layers
+        self.is_streamed = engine.backend.is_streamed
+
+    def width(self, site: str, positions: int = 1) -> int:
+        """The size of one state at a site. It raises an error if the model has no such site.
+
+        A pattern's size depends on how many `positions` there are to attend to.
+        """
+        return self.engine.width(site, positions)
+
+    def parts(self, site: str) -> int:
+        """How many heads or neurons lie side by side in a state. With grouped keys, k and v have fewer heads."""
+        return self.engine.shape(site)[0]
+
+    def prompt(
+        self, chat: bool | None = None, system: str | None = None, shots: int = 0, examples: Sequence[Fact] = ()
+    ) -> Prompt:
+        """A way of asking about facts. `chat=None` means chat where the tokenizer has a template."""
+        if chat and not self.encoder.has_template:
+            raise ModelError(f"{self.name} has no chat template. Leave chat unset, for plain prompts.")
+        return Prompt(self.encoder, self.encoder.has_template and chat is not False, system or "", shots, (*examples,))
+
+    def encode(self, prompts: Sequence[Given], answers: Sequence[str] = (), space: bool | None = None) -> list[Row]:
+        """A row of tokens for each prompt, followed by its answer if there are answers. `space` is as in `score`."""
+        return self.encoder.pairs(prompts, answers, space) if answers else self.encoder.encode(prompts)
+
+    def decode(self, ids: Sequence[int], *, after: Sequence[int] = ()) -> str:
+        """The text of some tokens, as it reads after others."""
+        return self.encoder.decode(ids, after=after)
+
+    def pieces(self, row: Row) -> list[str]:
+        """The text of each of a row's tokens."""
+        return self.encoder.pieces(row)
+
+    def label(self, token: int) -> str:
+        """One token's own text, with the bytes of a partial character in hexadecimal."""
+        return token_label(self.encoder.tokenizer, token)
+
+    def room(self, row: Row, needed: int = 0) -> int:
+        """How many more tokens the context holds after the row. It raises an error if that is less than `needed`."""
+        self.encoder.require_room(row, needed)
+        return self.encoder.room(row)
+
+    @property
+    def end_tokens(self) -> set[int]:
+        """The tokens with which the model ends its text or its turn."""
+        configured = getattr(getattr(self.engine.backend.hf, "generation_config", None), "eos_token_id", None)
+        listed = list(configured) if isinstance(configured, list) else [configured]
+        listed += [self.encoder.tokenizer.eos_token_id, *self.encoder.endings.tokens]
+        return {token for token in listed if token is not None}
+
+    def outputs(self, rows: Sequence[Row], also_ending: Iterable[int] = ()) -> Outputs:
+        """A reader of what the model writes after these rows."""
+        return Outputs(self.encoder, rows, self.end_tokens, also_ending)
+
+    @property
+    def control_tokens(self) -> set[int]:
+        return self.encoder.control_tokens
+
+    @property
+    def edits(self) -> tuple[Edit, ...]:
+        """Those that are active now."""
+        return tuple(self.engine.edits)
+
+    @property
+    def is_edited(self) -> bool:
+        return bool(self.engine.edits)
+
+    def require_shared_edits(self) -> None:
+        """Refuse an active edit that has a value for each text, in a call that makes its own rows."""
+        self.engine.require_texts(None)
+
+    def forget_rows(self) -> None:
+        """From here on, `rounding_error` speaks only of what is run next."""
+        self.engine.note_rows([], anew=True)
+
+    def memory_budget(self, megabytes: float) -> AbstractContextManager[None]:
+        """Inside the block, batches are sized so that their working memory stays near this."""
+        return self.engine.budget(megabytes)
+
+    def embed(self, spans: Sequence[Sequence[int]]) -> Float[Tensor, "span width"]:
+        """The mean input embedding of each run of tokens: what a probe could know before any layer has run."""
+        with self.engine.backend.running():
+            vectors = self.engine.backend.embed(torch.tensor([token for span in spans for token in span])).float().cpu()
+        return torch.stack([part.mean(0) for part in vectors.split([len(span) for span in spans])])
+
+    def read(self, rows: Sequence[Row], read: Read, writes: Sequence[Write] = ()) -> Float[Tensor, "point layer width"]:
+        return self.engine.run(rows, [read], writes=writes).states[0]
+
+    def token_scores(self, rows: Sequence[Row]) -> list[Float[Tensor, "token"]]:
+        """The log-probability of each token of each row's answer."""
+        logprobs = self.engine.run(rows, targets=answer_targets(rows), label="Scoring").logprobs
+        return list(logprobs.split([len(row.scored) for row in rows]))
+
+    def logits(
+        self, states: Float[Tensor, "*batch d_model"], tokens: Sequence[int] | None = None
+    ) -> Float[Tensor, "*batch token"]:
+        """Residual states through the final norm and the unembedding: for some token ids, or the whole vocabulary."""
+        backend, flat = self.engine.backend, states.reshape(-1, states.shape[-1])
+        with backend.running(), torch.set_grad_enabled(states.requires_grad):
+            found = backend.unembed(flat) if tokens is None else backend.some_logits(flat, list(tokens))
+            return found.to("cpu", self.engine.result_dtype).reshape(*states.shape[:-1], -1)
+
+    def continue_rows(
+        self, rows: Sequence[Row], most: int, finished: Finished, writes: Sequence[Write] = (), **how: Any
+    ) -> list[list[int]]:
+        """Each row's next tokens: `most` of them, or until `finished(row, tokens so far)`. `how` is `generate`'s."""
+        return generate(self.engine, rows, most, finished, writes, **how)
+
+    def intervene(
+        self, rows: Sequence[Row], interventions: Sequence[Intervention], metric: Metric
+    ) -> Float[Tensor, "intervention ..."]:
+        """Run the rows under each intervention, and measure."""
+        return self.baseline(rows).measure(interventions, metric)
+
+    def measure(self, metric: Metric, states: Float[Tensor, "run point d_model"]) -> Float[Tensor, "run ..."]:
+        """A metric, from last-layer states that were worked out without running the model."""
+        with self.engine.backend.running():
+            return metric.of(self.engine, states)
+
+    def baseline(
+        self, rows: Sequence[Row], reads: Sequence[Read] = (), writes: Sequence[Write] = (), *, gradients: bool = False
+    ) -> Baseline:
+        """The first half of `intervene`, for interventions that are made from the rows' own states."""
+        return Baseline(self.engine, rows, reads, writes, gradients)
+
+    @contextmanager
+    def components(self) -> Iterator[Components]:
+        """The heads and MLPs, each as a function of its own input."""
+        components = Components(self.engine)
+        with self.engine.backend.running():
+            yield components
+
+    def lens_of_rows(self, rows: Sequence[Row], translate: Translate | None = None) -> Lens:
+        return logit_lens(self.engine, self.encoder, rows, translate)
+
+    def direct_effects(
+        self, rows: Sequence[Row], tokens: Int[np.ndarray, "row 2"]
+    ) -> Float[np.ndarray, "row layer head+1"]:
+        """What each head, and then the MLP, adds to one token's logit less another's, at each row's end."""
+        return direct_effects(self.engine, rows, tokens)[0]
