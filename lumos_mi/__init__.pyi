@@ -1,3 +1,5 @@
+from .causal.trial import evaluate_edits as evaluate_edits
+from .core.claims import Claim as Claim
 from .core.errors import LumosError as LumosError
 from .core.errors import LumosWarning as LumosWarning
 from .experiments.compare.steps import compare as compare
@@ -7,6 +9,7 @@ from .experiments.explore.steps import explore as explore
 from .experiments.exposure.steps import count_exposure as count_exposure
 from .experiments.exposure.steps import query_infinigram as query_infinigram
 from .experiments.lists.steps import lists as lists
+from .experiments.own.steps import report as report
 from .experiments.plant.steps import plant as plant
 from .experiments.questions.steps import questions as questions
 from .experiments.reason.steps import reason as reason

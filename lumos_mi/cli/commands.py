@@ -25,23 +25,22 @@ from lumos_mi.core.errors import InputError, LumosError, require_choice
 from lumos_mi.core.settings import Overwriting, Seeded
 from lumos_mi.experiments.compare.settings import CompareSettings
 from lumos_mi.experiments.diary.settings import DiarySettings
-from lumos_mi.experiments.explain.settings import ExplainSettings
 from lumos_mi.experiments.exposure.settings import Counting, InfinigramSettings, ScanSettings
 from lumos_mi.experiments.lists.settings import ListsSettings
 from lumos_mi.experiments.plant.settings import PlantSettings
+from lumos_mi.experiments.probe.settings import ProbeRunSettings
 from lumos_mi.experiments.questions.settings import QuestionsSettings
-from lumos_mi.experiments.reason.settings import ReasonSettings
-from lumos_mi.experiments.reflect.settings import ReflectSettings
-from lumos_mi.experiments.study.settings import StudySettings
 from lumos_mi.patching.settings import PatchSettings
-from lumos_mi.probes.settings import ProbeSettings
+from lumos_mi.runs.registry import settings_of
 from lumos_mi.store.settings import CaptureSettings
 
 _USUAL_MODEL, _USUAL_PAIRS = "pythia-160m", 64
 
 
-def _on_facts(name: str, kind: Any, usual_model: str, summary: str) -> Callable[..., None]:
-    """The command of an experiment that takes a model, some facts, a run folder and the settings `kind`."""
+def on_facts(name: str) -> Callable[..., None]:
+    """The command of any experiment that takes a model, some facts and a run folder."""
+    kind: Any = settings_of(name)
+    usual_model = getattr(kind, "usual_model", _USUAL_MODEL)
 
     def command(
         *,
@@ -52,33 +51,12 @@ def _on_facts(name: str, kind: Any, usual_model: str, summary: str) -> Callable[
         reading: FactFlags,
         loading: ModelFlags,
     ) -> None:
-        values = vars(settings)
-        chosen = reading.read(facts, values["seed"])
+        chosen = reading.read(facts, settings.chosen().get("seed", 0))
         folder = run_folder(out, model, chosen.name, *([] if name == "study" else [name]))
-        show(getattr(mi, name)(loading.later(model), chosen, folder, **values))
+        show(getattr(mi, name)(loading.later(model), chosen, folder, **settings.chosen()))
 
-    command.__name__, command.__doc__ = name, summary
+    command.__name__, command.__doc__ = name, kind.__doc__
     return command
-
-
-study = _on_facts("study", StudySettings, _USUAL_MODEL, "From facts to a report: replies, probes, gaps and patching.")
-explain = _on_facts(
-    "explain", ExplainSettings, _USUAL_MODEL, "Diagnose each fact that is not said, test that, and offer a repair."
-)
-reflect = _on_facts(
-    "reflect",
-    ReflectSettings,
-    "smollm2-135m-instruct",
-    "Ask questions, have the model judge itself, predict its errors, and repair its letters.",
-)
-
-
-reason = _on_facts(
-    "reason",
-    ReasonSettings,
-    "smollm2-135m-instruct",
-    "Sample solutions to word problems: pass@k and self-verification.",
-)
 
 
 def questions(
@@ -94,7 +72,7 @@ def questions(
 ) -> None:
     """Select passages about some entities, and have a model write four-option questions from them."""
     writer = model if settings.endpoint else loading.later(model)
-    run = mi.questions(writer, corpus, entities, run_folder(out, entities.stem, "questions"), **vars(settings))
+    run = mi.questions(writer, corpus, entities, run_folder(out, entities.stem, "questions"), **settings.chosen())
     show(run)
     print(f"Questions: {run.path and run.path / 'questions.jsonl'}")
 
@@ -127,21 +105,19 @@ def capture(
 ) -> None:
     """Store layerwise activations in an HDF5 file, and print its path."""
     chosen = reading.read(facts, settings.seed)
-    print(mi.capture(loading.later(model), chosen, out, **vars(settings)).path)
+    print(mi.capture(loading.later(model), chosen, out, **settings.chosen()).path)
 
 
 def probe(
     *,
     store: Annotated[Path, Argument(help="An activation file.")],
     out: Out = None,
-    save_probes: Annotated[bool, Option("--save-probes", help="Also save the fitted probes.")] = False,
-    settings: ProbeSettings,
-    replacing: Overwriting,
+    settings: ProbeRunSettings,
 ) -> None:
     """Probe every layer of an activation file. No model is loaded."""
     from lumos_mi.experiments.probe.steps import probe_run
 
-    show(probe_run(store, run_folder(out, store.stem, "probes"), settings, replacing, save_probes=save_probes))
+    show(probe_run(store, out=run_folder(out, store.stem, "probes"), **settings.chosen()))
 
 
 def patch(
@@ -190,9 +166,9 @@ def exposure(
     paths = [*(corpus or ()), *(more or ())]
     if bool(paths) == (index is not None):
         raise InputError("Give either --corpus, with files to scan, or --index, with an infini-gram index or auto.")
-    unused, shared = asking if paths else scanning, {"seed", *vars(Counting())}
+    unused, shared = asking if paths else scanning, {"seed", *Counting().chosen()}
     stray = [
-        name for name, value in vars(unused).items() if name not in shared and value != getattr(type(unused), name)
+        name for name, value in unused.chosen().items() if name not in shared and value != getattr(type(unused), name)
     ]
     if stray or (ignore_case and not paths):
         flag = [*stray, "ignore_case"][0].replace("url", "api_url").replace("_", "-")
@@ -200,9 +176,9 @@ def exposure(
     chosen = FactFlags(**vars(subset)).read(facts, scanning.seed)
     folder = run_folder(out, chosen.name, "exposure")
     if index is None:
-        run = mi.count_exposure(chosen, paths, ignore_case, out=folder, **vars(scanning))
+        run = mi.count_exposure(chosen, paths, ignore_case, out=folder, **scanning.chosen())
     else:
-        run = mi.query_infinigram(chosen, index, out=folder, **vars(asking))
+        run = mi.query_infinigram(chosen, index, out=folder, **asking.chosen())
     show(run)
     print(f"Counts: {folder / 'exposure.csv'}")
     if not run.to_frame()["complete"].all():
@@ -219,7 +195,7 @@ def plant(
 ) -> None:
     """Invent facts, train them into a model at known doses, and study them by dose."""
     quiet_transformers()
-    show(mi.plant(model, out, **vars(settings)))
+    show(mi.plant(model, out, **settings.chosen()))
 
 
 def diary(
@@ -232,7 +208,7 @@ def diary(
 ) -> None:
     """Train on invented diaries, ask for all of one person's entries, and find out what makes the model stop."""
     quiet_transformers()
-    show(mi.diary(model, out, **vars(settings)))
+    show(mi.diary(model, out, **settings.chosen()))
 
 
 def lists(
@@ -245,7 +221,7 @@ def lists(
 ) -> None:
     """Ask for every member of real sets, score the lists, and find out what makes the model stop."""
     folder = run_folder(out, model, facts.resolve().stem, "lists")
-    show(mi.lists(loading.later(model), facts, folder, **vars(settings)))
+    show(mi.lists(loading.later(model), facts, folder, **settings.chosen()))
 
 
 def compare(
@@ -255,4 +231,4 @@ def compare(
     settings: CompareSettings,
 ) -> None:
     """Plot results against model size or training step, and pair two studies of the same facts. No model is loaded."""
-    show(mi.compare(runs, run_folder(out, runs[0].resolve().name, "compared"), **vars(settings)))
+    show(mi.compare(runs, run_folder(out, runs[0].resolve().name, "compared"), **settings.chosen()))

@@ -21,6 +21,7 @@ from lumos_mi.cli.sweep import sweep
 from lumos_mi.core.credentials import redact_errors, redacted
 from lumos_mi.core.errors import LumosError, LumosWarning, require_local
 from lumos_mi.core.version import VERSION
+from lumos_mi.runs.registry import COMMANDS, settings_of
 
 # SIGTERM, as a scheduler sends it, tidies up as Ctrl-C does. A shell reports either as 128 and its number.
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
@@ -64,9 +65,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS = "study facts capture probe patch explain exposure plant reflect reason questions diary lists compare"
-for name in _COMMANDS.split():
-    app.command()(_refusing_urls(with_flags(getattr(commands, name))))
+for name in dict.fromkeys(["study", "facts", "capture", *COMMANDS]):
+    if hasattr(commands, name) or settings_of(name):
+        app.command()(_refusing_urls(with_flags(getattr(commands, name, None) or commands.on_facts(name))))
 app.command()(_refusing_urls(sweep))
 
 

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import Field, dataclass, fields, is_dataclass
+from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
@@ -145,14 +145,18 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     flags = {name: each.replace(kind=each.KEYWORD_ONLY) for name, each in parameters.items() if name not in groups}
     members: dict[str, dict[str, Field[Any]]] = {group: {} for group in groups}
     for group, kind in groups.items():
-        for declared in fields(kind):
+        for declared in kind.declared():
             if flag := declared.metadata["option"].flag:
                 name = declared.name if flag is True else flag[2:].replace("-", "_")
                 members[group][name], flags[name] = declared, _flag(declared, name)
 
     def built(group: str, given: dict[str, Any]) -> Any:
         values = {declared: given[name] for name, declared in members[group].items() if given[name] not in (None, [])}
-        return groups[group](**{d.name: (d.metadata["option"].parse or (lambda v: v))(v) for d, v in values.items()})
+        # The command passes the inputs, such as the model, itself.
+        inputs = [None for own in fields(groups[group]) if own.default is MISSING]
+        return groups[group](
+            *inputs, **{d.name: (d.metadata["option"].parse or (lambda v: v))(v) for d, v in values.items()}
+        )
 
     def run(**given: Any) -> None:
         command(**{name: built(name, given) if name in groups else given[name] for name in parameters})

@@ -1,40 +1,164 @@
-"""When a result may be stated as a finding: only if it would not be found of a model that knows nothing.
+"""The one rule for when a result may be stated as a finding.
 
-A report makes a dozen comparisons, so a 95% interval would pass one of them by luck in many runs. A claim needs its
-interval to clear the bar even when stretched by half, which is about three standard errors.
+A claim must beat every one of its controls, on at least ten subjects. A report makes dozens of comparisons, so a 95%
+interval would pass one of them by luck in many runs. Each lead over a control must therefore stay above zero even when
+its interval is stretched by half, which is about three standard errors.
 """
 
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from statistics import NormalDist
+from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float, Int
 
-from lumos_mi.core.stats import Estimate, means
+from lumos_mi.core.names import ALL
+from lumos_mi.core.stats import Estimate, means, rates
 
-STRETCH = 1.5
 FEWEST_SUBJECTS = 10
+_STRETCH = 1.5
+_COLUMNS = "name stratum value low high control n claimed against lead lead_low lead_high verdict"
+
+Side = Literal["above", "below", "either"]
 
 
-def is_above(found: Estimate | Any, bar: float = 0.0) -> bool:
-    """`found` is an estimate, or a table's row with `value` and `low`."""
-    value, low = (found.value, found.low) if isinstance(found, Estimate) else (found["value"], found["low"])
-    return bool(value - STRETCH * (value - low) > bar)
+def subjects_in(values: Any, groups: Int[np.ndarray, "row"]) -> int:
+    """How many subjects the rows that are not NaN are about."""
+    return len(np.unique(np.asarray(groups)[pd.notna(np.asarray(values))]))
 
 
-def is_below(found: Estimate | Any, bar: float = 0.0) -> bool:
-    value, high = (found.value, found.high) if isinstance(found, Estimate) else (found["value"], found["high"])
-    return bool(value + STRETCH * (high - value) < bar)
+@dataclass(frozen=True)
+class Claim:
+    """An estimate with its controls and its verdict. `str` gives a sentence, and `format` takes "share" or "points".
+
+    Attributes:
+        value, low, high: The estimate, and its 95% interval over subjects.
+        n: The number of subjects.
+        controls: What each control scored.
+        leads: How far the estimate is beyond each control, on the side that is claimed.
+        where: What it applies to, such as the stratum, the layer or the edit that was chosen.
+        needs: Other things that must hold, by name.
+        among: Of how many alike it was picked. A pick among many needs a wider margin.
+    """
+
+    name: str
+    value: float
+    low: float
+    high: float
+    n: int
+    controls: Mapping[str, float] = field(default_factory=dict)
+    leads: Mapping[str, Estimate] = field(default_factory=dict, repr=False)
+    where: Mapping[str, Any] = field(default_factory=dict)
+    needs: Mapping[str, Any] = field(default_factory=dict)
+    among: int = 1
+
+    @classmethod
+    def of(cls, name: str, found: Estimate, controls: Mapping[str, float], side: Side = "above", **more: Any) -> Self:
+        """An estimate against fixed bars, such as zero or chance. `found.n` must count subjects, unless `n` does."""
+        bars = {control: float(bar) for control, bar in controls.items()}
+        is_below = side == "below" or (side == "either" and found.value < min(bars.values()))
+        leads = {control: found.less(bar).times(-1 if is_below else 1) for control, bar in bars.items()}
+        return cls(name, found.value, found.low, found.high, int(more.pop("n", found.n)), bars, leads, **more)
+
+    @classmethod
+    def paired(
+        cls,
+        name: str,
+        values: Float[np.ndarray, "row"],
+        controls: Mapping[str, Any],
+        groups: Int[np.ndarray, "row"],
+        seed: int = 0,
+        side: Literal["above", "below"] = "above",
+        **more: Any,
+    ) -> Self:
+        """A mean over rows against controls on the same rows. A group is one subject. `found` is the mean, if known."""
+        own = np.asarray(values, dtype=float)[:, None]
+        rivals = np.column_stack([np.broadcast_to(np.asarray(each, float), len(own)) for each in controls.values()])
+        are_shares = not (np.abs(np.c_[own, rivals] - 0.5) > 0.5).any()
+        found = more.pop("found", None) or (rates if are_shares else means)(own, groups, seed)[0]
+        sign, bounds = -1 if side == "below" else 1, (-1, 1) if are_shares else None
+        gains = means(sign * (own - rivals), groups, seed, bounds=bounds)
+        leads = {control: gain for control, gain in zip(controls, gains, strict=True) if gain.n}
+        scores = pd.DataFrame(np.where(np.isnan(own), np.nan, rivals), columns=list(controls)).mean()
+        count = subjects_in(own[:, 0], groups)
+        return cls(name, found.value, found.low, found.high, count, scores[list(leads)].to_dict(), leads, **more)
+
+    def _objections(self) -> Iterator[str]:
+        if self.n < FEWEST_SUBJECTS:
+            yield "too few subjects"
+        stretch = max(_STRETCH, NormalDist().inv_cdf(0.005 / self.among) / NormalDist().inv_cdf(0.025))
+        for control, lead in sorted(self.leads.items(), key=lambda pair: pair[1].value):
+            if not lead.value - stretch * (lead.value - lead.low) > 0:
+                yield f"not shown to beat {control}"
+        yield from (f"needs {premise}" for premise, holds in self.needs.items() if not holds)
+
+    @property
+    def verdict(self) -> str:
+        """The word "claimed", or the first reason why it is not."""
+        return next(self._objections(), "claimed")
+
+    @property
+    def claimed(self) -> bool:
+        return self.verdict == "claimed"
+
+    def __bool__(self) -> bool:
+        return self.claimed
+
+    @property
+    def against(self) -> str:
+        """The name of the strongest control."""
+        return min(self.leads, key=lambda control: self.leads[control].value, default="")
+
+    @property
+    def control(self) -> float:
+        """What the strongest control scored."""
+        return self.controls.get(self.against, np.nan)
+
+    def __format__(self, kind: str) -> str:
+        return format(Estimate(self.value, self.low, self.high, self.n), kind) if kind else str(self)
+
+    def __str__(self) -> str:
+        rival = f", against {self.control:.3g} for {self.against}" if self.leads else ""
+        return f"{self.name}: {self:cell} on {self.n:,} subjects{rival} ({self.verdict})."
+
+    def to_latex(self) -> str:
+        return f"${self:cell}$"
+
+    def to_row(self) -> dict[str, Any]:
+        """Its row of the table `claims`."""
+        lead = self.leads[self.against].columns("lead") if self.leads else {}
+        own = {name: getattr(self, name) for name in _COLUMNS.split() if hasattr(self, name)}
+        return {"stratum": ALL} | dict(self.where) | own | lead
 
 
-def has_enough(values: Float[np.ndarray, "row"], groups: Int[np.ndarray, "row"]) -> bool:
-    """Whether the rows that are not NaN are about enough different subjects for a claim."""
-    return len(np.unique(groups[~np.isnan(values)])) >= FEWEST_SUBJECTS
+class Claims:
+    """All that a run has tested, claimed or not. Each test gives its verdict back."""
 
+    def __init__(self, seed: int = 0) -> None:
+        self.seed = seed
+        self.tested: list[Claim] = []
+        self._where: dict[str, Any] = {}
 
-def beats(
-    values: Float[np.ndarray, "row"], rivals: Float[np.ndarray, "row rival"], groups: Int[np.ndarray, "row"], seed: int
-) -> bool:
-    """Whether the hits are reliably above those of every rival, on the rows that both have."""
-    if not has_enough(values, groups):
-        return False
-    return all(is_above(gain) for gain in means(values[:, None] - rivals, groups, seed, bounds=(-1, 1)) if gain.n)
+    def at(self, **where: Any) -> "Claims":
+        """The same list, for claims about one stratum, layer or mode."""
+        view = Claims(self.seed)
+        view.tested, view._where = self.tested, self._where | where
+        return view
+
+    def add(self, claim: Claim) -> bool:
+        self.tested.append(replace(claim, where=self._where | dict(claim.where)))
+        return claim.claimed
+
+    def test(self, name: str, found: Estimate, controls: Mapping[str, float] | None = None, **more: Any) -> bool:
+        """As `Claim.of`. The control is zero by default."""
+        return self.add(Claim.of(name, found, {"zero": 0} if controls is None else controls, **more))
+
+    def beats(self, name: str, values: Any, controls: Any, groups: Int[np.ndarray, "row"], **more: Any) -> bool:
+        """As `Claim.paired`. The controls may be a table's columns."""
+        return self.add(Claim.paired(name, values, dict(controls.items()), groups, self.seed, **more))
+
+    def to_frame(self) -> pd.DataFrame:
+        table = pd.DataFrame([claim.to_row() for claim in self.tested])
+        return table.reindex(columns=list(dict.fromkeys([*_COLUMNS.split(), *table]))).astype({"claimed": bool})

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
@@ -66,3 +66,17 @@ def assign_folds(
         for tally, labels in zip(tallies, labellings, strict=True):
             np.add.at(tally, (labels[rows], chosen), 1)
     return folds
+
+
+def split_subjects(
+    groups: Int[np.ndarray, "row"], deal: Int[np.ndarray, "row"] | np.random.Generator, fitting: int = 1, of: int = 2
+) -> Bool[np.ndarray, "row"]:
+    """The rows that may fit or choose something. The others are held out, and share no subject with them.
+
+    They are the first `fitting` folds: of those that `deal` gives, or else of `of` folds that it draws.
+    """
+    if isinstance(deal, np.random.Generator):
+        deal = deal.permutation(groups.max() + 1)[groups] % of
+    is_fitting = np.asarray(deal) < fitting
+    assert not set(groups[is_fitting]) & set(groups[~is_fitting]), "a subject is on both sides of a split"
+    return is_fitting

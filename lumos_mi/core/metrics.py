@@ -1,10 +1,10 @@
 """Scores of verdicts and of probabilities, under many weightings of the rows at once. Undefined ones are NaN."""
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array
 
-from lumos_mi.core.stats import Weights
+from lumos_mi.core.stats import Estimate, Weights, bootstrap
 
 BINS = 10
 
@@ -75,3 +75,14 @@ def correlation(weights: Weights, x: Values, y: Values) -> Scores:
 
     spreads = np.stack([covariance(x, x), covariance(y, y)])
     return np.clip(covariance(x, y) / np.sqrt(np.where(spreads > 1e-14, spreads, np.nan).prod(0)), -1, 1)
+
+
+def contrasts(
+    columns: dict[str, Values], is_upper: Labels, clusters: Int[np.ndarray, "row"], seed: int
+) -> dict[str, Estimate]:
+    """Each column's rate in the upper rows, less that in the others."""
+
+    def differences(weights: Weights) -> dict[str, Scores]:
+        return {name: mean(weights * is_upper, own) - mean(weights * ~is_upper, own) for name, own in columns.items()}
+
+    return bootstrap(differences, clusters, seed, bounds=(-1, 1))

@@ -16,7 +16,7 @@ def _quiet() -> bool:
     return os.environ.get("LUMOS_MI_QUIET", "0") not in ("", "0")
 
 
-def track(items: Iterable[T], label: str, *, unit: str, total: int | None = None) -> Iterator[T]:
+def track(items: Iterable[T], label: str, *, unit: str = "step", total: int | None = None) -> Iterator[T]:
     """Show a bar once the loop has taken a second. A log file gets an update every ten seconds."""
     interval = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10
     yield from tqdm(items, label, total=total, unit=unit, delay=1, mininterval=interval, disable=_quiet())

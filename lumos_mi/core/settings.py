@@ -6,15 +6,17 @@ Settings modules import nothing heavy, since `lumos-mi --help` reads them all.
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from functools import wraps
 from types import UnionType
-from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, Union, cast, get_args, get_origin
 
-from lumos_mi.core.errors import InputError, brief, require_at_least, require_choice
+from lumos_mi.core.errors import InputError, brief, require_at_least, require_choice, suggestion
 
 PathLike = str | os.PathLike[str]
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Given = TypeVar("Given", bound="Settings")
 
 
 class Option(NamedTuple):
@@ -61,8 +63,14 @@ def _takes_several(kind: Any) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The arguments of one call. Its options are the fields that `option` declares, and the rest are its inputs."""
+
+    @classmethod
+    def declared(cls) -> list[Field[Any]]:
+        return [each for each in fields(cls) if "option" in each.metadata]
+
     def __post_init__(self) -> None:
-        for declared in fields(self):
+        for declared in self.declared():
             value, about = getattr(self, declared.name), declared.metadata["option"]
             if isinstance(value, list | tuple | set | dict) and not _takes_several(declared.type):
                 raise InputError(f"{declared.name} takes one value, not {brief(value)}.")
@@ -76,17 +84,26 @@ class Settings:
                 for chosen in (own for own in (value if is_several else [value]) if not callable(own)):
                     require_choice(about.noun or declared.name.removesuffix("s"), chosen, choices)
 
+    def chosen(self, among: type["Settings"] | None = None) -> dict[str, Any]:
+        """The options' values: all of them, or those that another class has too."""
+        return {each.name: getattr(self, each.name) for each in (among or self).declared() if hasattr(self, each.name)}
+
     def saved(self) -> dict[str, Any]:
         """What a run's saved request holds under "settings"."""
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.metadata["option"].saved}
+        return {each.name: getattr(self, each.name) for each in self.declared() if each.metadata["option"].saved}
 
     @classmethod
     def saved_defaults(cls) -> dict[str, Any]:
-        """A run that was saved before an option existed was made with that option's default."""
-        return {each.name: each.default for each in fields(cls) if each.metadata["option"].saved}
+        return {each.name: each.default for each in cls.declared() if each.metadata["option"].saved}
 
-    def shared_with(self, other: type["Settings"]) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(other) if hasattr(self, each.name)}
+
+@dataclass(frozen=True)
+class OnFacts(Settings):
+    """The inputs of most experiments."""
+
+    model: Any
+    facts: Any = "cities"
+    out: PathLike | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,23 +141,25 @@ class Reading(Settings):
     )
 
 
-def takes(kind: type[Settings]) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
-    """Give a function a documented keyword for each field of `kind`, in place of its last parameter, `settings`."""
+def takes(kind: Callable[Arguments, Given]) -> Callable[[Callable[[Given], Result]], Callable[Arguments, Result]]:
+    """Call a function of one `Settings` with that class's own arguments, which editors and mypy then see."""
 
-    def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
-        names, signature = [each.name for each in fields(kind)], inspect.signature(function)
-
+    def decorate(function: Callable[[Given], Result]) -> Callable[Arguments, Result]:
         @wraps(function)
-        def with_keywords(*arguments: Any, **keywords: Any) -> Result:
-            given = {name: keywords.pop(name) for name in names if name in keywords}
-            return function(*arguments, **keywords, settings=kind(**given))
+        def called(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+            try:
+                signature.bind(*arguments, **keywords)
+            except TypeError as error:
+                unknown = next((name for name in keywords if name not in signature.parameters), "")
+                raise TypeError(f"{function.__name__}() {error}.{suggestion(unknown, signature.parameters)}") from None
+            return function(kind(*arguments, **keywords))
 
-        parameters = [*list(signature.parameters.values())[:-1], *inspect.signature(kind).parameters.values()]
-        with_keywords.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        described = "".join(f"\n    {each.name}: {each.metadata['option'].help}" for each in fields(kind))
-        with_keywords.__doc__ = inspect.cleandoc(function.__doc__ or "") + described
+        signature = inspect.signature(kind).replace(return_annotation=inspect.signature(function).return_annotation)
+        described = (f"\n    {own.name}: {own.metadata['option'].help}" for own in cast(Settings, kind).declared())
+        called.__doc__ = inspect.cleandoc(function.__doc__ or "") + "".join(described)
         # pdoc would document the wrapped function, which has none of the keywords.
-        del with_keywords.__wrapped__
-        return with_keywords
+        del called.__wrapped__
+        vars(called)["__signature__"] = signature
+        return called
 
     return decorate

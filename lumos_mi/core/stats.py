@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 from scipy.special import stdtrit
 
+from lumos_mi.core.errors import counted
 from lumos_mi.core.names import by_stratum
 
 RESAMPLES = 2000
@@ -29,8 +30,39 @@ class Estimate(NamedTuple):
     def columns(self, name: str) -> dict[str, float]:
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
+    def less(self, amount: float) -> "Estimate":
+        return Estimate(self.value - amount, self.low - amount, self.high - amount, self.n)
+
+    def times(self, factor: float) -> "Estimate":
+        low, high = (factor * end for end in (self.low, self.high)[:: -1 if factor < 0 else 1])
+        return Estimate(factor * self.value, low, high, self.n)
+
+    def __abs__(self) -> "Estimate":
+        return self.times(-1 if self.value < 0 else 1)
+
+    def __format__(self, kind: str) -> str:
+        """For a sentence, "share" or "points"; for a table, "cell" or "signed"."""
+        if math.isnan(self.value):
+            return {"share": "an unknown share", "points": "an unknown amount"}.get(kind, "")
+        value, low, high = (self.value if math.isnan(end) else end for end in self[:3])
+        if kind == "share":
+            return f"{value:.0%}" if low == high else f"{value:.0%} ({low:.0%} to {high:.0%})"
+        if kind == "points":
+            return f"{counted(round(100 * value), 'point')} (95% interval {round(100 * low)} to {round(100 * high)})"
+        form = f"{'+' * (kind == 'signed')}.{5 if 0 < max(abs(value), abs(high)) < 0.01 else 3}f"
+        first, *ends = (format(number, form) for number in (value, low, high))
+        return first if ends[0] == ends[1] else f"{first} [{ends[0]}, {ends[1]}]"
+
 
 NO_ESTIMATE = Estimate(np.nan, np.nan, np.nan, 0)
+
+
+def estimate(row: Any, name: str = "value") -> Estimate:
+    """One of a table row's estimates. A row that has only one calls the ends of its interval low and high."""
+    prefix = f"{name}_" if f"{name}_low" in row else ""
+    numbers = (row[column] for column in (name, f"{prefix}low", f"{prefix}high"))
+    value, low, high = (np.nan if pd.isna(number) else float(number) for number in numbers)
+    return Estimate(value, low, high, row.get("n", 0))
 
 
 def top_hits(
@@ -187,6 +219,13 @@ def rates(values: Float[np.ndarray, "row column"], clusters: Int[np.ndarray, "ro
     return found
 
 
+def difference(first: Estimate, second: Estimate) -> Estimate:
+    """Of two estimates from separate rows, whose intervals combine by Newcombe's method."""
+    value = first.value - second.value
+    below = np.hypot(first.value - first.low, second.high - second.value)
+    return Estimate(value, value - below, value + np.hypot(first.high - first.value, second.value - second.low), 0)
+
+
 def widened_difference(
     found: Estimate,
     upper: Float[np.ndarray, "row"],
@@ -200,10 +239,8 @@ def widened_difference(
     sides = [(side[~np.isnan(side), None], clusters[~np.isnan(side)]) for side in (upper, lower)]
     if not any(_barely_vary(*side)[0] for side in sides):
         return found
-    (first,), (second,) = (rates(*side, seed) for side in sides)
-    below = np.hypot(first.value - first.low, second.high - second.value)
-    above = np.hypot(first.high - first.value, second.value - second.low)
-    return _covering(found.value, found.n, found.low, found.high, found.value - below, found.value + above)
+    combined = difference(*(rates(*side, seed)[0] for side in sides))
+    return _covering(found.value, found.n, found.low, found.high, combined.low, combined.high)
 
 
 def ratio(

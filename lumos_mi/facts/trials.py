@@ -173,7 +173,7 @@ def commonest_said(trials: Trials) -> Float[np.ndarray, "row"]:
 
 def guesses(
     trials: Trials, offered: Bool[np.ndarray, "row candidate"], spelling: Float[np.ndarray, "row candidate"] | None
-) -> Float[np.ndarray, "row guess"]:
+) -> pd.DataFrame:
     """Each row's hit among the offered answers: by chance, by the commonest answer and, if given, by spelling."""
-    scores = [np.zeros(offered.shape), commonest_scores(trials), *([] if spelling is None else [spelling])]
-    return np.stack([top_hits(np.where(offered, guess, np.nan)) for guess in scores], axis=1)
+    scores = {"chance": np.zeros(offered.shape), "commonest": commonest_scores(trials), "spelling": spelling}
+    return pd.DataFrame({k: top_hits(np.where(offered, own, np.nan)) for k, own in scores.items() if own is not None})

@@ -9,15 +9,15 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from lumos_mi.core.errors import InputError, warn
+from lumos_mi.core.folds import split_subjects
 from lumos_mi.core.progress import track
 from lumos_mi.core.settings import takes
 from lumos_mi.core.stats import ratio
-from lumos_mi.facts.factset import FactSet
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.patching.edges import EdgeRun, Edges, Graph, graph_of
 from lumos_mi.patching.examples import Example, examples_of, one_to_one
-from lumos_mi.patching.inputs import Prompts, checked_pairs
+from lumos_mi.patching.inputs import checked_pairs
 from lumos_mi.patching.pairs import pair_groups, require_few_tokens
 from lumos_mi.patching.settings import CircuitSettings
 from lumos_mi.views.curves import plot_faithfulness
@@ -79,19 +79,17 @@ class Circuit:
 
 
 @takes(CircuitSettings)
-def find_circuit(
-    model: Any, clean: Prompts | FactSet, corrupt: Prompts | None = None, *, settings: CircuitSettings
-) -> Circuit:
+def find_circuit(settings: CircuitSettings) -> Circuit:
     """Find a small circuit on half of the pairs, and test it on the others by really ablating every other edge.
 
     Args:
         clean: A list of prompts, or facts, as for `patch`.
         corrupt: A list of prompts, each of as many tokens as its clean one. Leave it out for facts.
     """
-    source = checked_pairs(clean, corrupt, settings)
+    source = checked_pairs(settings.clean, settings.corrupt, settings)
     if isinstance(source, list):
         _require_enough(len({str(pair.prompts[0]) for pair in source}))
-    model, rng = as_model(model), np.random.default_rng(settings.seed)
+    model, rng = as_model(settings.model), np.random.default_rng(settings.seed)
     graph, examples = graph_of(model), examples_of(model, source, settings, swap=True)
     examples = one_to_one(model, examples, source, "An edge is ablated at every position")
     for index, example in enumerate(examples):
@@ -102,7 +100,7 @@ def find_circuit(
     pairs = pd.DataFrame([example.about for example in examples])
     groups = pair_groups(pairs)
     _require_enough(groups.max() + 1)
-    is_held = rng.permutation(groups.max() + 1)[groups] % 2 == 1
+    is_held = ~split_subjects(groups, rng)
     fitting, held = ([examples[index] for index in np.flatnonzero(mask)] for mask in (~is_held, is_held))
 
     with model.memory_budget(settings.memory_mb):

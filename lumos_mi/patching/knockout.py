@@ -21,28 +21,25 @@ from lumos_mi.patching.pair_run import in_chunks, window_of
 from lumos_mi.patching.pairs import Side, require_few_tokens
 from lumos_mi.patching.result import Patching
 from lumos_mi.patching.settings import KnockoutSettings, Score
-from lumos_mi.prompts.inputs import Given, one_prompt
+from lumos_mi.prompts.inputs import one_prompt
 
 _GROUPS = ("before_subject", "subject", "after_subject", "prompt_last")
 
 
 @takes(KnockoutSettings)
-def knockout(
-    model: Any, prompt: Given | FactSet, *, subject: str | None = None, settings: KnockoutSettings
-) -> Patching:
+def knockout(settings: KnockoutSettings) -> Patching:
     """Stop the prompt's last token, and the answer's, from attending to earlier ones, a window of layers at a time.
 
     Args:
         prompt: One prompt, or facts.
-        subject: Without one, columns are single tokens. With one, or for facts, they are groups that are cut together:
-            the tokens before the subject, the subject, those after it, and the last token itself.
     """
+    prompt, subject = settings.prompt, settings.subject
     if isinstance(prompt, FactSet):
         source: Any = checked_facts(prompt, settings)
     else:
         source = [own._replace(subjects=(subject, subject)) for own in own_pairs(prompt, prompt, settings)]
         one_prompt(prompt)
-    model = as_model(model)
+    model = as_model(settings.model)
     examples = examples_of(model, source, settings, swap=False)
     layers = resolve_layers(settings.layers, model.n_layers)
     return knock_out(model, examples, layers, settings.window, examples[0].metric, settings.seed)

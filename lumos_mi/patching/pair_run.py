@@ -16,6 +16,7 @@ from lumos_mi.models.engine.baseline import Baseline
 from lumos_mi.models.interventions import Intervention, Points, Read, Write, points
 from lumos_mi.models.metrics import Metric
 from lumos_mi.models.model import Model
+from lumos_mi.patching.donor import Cell, copied
 from lumos_mi.patching.metric import as_metric, for_pair
 from lumos_mi.patching.pairs import Pair
 from lumos_mi.patching.settings import Score
@@ -161,16 +162,11 @@ class PairRun:
         return values
 
     def _cell(self, draw: _Draw, states: Float[Tensor, "moved layer width"], index: int, column: int) -> Intervention:
-        grid, members, width = self._grid, np.flatnonzero(self._members[column]), states.shape[2]
-        keep: float | Tensor = 0.0
-        if grid.part:
-            size = width // self._model.parts(grid.site)
-            keep = (torch.arange(width, device=states.device) // size != self._parts[column]).float()
+        grid, members = self._grid, np.flatnonzero(self._members[column])
         at, which = self._at(draw.target, [self._moved[member][1] for member in members])
         layers = window_of(grid.layers[index], grid.window, self._model.n_layers)
-        return Intervention(
-            [Write(grid.site, layer, at, keep, states[members, layer] * (1 - keep), which) for layer in layers]
-        )
+        cells = (Cell(grid.site, layer, {}, self._parts[column] if grid.part else None) for layer in layers)
+        return Intervention([copied(self._model, cell, at, states[members, cell.layer], which) for cell in cells])
 
     def attribution(self) -> Float[np.ndarray, "layer column"]:
         """Every patch to first order: the change of state, times the score's gradient in the target run."""

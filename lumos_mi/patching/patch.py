@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,11 +13,10 @@ from lumos_mi.core.names import resolve_layers
 from lumos_mi.core.progress import track
 from lumos_mi.core.settings import takes
 from lumos_mi.core.sites import PATTERN
-from lumos_mi.facts.factset import FactSet
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.patching.examples import Example, examples_of, one_to_one
-from lumos_mi.patching.inputs import ChosenFacts, Prompts, checked_pairs, checked_positions
+from lumos_mi.patching.inputs import ChosenFacts, checked_pairs, checked_positions
 from lumos_mi.patching.pair_run import PairRun, PatchGrid, embedding_deviation
 from lumos_mi.patching.pairs import TOKEN_ROLES, Side, require_few_tokens
 from lumos_mi.patching.result import Patching, warn_of_weak_pairs
@@ -27,7 +25,7 @@ from lumos_mi.patching.spans import AFTER, LAST, START
 
 
 @takes(PatchSettings)
-def patch(model: Any, clean: Prompts | FactSet, corrupt: Prompts | None = None, *, settings: PatchSettings) -> Patching:
+def patch(settings: PatchSettings) -> Patching:
     """Copy one hidden state at a time from one run into the other, and score the result.
 
     A text of your own stays raw unless you give `chat=True` or `system`.
@@ -38,10 +36,10 @@ def patch(model: Any, clean: Prompts | FactSet, corrupt: Prompts | None = None, 
         corrupt: The prompt that lacks the answer, or a list of them. Leave it out for facts, or with `noise`.
     """
     noise = settings.noise
-    source = checked_pairs(clean, corrupt, settings, noise=noise is not None)
+    source = checked_pairs(settings.clean, settings.corrupt, settings, noise=noise is not None)
     positions = checked_positions(settings.positions, source)
 
-    model = as_model(model)
+    model = as_model(settings.model)
     neurons = _checked_neurons(settings.neurons, model.parts(settings.site))
     layers, scale = resolve_layers(settings.layers, model.n_layers), noise and noise * embedding_deviation(model)
     examples = examples_of(model, source, settings, swap=noise is None)

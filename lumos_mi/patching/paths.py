@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,13 +16,12 @@ from lumos_mi.core.names import resolve_layers
 from lumos_mi.core.progress import track
 from lumos_mi.core.settings import takes
 from lumos_mi.core.sites import HEADS
-from lumos_mi.facts.factset import FactSet
 from lumos_mi.models.components import Components
 from lumos_mi.models.interventions import Intervention, Read, Write
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.patching.examples import Example, examples_of
-from lumos_mi.patching.inputs import Prompts, checked_pairs, checked_positions
+from lumos_mi.patching.inputs import checked_pairs, checked_positions
 from lumos_mi.patching.metric import as_metric, for_pair
 from lumos_mi.patching.pairs import require_few_tokens
 from lumos_mi.patching.result import Patching, warn_of_weak_pairs
@@ -52,9 +50,7 @@ class Paths(Patching):
 
 
 @takes(PathSettings)
-def trace_paths(
-    model: Any, clean: Prompts | FactSet, corrupt: Prompts | None = None, *, settings: PathSettings
-) -> Paths:
+def trace_paths(settings: PathSettings) -> Paths:
     """Change what one head or MLP sends straight to some receivers, with all that lies between them frozen.
 
     The model then runs on from the receivers as usual.
@@ -64,10 +60,10 @@ def trace_paths(
         corrupt: The prompt that lacks the answer, or a list of them. Leave it out for facts.
     """
     sites = _checked_sites(settings)
-    source = checked_pairs(clean, corrupt, settings)
+    source = checked_pairs(settings.clean, settings.corrupt, settings)
     positions = checked_positions(settings.positions, source)
 
-    model = as_model(model)
+    model = as_model(settings.model)
     with model.components():
         receivers = _receivers(model, sites, () if settings.heads is None else settings.heads)
     examples, values, pairs = examples_of(model, source, settings, swap=True), [], []

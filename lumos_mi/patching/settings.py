@@ -1,7 +1,7 @@
 """The options of `patch`, `knockout`, `trace_paths` and `find_circuit`."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias
 
 from lumos_mi.core.errors import InputError
@@ -49,13 +49,29 @@ class Measuring(Asking):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KnockoutSettings(Measuring):
+class Windowing(Measuring):
     layers: int | Iterable[int] | None = option(None, "The layers to try; by default all.", flag="--layer")
     window: int = option(1, "Change this many layers together, round each of those.", least=1, most=1000)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
+class KnockoutSettings(Windowing):
+    model: Any
+    prompt: Any
+    _: KW_ONLY
+    subject: str | None = option(
+        None,
+        "Without one, columns are single tokens. With one, or for facts, they are groups that are cut together: the "
+        "tokens before the subject, the subject, those after it, and the last token itself.",
+    )
+
+
+@dataclass(frozen=True)
 class Pairing(Measuring):
+    model: Any
+    clean: Any
+    corrupt: Any = None
+    _: KW_ONLY
     subjects: str | Sequence[Any] | None = option(
         None,
         "The clean prompt's subject, then the corrupt one's, which align prompts of unequal length. Noise needs one.",
@@ -96,7 +112,7 @@ class Sweeping(Pairing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PatchSettings(Sweeping, KnockoutSettings):
+class PatchSettings(Sweeping, Windowing):
     site: SiteName = option(
         "resid_pre", "Columns are heads or neurons where the site has them, and otherwise tokens, spans or token roles."
     )

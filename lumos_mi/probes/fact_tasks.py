@@ -12,7 +12,7 @@ from lumos_mi.probes.crossval import Splits
 from lumos_mi.probes.readout import Part
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Ranking, with_singles_pooled
 
-FEWEST_SUBJECTS = 2 * FOLDS
+_FEWEST_TRAINED = 2 * FOLDS
 
 
 def trial_splits(
@@ -27,9 +27,9 @@ def trial_splits(
             "least 2 different objects, or an answers column."
         )
     usable = splits.trainable & trials.testable
-    if (found := len(set(groups[usable]))) < FEWEST_SUBJECTS or len(set(splits.folds[usable])) < FEWEST_PER_CLASS:
+    if (found := len(set(groups[usable]))) < _FEWEST_TRAINED or len(set(splits.folds[usable])) < FEWEST_PER_CLASS:
         raise InputError(
-            f"Probes need facts about at least {FEWEST_SUBJECTS} different subjects to train on, spread over "
+            f"Probes need facts about at least {_FEWEST_TRAINED} different subjects to train on, spread over "
             f"the folds, and {trials.facts.name} has {found}. Hundreds are needed for narrow intervals."
         )
     return splits

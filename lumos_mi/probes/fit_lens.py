@@ -1,7 +1,7 @@
 """`fit_lens`: a tuned lens, by regression on the last layer's state and then by descent on the KL divergence."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -30,8 +30,11 @@ _PENALTIES = (1.0, 0.1, 0.01, 0.001)
 _RATE = 0.1
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class LensSettings(Seeded):
+    model: Any
+    texts: Sequence[Given]
+    _: KW_ONLY
     steps: int = option(
         50,
         f"Steps of descent for each layer, on {_BATCH} tokens each. They take most of the time.",
@@ -58,7 +61,7 @@ class _Map(NamedTuple):
 
 
 @takes(LensSettings)
-def fit_lens(model: Any, texts: Sequence[Given], *, settings: LensSettings) -> TunedLens:
+def fit_lens(settings: LensSettings) -> TunedLens:
     """Train a tuned lens, which reads each layer through a map of its own, and so sees further than the logit lens.
 
     A tenth of the texts choose among the maps that were tried, and another tenth measure the result.
@@ -67,10 +70,10 @@ def fit_lens(model: Any, texts: Sequence[Given], *, settings: LensSettings) -> T
         model: A model, or anything that `load_model` takes.
         texts: Texts or chats like those that the lens will read. A few hundred paragraphs are enough.
     """
-    texts = as_prompts(texts, "text")
+    texts = as_prompts(settings.texts, "text")
     if (distinct := len(set(map(str, texts)))) < _FEWEST_TEXTS:
         raise InputError(f"A lens needs at least {_FEWEST_TEXTS} different texts, and there are {distinct}.")
-    model, rng = as_model(model), np.random.default_rng(settings.seed)
+    model, rng = as_model(settings.model), np.random.default_rng(settings.seed)
     if model.encoder_layers or model.is_edited:
         raise InputError("A lens is fitted on a decoder-only model as it is, outside `model.edit`.")
     rows = [row.until(settings.max_length - 1) for row in model.encode([_opening(text, settings) for text in texts])]

@@ -1,7 +1,7 @@
 """The options of `probe`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from lumos_mi.core.errors import InputError
@@ -28,8 +28,10 @@ class Probing(Seeded):
         return super().saved() | {"method": str(self.method), "train": train}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ProbeSettings(Probing):
+    store: Any
+    _: KW_ONLY
     site: str | None = option(None, "By default resid_post, or the file's only site.")
     positions: str | Sequence[str] | None = option(None, "By default all that the file holds.", flag="--position")
     label: Any = option(None, "Classify this column of the facts instead, or these values.", flag_type=str)

@@ -10,7 +10,6 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from lumos_mi.core.errors import InputError, require_choice
-from lumos_mi.core.files import PathLike
 from lumos_mi.core.folds import linked
 from lumos_mi.core.names import ALL, unpooled
 from lumos_mi.core.settings import takes
@@ -201,7 +200,7 @@ def answer_scores(store: Store, seed: int) -> Float[np.ndarray, "row candidate"]
 
 
 @takes(ProbeSettings)
-def probe(store: Store | PathLike, *, settings: ProbeSettings) -> ProbeSweep:
+def probe(settings: ProbeSettings) -> ProbeSweep:
     """Probe every layer of a store, with nested cross-validation and controls.
 
     Facts get an answer probe at each of the prompt's positions, and the truth probe at answer_last. They keep the
@@ -210,7 +209,7 @@ def probe(store: Store | PathLike, *, settings: ProbeSettings) -> ProbeSweep:
     Args:
         store: An activation file, or its path.
     """
-    store = store if isinstance(store, Store) else open_store(store)
+    store = settings.store if isinstance(settings.store, Store) else open_store(settings.store)
     site, positions, label, untrained = settings.site, settings.positions, settings.label, settings.untrained
     site = site or ("resid_post" if "resid_post" in store.sites else store.sites[0])
     require_choice("site for this store", site, store.sites)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lumos_mi.core.claims import Claim, Claims
 from lumos_mi.core.errors import InputError, require_choice, some
 from lumos_mi.core.names import ALL
 from lumos_mi.core.stats import top_hits
@@ -33,6 +34,7 @@ class ProbeSweep:
         onsets: The onset layer against chance and against the strongest control; missing means never.
         notes: What was left out, and why.
         contrasts: How much later, in layers, each stratum's onset is than the least exposed stratum's.
+        claims: All that was tested, each with its controls and its verdict.
     """
 
     summary: pd.DataFrame
@@ -43,15 +45,17 @@ class ProbeSweep:
     _rows: pd.DataFrame
     _meta: dict[str, Any]
     contrasts: pd.DataFrame
+    claims: Sequence[Claim]
 
     @classmethod
     def of(
         cls, readouts: Sequence[Readout], rows: pd.DataFrame, meta: dict[str, Any], notes: Sequence[str] = ()
     ) -> "ProbeSweep":
-        tables = zip(*(tabulate(readout, rows, meta["seed"]) for readout in readouts), strict=True)
+        claims = Claims(meta["seed"])
+        tables = zip(*(tabulate(readout, rows, claims) for readout in readouts), strict=True)
         curves, summary, onsets, contrasts = (pd.DataFrame([row for part in table for row in part]) for table in tables)
         onsets = onsets.astype(dict.fromkeys(_LAYER_COLUMNS, "Int64"))
-        return cls(summary, onsets, tuple(notes), curves, readouts, rows, meta, contrasts)
+        return cls(summary, onsets, tuple(notes), curves, readouts, rows, meta, contrasts, claims.tested)
 
     @property
     def accuracy(self) -> float:

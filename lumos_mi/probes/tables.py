@@ -7,16 +7,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from lumos_mi.core.claims import beats
+from lumos_mi.core.claims import FEWEST_SUBJECTS, Claims
 from lumos_mi.core.names import ALL, UNKNOWN, compared_strata, ordered_strata, unpooled
-from lumos_mi.core.stats import Estimate, exact, means, rates, resample_means
+from lumos_mi.core.stats import Estimate, estimate, exact, means, rates, resample_means
 from lumos_mi.probes.readout import Readout
 
 Table = list[dict[str, Any]]
-Onset = tuple[dict[str, Any], Int[np.ndarray, "resample"]]
-
-# A smaller stratum gets no onset, rather than cutting the others down to its size.
-_FEWEST_FOR_ONSET = 10
+Onset = tuple[dict[str, Any], Int[np.ndarray, "resample"], int]
 
 
 def _first_of_two(above: Bool[np.ndarray, "*batch layer"]) -> Int[np.ndarray, "*batch"]:
@@ -62,28 +59,32 @@ def _slices(readout: Readout, rows: pd.DataFrame) -> Iterator[tuple[str, str, In
             yield ALL, unpooled(relation), relation_rows.index.to_numpy()
 
 
-def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Table, Table, Table]:
+def tabulate(readout: Readout, rows: pd.DataFrame, claims: Claims) -> tuple[Table, Table, Table, Table]:
     """The curves, the nested estimates, the onsets, and the differences between the strata's onsets."""
     curves: Table = []
     summary: Table = []
     onsets: Table = []
     by_stratum: dict[str, Onset] = {}
-    groups, layers = rows["group"].to_numpy(), readout.layers
+    groups, layers, seed = rows["group"].to_numpy(), readout.layers, claims.seed
     controls = {name: values for name, values in readout.controls.items() if name != "chance"}
     slices = list(_slices(readout, rows))
     sizes = [len(set(groups[members])) for stratum, _, members in slices if stratum not in (ALL, UNKNOWN)]
-    equal_size = min((size for size in sizes if size >= _FEWEST_FOR_ONSET), default=0)
+    # A smaller stratum gets no onset, rather than cutting the others down to its size.
+    equal_size = min((size for size in sizes if size >= FEWEST_SUBJECTS), default=0)
     strongest = _strongest(readout, slices[0][2])
-    measure, estimate = ("r2", means) if readout.is_numeric else ("accuracy", rates)
+    measure, averaged = ("r2", means) if readout.is_numeric else ("accuracy", rates)
 
     for stratum, relation, members in slices:
         key = {"probe": readout.probe, "position": readout.position, "stratum": stratum, "relation": relation}
         blocks = [readout.nested[:, None], readout.hits, *controls.values()]
-        found = iter(estimate(np.hstack([block[members] for block in blocks]), groups[members], seed))
+        found = iter(averaged(np.hstack([block[members] for block in blocks]), groups[members], seed))
         (nested,), by_layer, *by_control = ([next(found) for _ in block.T] for block in blocks)
         chance = exact(readout.controls["chance"][members, 0]).value
         usual = layers[int(np.bincount(readout.chosen[members]).argmax())]
-        is_sound = beats(readout.nested[members], _nested_controls(readout, members), groups[members], seed)
+        # Each control at the probe's own layer, where it has layers.
+        rivals = {name: own[members, readout.chosen[members] % own.shape[1]] for name, own in readout.controls.items()}
+        here = claims.at(**key)
+        is_sound = here.beats("probe_beats_controls", readout.nested[members], rivals, groups[members], found=nested)
         summary.append(key | _columns(nested, measure) | {"chance": chance, "layer": usual, "beats_controls": is_sound})
         for index, layer in enumerate(layers):
             row = key | {"layer": layer} | _columns(by_layer[index], measure) | {"chance": chance}
@@ -93,40 +94,41 @@ def tabulate(readout: Readout, rows: pd.DataFrame, seed: int) -> tuple[Table, Ta
 
         if stratum != ALL:
             distinct = np.unique(groups[members])
-            if len(distinct) < max(equal_size, _FEWEST_FOR_ONSET):
+            if len(distinct) < max(equal_size, FEWEST_SUBJECTS):
                 continue
             kept = np.random.default_rng(seed).permutation(distinct)[: equal_size or None]
             members = members[np.isin(groups[members], kept)]
         for against, control in (("chance", "chance"), ("strongest", strongest)):
             gain = readout.hits[members] - readout.controls[control][members]
             first, drawn = onset(gain, groups[members], layers, seed)
-            claimed = is_sound and against == "strongest" and first["onset"] is not None
+            needs = {"a probe that beats its controls": is_sound, "two layers above them": first["onset"] is not None}
+            layer_found, count = estimate(first, "onset"), len(set(groups[members]))
+            claimed = against == "strongest" and here.test("separable", layer_found, {}, n=count, needs=needs)
             onsets.append(key | {"against": against, "control": control} | first | {"claimed": claimed})
         if relation == ALL:
-            by_stratum[stratum] = onsets[-1], drawn
-    return curves, summary, onsets, list(_contrasts(by_stratum))
+            by_stratum[stratum] = onsets[-1], drawn, count
+    return curves, summary, onsets, list(_contrasts(by_stratum, layers[-1] + 1, claims))
 
 
-def _nested_controls(readout: Readout, rows: Int[np.ndarray, "n"]) -> Float[np.ndarray, "n control"]:
-    """Each control's hits, at the probe's own layer where it has layers."""
-    return np.stack(
-        [control[rows, readout.chosen[rows] % control.shape[1]] for control in readout.controls.values()], axis=1
-    )
-
-
-def _contrasts(onsets: dict[str, Onset]) -> Iterator[dict[str, Any]]:
+def _contrasts(onsets: dict[str, Onset], never: int, claims: Claims) -> Iterator[dict[str, Any]]:
     """Each stratum's onset against the strongest control, less the least exposed stratum's."""
     names = compared_strata(onsets)
     for name in names[1:]:
-        (upper, upper_drawn), (lower, lower_drawn) = onsets[name], onsets[names[0]]
-        gaps = upper_drawn - lower_drawn
+        (upper, upper_drawn, upper_count), (lower, lower_drawn, lower_count) = onsets[name], onsets[names[0]]
+        gaps, key = upper_drawn - lower_drawn, {"probe": upper["probe"], "position": upper["position"]}
         low, high = np.quantile(gaps, 0.025, method="lower"), np.quantile(gaps, 0.975, method="higher")
-        value = np.nan if None in (upper["onset"], lower["onset"]) else upper["onset"] - lower["onset"]
-        claimed = bool((high < 0 and upper["claimed"]) or (low > 0 and lower["claimed"]))
-        key = {"probe": upper["probe"], "position": upper["position"], "between": f"{name} - {names[0]}"}
-        if upper["onset"] is not None or lower["onset"] is not None:
+        later, earlier = (never if own["onset"] is None else own["onset"] for own in (lower, upper))
+        gap = Estimate(earlier - later, min(low, earlier - later), max(high, earlier - later), 0)
+        here = claims.at(**key, stratum=names[0], between=f"{names[0]} - {name}")
+        than, count = "" if name == names[-1] else f"_than_{name}", min(upper_count, lower_count)
+        claimed = here.test(f"deeper{than}", gap.times(-1), n=count, needs={"an onset": upper["claimed"]})
+        if gap.value > 0:
+            claimed = here.test(f"shallower{than}", gap, n=count, needs={"an onset": lower["claimed"]})
+        if min(earlier, later) < never:
+            value = gap.value if max(earlier, later) < never else np.nan
             bounds = {"low": float(np.fmin(low, value)), "high": float(np.fmax(high, value))}
-            yield key | {"value": value} | bounds | {"n": upper["n"] + lower["n"], "claimed": claimed}
+            row = key | {"between": f"{name} - {names[0]}", "value": value} | bounds
+            yield row | {"n": upper["n"] + lower["n"], "claimed": claimed}
 
 
 def _columns(found: Estimate, measure: str) -> dict[str, Any]:

@@ -12,7 +12,9 @@ from typing import Any
 
 from lumos_mi.core.errors import StoreError, require_local
 from lumos_mi.core.files import PathLike, as_path, file_digest, read_record, sole_writer, write_json
-from lumos_mi.runs.report import COMMANDS, RESULTS, SETTINGS, SKIPPED, Report, report_of
+from lumos_mi.runs.migrations import unlisted_files
+from lumos_mi.runs.registry import COMMANDS, report_of
+from lumos_mi.runs.report import RESULTS, SETTINGS, SKIPPED, Report
 
 PRIVATE, PARTS = ".lumos_mi", "parts"
 # Each file's digest, by its path within the folder.
@@ -23,7 +25,7 @@ def top_of(name: str) -> str:
     return name.partition("/")[0]
 
 
-def own_paths(out: PathLike | None, report: Report) -> list[Path]:
+def own_paths(out: PathLike | None, report: Report[Any]) -> list[Path]:
     """What a run writes in its folder, which is no input even if the folder lies among the inputs."""
     names = (*report.names, f"{SKIPPED}.csv", "figures", PARTS, PRIVATE)
     return [] if out is None else [RunFolder(out).path / name for name in names]
@@ -53,15 +55,8 @@ class RunFolder:
             return self._unchanged(listed["files"])
         if not (request := self.request()):
             return {}
-        # Without a list, they are known by name. One within a product's folder may be replaced but is never removed.
-        report, results = report_of(request["command"]), read_record(self.path / RESULTS)
-        unlisted = {f"{name}.csv" for name in report.per_row if results and name not in results.get("files", ())}
-        paths = [self.path / name for name in report.names if name not in unlisted]
-        paths = [path for path in paths if path.suffix not in (".pdf", ".png") or _has_both_kinds(path)]
-        inner = [file for path in paths if path.is_dir() for file in path.iterdir()]
-        return {self._name(file): None for file in inner} | {
-            self._name(path): file_digest(path) for path in paths if path.is_file()
-        }
+        unlisted = unlisted_files(self.path, report_of(request["command"]))
+        return {self._name(path): found for path, found in unlisted.items()}
 
     def require_ours(self, names: Iterable[str], made: Collection[str]) -> None:
         for name in names:
@@ -130,10 +125,6 @@ class RunFolder:
     def _unchanged(self, files: Files) -> Files:
         present = {name: value for name, value in files.items() if _stays_inside(name) and (self.path / name).is_file()}
         return {name: value for name, value in present.items() if value in (None, file_digest(self.path / name))}
-
-
-def _has_both_kinds(figure: Path) -> bool:
-    return figure.with_suffix(".pdf").exists() and figure.with_suffix(".png").exists()
 
 
 def _stays_inside(name: str) -> bool:

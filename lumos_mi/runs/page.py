@@ -1,15 +1,24 @@
 """One offline HTML page, from sections of figures and tables. Everything is escaped."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lumos_mi.core.files import plain
+from lumos_mi.core.names import compared_strata
+from lumos_mi.prompts.rows import Format
 from lumos_mi.views.explorer.view import Explorer, page_script, styles
 from lumos_mi.views.figure import Figure
+
+_GRADES = {
+    "right": "Right.",
+    "wrong": "Wrong.",
+    "abstained": "The model declined to answer.",
+    "cut_off": "The token limit came before any answer.",
+}
 
 
 @dataclass(frozen=True)
@@ -24,30 +33,32 @@ class Section:
     """One question that a report answers.
 
     Attributes:
+        figures: By their names.
+        tables: Made for the page, or by their names.
         searchable: A table of any length, which the page filters and pages through.
         verbatim: Labelled texts that are shown character for character.
         terms: Words of the figures, with their meanings.
-        more: Detail that is folded away under a heading.
+        more: Detail that is folded away under a heading: paragraphs, tables, and the names of figures.
         view: An interactive view, which stands after the figures.
     """
 
     title: str
     text: Sequence[str] = ()
-    figures: Sequence[Figure] = ()
-    tables: Sequence[Table] = ()
+    figures: Sequence[str] = ()
+    tables: Sequence[Any] = ()
     searchable: pd.DataFrame | None = None
     verbatim: Mapping[str, str] = field(default_factory=dict)
     terms: Mapping[str, str] = field(default_factory=dict)
-    more: Mapping[str, Sequence[str | Figure | Table]] = field(default_factory=dict)
+    more: Mapping[str, Sequence[str | Table]] = field(default_factory=dict)
     view: Explorer | None = None
 
+    @property
+    def more_figures(self) -> list[str]:
+        return [part for parts in self.more.values() for part in parts if isinstance(part, str)]
 
-class Page(NamedTuple):
-    """`key` explains the words of the findings, and stands right under them."""
-
-    title: str
-    sections: Sequence[Section]
-    key: str = ""
+    def has_any(self, drawn: Collection[str]) -> bool:
+        frames = [table.frame for table in self.tables] + ([] if self.searchable is None else [self.searchable])
+        return bool(self.view or self.verbatim or set(self.figures) & set(drawn) or any(map(len, frames)))
 
 
 def _cells(frame: pd.DataFrame) -> list[list[Any]]:
@@ -65,8 +76,15 @@ def _flatten(settings: dict[str, Any], prefix: str = "") -> list[tuple[str, str]
     return rows
 
 
-def render(page: Page, findings: Sequence[str], notes: Sequence[str], settings: dict[str, Any]) -> str:
-    title, sections, key = page
+def render(
+    title: str,
+    sections: Sequence[Section],
+    drawn: Mapping[str, Figure],
+    findings: Sequence[str],
+    key: str,
+    notes: Sequence[str],
+    settings: dict[str, Any],
+) -> str:
     record = settings["request"] | {key: value for key, value in settings.items() if key != "request"}
     made = Section(
         "How this run was made",
@@ -78,6 +96,33 @@ def render(page: Page, findings: Sequence[str], notes: Sequence[str], settings: 
     environment.globals |= {"view_script": page_script(), "view_styles": styles()}
     template = environment.get_template("page.html")
     notes = [note for note in notes if note != key]
-    if settings["request"]["command"] not in ("exposure", "questions", "reason"):
-        key += " Layers count from 0. In tables, brackets hold 95% intervals."
-    return template.render(title=title, findings=findings, key=key.strip(), notes=notes, sections=[*sections, made])
+    key = f"{key} Layers count from 0. In tables, brackets hold 95% intervals.".strip()
+    return template.render(
+        title=title, findings=findings, key=key, notes=notes, sections=[*sections, made], drawn=drawn
+    )
+
+
+def example_section(row: Any, request: dict[str, Any], which: str = "the run's first prompt") -> Section:
+    """`row` has `model_input`, and any of `said`, `outcome`, `object`, `options` and `picked`."""
+    given = {name: value for name, value in dict(row).items() if isinstance(value, str) and value}
+    shown = {"The model's input": row["model_input"]}
+    if "said" in given or "outcome" in given:
+        shown["Its reply"] = given.get("said", "(nothing)")
+    labels = {"object": "The right answer", "options": "The options", "picked": "The option that it finds likeliest"}
+    terms = {"The grade": _GRADES[given["outcome"]]} if "outcome" in given else {}
+    terms |= {label: given[name] for name, label in labels.items() if name in given}
+    asked = f"The model was given {Format.recorded(request)}. " if "facts" in request or "format" in request else ""
+    return Section(
+        "One prompt and its reply",
+        [f"{asked}This is {which}, exactly as the model got it."],
+        verbatim=shown,
+        terms=terms,
+    )
+
+
+def fact_example(facts: pd.DataFrame, request: dict[str, Any]) -> Section:
+    """The first fact of the least exposed stratum, so that the choice does not depend on the reply."""
+    if not (strata := compared_strata(facts["stratum"])):
+        return example_section(facts.iloc[0], request)
+    first = facts[facts["stratum"] == strata[0]].iloc[0]
+    return example_section(first, request, f'the first prompt of the stratum "{strata[0]}"')

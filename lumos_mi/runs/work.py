@@ -1,35 +1,42 @@
 """The life of every run: claim the folder, analyse, report, and only then replace what was there."""
 
+import math
 import os
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from uuid import uuid4
 
 import pandas as pd
 
+from lumos_mi.core.claims import Claims
 from lumos_mi.core.errors import StoreError, counted, differences, require_local
 from lumos_mi.core.files import PathLike, digest, plain, read_record, write_csv, write_json, write_text
-from lumos_mi.core.progress import notify
-from lumos_mi.core.settings import Overwriting
+from lumos_mi.core.progress import notify, track
+from lumos_mi.core.settings import Arguments, Given, Settings, takes
 from lumos_mi.core.version import COMPUTED_AS, VERSION, versions
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.prompts.rows import format_change
 from lumos_mi.runs.folder import PARTS, RunFolder, top_of
-from lumos_mi.runs.page import render
-from lumos_mi.runs.report import PAGE, RESULTS, SETTINGS, SKIPPED, report_of
+from lumos_mi.runs.migrations import upgraded_request
+from lumos_mi.runs.notes import describe_facts
+from lumos_mi.runs.registry import report_of
+from lumos_mi.runs.report import CLAIMS, PAGE, RESULTS, SETTINGS, SHARED_ROWS, SKIPPED, Report, RunType
 from lumos_mi.runs.run import Run, read_run, results_of
-from lumos_mi.runs.tables import Tables
+from lumos_mi.runs.words import Tables
 from lumos_mi.views.figure import save, settled
 
 if TYPE_CHECKING:
     from lumos_mi.models.model import Model
 
 _REQUEST, _TABLES = "unfinished-request.json", "unfinished-tables.json"
+Item = TypeVar("Item")
 
 
 class Analysis(NamedTuple):
@@ -40,24 +47,30 @@ class Analysis(NamedTuple):
     more: dict[str, Any] | None = None
 
 
-@contextmanager
-def start(
-    out: PathLike | None,
-    request: dict[str, Any],
-    settings: Overwriting,
-    inputs: Sequence[object] = (),
-    *,
-    is_first: bool = True,
-) -> Iterator["Work"]:
-    """Hold the folder `out`, if there is one. Of `inputs`, paths and the files of facts are never replaced.
+Steps = Callable[[], Analysis]
 
-    Where several processes train together, only the first holds and checks the folder.
+
+def experiment(
+    kind: Callable[Arguments, Given], report: Report[RunType]
+) -> Callable[[Callable[[Given, "Work"], Steps | Run]], Callable[Arguments, RunType]]:
+    """Make the public function of an experiment, whose arguments are those of `kind`.
+
+    The decorated function checks its input, opens the work, and returns the steps that are still to run. Those are
+    skipped if the folder has their tables already.
     """
-    for given in inputs:
-        require_local(**{f"an input of {request['command']}": given})
-    folder = None if out is None else RunFolder(out)
-    with folder.locked() if folder and is_first else nullcontext():
-        yield Work(folder, request, settings, inputs, is_first)
+
+    def decorate(prepare: Callable[[Given, Work], Steps | Run]) -> Callable[Arguments, RunType]:
+        @wraps(prepare)
+        def run(settings: Given) -> RunType:
+            with Work(prepare.__module__.split(".")[2], settings) as work:
+                steps = prepare(settings, work)
+                return cast(RunType, steps if isinstance(steps, Run) else work.finish(steps))
+
+        run.__annotations__ = {"return": report.result}
+        del run.__wrapped__
+        return takes(kind)(run)
+
+    return decorate
 
 
 def saved_request(folder: Path) -> dict[str, Any]:
@@ -65,33 +78,55 @@ def saved_request(folder: Path) -> dict[str, Any]:
     return (held := RunFolder(folder)).request() or read_record(held.private / _REQUEST)
 
 
-class Work:
+def _fingerprint(value: object) -> str:
+    """What has none, such as a user's function, gets one that never comes again. That switches reuse off."""
+    try:
+        return digest(value)
+    except TypeError:
+        return uuid4().hex
+
+
+class Work(ExitStack):
     """A run under way. `request` says what was asked for, and grows as the model and the prompt become known.
 
     Attributes:
+        claims: Every test that the steps make goes through this.
         skipped: The place and the problem of each row of the input that was left out.
-        is_overwriting: Whether the run has begun anew with `overwrite`, and so must use no parts of an earlier one.
+        keep: The old run's products that stay part of this one, unless it makes them anew.
     """
 
-    def __init__(
-        self,
-        folder: RunFolder | None,
-        request: dict[str, Any],
-        settings: Overwriting,
-        inputs: Sequence[object],
-        is_first: bool,
-    ) -> None:
-        self.request, self.path = request, folder.path if folder else None
-        self._folder, self._settings, self._is_first = folder, settings, is_first
-        self._report, self._started, self._has_begun = report_of(request["command"]), time.monotonic(), False
-        sets = [given for given in inputs if isinstance(given, FactSet)]
-        self.skipped = [row for facts in sets for row in facts.skipped]
-        inputs = [*inputs, *(file for facts in sets for file in facts.files)]
-        self._inputs: set[str] = set()
-        self.is_overwriting = False
+    def __init__(self, command: str, settings: Settings) -> None:
+        super().__init__()
+        options = settings.chosen()
+        self.request: dict[str, Any] = {"command": command, "settings": settings.saved()}
+        self.claims = Claims(options.get("seed") or 0)
+        self.skipped: list[Any] = []
+        self.keep: Collection[str] = ()
+        self._settings, self._overwrites = settings, options.pop("overwrite", False)
+        self._report, self._started = report_of(command), time.monotonic()
+        self._folder: RunFolder | None = None
         self._model: Model | None = None
-        if folder is None or not is_first:
+        self._inputs: set[str] = set()
+        self._is_first, self._has_begun, self._is_afresh = True, False, False
+        # Fingerprints of all that decides the tables beside the request, and of the parts that are done.
+        self._read, self._done = [_fingerprint(options)], list[str]()
+
+    def open(self, out: PathLike | None, *inputs: object, is_first: bool = True, **request: Any) -> None:
+        """Hold the folder `out`, if there is one. Of `inputs`, paths and the files of facts are never replaced.
+
+        Where several processes train together, only the first holds and checks the folder.
+        """
+        for facts in [given for given in inputs if isinstance(given, FactSet)]:
+            self.request["facts"], inputs = describe_facts(facts), (*inputs, *facts.files)
+            self.skipped += facts.skipped
+            self.read([self.request["facts"], facts.decimal])
+        for given in inputs:
+            require_local(**{f"an input of {self.request['command']}": given})
+        self.request |= request
+        self._folder, self._is_first = None if out is None else RunFolder(out), is_first
+        if (folder := self._folder) is None or not is_first:
             return
+        self.enter_context(folder.locked())
         folder.finish_commit()
         paths = (Path(os.path.realpath(Path(p).expanduser())) for p in inputs if isinstance(p, str | os.PathLike))
         inside = (path for path in paths if path.is_relative_to(folder.path.resolve()) and path.exists())
@@ -103,10 +138,14 @@ class Work:
         folder.require_ours([*self._report.names, *([f"{SKIPPED}.csv"] if self.skipped else [])], folder.made())
         self.record()
 
+    def read(self, value: object) -> None:
+        """Note an input that may change under the same request, such as a corpus."""
+        self._read.append(_fingerprint(value))
+
     def record(self, **more: Any) -> None:
         """Add to the request, and refuse a folder that holds another. Only what is known so far is compared."""
         self.request |= more
-        if self._folder is None or not self._is_first or self._settings.overwrite:
+        if self._folder is None or not self._is_first or self._overwrites:
             return
         for old in (self._folder.request(), read_record(self._folder.private / _REQUEST)):
             if old and (changed := self._changes(old)):
@@ -115,36 +154,42 @@ class Work:
                     "(--overwrite) to replace it."
                 )
 
-    def use(self, model: "Model", **more: Any) -> None:
-        """Record the model, and `more`. If it is in half precision, the run will measure and report the error."""
-        self._model = model
+    def load(self, given: Any) -> "Model":
+        """The studied model, recorded. If it is in half precision, the run will measure and report the error."""
+        from lumos_mi.models.loading.load import as_model
+
+        self._model = model = as_model(given)
+        model.require_shared_edits()
         model.forget_rows()
-        self.record(model=model.describe(), **more)
+        self.request["model"] = model.describe()
+        return model
 
     def _changes(self, old: dict[str, Any]) -> str:
-        old = old | {"settings": plain(self._settings.saved_defaults()) | old.get("settings", {})}
         new = plain(self.request)
+        old = upgraded_request(old, plain(self._settings.saved_defaults()), new.get("model", {}))
         # A model is known by its fingerprints. Its name may be a path, which changes when a folder is moved.
         new.get("model", {}).pop("name", None)
-        if "wiring" not in old.get("model", {}):
-            new.get("model", {}).pop("wiring", None)
         return format_change(old, new) or differences(old, new)
 
-    def begin(self) -> None:
+    def _begin(self) -> None:
         """Note the request before long work, so that only the same request resumes it. Another's leftovers go."""
         if self._folder is not None and self._is_first and not self._has_begun:
             record = self._folder.private / _REQUEST
             if not (old := read_record(record)) or self._changes(old):
                 self._folder.discard_unfinished()
-                self.is_overwriting = self._settings.overwrite
+                self._is_afresh = self._overwrites
             write_json(record, self.request)
             self._has_begun = True
+
+    @property
+    def path(self) -> Path | None:
+        return self._folder.path if self._folder else None
 
     @property
     def stage(self) -> Path:
         """Where to write products, such as a trained model. The same request finds them there again after a failure."""
         assert self._folder is not None
-        self.begin()
+        self._begin()
         return self._folder.stage
 
     @property
@@ -153,61 +198,83 @@ class Work:
         return self.path and self.path / PARTS
 
     @property
-    def has_user_hooks(self) -> bool:
-        """On any model of the request. There is no telling what one did last time, so nothing is reused."""
-        return any(isinstance(part, dict) and part.get("user_hooks") for part in self.request.values())
+    def _may_reuse(self) -> bool:
+        """There is no telling what a user's hook did last time."""
+        return not any(isinstance(part, dict) and part.get("user_hooks") for part in self.request.values())
 
     def latest(self, product: str) -> Path:
         """A product as this run has made it, or else as the folder's old run did."""
         assert self._folder is not None
         return staged if (staged := self._folder.stage / product).exists() else self._folder.path / product
 
-    def finish(self, analyse: Callable[[], Analysis], *, depends_on: object = None, keep: Collection[str] = ()) -> Run:
-        """Analyse, report and commit. If reporting fails, the same request starts again from the finished tables.
+    def in_parts(
+        self, label: str, items: Sequence[Item], size: int, compute: Callable[[Sequence[Item]], list[Any]]
+    ) -> list[Any]:
+        """What `compute` makes of each `size` items, end to end, as plain data. The same request resumes it.
 
-        Args:
-            depends_on: Whatever else decides the tables, beside the request.
-            keep: The old run's products that stay part of this one, unless it has made them anew.
+        Each part is saved under a hash of the whole request, its items, and the results of the run's earlier calls.
         """
+        self._begin()
+        # One score shows a change of the model that its description does not.
+        check = float(self._model.score("One, two,", "three")) if self._model else 0.0
+        key, folder, found = digest([COMPUTED_AS, self.request, self._done, label]), self.parts, []
+        for first in track(range(0, len(items), size), label, unit="part"):
+            some = items[first : first + size]
+            path = folder / f"{digest([key, some])}.json" if folder and self._may_reuse else None
+            part = read_record(path) if path and not self._is_afresh else {}
+            if not math.isclose(part.get("check", math.nan), check, rel_tol=1e-3):
+                part = {"check": check, "found": compute(some)}
+                if path:
+                    write_json(path, part)
+            found += part["found"]
+        self._done.append(digest(found))
+        return found
+
+    def finish(self, steps: Steps) -> Run:
+        """Analyse, report and commit. If reporting fails, the same request starts again from the finished tables."""
+        self.record()
         if (folder := self._folder) is None:
-            return self._worded(self._analysed(analyse))
-        key, record = digest([VERSION, COMPUTED_AS, self.request, self.skipped, depends_on]), folder.private / _TABLES
-        if (saved := read_record(record)).get("key") == key and not self.has_user_hooks:
+            return self._worded(self._analysed(steps))
+        key, record = digest([VERSION, COMPUTED_AS, self.request, self.skipped, self._read]), folder.private / _TABLES
+        if (saved := read_record(record)).get("key") == key and self._may_reuse:
             notify(f"The tables in {folder.path} were finished before, so only the report is made.")
             run = read_run(saved["results"], folder.stage)
             empty = {name: pd.DataFrame(columns=columns) for name, columns in saved["empty"].items()}
             run = replace(run, tables=run.tables | empty, path=folder.path)
         else:
-            self._keep_tables(run := self._analysed(analyse), key, record)
+            self._keep_tables(run := self._analysed(steps), key, record)
         try:
             run = self._write_report(self._worded(run))
             old = folder.request().get("command", run.command)
-            folder.commit(keep, self._inputs | set(report_of(old).products if old != run.command else ()))
+            folder.commit(self.keep, self._inputs | set(report_of(old).products if old != run.command else ()))
         except Exception as error:
             error.add_note(f"The analysis is kept in {folder.private}. The same command will only make the report.")
             raise
         return run
 
-    def _analysed(self, analyse: Callable[[], Analysis]) -> Run:
-        tables, notes, more = analyse()
+    def _analysed(self, steps: Steps) -> Run:
+        tables, notes, more = steps()
+        undeclared = tables.keys() - self._report.headings.keys()
+        assert not (undeclared and self._report.tables), f"The report declares no table {undeclared}."
+        tables = tables | {CLAIMS: self.claims.to_frame()}
         if self.skipped:
-            tables = tables | {SKIPPED: pd.DataFrame(self.skipped, columns=["place", "problem"])}
+            tables[SKIPPED] = pd.DataFrame(self.skipped, columns=["place", "problem"])
             notes = [*notes, f"Left out {counted(len(self.skipped), 'row')} of the input, as {SKIPPED}.csv lists."]
         if self._model is not None and (error := self._model.rounding_error()):
             notes, more = [*notes, str(error)], (more or {}) | {"rounding_error": error._asdict()}
         settings = {"request": plain(self.request), "versions": versions()}
         settings["finished"] = datetime.now(UTC).isoformat(timespec="seconds")
         settings |= {"seconds": round(time.monotonic() - self._started, 1), **(more or {})}
-        return Run(self.request["command"], tables, (), tuple(notes), settings, self.path)
+        return self._report.result(self.request["command"], tables, (), tuple(notes), settings, self.path)
 
     def _worded(self, run: Run) -> Run:
-        return replace(run, findings=tuple(self._report.findings(run.tables, run.settings)))
+        return replace(run, findings=tuple(self._report.findings(run.results)))
 
     def _keep_tables(self, run: Run, key: str, record: Path) -> None:
         stage, results = self.stage, results_of(run)
         record.unlink(missing_ok=True)
         shutil.rmtree(stage / "figures", ignore_errors=True)
-        for name in (*self._report.per_row, SKIPPED):
+        for name in (*self._report.rows, *SHARED_ROWS):
             (stage / f"{name}.csv").unlink(missing_ok=True)
         for name in results["files"]:
             write_csv(stage / f"{name}.csv", run.tables[name])
@@ -217,8 +284,7 @@ class Work:
 
     def _write_report(self, run: Run) -> Run:
         figures = {name: settled(figure) for name, figure in run.figures().items()}
-        page = self._report.page(run.tables, figures, run.settings)
-        write_text(self.stage / PAGE, render(page, run.findings, run.notes, run.settings))
+        write_text(self.stage / PAGE, self._report.page(run.results, figures, run.findings, run.notes))
         for name, figure in figures.items():
             save(figure, self.stage / "figures" / name)
         write_json(self.stage / RESULTS, results_of(run))

@@ -4,7 +4,7 @@ import os
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.core.errors import InputError, require_choice
-from lumos_mi.core.files import PathLike, as_path, digest, plain, slug
+from lumos_mi.core.files import as_path, digest, plain, slug
 from lumos_mi.core.names import ROLES, resolve_layers
 from lumos_mi.core.progress import notify
 from lumos_mi.core.settings import takes
@@ -22,7 +22,6 @@ from lumos_mi.core.version import CAPTURED_AS
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet, to_plain
 from lumos_mi.facts.load import as_facts
-from lumos_mi.facts.readers.sources import FactSource
 from lumos_mi.facts.trials import Trials, make_trials
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
@@ -60,9 +59,7 @@ class Planned(NamedTuple):
 
 
 @takes(CaptureSettings)
-def capture(
-    model: Any, facts: FactSource | Sequence[Given], path: PathLike | None = None, *, settings: CaptureSettings
-) -> Store:
+def capture(settings: CaptureSettings) -> Store:
     """Store hidden states, and each option's score. The same request resumes or reuses its earlier work.
 
     Before it does, it computes a few rows again, to see that the model still behaves as it did. With `overwrite`, a
@@ -71,18 +68,20 @@ def capture(
     Args:
         model: A model, or anything that `load_model` takes.
         facts: Anything that `load_facts` takes, or a list of prompts: raw texts, or lists of messages.
-        path: By default a file in activations/, named after the request.
+        out: By default a file in activations/, named after the request.
     """
+    model, facts = settings.model, settings.facts
     if isinstance(facts, str) and " " in facts and not os.path.exists(Path(facts).expanduser()):  # noqa: PTH110
         raise InputError(f"There is no file or folder {facts[:80]!r}. To capture raw text, give a list of texts.")
     loaded = partial(cache(lambda: _afresh(model)))
+    settings = replace(settings, model=loaded)
     if isinstance(facts, np.ndarray | pd.Series):
         facts = facts.tolist()
     if isinstance(facts, list | tuple) and facts and all(map(_is_prompt, facts)):
         prompts = as_prompts([str(item) if isinstance(item, str) else item for item in facts], "text")
-        store = _capture_texts(loaded, prompts, path, settings)
+        store = _capture_texts(prompts, settings)
     else:
-        store = capture_trials(loaded, Planned.of(as_facts(facts), settings), path, settings)
+        store = capture_trials(Planned.of(as_facts(facts), settings), settings)
     if error := loaded().rounding_error():
         notify(str(error))
     return store
@@ -93,12 +92,12 @@ def _afresh(given: Any) -> Model:
     return model
 
 
-def capture_trials(model: Any, planned: Planned, path: PathLike | None, settings: CaptureSettings) -> Store:
+def capture_trials(planned: Planned, settings: CaptureSettings) -> Store:
     trials, limit = planned.trials, settings.max_new_tokens if settings.behavior else None
     if settings.at is not None:
         raise InputError("at= is for raw texts. Facts are captured at positions= such as subject_last.")
     positions = _names("position", settings.positions or DEFAULT_POSITIONS, ROLES)
-    model, selection, request = _begin(model, path, settings, positions, len(trials.rows))
+    model, selection, request = _begin(settings, positions, len(trials.rows))
     prompt = planned.prompt(model, settings)
     job = FactJob(model, prompt, trials, selection, limit=limit, whole=settings.whole_statements)
     request |= {} if prompt.is_bare else {"format": prompt.describe()}
@@ -109,12 +108,12 @@ def capture_trials(model: Any, planned: Planned, path: PathLike | None, settings
         | {"max_answers": settings.max_answers if settings.behavior else None}
         | ({"max_new_tokens": limit} if limit else {})
     )
-    store = _write(job, request, trials.facts.name, path, settings)
+    store = _write(job, request, trials.facts.name, settings)
     store.trials = trials
     return store
 
 
-def _capture_texts(model: Any, prompts: list[Given], path: PathLike | None, settings: CaptureSettings) -> Store:
+def _capture_texts(prompts: list[Given], settings: CaptureSettings) -> Store:
     if settings.shots:
         raise InputError("Worked examples are drawn from facts. Write them into your own prompts instead.")
     if len(positions := _names("position", settings.positions or "last", ("last", "all"))) > 1:
@@ -122,23 +121,21 @@ def _capture_texts(model: Any, prompts: list[Given], path: PathLike | None, sett
     places = None if settings.at is None else one_each(settings.at, len(prompts))
     if places and settings.positions:
         raise InputError("Give positions= or at=, and not both.")
-    model, selection, request = _begin(model, path, settings, ["at"] if places else positions, len(prompts))
+    model, selection, request = _begin(settings, ["at"] if places else positions, len(prompts))
     texts = for_own_prompts(model, prompts, settings.chat, settings.system)
     request["texts"] = {"name": "texts", "fingerprint": digest([text.text for text in texts])[:16]}
     if any(text.literal for text in texts):
         request["format"] = texts[0].format._asdict() | {"literal": digest([text.literal for text in texts])[:16]}
     request["texts"] |= {"at": digest(list(map(str, places)))[:16]} if places else {}
-    return _write(TextJob(model, texts, selection, places), request, "texts", path, settings)
+    return _write(TextJob(model, texts, selection, places), request, "texts", settings)
 
 
-def _begin(
-    given: Any, path: PathLike | None, settings: CaptureSettings, positions: list[str], count: int
-) -> tuple[Model, Selection, dict[str, Any]]:
+def _begin(settings: CaptureSettings, positions: list[str], count: int) -> tuple[Model, Selection, dict[str, Any]]:
     """The last checks, and then the model, the states to keep, and the start of the request."""
     sites = _names("site", settings.sites, list(SITES))
-    if path is not None:
-        require_writable(as_path(path))
-    model = as_model(given)
+    if settings.out is not None:
+        require_writable(as_path(settings.out))
+    model = as_model(settings.model)
     model.engine.require_texts(count)
     selection = Selection(
         sites, sorted(set(resolve_layers(settings.layers, model.n_layers))), positions, settings.dtype
@@ -147,14 +144,14 @@ def _begin(
     return model, selection, request | ({"key_heads": model.parts("k")} if {"k", "v"} & set(sites) else {})
 
 
-def _write(job: Job, request: dict[str, Any], what: str, path: PathLike | None, settings: CaptureSettings) -> Store:
+def _write(job: Job, request: dict[str, Any], what: str, settings: CaptureSettings) -> Store:
     request["rows"] = job.starts[-1]
     if request["model"]["user_hooks"]:
         # There is no telling what a hook did last time, so such a capture is never reused.
         request["run_with_user_hooks"] = uuid.uuid4().hex
     write = partial(write_store, job, plain(request), overwrite=settings.overwrite)
-    if path:
-        return write(Path(path).expanduser())
+    if settings.out:
+        return write(as_path(settings.out))
     # A model may have several states, such as with its adapter on and off, and each keeps a file of its own.
     stem, number = f"{slug(request['model']['name'])}-{slug(what)}-{request_id(request)[:8]}", 0
     while True:

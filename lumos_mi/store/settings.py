@@ -1,11 +1,11 @@
 """The options of `capture`, some of which the experiments share."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from lumos_mi.core.names import MOST_TOKENS, REPLY_TOKENS
-from lumos_mi.core.settings import Overwriting, option
+from lumos_mi.core.settings import Overwriting, PathLike, option
 from lumos_mi.core.sites import SiteName
 from lumos_mi.prompts.settings import Asking
 
@@ -27,8 +27,12 @@ class Scoring(Answering):
     whole_statements: bool = option(False, "Score each whole statement, and not only its answer.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class CaptureSettings(Scoring):
+    model: Any
+    facts: Any
+    out: PathLike | None = None
+    _: KW_ONLY
     sites: SiteName | Sequence[SiteName] = option("resid_post", "Where in each block to read.", flag="--site")
     layers: int | Iterable[int] | None = option(None, "The layers to keep; by default all.", flag="--layer")
     positions: Position | Sequence[Position] | None = option(

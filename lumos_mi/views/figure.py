@@ -3,7 +3,7 @@
 import base64
 import html
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
@@ -17,7 +17,6 @@ from jaxtyping import Float
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.collections import QuadMesh
-from matplotlib.figure import Figure
 from matplotlib.figure import Figure as _Figure
 from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
@@ -58,7 +57,7 @@ def _added(path: str) -> str:
     return font_manager.FontProperties(fname=path).get_name()
 
 
-def add_fallback_fonts(figure: Figure) -> None:
+def add_fallback_fonts(figure: _Figure) -> None:
     for text in figure.findobj(Text):
         if text.get_text().isascii():
             continue
@@ -136,6 +135,18 @@ def bounds(rows: pd.DataFrame, name: str = "value") -> Float[np.ndarray, "3 row"
 def error_bars(rows: pd.DataFrame, name: str = "value") -> Float[np.ndarray, "2 row"]:
     value, low, high = bounds(rows, name)
     return np.maximum([value - low, high - value], 0)
+
+
+def stratum_bars(axes: Axes, rows: pd.DataFrame, rungs: Sequence[str], names: Iterable[str]) -> None:
+    """A group of bars for each rung, with a bar and its interval for each of the named strata."""
+    strata = [name for name in ordered_strata(names) if name != ALL] or [ALL]
+    for index, stratum in enumerate(strata):
+        own, width = rows[rows["stratum"] == stratum].set_index("rung").reindex(rungs), 0.8 / len(strata)
+        places, shade = np.arange(len(rungs)) + (index + 0.5) * width - 0.4, colour(stratum, index, len(strata))
+        style: dict[str, Any] = {"color": "0.55" if stratum == ALL else shade, "error_kw": {"lw": 0.8}}
+        axes.bar(places, bounds(own)[0], width, yerr=error_bars(own), label=literal(stratum), **style)
+    axes.set_xticks(range(len(rungs)), [rung.replace("_", "\n") for rung in rungs])
+    axes.set_ylim(0, 1)
 
 
 def legend_below(figure: Figure, columns: int, entries: Mapping[str, Any] | Axes) -> Figure:

@@ -14,13 +14,12 @@ from lumos_mi.behavior.answers import Drawing, answer, letter_hits
 from lumos_mi.behavior.prompts import Prompter, Question, asking, judging, posed
 from lumos_mi.behavior.verdicts import judge
 from lumos_mi.behavior.wordings import Wording
-from lumos_mi.experiments.plant.lessons import lessons
-from lumos_mi.experiments.plant.planting import plan_planting
+from lumos_mi.experiments.plant.planting import lessons, plan_planting
 from lumos_mi.experiments.reflect import steps as study
 from lumos_mi.models.engine.generation import generate
 from lumos_mi.models.sampling import Sampler
 from lumos_mi.prompts.prompt import plain_dialogue
-from lumos_mi.runs.tables import one
+from lumos_mi.runs.words import one
 from lumos_mi.training.start import new_model, new_tokenizer
 from tests.support import plain_score, spelling_letters, tiny_model, toy_facts
 

@@ -13,7 +13,7 @@ from lumos_mi.behavior.prompts import Prompter, Question, judging, posed
 from lumos_mi.behavior.wordings import Wording
 from lumos_mi.facts.fixed_options import fixed_places
 from lumos_mi.facts.questions import without_options
-from lumos_mi.runs.tables import one
+from lumos_mi.runs.words import one
 from tests.behavior.test_asking import lettered
 
 NONE = "None of the above"

@@ -12,7 +12,7 @@ from lumos_mi.core import metrics
 from lumos_mi.core.stats import bootstrap
 from lumos_mi.experiments.reflect.tables import per_question, tabulate
 from lumos_mi.probes.correctness import probe_correctness
-from lumos_mi.runs.tables import one
+from lumos_mi.runs.words import one
 
 OPTIONS = ["Canada", "Guinea", "Guinea-Bissau", "B. F. Skinner"]
 

@@ -19,7 +19,7 @@ import pytest
 import lumos_mi as mi
 from lumos_mi.cli.main import app, main
 from lumos_mi.core.credentials import public, redacted, unsigned
-from lumos_mi.experiments.questions import keys, speakers
+from lumos_mi.experiments.questions import speakers
 from lumos_mi.exposure import infinigram
 from tests.experiments.test_writing_questions import TOWNS, faithful, planted_corpus
 from tests.exposure.oracle import serving
@@ -297,7 +297,7 @@ def test_where_openais_key_goes(url, base, variable, expected, monkeypatch):
 
 def test_openais_key_cannot_be_named_for_another_endpoint():
     with pytest.raises(mi.LumosError, match="goes only to OpenAI"):
-        keys.authorization(OTHER, "OPENAI_API_KEY")
+        speakers.authorization(OTHER, "OPENAI_API_KEY")
 
 
 @pytest.mark.parametrize(

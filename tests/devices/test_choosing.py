@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lumos_mi as mi
-from lumos_mi.experiments.sweep import sharing
+from lumos_mi.experiments.sweep import steps
 from lumos_mi.models import devices
 from lumos_mi.models.loading import pretrained
 from lumos_mi.training import checkpoints, trainer
@@ -98,15 +98,15 @@ def test_a_sweeps_workers_share_the_cores_and_the_gpus(monkeypatch):
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": "4,5,7", "MKL_NUM_THREADS": "32"})
     monkeypatch.setattr("loky.cpu_count", lambda: 32)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    two, four = (sharing.shares(count, divide_gpus=True) for count in (2, 4))
+    two, four = (steps.shares(count, divide_gpus=True) for count in (2, 4))
     assert [own["CUDA_VISIBLE_DEVICES"] for own in two + four] == ["4,7", "5", "4", "5", "7", "4"]
     threads = {f"{name}_NUM_THREADS": "8" for name in ("OMP", "MKL", "OPENBLAS")}
-    assert sharing.shares(4, divide_gpus=False) == [threads] * 4
+    assert steps.shares(4, divide_gpus=False) == [threads] * 4
     with ExitStack() as first:
-        assert first.enter_context(sharing.a_free_share(two, Path())) is two[0]
-        with sharing.a_free_share(two, Path()) as second:
+        assert first.enter_context(steps.a_free_share(two, Path())) is two[0]
+        with steps.a_free_share(two, Path()) as second:
             first.close()
-            with sharing.a_free_share(two, Path()) as third:
+            with steps.a_free_share(two, Path()) as third:
                 assert (second, third) == (two[1], two[0])
 
 

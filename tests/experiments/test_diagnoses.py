@@ -10,8 +10,8 @@ import lumos_mi as mi
 from lumos_mi.behavior.replies import Replies
 from lumos_mi.core.names import DIAGNOSES
 from lumos_mi.core.stats import margins
-from lumos_mi.experiments.explain.classify import diagnose
-from lumos_mi.experiments.explain.evidence import Margins, lens_margins
+from lumos_mi.diagnosis.diagnoses import diagnose
+from lumos_mi.diagnosis.evidence import Margins, lens_margins
 from lumos_mi.experiments.explain.report import findings
 from lumos_mi.facts.load import load_facts
 from lumos_mi.facts.trials import make_trials

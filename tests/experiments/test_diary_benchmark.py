@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lumos_mi as mi
-from lumos_mi.experiments.diary import text
-from lumos_mi.experiments.diary.recall import Recall
-from lumos_mi.experiments.diary.score import judge
+from lumos_mi.experiments.diary import diaries
+from lumos_mi.experiments.diary.diaries import Design, Diarist, generate
+from lumos_mi.experiments.diary.recall import Recall, judge
 from lumos_mi.experiments.diary.tables import recall_frames, tabulate
-from lumos_mi.experiments.diary.world import Design, Diarist, generate
 
 ANN = Diarist("Ann Lee", "test", (("Time: Night", "Mood: Sad"), ("Meal: Soup",)))
 ONE, TWO = " # Ann Lee's diary entry 1. Time: Night. Mood: Sad.", " # Ann Lee's diary entry 2. Meal: Soup."
@@ -45,13 +44,13 @@ CASES = [
 @pytest.mark.parametrize("case", CASES)
 def test_every_kind_of_failure(case, entry_end):
     entries, stopped, *expected = case
-    output = text.ENTRY.join(entries) + text.ENTRY * (entry_end and bool(entries))
+    output = diaries.ENTRY.join(entries) + diaries.ENTRY * (entry_end and bool(entries))
     assert list(judge(ANN, output, stopped=stopped, entry_end=entry_end)) == expected
 
 
 @pytest.mark.parametrize("entry_end", [True, False])
 def test_the_other_way_of_ending_is_malformed(entry_end):
-    assert judge(ANN, text.answer(ANN, entry_end=not entry_end), stopped=True, entry_end=entry_end)[0] == "malformed"
+    assert judge(ANN, diaries.answer(ANN, entry_end=not entry_end), stopped=True, entry_end=entry_end)[0] == "malformed"
 
 
 def test_decomposed_accents_are_composed_as_a_tokenizer_would():
@@ -61,7 +60,7 @@ def test_decomposed_accents_are_composed_as_a_tokenizer_would():
 
 def test_the_tables_of_a_worked_example():
     def frames(setup, chosen):
-        outputs = [(text.ENTRY.join(CASES[index][0]), CASES[index][1]) for index in chosen]
+        outputs = [(diaries.ENTRY.join(CASES[index][0]), CASES[index][1]) for index in chosen]
         recalls = [
             Recall(ANN._replace(name=str(n)), (), output, judge(ANN, output, stopped=stopped, entry_end=False))
             for n, (output, stopped) in enumerate(outputs)
@@ -81,7 +80,7 @@ def test_the_tables_of_a_worked_example():
     assert row["count_if_formed"] == 2 / 4
     named = [
         Recall(ANN, (), own, judge(ANN, own, stopped=True, entry_end=False))
-        for own in (text.title(name, 1) for name in (ANN.name, "Bo"))
+        for own in (diaries.title(name, 1) for name in (ANN.name, "Bo"))
     ]
     assert recall_frames(named, "standard", entry_end=False)["per_diarist"]["right_name"].tolist() == [True, False]
 
@@ -97,7 +96,7 @@ def test_any_design_is_balanced_and_its_own_answers_are_exact(count, entries, at
     assert {len(entry) for own in people for entry in own.entries} == set(range(1, attributes + 1))
     assert max(Counter(word for own in people for word in own.name.split()).values()) <= sharing
     ends = {"entry_end": design.entry_end}
-    assert {judge(own, text.answer(own, **ends), stopped=True, **ends).outcome for own in people} == {"exact"}
+    assert {judge(own, diaries.answer(own, **ends), stopped=True, **ends).outcome for own in people} == {"exact"}
 
 
 def test_at_the_largest_size_names_are_distinct_and_say_nothing_of_the_count():
@@ -107,10 +106,10 @@ def test_at_the_largest_size_names_are_distinct_and_say_nothing_of_the_count():
     assert counts.groupby([own.name[0] for own in people]).mean().between(1.47, 1.53).all()
 
 
-@pytest.mark.parametrize("setup", text.SETUPS)
+@pytest.mark.parametrize("setup", diaries.SETUPS)
 def test_held_out_recalls_and_never_seen_diarists_stay_out_of_training(setup):
     people = generate(Design(40, 3, 2, 0.2, 0.2))
-    documents = list(text.documents(people, setup, entry_end=True))
+    documents = list(diaries.documents(people, setup, entry_end=True))
     for own in people:
         theirs = [document for document in documents if own.name in document.head + document.body]
         entries = 0 if own.split == "never_seen" else len(own.entries) if setup == "standard" else 1

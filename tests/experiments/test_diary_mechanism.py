@@ -12,10 +12,9 @@ import torch
 import lumos_mi as mi
 from lumos_mi.experiments.diary import components, contexts, mechanism_report, set_count
 from lumos_mi.experiments.diary.benchmark import Benchmark
-from lumos_mi.experiments.diary.reading import name_only_counts
+from lumos_mi.experiments.diary.diaries import generate, phrases, vocabulary
 from lumos_mi.experiments.diary.recall import Language
-from lumos_mi.experiments.diary.text import phrases, vocabulary
-from lumos_mi.experiments.diary.world import generate
+from lumos_mi.experiments.diary.stored_count import name_only_counts
 from lumos_mi.training import start
 from tests.experiments.test_diary_stopping import random_model
 from tests.support import blocks_of

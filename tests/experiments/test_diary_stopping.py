@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import lumos_mi as mi
-from lumos_mi.experiments.diary import boundaries, contexts, patching, text
+from lumos_mi.experiments.diary import boundaries, contexts, diaries, interventions
+from lumos_mi.experiments.diary.diaries import Design, generate
 from lumos_mi.experiments.diary.recall import Language, recall
-from lumos_mi.experiments.diary.repair import recall_counted
-from lumos_mi.experiments.diary.world import Design, generate
+from lumos_mi.experiments.diary.stored_count import recall_counted
 from lumos_mi.training import start
 from tests.support import blocks_of, plain_states
 
@@ -20,9 +20,9 @@ from tests.support import blocks_of, plain_states
 def random_model(entry_end, architecture="olmo2", *, compact=False):
     design = Design(40, 3, 2, 0.2, 0.2, entry_end=entry_end)
     people = generate(design)
-    tokenizer = start.new_tokenizer(text.vocabulary(design, people), text.phrases(design) if compact else ())
+    tokenizer = start.new_tokenizer(diaries.vocabulary(design, people), diaries.phrases(design) if compact else ())
     hf = start.new_model(architecture, tokenizer, layers=2, width=32, seed=0).eval()
-    start.add_token(hf, tokenizer, text.ENTRY, 0)
+    start.add_token(hf, tokenizer, diaries.ENTRY, 0)
     return (
         mi.load_model(hf, tokenizer=tokenizer, bos=architecture != "t5"),
         Language(tokenizer, hf.config, design, people),
@@ -53,7 +53,7 @@ def test_boundaries_are_where_training_decides_and_margins_are_the_real_logits(e
 def test_patches_equal_plain_hooks(entry_end):
     model, language, people = random_model(entry_end)
     target, donor = contexts.forced(model, language, people[1:3])
-    writes = patching._writes(model, target, donor, 2)
+    writes = interventions._writes(model, target, donor, 2)
     given, expected = plain_states(model.hf, donor.row_to(2).ids)["resid_post"], []
     for role in contexts.ROLES:
         for layer, block in enumerate(blocks_of(model.hf)):
@@ -66,7 +66,7 @@ def test_patches_equal_plain_hooks(entry_end):
             with torch.no_grad(), block.register_forward_hook(patch):
                 logits = model.hf(torch.tensor([target.row_to(2).ids])).logits[0, -1]
             expected.append((logits[language.stop] - logits[language.go_on]).item())
-    assert patching._margins(model, language, target, 2, writes)[1:].tolist() == pytest.approx(expected, abs=1e-5)
+    assert interventions._margins(model, language, target, 2, writes)[1:].tolist() == pytest.approx(expected, abs=1e-5)
     covered = sorted(p for role in contexts.ROLES[2:] for span in target.spans(role, 1) for p in range(*span))
     assert covered == list(range(target.entries[0].name[1], target.entries[0].boundary + 1))
 
@@ -128,7 +128,9 @@ def test_a_run_in_stages_on_a_model_that_learns():
     model, design = mi.load_model("out/model-simplified", bos=True), Design(**run.settings["request"]["design"])
     language, people = Language(model.tokenizer, model.hf.config, design, generate(design)), generate(design)[:12]
     recalls = recall(model.hf, language, people)
-    assert [own.text for own in recalls] == model.generate([text.question(own.name) for own in people], language.limit)
+    assert [own.text for own in recalls] == model.generate(
+        [diaries.question(own.name) for own in people], language.limit
+    )
     assert recall_counted(model, language, people, [own.verdict.entries for own in recalls]) == recalls
     assert {own.verdict.entries for own in recall_counted(model, language, people, [1] * 12)} == {1}
 

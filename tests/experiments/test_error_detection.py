@@ -19,10 +19,10 @@ from lumos_mi.behavior.parsing import meanings
 from lumos_mi.behavior.prompts import Prompter, Question
 from lumos_mi.behavior.wordings import Wording
 from lumos_mi.core.metrics import auroc
-from lumos_mi.experiments.reflect.detection import detection_tables
+from lumos_mi.diagnosis.error_detection import detection_tables
 from lumos_mi.experiments.reflect.detection_report import detection_finding
 from lumos_mi.experiments.study import errors
-from lumos_mi.runs.tables import one, where
+from lumos_mi.runs.words import one, where
 from lumos_mi.training.start import new_model, new_tokenizer
 from tests.support import plain_score, tiny_chat_model, tiny_model, tiny_tokenizer, toy_facts
 

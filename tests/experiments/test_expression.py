@@ -4,9 +4,8 @@ import torch
 
 import lumos_mi as mi
 from lumos_mi.behavior.prompts import Prompter, posed
-from lumos_mi.experiments.reflect.letter_path import _shifts
-from lumos_mi.experiments.reflect.lettered import Lettered
-from lumos_mi.runs.tables import one, where
+from lumos_mi.experiments.reflect.letters import Lettered, _shifts
+from lumos_mi.runs.words import one, where
 from lumos_mi.store.reader import Store
 from tests.support import blocks_of, meaningless_facts, plain_states, spelling_letters
 

@@ -17,7 +17,7 @@ from lumos_mi.cli.main import app
 from lumos_mi.experiments.diary import report as diary
 from lumos_mi.runs.page import render
 from lumos_mi.runs.report import report_of
-from lumos_mi.runs.tables import one
+from lumos_mi.runs.words import one
 from tests.support import (
     meaningless_facts,
     name_vectors,

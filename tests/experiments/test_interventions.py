@@ -3,14 +3,12 @@
 import numpy as np
 import pytest
 import torch
-
-from lumos_mi.experiments.explain import treatments as interventions
-from lumos_mi.experiments.explain.asked import FactRunner, Step
-from lumos_mi.experiments.explain.outcomes import Baseline, Trial, repair_row, verdict_row
 from lumos_mi.experiments.explain.search import Tuned, tune
-from lumos_mi.experiments.explain.shots import draw_shots
-from lumos_mi.experiments.explain.testing import Split
-from lumos_mi.experiments.explain.treatments import Treatment
+
+from lumos_mi.causal.runner import FactRunner, Step
+from lumos_mi.experiments.explain import treatments as interventions
+from lumos_mi.experiments.explain.treatments import Treatment, draw_shots
+from lumos_mi.experiments.explain.trials import Baseline, Split, Trial, repair_row, verdict_row
 from lumos_mi.facts.trials import make_trials
 from tests.patching.oracle import touching
 from tests.support import COLOURS, plain_score, plain_states, tiny_model, toy_facts

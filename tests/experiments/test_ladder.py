@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import lumos_mi as mi
 from lumos_mi.behavior.priors import corrected
 from lumos_mi.core.stats import top_hits
-from lumos_mi.experiments.study.matched import matched_options
+from lumos_mi.experiments.study.ladder import matched_options
 from lumos_mi.facts.trials import make_trials
-from lumos_mi.runs.tables import one
+from lumos_mi.runs.words import one
 from tests.support import meaningless_facts, name_vectors, rewrite_store, study_as_planted, tiny_model
 
 ROWS = 360

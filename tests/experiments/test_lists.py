@@ -12,16 +12,15 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import lumos_mi as mi
+from lumos_mi.causal.steering import stop_direction
+from lumos_mi.causal.stopping import signal_rows
 from lumos_mi.experiments.lists import deciding, left_out
 from lumos_mi.experiments.lists.reading import TrueList, chosen, read_lists
-from lumos_mi.experiments.lists.replies import Reply
 from lumos_mi.experiments.lists.roster import Roster, _keys, loose
-from lumos_mi.experiments.lists.scoring import list_scores, matches
+from lumos_mi.experiments.lists.scoring import Reply, list_scores, matches
 from lumos_mi.experiments.lists.settings import ListsSettings
 from lumos_mi.experiments.lists.writing import Item, Lister, Written, named_items
 from lumos_mi.facts.invented import invent_names
-from lumos_mi.stopping.signals import signal_rows
-from lumos_mi.stopping.steering import stop_direction
 from lumos_mi.training import start
 from lumos_mi.training.batches import Example
 from lumos_mi.training.trainer import Recipe, train

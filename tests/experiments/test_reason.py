@@ -16,7 +16,7 @@ from lumos_mi.experiments.reason import steps
 from lumos_mi.experiments.reason.problems import checked_answers
 from lumos_mi.experiments.reason.solutions import final_number, is_right
 from lumos_mi.experiments.reason.tables import pass_at_k
-from lumos_mi.runs.tables import one
+from lumos_mi.runs.words import one
 from tests.support import DATA, needs_data, tiny_chat_model
 
 

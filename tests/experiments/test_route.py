@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import lumos_mi as mi
-from lumos_mi.experiments.explain.route import report
-from lumos_mi.experiments.explain.route.erasing import best_read_layer
-from lumos_mi.experiments.explain.route.heads import _Swaps, find_carriers
+from lumos_mi.experiments.explain import route_report
+from lumos_mi.experiments.explain.erasure import best_read_layer
+from lumos_mi.experiments.explain.heads import _Swaps, find_carriers
 from lumos_mi.patching.examples import fact_pairs
 from lumos_mi.patching.pairs import align, text_side
 from lumos_mi.probes.crossval import Splits
@@ -78,7 +78,7 @@ def test_each_stratums_planted_head_is_found():
     assert best.loc[["rare", "common"], ["layer", "head"]].to_numpy().tolist() == [[1, 0], [1, 1]]
     shares = tables["head_sets"].set_index(["stratum", "heads"])["value"]["rare"]
     assert list(shares[["rare", "all", "common", "best random"]]) == pytest.approx([1, 1, 0, 0], abs=1e-4)
-    assert "use partly different heads" in list(report.findings(tables))[1]
+    assert "use partly different heads" in list(route_report.findings(tables))[1]
 
 
 def test_the_facts_that_test_an_erasure_have_no_say_in_its_layer():

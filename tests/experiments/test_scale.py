@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import lumos_mi as mi
 from lumos_mi.cli.main import app
-from lumos_mi.runs.tables import one
+from lumos_mi.runs.words import one
 from tests.support import tiny_hf, tiny_tokenizer, toy_facts, toy_rows
 
 SHIPPED = sorted((Path(__file__).parents[2] / "sweeps").glob("*.toml"))

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import lumos_mi as mi
 from lumos_mi.experiments.questions import speakers
-from lumos_mi.experiments.questions.entities import read_entities
+from lumos_mi.experiments.questions.selecting import read_entities
 from lumos_mi.experiments.questions.writing import Draft, excerpt, parse_draft, plain_fault
-from lumos_mi.experiments.reflect.states import exposure_sides
+from lumos_mi.experiments.reflect.tables import exposure_sides
 from lumos_mi.exposure.passages import densest_window, fault
 from tests.support import tiny_chat_model
 

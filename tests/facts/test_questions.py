@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import lumos_mi as mi
-from lumos_mi.experiments.reflect.states import exposure_sides
+from lumos_mi.experiments.reflect.tables import exposure_sides
 from lumos_mi.facts.trials import make_trials, subject_groups
 from tests.support import DATA, needs_data, toy_facts, toy_rows
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from lumos_mi.core.errors import InputError, differences
+from lumos_mi.core.stats import estimate
 from lumos_mi.runs.run import Run
-from lumos_mi.runs.tables import estimate, where
+from lumos_mi.runs.words import where
 
 MEASURES = ("count_accuracy", "name_only_count_accuracy", "exact_match", "content_accuracy")
 
@@ -48,4 +49,4 @@ def measures(run: Run) -> Iterator[dict[str, Any]]:
     diarists = run.settings["request"]["design"]["diarists"]
     for _, row in where(run.tables["recall"], split="test").iterrows():
         key = {"stratum": f"{row['setup']}, {diarists:,} diarists", "n": row["n"], "claimed": True}
-        yield from (key | {"measure": name} | estimate(row, name) for name in MEASURES if name in row)
+        yield from (key | {"measure": name} | estimate(row, name)._asdict() for name in MEASURES if name in row)

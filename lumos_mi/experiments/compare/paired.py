@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from lumos_mi.core.claims import has_enough, is_above, is_below
+from lumos_mi.core.claims import Claims, subjects_in
 from lumos_mi.core.folds import linked, text_groups
 from lumos_mi.core.names import ALL, by_stratum
 from lumos_mi.core.stats import means
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.run import Run
-from lumos_mi.runs.tables import Tables, end_strata, facts_in, grid, one, points, where
+from lumos_mi.runs.words import Tables, end_strata, facts_in, grid, one, points, where
 from lumos_mi.views.explorer.rows import as_verdicts, rows_view
 from lumos_mi.views.explorer.view import Explorer
 from lumos_mi.views.figure import Figure, colour, error_bars, few_strata, literal, new_figure, tidy
@@ -34,7 +34,7 @@ def can_pair(runs: dict[str, Run]) -> bool:
     return len(runs) == 2 and len(samples) == 1 and all("per_fact" in run.tables for run in runs.values())
 
 
-def paired_tables(runs: dict[str, Run]) -> tuple[Tables, list[str]]:
+def paired_tables(runs: dict[str, Run], claims: Claims) -> tuple[Tables, list[str]]:
     """`paired`, with the second run less the first; `changed`; and notes."""
     first, second = (run.tables["per_fact"].drop_duplicates(_KEYS).set_index(_KEYS) for run in runs.values())
     shared, notes = first.index.intersection(second.index, sort=False), []
@@ -65,8 +65,8 @@ def paired_tables(runs: dict[str, Run]) -> tuple[Tables, list[str]]:
                     "second": second[name][rows].mean(),
                 }
                 row |= gap._asdict() | {"gained": (gaps[name][rows] > 0).sum(), "lost": (gaps[name][rows] < 0).sum()}
-                is_enough = has_enough(gaps[name][chosen].to_numpy(float), groups[chosen])
-                table.append(row | {"claimed": is_enough and (is_above(gap) or is_below(gap))})
+                here, count = claims.at(stratum=stratum), subjects_in(gaps[name][chosen], groups[chosen])
+                table.append(row | {"claimed": here.test(f"{name}_changes", gap, side="either", n=count)})
     changed = first[[*_KEYS, "stratum"]].assign(said_first=first["said"], said_second=second["said"])
     for name in measures:
         changed[name] = gaps[name].map(lambda gap: "gained" if gap > 0 else "lost" if gap < 0 else "")
@@ -83,11 +83,11 @@ def findings(tables: Tables) -> Iterator[str]:
     wanted[1:1] = [(stratum, "says") for stratum in end_strata(paired["stratum"].tolist()) if stratum != ALL]
     for stratum, measure in wanted:
         if (row := one(paired, stratum=stratum, measure=measure)) is not None:
-            verdict = "a change of" if row["claimed"] else "which is not shown to be a change:"
+            verdict = "a change of" if row["claimed"] else "not shown to be a change:"
             yield (
                 f"Of the same {facts_in(stratum, row['n'])}, {_MEASURES[measure]} {row['first']:.0%} in {first} and "
-                f"{row['second']:.0%} in {second}, {verdict} {points(row)}, with {row['gained']} gained and "
-                f"{row['lost']} lost."
+                f"{row['second']:.0%} in {second}. That is {verdict} "
+                f"{points(row)}, with {row['gained']} gained and {row['lost']} lost."
             )
 
 
@@ -123,12 +123,12 @@ def changed_view(tables: Tables) -> Explorer:
     )
 
 
-def section(tables: Tables, figure: Figure) -> Section:
+def section(tables: Tables) -> Section:
     first, second = tables["runs"]["run"]
     text = (
         f"Each difference is {second} less {first}, fact by fact, with a 95% interval that resamples subjects. A fact "
         "that either run could not score, such as one whose reply was cut off, is left out of that rung."
     )
-    differences = Table("Paired differences", grid(tables["paired"], "stratum", "measure", signed=True), folded=False)
+    differences = Table("Paired differences", grid(tables["paired"], "stratum", "measure", "signed"), folded=False)
     view = changed_view(tables) if len(tables["changed"]) else None
-    return Section("What changed on the same facts?", [text], [figure], [differences], view=view)
+    return Section("What changed on the same facts?", [text], ["paired"], [differences], view=view)

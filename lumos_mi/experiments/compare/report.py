@@ -1,22 +1,28 @@
 """The findings, figures and page of a comparison."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from matplotlib.ticker import EngFormatter, FuncFormatter, NullLocator
 
 from lumos_mi.core.errors import some
 from lumos_mi.core.names import ALL
+from lumos_mi.core.stats import estimate
 from lumos_mi.experiments.compare import paired
-from lumos_mi.experiments.compare.figures import plot_comparison
-from lumos_mi.runs.page import Page, Section, Table
-from lumos_mi.runs.report import Report
-from lumos_mi.runs.tables import Tables, facts_in, grid, interval, where
+from lumos_mi.runs.page import Section, Table
+from lumos_mi.runs.report import Report, Results
+from lumos_mi.runs.run import Run
+from lumos_mi.runs.words import facts_in, grid, grouped, where
 from lumos_mi.views.explorer.rows import rows_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, few_strata
+from lumos_mi.views.figure import Figure, colour, few_strata, legend_below, literal, new_figure, tidy
 
-FIGURES = ("gaps", "scores", "paired")
+_STYLES = ("-", "--", ":", "-.")
+_MARKERS = "os^Dv"
+_PLACE = ["line", "x", "seed", "stratum", "measure"]
 _MEANINGS = {
     "onset_depth_beyond_controls": "The share of the layers after which a probe beats its controls (onset depth)",
     "surfacing_gap": "The share of answers that are ranked first less the share that are said (surfacing gap)",
@@ -28,25 +34,75 @@ _MOST_MEASURES = 4
 _LISTED = ("run", "stratum", "measure", "value", "low", "high")
 
 
+def _lines(rows: pd.DataFrame, by: str) -> pd.Series:
+    """What each point's line is named for. Only seeds may share a place on a line."""
+    names = [rows["model"]] if by == "step" else [rows["model"] * 0, rows["revision"], rows["model"]]
+    return next((name for name in names if not rows.assign(line=name).duplicated(_PLACE).any()), rows["run"])
+
+
+def _plot(kind: str, comparison: pd.DataFrame) -> Figure | None:
+    """A point for each run. A line joins the means over seeds: of each model by step, or of each revision by size."""
+    if not (measures := _measures(comparison)[kind]):
+        return None
+    by, strata = comparison["by"].iloc[0], few_strata(comparison["stratum"])
+    if "diarists" in comparison:
+        strata = list(comparison.sort_values("diarists")["stratum"].unique())
+    rows = comparison[comparison["x"].notna()]
+    rows = rows.assign(line=_lines(rows, by))
+    lines, columns = list(rows["line"].unique()), min(3 + (len(measures) % 4 == 0), len(measures))
+    figure, legend = new_figure(max(4.5, 2.7 * columns), 0.5 + 2.3 * -(-len(measures) // columns)), {}
+    for number, measure in enumerate(measures, 1):
+        axes = figure.add_subplot(-(-len(measures) // columns), columns, number)
+        measured, is_depth = rows[rows["measure"] == measure], measure.startswith("onset")
+        chosen = measured[measured["stratum"].isin(strata)]
+        # Small strata have no onset of their own.
+        if chosen["run"].nunique() < measured["run"].nunique():
+            chosen = where(measured, stratum=ALL)
+        # An onset that never comes stands above the last layer.
+        chosen = chosen.astype(dict.fromkeys(("value", "low", "high"), float))
+        chosen = chosen.fillna(dict.fromkeys(("value", "low", "high"), 1.15)) if is_depth else chosen
+        for (stratum, line), runs in chosen.groupby(["stratum", "line"]):
+            index, style = strata.index(stratum) if stratum in strata else 0, lines.index(line)
+            shade, nudge = colour(stratum, index, len(strata)), 1.06 ** (index - (len(strata) - 1) / 2)
+            mean = runs.groupby("x")["value"].mean()
+            axes.vlines(runs["x"] * nudge, runs["low"], runs["high"], color=shade, linewidth=0.7)
+            axes.plot(runs["x"] * nudge, runs["value"], _MARKERS[style % len(_MARKERS)], color=shade, markersize=3)
+            label = literal(f"{stratum}, {line}" if len(lines) > 1 else stratum)
+            (legend[label],) = axes.plot(mean.index * nudge, mean, _STYLES[style % len(_STYLES)], color=shade, lw=1)
+        axes.set_xscale("symlog", linthresh=max(rows["x"][rows["x"] > 0].min(), 1))
+        if len(ticks := np.unique(rows["x"])) <= 5:
+            axes.set_xticks(ticks)
+        axes.xaxis.set(
+            major_formatter=FuncFormatter(lambda x, _: EngFormatter(places=0, sep="")(x).replace("G", "B")),
+            minor_locator=NullLocator(),
+        )
+        if is_depth:
+            axes.set_yticks([0, 0.5, 1, 1.15], ["0", "0.5", "1", "never"])
+        elif measure.endswith(("_gap", "knowledge", "overconfidence")):
+            axes.axhline(0, color="0.6", linewidth=0.8)
+        tidy(axes, literal(measure.replace("_", " ")), "training step" if by == "step" else by)
+    return legend_below(figure, 4, legend)
+
+
 def _measures(comparison: pd.DataFrame) -> dict[str, list[str]]:
     names = [name for name in comparison["measure"].unique() if name not in ("chance", "spelling")]
     gaps = [name for name in names if name.endswith("_gap") or name.startswith(("hidden", "onset"))]
     return {"gaps": gaps, "scores": [name for name in names if name not in gaps]}
 
 
-def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
+def findings(results: Results) -> Iterator[str]:
     """The two ends of the axis, without a claim of a trend: the runs' intervals are not paired."""
-    comparison = tables["comparison"].dropna(subset="x").sort_values(["x", "model", "seed"])
-    if "paired" in tables:
-        yield from paired.findings(tables)
+    comparison = results["comparison"].dropna(subset="x").sort_values(["x", "model", "seed"])
+    if len(results["paired"]):
+        yield from paired.findings(results)
         if comparison["x"].nunique() < 2:
             return
     if "diarists" in comparison:
         yield from _diary_findings(comparison)
         return
-    by = {"parameters": "size", "step": "training step"}[tables["comparison"]["by"].iloc[0]]
-    stratum, groups = few_strata(comparison["stratum"])[0], _measures(tables["comparison"])
-    yield f"These are the two ends of {len(tables['runs'])} runs ordered by {by}, on {facts_in(stratum)}."
+    by = {"parameters": "size", "step": "training step"}[results["comparison"]["by"].iloc[0]]
+    stratum, groups = few_strata(comparison["stratum"])[0], _measures(results["comparison"])
+    yield f"These are the two ends of {len(results['runs'])} runs ordered by {by}, on {facts_in(stratum)}."
     measures = [name for name in _MEANINGS if name in groups["gaps"]] or groups["scores"]
     for measure in measures[:_MOST_MEASURES]:
         runs, pooled = (where(comparison, stratum=name, measure=measure) for name in (stratum, ALL))
@@ -70,43 +126,45 @@ def _diary_findings(comparison: pd.DataFrame) -> Iterator[str]:
 
 def _cell(row: Any) -> str:
     if not row["measure"].startswith("onset"):
-        return interval(row) or "none"
+        return f"{estimate(row):cell}" or "none"
     value, low, high = ("never" if pd.isna(row[name]) else f"{row[name]:.2f}" for name in ("value", "low", "high"))
     return f"{value} [{low}, {high}]"
 
 
-def figures(tables: Tables) -> dict[str, Figure]:
-    groups = _measures(tables["comparison"])
-    found = {name: plot_comparison(tables["comparison"], measures) for name, measures in groups.items() if measures}
-    if "paired" not in tables:
-        return found
-    changes = {"paired": paired.plot_paired(tables["paired"])}
-    return found | changes if tables["comparison"]["x"].nunique() > 1 else changes | found
-
-
-def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
-    text = (
-        "Each point is one run, with its own 95% interval. Onset depth is the share of the layers that have run when "
-        "the probe first beats chance, or the strongest control. It depends on the number of facts."
+def sections(results: Results) -> Iterator[Section]:
+    yield from [paired.section(results)] if len(results["paired"]) else []
+    text, are_diaries = "Each point is one run, with its own 95% interval.", "diarists" in results["runs"]
+    depth = (
+        "Onset depth is the share of the layers that have run when the probe first beats chance, or the strongest "
+        "control. It depends on the number of facts."
     )
-    are_diaries = "diarists" in tables["runs"]
-    text = text.partition(" Onset")[0] if are_diaries else text
     shown = [
-        Table(str(stratum) if are_diaries else f"On {facts_in(str(stratum))}", grid(rows, "run", "measure", cell=_cell))
-        for stratum, rows in tables["comparison"].groupby("stratum", sort=False)
+        Table(stratum if are_diaries else f"On {facts_in(stratum)}", grid(rows, "run", "measure", _cell))
+        for stratum, rows in grouped(results["comparison"], "stratum")
     ]
-    sections = [
-        *([paired.section(tables, drawn["paired"])] if "paired" in tables else []),
-        Section("The comparison", [text], [figure for name, figure in drawn.items() if name != "paired"], shown),
-        Section("The runs", tables=[Table("Models, seeds and facts", tables["runs"])]),
-    ]
-    return Page(f"{len(tables['runs'])} runs by {settings['request']['by']}", sections)
+    yield Section("The comparison", [text] if are_diaries else [text, depth], ["gaps", "scores"], [*shown, "runs"])
 
 
-def view(tables: Tables, settings: dict[str, Any]) -> Explorer:
-    if len(tables.get("changed", ())):
-        return paired.changed_view(tables)
-    return rows_view("The comparison", "row", tables["comparison"], listed=_LISTED, filters=_LISTED[:3])
+def view(results: Results) -> Explorer:
+    if len(results["changed"]):
+        return paired.changed_view(results)
+    return rows_view("The comparison", "row", results["comparison"], listed=_LISTED, filters=_LISTED[:3])
 
 
-REPORT = Report("comparison", ("changed",), FIGURES, findings, figures, page, view=view)
+REPORT = Report(
+    result=Run,
+    title="Runs by {by}",
+    tables={
+        "comparison": "Each measure of each run",
+        "runs": "Models, seeds and facts",
+        "paired": "The second run less the first, on the same facts",
+    },
+    rows={"changed": "The facts that were gained or lost"},
+    findings=findings,
+    figures={
+        "paired": (paired.plot_paired, "paired"),
+        **{kind: (partial(_plot, kind), "comparison") for kind in ("gaps", "scores")},
+    },
+    sections=sections,
+    view=view,
+)

@@ -1,13 +1,16 @@
 """The options of `compare`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
 
-from lumos_mi.core.settings import Overwriting, option
+from lumos_mi.core.settings import Overwriting, PathLike, option
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class CompareSettings(Overwriting):
+    runs: Any
+    out: PathLike | None = None
+    _: KW_ONLY
     by: Literal["parameters", "step"] | None = option(
         None, "What to plot against. By default it is the training step, if the runs' revisions name several."
     )

@@ -11,26 +11,25 @@ import pandas as pd
 from lumos_mi.core.errors import InputError, differences, some, warn
 from lumos_mi.core.files import PathLike, as_path, digest, read_csv
 from lumos_mi.core.names import ALL
-from lumos_mi.core.settings import takes
+from lumos_mi.core.settings import Settings
+from lumos_mi.core.stats import estimate
 from lumos_mi.experiments.compare import diaries, paired
+from lumos_mi.experiments.compare.report import REPORT
 from lumos_mi.experiments.compare.settings import CompareSettings
-from lumos_mi.experiments.reflect.settings import ReflectSettings
-from lumos_mi.experiments.study.settings import StudySettings
 from lumos_mi.experiments.sweep.steps import FAILED, SUMMARY, WAITING
 from lumos_mi.prompts.rows import Format
+from lumos_mi.runs.registry import settings_of
 from lumos_mi.runs.report import RESULTS
 from lumos_mi.runs.run import Run, load_run
-from lumos_mi.runs.tables import Tables, estimate, where
-from lumos_mi.runs.work import Analysis, start
+from lumos_mi.runs.words import Tables, main_position, where
+from lumos_mi.runs.work import Analysis, Steps, Work, experiment
 
 _ESTIMATE = ["stratum", "measure", "value", "low", "high", "n", "claimed"]
 _STEP = re.compile(r"step[-_]?(\d+)")
 
 
-@takes(CompareSettings)
-def compare(
-    runs: PathLike | Sequence[PathLike | Run], out: PathLike | None = None, *, settings: CompareSettings
-) -> Run:
+@experiment(CompareSettings, REPORT)
+def compare(settings: CompareSettings, work: Work) -> Steps:
     """Set the gaps and onset depth of `study` or `plant` runs, or `reflect` or `diary` scores, side by side.
 
     Two studies of the same facts are also paired, fact by fact. They may then differ in their prompt format.
@@ -39,7 +38,8 @@ def compare(
         runs: Runs, their folders, or a sweep's folder.
         out: The comparison's own folder. Without one, the results are only returned.
     """
-    if isinstance(out, Run):
+    runs = settings.runs
+    if isinstance(settings.out, Run):
         raise InputError("Give the runs in one list, as compare([first, second]). The second argument is a folder.")
     found, notes = _gather([runs] if isinstance(runs, str | os.PathLike | Run) else runs)
     are_diaries = next(iter(found.values())).command == "diary"
@@ -57,13 +57,15 @@ def compare(
     measured = pd.concat([_measures(run).assign(run=name) for name, run in found.items()])
     tables = {"runs": table, "comparison": table.merge(measured, on="run").drop(columns=["fingerprint", "facts"])}
     tables["comparison"] = tables["comparison"].assign(x=tables["comparison"][by], by=by)
-    if paired.can_pair(found):
-        pairs, limits = paired.paired_tables(found)
-        tables, notes = tables | pairs, [*notes, *limits]
     compared = digest(sorted(digest(run.settings["request"]) for run in found.values()))[:16]
-    inputs = [run.path / RESULTS for run in found.values() if run.path]
-    with start(out, {"command": "compare", "by": by, "runs": compared}, settings, inputs) as work:
-        return work.finish(lambda: Analysis(tables, notes), depends_on=tables)
+    work.open(
+        settings.out, *(run.path / RESULTS for run in found.values() if run.path), by=by, runs=compared, settings={}
+    )
+    if paired.can_pair(found):
+        pairs, limits = paired.paired_tables(found, work.claims)
+        tables, notes = tables | pairs, [*notes, *limits]
+    work.read(tables)
+    return lambda: Analysis(tables, notes)
 
 
 def _gather(given: Sequence[PathLike | Run]) -> tuple[dict[str, Run], list[str]]:
@@ -122,7 +124,7 @@ def _unlike(runs: dict[str, Run]) -> Iterator[str]:
 
     def design(run: Run) -> dict[str, Any]:
         request = run.settings["request"]
-        usual = (ReflectSettings if run.command == "reflect" else StudySettings).saved_defaults()
+        usual = (settings_of(run.command) or Settings).saved_defaults()
         facts = {key: request["facts"][key] for key in ("name", "count", "questions", "bins", "strata_within")}
         settings = _unseeded(usual | request["settings"])
         if paired.can_pair(runs):
@@ -184,18 +186,16 @@ def _measures(run: Run) -> pd.DataFrame:
         return pd.DataFrame(_reflections(run.tables), columns=_ESTIMATE)
     tables, layers = run.tables, run.settings["request"]["model"]["layers"]
     ladder, gaps = (where(tables[name], subset=ALL) for name in ("ladder", "gaps"))
-    # A rung is a measurement and no claim. Older runs do not mark their claims, and have only their intervals.
+    # A rung is a measurement and no claim.
     ladder = where(ladder, option_set="sampled").assign(claimed=True)
     if "onsets" not in tables:
         return ladder.assign(measure=ladder.get("rung")).reindex(columns=_ESTIMATE)
-    gaps = gaps.assign(claimed=gaps.get("claimed", gaps["low"] > 0))
     gaps = gaps[(gaps["option_set"] == "sampled") | (gaps["gap"] == "surfacing")].drop_duplicates(
         ["stratum", "gap"], keep="last"
     )
     onsets = where(tables["onsets"], relation=ALL)
-    onsets = where(onsets, position="prompt_last" if "prompt_last" in set(onsets["position"]) else "answer_last")
+    onsets = where(onsets, position=main_position(onsets))
     onsets = onsets[onsets["against"].isin(["chance", "strongest"])].rename(columns={"onset": "value"})
-    onsets = onsets.assign(claimed=onsets.get("claimed", onsets["value"].notna()))
     depths = {name: (onsets[name].astype(float) + 1) / layers for name in ("value", "low", "high")}
     against = onsets["against"].map({"chance": "onset_depth", "strongest": "onset_depth_beyond_controls"})
     return pd.concat(
@@ -212,6 +212,8 @@ def _reflections(tables: Tables) -> Iterator[dict[str, Any]]:
         for _, row in tables[table].iterrows():
             about = {"stratum": row["stratum"], "n": row["n"], "claimed": True}
             yield from (
-                about | {"measure": f"{row['mode']}: {'judge ' * (table == 'reflection')}{name}"} | estimate(row, name)
+                about
+                | {"measure": f"{row['mode']}: {'judge ' * (table == 'reflection')}{name}"}
+                | estimate(row, name)._asdict()
                 for name in names
             )

@@ -7,10 +7,10 @@ from typing import Any
 
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.names import NEVER_SEEN
-from lumos_mi.experiments.diary import text
+from lumos_mi.experiments.diary import diaries
+from lumos_mi.experiments.diary.diaries import ATTRIBUTES, Design, Diarist
 from lumos_mi.experiments.diary.recall import Language
 from lumos_mi.experiments.diary.settings import PRESETS
-from lumos_mi.experiments.diary.world import ATTRIBUTES, Design, Diarist
 from lumos_mi.training.batches import Example, Mix
 from lumos_mi.training.start import Origin
 from lumos_mi.training.trainer import Recipe
@@ -59,12 +59,12 @@ class Benchmark:
             chosen.get("model", "neox"), chosen.get("revision"), chosen.get("scratch", False), size, chosen["size"]
         )
         chosen.setdefault("checkpoints", chosen.get("compact", False) and origin.layers is not None)
-        setups = [asked] if isinstance(asked := chosen.get("setups") or text.SETUPS, str) else asked
-        listed = [setup for setup in text.SETUPS if setup in setups]
+        setups = [asked] if isinstance(asked := chosen.get("setups") or diaries.SETUPS, str) else asked
+        listed = [setup for setup in diaries.SETUPS if setup in setups]
         return cls(made(Design), origin, made(Recipe), listed, made(Schedule), chosen.get("keep_last") or None)
 
     def record(self) -> dict[str, Any]:
-        """What a saved request holds. A plain schedule is None, which equals that of a folder that records none."""
+        """What a saved request holds. A plain schedule is None."""
         return asdict(self) | ({"schedule": None} if self.schedule == Schedule() else {})
 
     def lessons(self, language: Language, people: Sequence[Diarist], setup: str) -> tuple[list[Example], Mix | None]:

@@ -8,17 +8,18 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
+from lumos_mi.causal.stopping import Boundaries, States
+from lumos_mi.core.claims import Claims
 from lumos_mi.core.stats import means, rate_columns, rates, wide
 from lumos_mi.experiments.diary.contexts import POSITIONS, Context
+from lumos_mi.experiments.diary.diaries import TEST, TRAINED
 from lumos_mi.experiments.diary.recall import Language
-from lumos_mi.experiments.diary.world import TEST, TRAINED
 from lumos_mi.facts.trials import FOLDS
 from lumos_mi.models.interventions import Read, points
 from lumos_mi.models.model import Model
 from lumos_mi.probes.arrays import label_task
 from lumos_mi.probes.readout import Part, Readout, probe_each_layer
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS
-from lumos_mi.stopping.boundaries import Boundaries, States
 
 Table = list[dict[str, Any]]
 
@@ -89,10 +90,14 @@ def _sweep(parts: Sequence[Part], states: States, seed: int) -> Readout:
     )
 
 
-def probe_tables(found: EntryEnds, highest: int, seed: int) -> dict[str, Table]:
-    """`stop_curves`, `stop_probes` and `stop_gaps`. Only test diarists are scored, by probes that never saw them."""
+def probe_tables(found: EntryEnds, highest: int, claims: Claims, *, whole_recalls: bool) -> dict[str, Table]:
+    """`stop_curves`, `stop_probes` and `stop_gaps`. Only test diarists are scored, by probes that never saw them.
+
+    A model's own recall may stop early, and lack boundaries where the probe would have erred. So only `whole_recalls`
+    are scored by diarist.
+    """
     tables: dict[str, Table] = {"stop_curves": [], "stop_probes": [], "stop_gaps": []}
-    rows = found.rows
+    rows, seed = found.rows, claims.seed
     is_trained = (rows["split"] == TRAINED).to_numpy()
     for fitted_on, trainable in (("held_out", ~is_trained), ("trained", is_trained)):
         for target in ("is_last", "count"):
@@ -113,15 +118,15 @@ def probe_tables(found: EntryEnds, highest: int, seed: int) -> dict[str, Table]:
                     point = {"layer": layer, **estimate._asdict(), **chance, "shuffled": shuffled[layer]}
                     tables["stop_curves"].append(key | point)
                 if (target, place) == ("is_last", "boundary"):
-                    tables["stop_gaps"] += _gaps(found, parts, readout, scored, fitted_on, seed)
+                    tables["stop_gaps"] += _gaps(found, parts, readout, scored, fitted_on, claims)[: 1 + whole_recalls]
     return tables
 
 
 def _gaps(
-    found: EntryEnds, parts: list[Part], readout: Readout, scored: np.ndarray, fitted_on: str, seed: int
+    found: EntryEnds, parts: list[Part], readout: Readout, scored: np.ndarray, fitted_on: str, claims: Claims
 ) -> Table:
     """The probe beside the model's decision at the same boundaries, and beside a probe fed that decision's margin."""
-    rows = found.rows.iloc[scored]
+    rows, seed = found.rows.iloc[scored], claims.seed
     judged = pd.DataFrame(
         {
             "encoded": readout.nested[scored],
@@ -130,7 +135,8 @@ def _gaps(
         },
         index=rows["text"],
     )
-    table = []
+    rivals, table = judged[["acted", "recalibrated"]], []
+    claims.at(fitted_on=fitted_on).beats("holds_more_than_it_uses", judged["encoded"], rivals, judged.index.to_numpy())
     # A count is right only if the decision is right at every boundary.
     for unit, hits in (("boundary", judged), ("diarist", judged.groupby(level=0).prod())):
         values, groups = hits.to_numpy(), hits.index.to_numpy()

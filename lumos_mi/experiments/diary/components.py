@@ -10,19 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Float
 
+from lumos_mi.core.claims import Claims
 from lumos_mi.core.progress import track
 from lumos_mi.core.stats import rates, wide
 from lumos_mi.experiments.diary.boundaries import gather
 from lumos_mi.experiments.diary.contexts import GROUPS, Context
-from lumos_mi.experiments.diary.reading import count_scores, first_entry_states
+from lumos_mi.experiments.diary.diaries import TEST
 from lumos_mi.experiments.diary.recall import Language
-from lumos_mi.experiments.diary.world import TEST
-from lumos_mi.models.interventions import Intervention, Read, Write, points
-from lumos_mi.models.metrics import States
+from lumos_mi.experiments.diary.stored_count import count_scores, first_entry_states
 from lumos_mi.models.model import Model
+from lumos_mi.patching.donor import Cell, donated, final_states
 
 VARIABLES = ("count", "number", "decision", "control")
 _SITES = {"z": "head", "attn_out": "attention", "cross_attn_out": "cross-attention", "mlp_out": "MLP"}
@@ -80,34 +79,26 @@ def swapped_margins(
 ) -> Float[np.ndarray, "component"]:
     """Each side is a context and an entry's number. Entries are matched from there backwards."""
     (ours, number), (theirs, given) = target, donor
-    row, source = ours.row_to(number), theirs.row_to(given)
-    everywhere = points((0, position) for position in range(len(source.ids)))
-    sites = list(dict.fromkeys(component.site for component in components))
-    read = model.baseline([source], [Read(site, range(model.n_layers), everywhere) for site in sites]).states
     cells = []
-    for component in components:
+    for group, layer, site, head in components:
         matched = {
             ours.position(place, number - back): theirs.position(place, max(given - back, 1))
-            for place in GROUPS[component.group]
+            for place in GROUPS[group]
             for back in range(number)
         }
-        states = read[sites.index(component.site)][:, component.layer].cpu()
-        copied = torch.zeros(states.shape[1])
-        copied[component.part(model)] = 1
-        at, which = points((0, position) for position in matched), np.array(list(matched.values()))
-        cells.append(Intervention([Write(component.site, component.layer, at, 1 - copied, states * copied, which)]))
-    finals = model.intervene([row], cells, States(points([(0, len(row.ids) - 1)])))
-    return language.decision.margins(model, finals[:, 0])
+        cells.append(Cell(site, layer, matched, head))
+    finals = final_states(model, ours.row_to(number), donated(model, theirs.row_to(given), cells))
+    return language.decision.margins(model, finals[1:])
 
 
 def component_rows(
-    model: Model, language: Language, contexts: Sequence[Context], pairs: int, seed: int
+    model: Model, language: Language, contexts: Sequence[Context], pairs: int, claims: Claims
 ) -> list[dict[str, Any]]:
     """For each component: how well a probe reads the count from it, and how often a swap flips each kind of pair."""
     components, people = list(components_of(model)), [context.diarist for context in contexts]
     counts, is_test = np.array([(len(own.entries), own.split == TEST) for own in people]).T
     tested = [context for context in contexts if context.diarist.split == TEST]
-    hits, states = [], {}
+    hits, states, seed = [], {}, claims.seed
     for component in components:
         place = "name" if component.layer < model.encoder_layers else GROUPS[component.group][-1]
         if (place, component.site) not in states:
@@ -118,25 +109,20 @@ def component_rows(
     found = gather(model, language, tested)
     assert found is not None
     for variable, chosen in choose_pairs(found.rows, pairs, seed).items():
-        flips = [
-            (
-                swapped_margins(
-                    model,
-                    language,
-                    components,
-                    (tested[own.text], own.entry),
-                    (tested[own.text_donor], own.entry_donor),
-                )
-                > 0
-            )
-            != own.is_last
-            for own in track(list(chosen.itertuples()), f"Swapping: {variable}", unit="pair")
-        ]
+        flips = []
+        for own in track(list(chosen.itertuples()), f"Swapping: {variable}", unit="pair"):
+            target, donor = (tested[own.text], own.entry), (tested[own.text_donor], own.entry_donor)
+            flips.append((swapped_margins(model, language, components, target, donor) > 0) != own.is_last)
         flipped = np.array(flips, dtype=float).reshape(len(chosen), len(components))
         columns[variable] = rates(flipped, np.arange(len(chosen)), seed)
     table = []
     for index, (group, layer, site, head) in enumerate(components):
         name = _SITES[site] if head is None else f"head {head}"
         estimates = {column: own[index] for column, own in columns.items()}
-        table.append({"place": group, "layer": layer, "component": name, "n": estimates["count"].n} | wide(estimates))
+        here = claims.at(**(about := {"place": group, "layer": layer, "component": name}))
+        here.test("reads_count", estimates["reads_count"], {"chance": 1 / language.design.max_entries})
+        for variable in VARIABLES[:-1]:
+            own, bar = estimates[variable], {"control pairs": estimates["control"].value}
+            here.test(f"carries_{variable}", own, bar, needs={"a flip in most pairs": own.value > 0.5})
+        table.append(about | {"n": estimates["count"].n} | wide(estimates))
     return table

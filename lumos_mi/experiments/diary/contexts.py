@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from lumos_mi.experiments.diary import text
-from lumos_mi.experiments.diary.recall import Language, Recall
-from lumos_mi.experiments.diary.score import is_entry, pieces_of
-from lumos_mi.experiments.diary.world import Diarist
+from lumos_mi.experiments.diary import diaries
+from lumos_mi.experiments.diary.diaries import Diarist
+from lumos_mi.experiments.diary.recall import Language, Recall, is_entry, pieces_of
 from lumos_mi.facts.templates import Span
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.rows import Row
@@ -67,7 +66,7 @@ class Context:
 
 
 def forced(model: Model, language: Language, diarists: Sequence[Diarist]) -> list[Context]:
-    answers = [text.answer(diarist, entry_end=language.design.entry_end) for diarist in diarists]
+    answers = [diaries.answer(diarist, entry_end=language.design.entry_end) for diarist in diarists]
     return list(_contexts(model, language, diarists, answers))
 
 
@@ -75,7 +74,7 @@ def generated(model: Model, language: Language, recalls: Sequence[Recall]) -> li
     """Entries end where the output's text no longer encodes to the tokens that were generated."""
     diarists, found = [recall.diarist for recall in recalls], []
     # Some tokenizers drop or add spaces in decoding.
-    answers = [text.ENTRY.join(piece and f" {piece}" for piece in pieces_of(recall.text)) for recall in recalls]
+    answers = [diaries.ENTRY.join(piece and f" {piece}" for piece in pieces_of(recall.text)) for recall in recalls]
     for context, recall in zip(_contexts(model, language, diarists, answers), recalls, strict=True):
         real, ids = (*context.row.prompt.ids, *recall.ids), context.row.ids
         same = tuple(entry for entry in context.entries if ids[: entry.boundary + 1] == real[: entry.boundary + 1])
@@ -86,7 +85,7 @@ def generated(model: Model, language: Language, recalls: Sequence[Recall]) -> li
 def _contexts(
     model: Model, language: Language, diarists: Sequence[Diarist], answers: Sequence[str]
 ) -> Iterator[Context]:
-    questions = model.encode([text.question(diarist.name) for diarist in diarists])
+    questions = model.encode([diaries.question(diarist.name) for diarist in diarists])
     rows = model.encode([question.text + answer for question, answer in zip(questions, answers, strict=True)])
     for diarist, row, question in zip(diarists, rows, questions, strict=True):
         named = question.text.index(diarist.name)
@@ -96,7 +95,7 @@ def _contexts(
 
 
 def _entries(row: Row, start: int, *, entry_end: bool) -> Iterator[Entry]:
-    pieces = row.text[start:].split(text.ENTRY)
+    pieces = row.text[start:].split(diaries.ENTRY)
     for piece in pieces[:-1] if entry_end else pieces:
         if not is_entry(piece[1:]):
             return
@@ -104,9 +103,9 @@ def _entries(row: Row, start: int, *, entry_end: bool) -> Iterator[Entry]:
         end = start + len(piece)
         contents = row.tokens_in((start + stop + 1, end))
         yield Entry(
-            name=row.tokens_in((start + len(text.OPENER) + 1, start + name_end)),
+            name=row.tokens_in((start + len(diaries.OPENER) + 1, start + name_end)),
             title=row.tokens_in((start, start + name_end + len("'s diary entry")))[1] - 1,
             contents=contents,
             boundary=contents[1] - (not entry_end),
         )
-        start = end + len(text.ENTRY)
+        start = end + len(diaries.ENTRY)

@@ -10,11 +10,10 @@ from lumos_mi.core import metrics
 from lumos_mi.core.folds import codes
 from lumos_mi.core.stats import Weights, bootstrap, rate_columns, wide
 from lumos_mi.experiments.diary.contexts import GROUPS, Context
-from lumos_mi.experiments.diary.reading import count_scores, first_entry_states, name_only_counts
+from lumos_mi.experiments.diary.diaries import TEST, VALIDATION
 from lumos_mi.experiments.diary.recall import Language, Recall, recall
-from lumos_mi.experiments.diary.repair import count_prompts
 from lumos_mi.experiments.diary.set_count import CountWriter, Plan, count_means, obeyed, recall_with, requests
-from lumos_mi.experiments.diary.world import TEST, VALIDATION
+from lumos_mi.experiments.diary.stored_count import count_prompts, count_scores, first_entry_states, name_only_counts
 from lumos_mi.models.model import Model
 
 _MOST_SET, _FEWEST_FAILURES = 48, 5

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from lumos_mi.runs.tables import where
+from lumos_mi.runs.words import where
 from lumos_mi.views.figure import Figure, band, legend_below, new_figure, tidy
 from lumos_mi.views.heatmap import draw_heatmap
 
@@ -23,6 +23,13 @@ _BY = {
     "length": "sentences in the entry",
     "position": "place in the longest diaries",
     "entries": "entries in the diary",
+}
+_VARIABLES = {"count": "#0072B2", "number": "#E69F00", "decision": "#D55E00", "control": "0.6"}
+_CURVES = {
+    "count_accuracy": "count right in the recall",
+    "name_only_count_accuracy": "count from the name alone",
+    "stored": "count read after a title alone",
+    "obeyed": "recalls the count that is written",
 }
 
 
@@ -137,4 +144,30 @@ def plot_steering(steering: pd.DataFrame) -> Figure:
         _band(axes, setup_rows, "strength", "the stop direction", color="#D55E00")
         axes.set_ylim(-0.02, 1.02)
         tidy(axes, f"{setup}, layer {setup_rows['layer'].iloc[0]}", "strength", "share that stop", legend=True)
+    return figure
+
+
+def plot_components(components: pd.DataFrame) -> Figure:
+    setups = components.groupby("setup", sort=False)
+    figure = new_figure(1, 1)
+    for axes, (setup, rows) in zip(figure.subplots(1, len(setups), squeeze=False)[0], setups, strict=True):
+        rows = rows.loc[rows[list(_VARIABLES)].max(axis=1).fillna(0).nlargest(12).index.sort_values()]
+        for shift, (variable, colour) in enumerate(_VARIABLES.items()):
+            axes.barh(np.arange(len(rows)) + 0.2 * shift - 0.3, rows[variable], 0.2, color=colour, label=variable)
+        labels = [f"layer {r.layer} {r.component}, at {r.place.replace('_', ' ')}" for r in rows.itertuples()]
+        axes.set_yticks(range(len(rows)), labels)
+        axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1], ylim=(len(rows) - 0.5, -0.5))
+        tidy(axes, f"{setup}: the components whose swaps matter most", "share of decisions that flip", legend=True)
+    figure.set_size_inches(6 * len(setups), 4.2)
+    return figure
+
+
+def plot_over_training(followed: pd.DataFrame) -> Figure:
+    setups = followed.groupby("setup", sort=False)
+    figure = new_figure(5.5 * len(setups), 3.2)
+    for axes, (setup, rows) in zip(figure.subplots(1, len(setups), squeeze=False)[0], setups, strict=True):
+        for name, label in _CURVES.items():
+            band(axes, rows["step"], rows, name, label=label)
+        axes.set_ylim(0, 1.02)
+        tidy(axes, str(setup), "training step", "share of test diarists", legend=True)
     return figure

@@ -1,21 +1,69 @@
-"""Asking a model for diaries, by transformers' own batched greedy generation."""
+"""Asking a model for diaries, and judging each recall. Only one that is well formed and ended has a count."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from jaxtyping import Float
 from transformers import GenerationConfig
 
+from lumos_mi.causal.stopping import Decision
 from lumos_mi.core.errors import InputError
-from lumos_mi.experiments.diary import text
-from lumos_mi.experiments.diary.score import Verdict, judge
-from lumos_mi.experiments.diary.world import Design, Diarist
+from lumos_mi.experiments.diary import diaries
+from lumos_mi.experiments.diary.diaries import ENTRY, WORDS, Design, Diarist, answer
 from lumos_mi.prompts.inputs import leading_token
-from lumos_mi.stopping.boundaries import Decision
 from lumos_mi.training.batches import Example
 
+OUTCOMES = ("exact", "wrong_content", "too_few", "too_many", "malformed", "cut_off")
+_ENTRY = re.compile(rf"# {WORDS}'s diary entry \d+\.(?: {WORDS}: {WORDS}\.)+")
 _BATCH = 128
+
+
+class Verdict(NamedTuple):
+    """One of OUTCOMES, with its details.
+
+    Attributes:
+        entries, sentences: How many were recalled; None unless the output is well formed and was ended.
+        right: For each true entry, whether it stands word for word in its place; None if the output ends before.
+    """
+
+    outcome: str
+    entries: int | None
+    sentences: int | None
+    right: tuple[bool | None, ...]
+
+
+def count_and_exact(outcomes: Iterable[str]) -> Float[np.ndarray, "recall 2"]:
+    """For each outcome, 1 or 0: whether the number of entries is right, and whether the whole recall is."""
+    return np.array([(outcome in ("exact", "wrong_content"), outcome == "exact") for outcome in outcomes], dtype=float)
+
+
+def pieces_of(text: str) -> list[str]:
+    """Spacing is not judged, since some tokenizers do not keep it."""
+    return [" ".join(piece.split()) for piece in text.split(ENTRY)]
+
+
+def is_entry(piece: str) -> bool:
+    return _ENTRY.fullmatch(piece) is not None
+
+
+def judge(diarist: Diarist, text: str, *, stopped: bool, entry_end: bool) -> Verdict:
+    """`text` is the output without its end-of-text token, and `stopped` whether there was one."""
+    truth, pieces = pieces_of(answer(diarist, entry_end=False)), pieces_of(text)
+    is_closed = not pieces[-1] or not entry_end
+    if not pieces[-1] and (entry_end or len(pieces) == 1):
+        pieces.pop()
+    right = tuple(pieces[index] == entry if index < len(pieces) else None for index, entry in enumerate(truth))
+    if not stopped or not is_closed or not all(map(is_entry, pieces)):
+        return Verdict("malformed" if stopped else "cut_off", None, None, right)
+    if len(pieces) != len(truth):
+        outcome = "too_few" if len(pieces) < len(truth) else "too_many"
+    else:
+        outcome = "exact" if all(right) else "wrong_content"
+    return Verdict(outcome, len(pieces), sum(piece.count(":") for piece in pieces), right)
 
 
 class Recall(NamedTuple):
@@ -42,10 +90,12 @@ class Language:
         self.has_encoder: bool = config.is_encoder_decoder
         self.leading = (config.decoder_start_token_id,) if self.has_encoder else leading_token(tokenizer)
         self.stop: int = tokenizer.eos_token_id
-        self.entry: int = tokenizer.convert_tokens_to_ids(text.ENTRY)
-        self.go_on = self.ids([text.OPENER])[0][0] if design.entry_end else self.entry
+        self.entry: int = tokenizer.convert_tokens_to_ids(diaries.ENTRY)
+        self.go_on = self.ids([diaries.OPENER])[0][0] if design.entry_end else self.entry
         self.decision = Decision([self.stop], [self.go_on])
-        entries = [text.title(d.name, n) + text.body(entry) for d in diarists for n, entry in enumerate(d.entries, 1)]
+        entries = [
+            diaries.title(d.name, n) + diaries.body(entry) for d in diarists for n, entry in enumerate(d.entries, 1)
+        ]
         encoded = self.ids(entries)
         lost = [entry for entry, ids in zip(entries, encoded, strict=True) if tokenizer.unk_token_id in ids]
         if lost and tokenizer.unk_token_id != self.stop:
@@ -63,13 +113,13 @@ class Language:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def questions(self, diarists: Sequence[Diarist]) -> list[list[int]]:
-        return self.prompts([text.question(diarist.name) for diarist in diarists])
+        return self.prompts([diaries.question(diarist.name) for diarist in diarists])
 
     def prompts(self, texts: Sequence[str]) -> list[list[int]]:
         return [[*ids, self.stop] if self.has_encoder else [*self.leading, *ids] for ids in self.ids(texts)]
 
     def examples(self, diarists: Sequence[Diarist], setup: str) -> list[Example]:
-        documents = list(text.documents(diarists, setup, entry_end=self.design.entry_end, titled=self.has_encoder))
+        documents = list(diaries.documents(diarists, setup, entry_end=self.design.entry_end, titled=self.has_encoder))
         heads, bodies = self.ids([doc.head for doc in documents]), self.ids([doc.body for doc in documents])
         examples = []
         for document, head, body in zip(documents, heads, bodies, strict=True):
@@ -95,8 +145,8 @@ def recall(hf: Any, language: Language, diarists: Sequence[Diarist]) -> list[Rec
 def memorised(hf: Any, language: Language, diarists: Sequence[Diarist]) -> list[bool]:
     """For each entry, whether its title alone brings back its sentences, as in the standard set-up's training."""
     entries = [(diarist.name, *entry) for diarist in diarists for entry in enumerate(diarist.entries, 1)]
-    titles = language.prompts([text.title(name, number) for name, number, _ in entries])
-    bodies = language.ids([text.body(sentences) for *_, sentences in entries])
+    titles = language.prompts([diaries.title(name, number) for name, number, _ in entries])
+    bodies = language.ids([diaries.body(sentences) for *_, sentences in entries])
     made = _greedy(hf, language, titles, max(map(len, bodies)))
     return [tokens[: len(body)] == body for tokens, body in zip(made, bodies, strict=True)]
 

@@ -15,17 +15,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lumos_mi.causal.controls import control_columns, numbered, random_basis
+from lumos_mi.causal.trial import run_trial
+from lumos_mi.core.claims import Claims
 from lumos_mi.core.names import spread_layers
 from lumos_mi.core.progress import track
 from lumos_mi.core.stats import rate_columns
 from lumos_mi.experiments.diary.contexts import GROUPS, PLACES, Context
-from lumos_mi.experiments.diary.reading import first_entry_states
+from lumos_mi.experiments.diary.diaries import ENTRY, TEST, TRAINED, VALIDATION
 from lumos_mi.experiments.diary.recall import Language, Recall
-from lumos_mi.experiments.diary.text import ENTRY
-from lumos_mi.experiments.diary.world import TEST, TRAINED, VALIDATION
+from lumos_mi.experiments.diary.stored_count import first_entry_states
 from lumos_mi.models.interventions import Read, Write, points
 from lumos_mi.models.model import Model
-from lumos_mi.stopping.steering import control_columns
 
 _STRENGTHS = (1.0, 1.5, 2.0)
 _SEARCHED, _SEARCHED_LAYERS, _FOR_CONTROLS = 24, 3, 48
@@ -55,7 +56,7 @@ class CountWriter:
             basis = torch.linalg.svd(by_count - centre, full_matrices=False)[2][: len(by_count) - 1]
             amounts = plan.strength * (by_count - centre) @ basis.T
             if control is not None:
-                basis = torch.from_numpy(np.linalg.qr(np.random.default_rng(control).normal(size=basis.T.shape))[0].T)
+                basis = random_basis(basis, np.random.default_rng(control))
             self._edits[place] = basis, (centre @ basis.T + amounts) @ basis
 
     def writes(self, found: Sequence[dict[str, list[int]]], counts: Sequence[int]) -> list[Write]:
@@ -134,10 +135,10 @@ def obeyed(recalls: Sequence[Recall], asked: Sequence[Request]) -> Float[np.ndar
 
 
 def set_count_rows(
-    model: Model, language: Language, contexts: Sequence[Context], controls: int, seed: int
+    model: Model, language: Language, contexts: Sequence[Context], controls: int, claims: Claims
 ) -> tuple[Plan, list[dict[str, Any]]]:
     """Trained diarists give the means, validation diarists choose each plan, and test diarists are scored."""
-    highest, means = language.design.max_entries, count_means(model, contexts)
+    highest, means, seed = language.design.max_entries, count_means(model, contexts), claims.seed
     # After the last layer, nothing is left to compare the count with the entry's number.
     layers = spread_layers(model.n_layers - 1, _SEARCHED_LAYERS)
     plans = [
@@ -147,20 +148,24 @@ def set_count_rows(
     ]
     searched = requests(contexts, VALIDATION, highest)[: _SEARCHED * highest]
     asked = requests(contexts, TEST, highest)
-    found = []
-    for number in track(range(controls + 1), "Setting the count", unit="direction"):
-        writers = (CountWriter(means, plan, [seed, number] if number else None) for plan in plans)
-        writer = max(writers, key=lambda own: _forced_success(model, language, own, searched))
-        found.append(
-            (writer.plan, recall_with(model, language, writer, asked[: _FOR_CONTROLS * highest if number else None]))
-        )
-
-    (plan, recalls), wanted = found[0], np.array([k for _, k in asked])
+    trial = run_trial(
+        lambda plan, control: CountWriter(means, plan, [seed, control] if control else None),
+        plans,
+        controls,
+        lambda writers: [
+            _forced_success(model, language, own, searched) for own in track(writers, "Setting the count")
+        ],
+        lambda writers: [
+            recall_with(model, language, own, asked[: _FOR_CONTROLS * highest if control else None])
+            for control, own in enumerate(track(writers, "Recalling", unit="direction"))
+        ],
+    )
+    plan, recalls, wanted = trial.point, trial.results[0], np.array([k for _, k in asked])
     counts, people = np.array([len(context.entries) for context, _ in asked]), np.arange(len(asked)) // highest
     faithful = [
         np.mean([own is True for own in recall.verdict.right[:k]]) for recall, k in zip(recalls, wanted, strict=True)
     ]
-    random = np.array([obeyed(own, asked[: len(own)]) for _, own in found[1:]])
+    random = np.array([obeyed(own, asked[: len(own)]) for own in trial.results[1:]])
     kinds = {"fewer": wanted < counts, "the_same": wanted == counts, "more": wanted > counts}
     selections = [(name, np.nan, fits) for name, fits in kinds.items()]
     selections += [("fewer", k, kinds["fewer"] & (wanted == k)) for k in range(1, highest)]
@@ -169,5 +174,8 @@ def set_count_rows(
         shares = {"obeyed": obeyed(recalls, asked)[fits], "content_accuracy": np.array(faithful)[fits]}
         row = {"asked_for": name, "k": k, "n": fits.sum()} | rate_columns(shares, people[fits], seed)
         row |= control_columns(random[:, fits[: random.shape[1]]].mean(1))
+        own, rivals = shares["obeyed"], random[:, fits[: random.shape[1]]]
+        rivals = np.pad(rivals, [(0, 0), (0, len(own) - rivals.shape[1])], constant_values=np.nan)
+        claims.at(asked_for=name, k=k).beats("obeys_written_count", own, numbered(rivals), people[fits])
         table.append(row | {"layer": plan.layer, "place": plan.group, "strength": plan.strength})
     return plan, table

@@ -3,14 +3,14 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from math import isqrt
 from pathlib import Path
 from typing import Any, Literal
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.core.settings import option
+from lumos_mi.core.settings import PathLike, option
 from lumos_mi.training.settings import MOST_BATCH, Starting, training
 
 Stage = Literal["generate", "train", "evaluate", "analyse"]
@@ -49,8 +49,11 @@ def _read_attributes(path: Path) -> Any:
     return found
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class DiarySettings(Starting):
+    model: Any = None
+    out: PathLike | None = None
+    _: KW_ONLY
     preset: Literal["shared-names", "laptop", "paper"] | None = option(
         None, "It gives the other settings; by default shared-names. In the other two, a name gives the count away."
     )

@@ -14,23 +14,21 @@ import torch
 from accelerate import PartialState
 
 from lumos_mi.core.errors import StoreError, differences
-from lumos_mi.core.files import PathLike, as_path, digest, plain, slug, write_text
+from lumos_mi.core.files import as_path, digest, plain, slug, write_text
 from lumos_mi.core.progress import notify
-from lumos_mi.core.settings import takes
-from lumos_mi.experiments.diary import stopping, text
+from lumos_mi.experiments.diary import diaries, stopping
 from lumos_mi.experiments.diary.benchmark import Benchmark, as_given
-from lumos_mi.experiments.diary.reading import name_only_counts
-from lumos_mi.experiments.diary.recall import Language, memorised, recall
+from lumos_mi.experiments.diary.diaries import TRAINED, VALIDATION, Diarist, generate
+from lumos_mi.experiments.diary.recall import Language, count_and_exact, memorised, recall
 from lumos_mi.experiments.diary.report import REPORT
-from lumos_mi.experiments.diary.score import count_and_exact
 from lumos_mi.experiments.diary.settings import DiarySettings, Stage
-from lumos_mi.experiments.diary.tables import recall_frames, tabulate
-from lumos_mi.experiments.diary.world import TRAINED, VALIDATION, Diarist, generate
+from lumos_mi.experiments.diary.stored_count import name_only_counts
+from lumos_mi.experiments.diary.tables import has_learned_to_count, recall_frames, tabulate
 from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
 from lumos_mi.models.loading.load import load_model
 from lumos_mi.runs.report import RESULTS
 from lumos_mi.runs.run import Run, load_run
-from lumos_mi.runs.work import Analysis, Work, saved_request, start
+from lumos_mi.runs.work import Analysis, Steps, Work, experiment, saved_request
 from lumos_mi.training.checkpoints import read_history
 from lumos_mi.training.start import add_token, existing_model
 from lumos_mi.training.trainer import train, training_device
@@ -40,8 +38,8 @@ _TRAINED_FOR = "request.txt"
 _MOST_ASKED, _MOST_TRAINED_ASKED, _MOST_VALIDATED = 4000, 400, 400
 
 
-@takes(DiarySettings)
-def diary(model: Any = None, out: PathLike | None = None, *, settings: DiarySettings) -> Run:
+@experiment(DiarySettings, REPORT)
+def diary(settings: DiarySettings, work: Work) -> Steps | Run:
     """Train a model on invented diaries in each set-up, score its recalls, and analyse why it stops.
 
     A setting that is None comes from the preset. Under `accelerate launch`, all processes but the first exit once
@@ -51,38 +49,35 @@ def diary(model: Any = None, out: PathLike | None = None, *, settings: DiarySett
         model: "neox" (the default), "olmo2", "opt" or "t5" for a small new model; or one to train further.
         out: The run folder; by default one in runs/.
     """
-    given = {name: value for name, value in (vars(settings) | {"model": model}).items() if value is not None}
+    given = {
+        name: value for name, value in (settings.chosen() | {"model": settings.model}).items() if value is not None
+    }
     benchmark, stage = Benchmark.of(given), settings.stage
     device = training_device(settings.device)
-    folder = as_path(out or Path("runs") / f"{slug(benchmark.origin.name)}-diary")
+    folder = as_path(settings.out or Path("runs") / f"{slug(benchmark.origin.name)}-diary")
     saved = old if (old := saved_request(folder)).get("command") == "diary" else {}
     if stage in STAGES[2:] and not saved:
         raise StoreError(f"{folder} holds no diaries. Run the stage train first, with the same folder.")
     if stage and saved and not settings.preset:
         given = as_given(saved) | given
         benchmark = Benchmark.of(given)
-    elif saved and "schedule" not in saved and not (settings.preset or settings.overwrite):
-        # The folder may have been begun when laptop was the default.
-        benchmark = Benchmark.of(given | {"preset": "laptop"})
     people = generate(benchmark.design)
-    request: dict[str, Any] = {"command": "diary", **benchmark.record(), "diaries": digest(people)[:16]}
+    request: dict[str, Any] = {**benchmark.record(), "diaries": digest(people)[:16]}
     if stage in STAGES[2:] and (changed := differences(saved, plain(request))):
         raise StoreError(f"The stage {stage} scores what {folder} holds, with its own settings, but {changed}.")
-
-    with start(folder, request, settings, [model], is_first=PartialState().is_main_process) as work:
-        if stage in STAGES[:-1] and not settings.overwrite and (folder / RESULTS).exists():
-            finished = load_run(folder)
-            if STAGES.index(finished.settings["stage"]) > STAGES.index(stage):
-                return finished
-        if stage in STAGES[2:]:
-            work.request |= {"start": saved["start"]} if "start" in saved else {}
-        else:
-            origin = given.get("model", benchmark.origin.name)
-            _prepare(origin, benchmark, people, work, device, trains=stage != "generate")
-        depends_on = [stage, settings.pairs, settings.controls]
-        return work.finish(
-            lambda: _analyse(benchmark, people, work, settings, device), depends_on=depends_on, keep=REPORT.products
-        )
+    # The benchmark has settled all the settings that a later stage must keep.
+    del work.request["settings"]
+    work.open(folder, settings.model, is_first=PartialState().is_main_process, **request)
+    if stage in STAGES[:-1] and not settings.overwrite and (folder / RESULTS).exists():
+        finished = load_run(folder)
+        if STAGES.index(finished.settings["stage"]) > STAGES.index(stage):
+            return finished
+    if stage in STAGES[2:]:
+        work.request |= {"start": saved["start"]} if "start" in saved else {}
+    else:
+        _prepare(given.get("model", benchmark.origin.name), benchmark, people, work, device, trains=stage != "generate")
+    work.keep, work.claims.seed = REPORT.products, benchmark.design.seed
+    return lambda: _analyse(benchmark, people, work, settings, device)
 
 
 def _analyse(
@@ -107,11 +102,11 @@ def _prepare(
     design, schedule, processes = benchmark.design, benchmark.schedule, PartialState()
     assert work.path is not None
     if trains:
-        words, phrases = text.vocabulary(design, people), text.phrases(design) if schedule.compact else ()
+        words, phrases = diaries.vocabulary(design, people), diaries.phrases(design) if schedule.compact else ()
         first, tokenizer = benchmark.origin.build(
             model, words, design.seed, phrases, copies=True, joins=schedule.compact
         )
-        add_token(first, tokenizer, text.ENTRY, design.seed)
+        add_token(first, tokenizer, diaries.ENTRY, design.seed)
         language = Language(tokenizer, first.config, design, people)
         if benchmark.origin.layers is None:
             # A name does not settle a model's weights, and a loaded model has no name.
@@ -197,8 +192,11 @@ def _examine(
         found = recall_frames(recalls, setup, entry_end=entry_end, name_only=name_only, memorised=known)
         for name, frame in found.items():
             frames[name].append(frame)
+        claims = work.claims.at(setup=setup)
+        has_learned = has_learned_to_count(found["per_diarist"], claims)
         if analysis is not None:
-            found = stopping.analyse(model, language, recalls, folder, **analysis)
+            sizes = analysis["pairs"], analysis["controls"]
+            found = stopping.analyse(model, language, recalls, folder, *sizes, claims, has_learned=has_learned)
             for name, frame in found.items():
                 frames[name] += [] if frame.empty else [pd.DataFrame({"setup": setup}, frame.index).join(frame)]
             if empty := [name for name, frame in found.items() if frame.empty]:

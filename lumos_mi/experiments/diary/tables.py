@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lumos_mi.core.stats import means, rate_columns
-from lumos_mi.experiments.diary.recall import Recall
-from lumos_mi.experiments.diary.score import OUTCOMES, count_and_exact, pieces_of
-from lumos_mi.experiments.diary.text import answer, title_opening
+from lumos_mi.core.claims import Claims
+from lumos_mi.core.stats import means, rate_columns, rates
+from lumos_mi.experiments.diary.diaries import TEST, answer, title_opening
+from lumos_mi.experiments.diary.recall import OUTCOMES, Recall, count_and_exact, pieces_of
 
 _KEYS = ["setup", "split"]
 
@@ -48,6 +48,16 @@ def _scores(diarists: pd.DataFrame) -> pd.DataFrame:
     scores["right_name"] = diarists["right_name"]
     scores["count_if_formed"] = np.where(diarists["recalled_entries"].notna(), count, np.nan)
     return pd.DataFrame(scores | {name: outcome == name for name in OUTCOMES[2:]}).astype(float)
+
+
+def has_learned_to_count(diarists: pd.DataFrame, claims: Claims) -> bool:
+    """Whether it counts better than always giving the commonest number. The name alone is tested in the same way."""
+    tested = diarists[diarists["split"] == TEST]
+    scores = _scores(tested)[["count_accuracy", "name_only_count_accuracy"]].to_numpy()
+    recalled, named = rates(scores, np.arange(len(tested)), claims.seed)
+    chance = {"chance": tested["entries"].value_counts(normalize=True).max()}
+    claims.test("name_gives_count", named, chance)
+    return claims.test("counts_entries", recalled, chance)
 
 
 def _entry_scores(entries: pd.DataFrame, seed: int) -> dict[str, float]:

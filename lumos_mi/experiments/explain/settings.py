@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
-from lumos_mi.core.settings import option
+from lumos_mi.core.settings import OnFacts, option
 from lumos_mi.store.settings import Answering
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExplainSettings(Answering):
+class ExplainSettings(OnFacts, Answering):
+    """Diagnose each fact that is not said, test that, and offer a repair."""
+
     stratum: str | None = option(None, "Whose diagnoses to test: by default the least exposed stratum's; or all.")
     max_facts: int = option(
         400,

@@ -4,28 +4,24 @@ from typing import Any
 
 from lumos_mi.behavior.replies import Replies
 from lumos_mi.core.errors import InputError
-from lumos_mi.core.files import PathLike
-from lumos_mi.core.settings import takes
-from lumos_mi.experiments.explain.diagnosing import diagnosis_tables, knowing_strata
-from lumos_mi.experiments.explain.route.steps import follow_route
+from lumos_mi.diagnosis.diagnoses import diagnosis_tables, knowing_strata
+from lumos_mi.experiments.explain.report import REPORT
+from lumos_mi.experiments.explain.route import follow_route
 from lumos_mi.experiments.explain.settings import ExplainSettings
-from lumos_mi.experiments.explain.testing import Split, in_test_wording, put_to_test
+from lumos_mi.experiments.explain.trials import Split, in_test_wording, put_to_test
 from lumos_mi.facts.load import as_facts
-from lumos_mi.facts.readers.sources import FactSource
-from lumos_mi.models.loading.load import as_model
 from lumos_mi.probes.fact_tasks import answer_parts, trial_splits
 from lumos_mi.probes.stores import Prober
 from lumos_mi.prompts.prompt import example_notes
 from lumos_mi.runs.notes import reply_notes
-from lumos_mi.runs.run import Run, describe_facts
-from lumos_mi.runs.work import Analysis, start
+from lumos_mi.runs.work import Analysis, Steps, Work, experiment
 from lumos_mi.store.capture import Planned, capture, capture_trials
 from lumos_mi.store.reader import Store
 from lumos_mi.store.settings import Answering, CaptureSettings
 
 
-@takes(ExplainSettings)
-def explain(model: Any, facts: FactSource = "cities", out: PathLike | None = None, *, settings: ExplainSettings) -> Run:
+@experiment(ExplainSettings, REPORT)
+def explain(settings: ExplainSettings, work: Work) -> Steps:
     """Diagnose every fact that the model does not say, follow the answer's route, test the diagnoses, and repair.
 
     Facts are diagnosed in their first wording and intervened on in their second. Both are captured to
@@ -36,39 +32,40 @@ def explain(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
         facts: Anything that `load_facts` takes, but for questions without options.
         out: The run folder. Without one, the results are only returned.
     """
-    if (facts := as_facts(facts)).is_open:
+    if (facts := as_facts(settings.facts)).is_open:
         raise InputError(f"The questions in {facts.name} have no options, and a diagnosis needs wrong answers to test.")
-    capturing, seed = CaptureSettings(**settings.shared_with(Answering), behavior=True), settings.seed
-    planned = Planned.of(facts, capturing)
+    asking: dict[str, Any] = settings.chosen(Answering) | {"behavior": True}
+    seed, claims = settings.seed, work.claims
+    planned = Planned.of(facts, CaptureSettings(None, facts, **asking))
     trial_splits(planned.trials)
     split = Split.of(planned.trials, settings.stratum, max(settings.max_facts, 1), seed)
+    work.open(settings.out, facts, settings=settings.saved() | {"stratum": split.stratum})
+    if (model := work.load(settings.model)).encoder_layers:
+        raise InputError(f"{model.name} is an encoder-decoder, and the diagnoses need a decoder-only model.")
+    work.record(format=planned.prompt(model, settings).record())
 
-    def analyse() -> Analysis:
-        with capture_trials(model, planned, None, capturing) as first:
+    def steps() -> Analysis:
+        with capture_trials(planned, CaptureSettings(model, facts, **asking)) as first:
             # The truth probe is needed only where no answer probe can stand at the last token.
             positions = first.positions if _needs_truth_probe(first) else ["subject_last", "prompt_last"]
             probes, replies = Prober(first, "resid_post", positions, seed=seed).facts(), Replies.of(first)
-            tables, notes = diagnosis_tables(model, first, replies, probes, seed)
-            notes += [*example_notes(facts, planned.trials.facts), *reply_notes(replies, settings.max_new_tokens)]
-            knowing, stores = knowing_strata(first, probes, seed), [str(first.path)]
+            claims.tested += probes.sweep.claims
+            tables, notes = diagnosis_tables(model, first, replies, probes, claims)
+            notes += [
+                *example_notes(facts, planned.trials.facts),
+                *reply_notes(replies.outcome, settings.max_new_tokens),
+            ]
+            knowing, stores = knowing_strata(first, probes, claims), [str(first.path)]
             if settings.route_facts:
-                followed, more = follow_route(model, first, replies, probes, settings)
+                followed, more = follow_route(model, first, replies, probes, settings, claims)
                 tables, notes = tables | followed, [*notes, *more]
-        if not settings.max_facts:
-            return Analysis(tables, notes, {"stores": stores})
-        with capture(model, in_test_wording(facts), **vars(capturing) | {"positions": "prompt_last"}) as second:
-            tested, more = put_to_test(model, second, tables["per_diagnosis"], split, settings.controls, seed, knowing)
-        return Analysis(tables | tested, [*notes, *more], {"stores": [*stores, str(second.path)]})
+        if settings.max_facts:
+            with capture(model, in_test_wording(facts), **asking, positions="prompt_last") as second:
+                tested, more = put_to_test(model, second, tables["per_diagnosis"], split, settings, knowing, claims)
+            tables, notes, stores = tables | tested, [*notes, *more], [*stores, str(second.path)]
+        return Analysis(tables, notes, {"stores": stores})
 
-    saved = settings.saved() | {"stratum": split.stratum}
-    request = {"command": "explain", "facts": describe_facts(facts), "settings": saved}
-    with start(out, request, settings, [facts]) as work:
-        model = as_model(model)
-        if model.encoder_layers:
-            raise InputError(f"{model.name} is an encoder-decoder, and the diagnoses need a decoder-only model.")
-        model.require_shared_edits()
-        work.use(model, format=planned.prompt(model, settings).record())
-        return work.finish(analyse)
+    return steps
 
 
 def _needs_truth_probe(store: Store) -> bool:

@@ -1,5 +1,6 @@
 """One fact's whole story, in one figure."""
 
+import textwrap
 from contextlib import suppress
 from typing import Any
 
@@ -7,7 +8,6 @@ import pandas as pd
 
 from lumos_mi.core.errors import InputError, ModelError, require_texts, some, suggestion
 from lumos_mi.core.text import comparable
-from lumos_mi.experiments.explain.story_figure import plot_story
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.patching.examples import Example, fact_side
@@ -17,7 +17,64 @@ from lumos_mi.patching.pairs import align
 from lumos_mi.patching.patch import patch_examples
 from lumos_mi.prompts.prompt import Asked, Prompt
 from lumos_mi.store.writer import rewiring
-from lumos_mi.views.figure import Figure
+from lumos_mi.views.figure import Figure, literal, new_figure, tidy
+from lumos_mi.views.heatmap import draw_heatmap, patching_grid
+
+
+def plot_story(
+    fact: Any,
+    trajectory: pd.DataFrame,
+    outcomes: pd.DataFrame,
+    lens: pd.DataFrame | None = None,
+    tracing: pd.DataFrame | None = None,
+    knockout: pd.DataFrame | None = None,
+) -> Figure:
+    """The probes and the lens from a saved run; the other panels where a model has supplied them."""
+    mosaic = [["probes", "margin"], ["tracing", "rank"], ["tracing", "knockout"]][: 1 if lens is None else 3]
+    figure = new_figure(9.5, 1.2 + 2.3 * len(mosaic))
+    panels = figure.subplot_mosaic(mosaic)  # type: ignore[arg-type]
+    figure.suptitle("\n".join(map(literal, _headline(fact, outcomes))), fontsize=10, x=0.01, ha="left")
+
+    for name, label in (("subject_probe", "at the subject's last token"), ("last_probe", "at the last token")):
+        panels["probes"].plot(trajectory["layer"], trajectory[name], "o-", markersize=3, label=label)
+    tidy(panels["probes"], "Held-out probes", "layer", "the answer's margin", legend=True)
+    panels["margin"].plot(trajectory["layer"], trajectory["lens"], "o-", markersize=3, color="#009E73")
+    if pd.notna(fact["lost_layer"]):
+        panels["margin"].axvline(fact["lost_layer"], color="#D55E00", linestyle="--")
+    tidy(panels["margin"], "The lens, among the answers", "layer", "the answer's margin (logits)")
+    for name in ("probes", "margin"):
+        panels[name].axhline(0, color="0.3", linewidth=0.8)
+
+    if lens is not None and tracing is not None:
+        panels["rank"].semilogy(lens["layer"], lens["rank"], "o-", markersize=3, color="#009E73")
+        panels["rank"].set_ylim(max(10, 1.5 * lens["rank"].max()), 0.8)
+        panels["rank"].yaxis.set_major_formatter("{x:,.0f}")
+        title = f"The lens, among all tokens (it ends on {lens['top_token'].iloc[-1]!r})"
+        tidy(panels["rank"], literal(title), "layer", "the answer's rank")
+        draw_heatmap(panels["tracing"], *patching_grid(tracing, "effect"), "log-probability restored")
+        panels["tracing"].set_title("Restoring resid_post after noise on the subject", fontsize=9)
+        if knockout is None:
+            panels["knockout"].remove()
+        else:
+            values, layers, _ = patching_grid(knockout, "effect")
+            roles = [role.replace("_", " ") for role in knockout["role"].unique()]
+            draw_heatmap(panels["knockout"], values, layers, roles, "log-probability lost")
+            panels["knockout"].set_title("Cutting the last token's attention to", fontsize=9)
+    return figure
+
+
+def _headline(fact: Any, outcomes: pd.DataFrame) -> list[str]:
+    lost = f", lost at {fact['lost_at']}" if fact["lost_at"] else ""
+    lines = [
+        f"{fact['prompt']} [{fact['object']}]",
+        f"The model says {fact['said']!r}. Diagnosis: {fact['diagnosis'].replace('_', ' ')}{lost}.",
+    ]
+    for _, row in outcomes.iterrows():
+        worked = [name.replace("_", " ") for name in row.index[3:] if row[name] == 1]
+        after = f"It says it under: {', '.join(worked)}." if worked else "It says it under no intervention."
+        before = "says" if row["before"] == 1 else "does not say"
+        lines.append(f"In the test wording it {before} the answer. {after}")
+    return [part for line in lines for part in textwrap.wrap(line, 120)]
 
 
 def tell(

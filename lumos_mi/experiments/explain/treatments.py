@@ -9,9 +9,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from lumos_mi.causal.controls import random_like
+from lumos_mi.causal.runner import FactRunner, Items, Setting, Shots, Step, last_states
 from lumos_mi.core.folds import codes
 from lumos_mi.core.sites import HEADS
-from lumos_mi.experiments.explain.asked import FactRunner, Items, Setting, Step, last_states
 from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.templates import is_question, subject_comes_first
 from lumos_mi.facts.trials import chosen_templates
@@ -19,8 +20,27 @@ from lumos_mi.models.trials import continue_prompts
 from lumos_mi.prompts.prompt import Asked
 from lumos_mi.prompts.rows import Row, shared_length
 
+SHOTS = 4
+# Several sets keep one set's answers from colouring the result; a few keep their prefixes shared.
+_SETS = 3
 _NO_SUBJECT = ("N/A", "X", "it")
 _MOST_DONOR_WORDINGS = 4
+
+
+def draw_shots(runner: FactRunner, fitting: Items, items: Items, seed: int) -> Shots:
+    """Each item's examples: of its own relation where there are any, and never about its own subject."""
+    frame, rng = runner.trials.frame, np.random.default_rng(seed)
+    pool = frame.iloc[rng.permutation(fitting)]
+    # Examples take the objects in turn, so that a set repeats none while there are others.
+    pool = pool.iloc[np.argsort(pool.groupby(["relation", "object"]).cumcount().to_numpy(), kind="stable")]
+    members = {name: rows.index.to_numpy() for name, rows in pool.groupby("relation")}
+    groups, shots = frame["group"].to_numpy(), {}
+    for item in items:
+        candidates = members.get(frame["relation"].iloc[item], pool.index.to_numpy())[: SHOTS * _SETS]
+        turned = np.roll(candidates, -SHOTS * int(rng.integers(_SETS)))
+        chosen = turned[groups[turned] != groups[item]][:SHOTS]
+        shots[int(item)] = tuple((runner.asked[shot], runner.trials.answers(shot)[0]) for shot in chosen)
+    return shots
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,9 +77,7 @@ def _direction(
 
     def make(layer: int, strength: float, rng: np.random.Generator | None) -> Setting:
         push = vectors[:, layers.index(layer)]
-        if rng is not None:
-            random = torch.from_numpy(rng.standard_normal(push.shape)).to(push)
-            push = random * push.norm(dim=1, keepdim=True) / random.norm(dim=1, keepdim=True)
+        push = push if rng is None else torch.from_numpy(random_like(push, rng)).to(push)
         return [Step("resid_post", layer, 1.0, strength * push, which)]
 
     return Treatment(name, treats, list(product(layers, strengths)), make)

@@ -1,15 +1,19 @@
 """The options of `explore`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from lumos_mi.core.settings import Settings, option
 from lumos_mi.patching.settings import SPACE
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ExploreSettings(Settings):
+    model: Any
+    prompt: Any
+    corrupt: Any = None
+    _: KW_ONLY
     answer: str | None = option(None, "The answer whose first token is followed. By default, the model's own.")
     foil: str | None = option(None, "The answer to set against it. By default, the likeliest other word.")
     space: bool | None = option(None, SPACE)

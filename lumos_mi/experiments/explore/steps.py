@@ -30,7 +30,7 @@ _TOP, _STATES_AT_ONCE = 5, 256
 
 
 @takes(ExploreSettings)
-def explore(model: Any, prompt: Given, corrupt: Given | None = None, *, settings: ExploreSettings) -> Explorer:
+def explore(settings: ExploreSettings) -> Explorer:
     """Look inside the model on one prompt, by pointing. In a running notebook, you can change it or switch heads off.
 
     Args:
@@ -38,7 +38,7 @@ def explore(model: Any, prompt: Given, corrupt: Given | None = None, *, settings
         prompt: A text, or a list of messages.
         corrupt: A second prompt, which adds a map of patches from the first into it.
     """
-    prompt, corrupt = one_prompt(prompt), None if corrupt is None else one_prompt(corrupt)
+    prompt, corrupt = one_prompt(settings.prompt), None if settings.corrupt is None else one_prompt(settings.corrupt)
     for given in (settings.answer, settings.foil):
         if given is not None:
             as_answers(given)
@@ -46,7 +46,7 @@ def explore(model: Any, prompt: Given, corrupt: Given | None = None, *, settings
         raise InputError("A foil is set against an answer, so give answer= too.")
     if settings.answer and settings.foil and settings.answer.strip() == settings.foil.strip():
         raise InputError(f"The answer and the foil are both {settings.answer!r}. The foil must be another answer.")
-    model = as_model(model)
+    model = as_model(settings.model)
     if model.encoder_layers:
         raise InputError(f"{model.name} is an encoder-decoder, and the explorer needs a decoder-only model.")
     model.require_shared_edits()

@@ -1,19 +1,19 @@
 """What exposure counts count and how far they hold, in words; and the page of an exposure run."""
 
 from collections.abc import Iterator
-from typing import Any
 
+import numpy as np
 import pandas as pd
+from matplotlib.ticker import MaxNLocator
 
 from lumos_mi.core.errors import counted, some
 from lumos_mi.core.names import UNKNOWN, ordered_strata
-from lumos_mi.experiments.exposure.figures import plot_counts
 from lumos_mi.exposure.names import SHARED, SHORT, UNSPACED
-from lumos_mi.runs.page import Page, Section, Table
-from lumos_mi.runs.report import Report
-from lumos_mi.runs.strata import exposure_sentence
-from lumos_mi.runs.tables import Tables
-from lumos_mi.views.figure import Figure
+from lumos_mi.runs.notes import exposure_sentence
+from lumos_mi.runs.page import Section
+from lumos_mi.runs.report import Report, Results
+from lumos_mi.runs.run import Run
+from lumos_mi.views.figure import Figure, colour, literal, new_figure, tidy
 
 _FLAGS = {
     SHORT: "a name of under four characters, which may be another word and raise their counts",
@@ -24,11 +24,32 @@ _ABOUT = ["aliases", "corpus", "unit", "model", "caveat", "bins", "strata_within
 _MOST_PASSAGES = 5000
 
 
-def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
-    table = tables["exposure"]
+def _plot_counts(table: pd.DataFrame) -> Figure | None:
+    """Facts by count in bins that double, with zero in a bin of its own, stacked by stratum."""
+    if (known := table.dropna(subset="count")).empty:
+        return None
+    axes = (figure := new_figure(6.0, 3.0)).subplots()
+    counts = known["count"].to_numpy(dtype=float)
+    bins = np.where(counts > 0, np.floor(np.log2(np.maximum(counts, 1))) + 1, 0).astype(int)
+    size = max(bins.max(initial=0) + 1, 4)
+    strata, below = ordered_strata(known["stratum"]), np.zeros(size)
+    for index, stratum in enumerate(strata):
+        heights = np.bincount(bins[known["stratum"] == stratum], minlength=size)
+        label = "no stratum" if stratum == UNKNOWN else literal(stratum)
+        axes.bar(range(size), heights, bottom=below, color=colour(stratum, index, len(strata)), label=label)
+        below += heights
+    ticks = range(0, size, -(-size // 9))
+    axes.set_xticks(ticks, [f"{2 ** (tick - 1):,}" if tick else "0" for tick in ticks])
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    tidy(axes, across=f"{literal(table['unit'].iloc[0])}, at least", up="facts", legend=True)
+    return figure
+
+
+def findings(results: Results) -> Iterator[str]:
+    table = results["exposure"]
     counts = table["count"].dropna()
-    if "shards" in tables:
-        shards = tables["shards"]
+    if len(results["shards"]):
+        shards = results["shards"]
         yield (
             f"The scan read {counted(shards['documents'].sum(), 'document')} "
             f"({shards['characters'].sum():,} characters) in {counted(len(shards), 'file')}."
@@ -40,10 +61,10 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
     listed = some([f"{sizes[name]:,} {name}" for name in ordered_strata(sizes.index)], 12)
     yield (
         f"Of {counted(len(table), 'fact')}, {len(found):,} have a count above zero{spread}, "
-        f"{len(counts) - len(found):,} have zero, and {len(table) - len(counts):,} could not be counted; by their "
+        f"{len(counts) - len(found):,} have zero, and {len(table) - len(counts):,} could not be counted. By their "
         f"counts they are {listed}{tied}."
     )
-    yield exposure_sentence(settings["counted"], tables["strata"])
+    yield exposure_sentence(results.settings["counted"], results["strata"])
 
 
 def flag_notes(table: pd.DataFrame) -> Iterator[str]:
@@ -53,27 +74,31 @@ def flag_notes(table: pd.DataFrame) -> Iterator[str]:
             yield f"{counted(len(flagged), 'fact')} with {meaning}: {some(pairs, 3)}."
 
 
-def figures(tables: Tables) -> dict[str, Figure]:
-    return {"counts": plot_counts(tables["exposure"])} if tables["exposure"]["count"].notna().any() else {}
+def sections(results: Results) -> Iterator[Section]:
+    text, passages = (
+        f"Give this folder to a study as --counts. {results.request['facts']['credit']}",
+        results["passages"],
+    )
+    yield Section("The counts", [text], ["counts"], ["strata"], results["exposure"].drop(columns=_ABOUT))
+    text = "Two names in one document need not state the fact. Read a few passages before you trust a count."
+    text += f" These are the first {_MOST_PASSAGES:,} of passages.csv." if len(passages) > _MOST_PASSAGES else ""
+    yield Section("Passages", [text], searchable=passages.head(_MOST_PASSAGES))
+    if len(results["shards"]):
+        yield Section("Shards", searchable=results["shards"].sort_values("problem", ascending=False))
 
 
-def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
-    sections = [
-        Section(
-            "The counts",
-            [f"Give this folder to a study as --counts. {settings['request']['facts']['credit']}"],
-            list(drawn.values()),
-            [Table("What each stratum is made of", tables["strata"])],
-            tables["exposure"].drop(columns=_ABOUT),
-        )
-    ]
-    if "passages" in tables:
-        passages = tables["passages"]
-        text = "Two names in one document need not state the fact. Read a few passages before you trust a count."
-        text += f" These are the first {_MOST_PASSAGES:,} of passages.csv." if len(passages) > _MOST_PASSAGES else ""
-        sections.append(Section("Passages", [text], searchable=passages.head(_MOST_PASSAGES)))
-        sections.append(Section("Shards", searchable=tables["shards"].sort_values("problem", ascending=False)))
-    return Page(f"Exposure of {settings['request']['facts']['name']}", sections)
-
-
-REPORT = Report("exposure", ("exposure", "passages", "shards"), ("counts",), findings, figures, page, ("exposure.csv",))
+REPORT = Report(
+    result=Run,
+    title="Exposure of {facts[name]}",
+    main="exposure",
+    tables={"strata": "What each stratum is made of"},
+    rows={
+        "exposure": "Each fact's counts and stratum",
+        "passages": "Passages that name a fact's subject and object",
+        "shards": "Each file that was scanned, and any problem with it",
+    },
+    findings=findings,
+    figures={"counts": (_plot_counts, "exposure")},
+    sections=sections,
+    products=["exposure.csv"],
+)

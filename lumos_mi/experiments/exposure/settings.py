@@ -1,9 +1,9 @@
 """The options of `count_exposure` and `query_infinigram`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from lumos_mi.core.errors import InputError, require_local
 from lumos_mi.core.executor import MOST_WORKERS
@@ -16,6 +16,7 @@ _ask = partial(option, panel="Asking infini-gram")
 
 @dataclass(frozen=True, kw_only=True)
 class Counting(Overwriting):
+    out: PathLike | None = None
     model: str | None = option(None, "Whose training data this is. It chooses infini-gram's index.")
     window: int | None = option(
         None,
@@ -32,8 +33,12 @@ class Counting(Overwriting):
         require_local(model=self.model)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ScanSettings(Counting, Seeded):
+    facts: Any
+    corpus_paths: PathLike | Iterable[PathLike]
+    ignore_case: bool = False
+    _: KW_ONLY
     share: float | None = _scan(
         None,
         "How much of the model's training data the corpus is. With 1 the counts are exact and a zero is unseen; with "
@@ -55,7 +60,10 @@ class ScanSettings(Counting, Seeded):
                 raise InputError(f"{name} must be above 0 and at most 1, not {value}.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class InfinigramSettings(Counting):
+    facts: Any
+    index: str = "auto"
+    _: KW_ONLY
     url: str = _ask(INFINIGRAM_URL, "The service, to which the facts' names are sent.", flag="--api-url")
     cache: PathLike | None = _ask(None, "The file of cached answers; by default in ~/.cache/lumos_mi.", saved=False)

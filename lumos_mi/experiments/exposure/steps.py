@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import filterfalse
 from pathlib import Path
@@ -14,10 +14,8 @@ from scipy.stats import chi2
 
 from lumos_mi.core.credentials import is_url, public
 from lumos_mi.core.errors import InputError, counted, require_at_least, require_local, require_texts, some, warn
-from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import UNKNOWN, UNSEEN
 from lumos_mi.core.progress import notify, size_text, track
-from lumos_mi.core.settings import takes
 from lumos_mi.experiments.exposure.report import REPORT, flag_notes
 from lumos_mi.experiments.exposure.settings import Counting, InfinigramSettings, ScanSettings
 from lumos_mi.exposure import infinigram
@@ -33,8 +31,7 @@ from lumos_mi.facts.readers.counts import exposure_table, weakest
 from lumos_mi.facts.readers.sources import FactSource
 from lumos_mi.facts.strata import cut_strata, parse_bins, scope_for, strata_table
 from lumos_mi.runs.folder import own_paths
-from lumos_mi.runs.run import Run, describe_facts
-from lumos_mi.runs.work import Analysis, start
+from lumos_mi.runs.work import Analysis, Steps, Work, experiment
 
 _INFINIGRAM_WINDOW = 100
 # Documents of this many characters are longer than most books, and under this many of them cannot order facts.
@@ -53,15 +50,8 @@ class _Measured(NamedTuple):
     notes: list[str]
 
 
-@takes(ScanSettings)
-def count_exposure(
-    facts: FactSource,
-    corpus_paths: PathLike | Iterable[PathLike],
-    ignore_case: bool = False,
-    *,
-    out: PathLike | None = None,
-    settings: ScanSettings,
-) -> Run:
+@experiment(ScanSettings, REPORT)
+def count_exposure(settings: ScanSettings, work: Work) -> Steps:
     """Count, for every fact, the documents with its subject, its object, both, and both within a window.
 
     A damaged shard gives a warning, and False in the column `complete`.
@@ -71,22 +61,23 @@ def count_exposure(
         ignore_case: Whether "reading" matches "Reading".
         out: The run folder. With one, finished shards are kept and a scan resumes.
     """
-    facts, patterns = _countable(facts), patterns_of(corpus_paths)
+    facts, patterns, ignore_case = _countable(settings.facts), patterns_of(settings.corpus_paths), settings.ignore_case
     chosen = _chosen(facts, settings, Rules.window, corpus=list(map(public, patterns)), ignore_case=ignore_case)
     require_at_least("window", chosen["window"], 0)
     rules = Rules(**{name: chosen[name] for name in asdict(Rules())})
-    shards, left_out = find_shards(patterns, own_paths(out, REPORT))
+    shards, left_out = find_shards(patterns, own_paths(settings.out, REPORT))
 
-    def analyse() -> Analysis:
+    work.open(settings.out, facts, *filterfalse(is_url, patterns), settings=chosen)
+    work.read([PARTS_VERSION, fingerprint(shards, left_out)])
+
+    def steps() -> Analysis:
         size = size_text(sum(shard.size for shard in shards))
         notify(f"Scanning {counted(len(shards), 'file')} ({size}) for {len(facts)} facts.")
         targets = Targets.of(facts, ignore_case=ignore_case)
         found = scan(targets, shards, rules, parts=work.parts, workers=settings.workers, scheduler=settings.scheduler)
         return _tabulated(_from_scan(facts, found, left_out, chosen))
 
-    request = {"command": "exposure", "facts": describe_facts(facts), "settings": chosen}
-    with start(out, request, settings, [facts, *filterfalse(is_url, patterns)]) as work:
-        return work.finish(analyse, depends_on=[PARTS_VERSION, fingerprint(shards, left_out)])
+    return steps
 
 
 def _from_scan(facts: FactSet, found: Scan, left_out: LeftOut, chosen: dict[str, Any]) -> _Measured:
@@ -146,10 +137,8 @@ def _too_coarse(shards: pd.DataFrame) -> str:
     )
 
 
-@takes(InfinigramSettings)
-def query_infinigram(
-    facts: FactSource, index: str = "auto", *, out: PathLike | None = None, settings: InfinigramSettings
-) -> Run:
+@experiment(InfinigramSettings, REPORT)
+def query_infinigram(settings: InfinigramSettings, work: Work) -> Steps:
     """Ask infini-gram how often each fact's subject and object are mentioned close together.
 
     A query that it refuses gives a warning, and False in the column `complete`. Counts are a proxy unless the index is
@@ -159,15 +148,14 @@ def query_infinigram(
         index: An index's name, or "auto" for the one that fits `model`.
         out: The run folder. Without one, the results are only returned.
     """
-    require_texts(index=index)
-    require_local(index=index)
-    facts, (index, shortfall) = _countable(facts), choose_index(index, settings.model)
+    require_texts(index=settings.index)
+    require_local(index=settings.index)
+    facts, (index, shortfall) = _countable(settings.facts), choose_index(settings.index, settings.model)
     chosen = _chosen(facts, settings, _INFINIGRAM_WINDOW, index=index, url=public(settings.url))
     if not 1 <= chosen["window"] <= 1000:
         raise InputError(f"infini-gram's window must be 1 to 1,000 tokens, not {chosen['window']}.")
-    request = {"command": "exposure", "facts": describe_facts(facts), "settings": chosen}
-    with start(out, request, settings, [facts]) as work:
-        return work.finish(lambda: _tabulated(_from_infinigram(facts, chosen, settings, shortfall)))
+    work.open(settings.out, facts, settings=chosen)
+    return lambda: _tabulated(_from_infinigram(facts, chosen, settings, shortfall))
 
 
 def _from_infinigram(facts: FactSet, chosen: dict[str, Any], settings: InfinigramSettings, shortfall: str) -> _Measured:

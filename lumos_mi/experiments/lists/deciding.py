@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lumos_mi.causal.controls import control_columns, numbered
+from lumos_mi.causal.steering import steer
+from lumos_mi.causal.stopping import Boundaries, Decision
+from lumos_mi.core.claims import Claims, subjects_in
+from lumos_mi.core.folds import split_subjects
 from lumos_mi.core.stats import means, rates, wide
-from lumos_mi.experiments.lists.replies import Reply, subjects
-from lumos_mi.experiments.lists.scoring import NOTHING, RIGHT, running_scores
+from lumos_mi.experiments.lists.scoring import NOTHING, RIGHT, Reply, running_scores, subjects
 from lumos_mi.models.model import Model
-from lumos_mi.stopping.boundaries import Boundaries, Decision
-from lumos_mi.stopping.steering import control_columns, steer
 
 STRENGTHS = (-2.0, -1.0, 0.0, 1.0, 2.0)
 _MEASURES = ("precision", "recall", "items")
@@ -39,14 +41,14 @@ def read_boundaries(model: Model, decision: Decision, replies: Sequence[Reply]) 
 
 
 def steering_rows(
-    found: Boundaries, replies: Sequence[Reply], most: int, controls: int, seed: int
+    found: Boundaries, replies: Sequence[Reply], most: int, controls: int, claims: Claims
 ) -> list[dict[str, Any]]:
     """Half of the subjects give the direction. Each other list ends at its first steered margin above zero.
 
     The push lasts for the decision alone, so the items themselves are the ones that were written and forced before.
     """
-    rows, rng = found.rows, np.random.default_rng(seed)
-    is_fitting = rng.permutation(rows["group"].nunique())[subjects(rows)] % 2 == 0
+    rows, seed, rng = found.rows, claims.seed, np.random.default_rng(claims.seed)
+    is_fitting = split_subjects(subjects(rows), rng)
     chosen = np.sort(rng.permutation(rows["text"][~is_fitting].unique())[:most])
     # No item was written after a list's last boundary, so it ends there whatever the margin is.
     scored = rows[rows["text"].isin(chosen) & rows.duplicated("text", keep="last")]
@@ -70,5 +72,11 @@ def steering_rows(
             own, *random = means(changes[:, :, index, measure], groups, seed)
             row |= own.columns(f"{name}_change")
             row |= control_columns(np.array([estimate.value for estimate in random]), f"{name}_control")
+            here, (real, *others) = claims.at(layer=steered.layer, strength=strength), changes[:, :, index, measure].T
+            if strength and name == "items":
+                rivals, side = {"no edit": 0} | numbered(others), "above" if strength < 0 else "below"
+                here.beats("steering_changes_length", real, rivals, groups, side=side, found=own)
+            elif strength:
+                here.test(f"steering_changes_{name}", own, side="either", n=subjects_in(real, groups))
         table.append(row)
     return table

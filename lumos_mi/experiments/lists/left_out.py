@@ -12,11 +12,11 @@ import pandas as pd
 from scipy.special import expit
 
 from lumos_mi.core import metrics
+from lumos_mi.core.claims import Claims
 from lumos_mi.core.folds import codes
 from lumos_mi.core.stats import Weights, bootstrap, means, rate_columns, wide
-from lumos_mi.experiments.lists.replies import Reply, by_relation, subjects
 from lumos_mi.experiments.lists.roster import Key, Roster, keys_of
-from lumos_mi.experiments.lists.scoring import RIGHT, WRONG, running_scores
+from lumos_mi.experiments.lists.scoring import RIGHT, WRONG, Reply, by_relation, running_scores, subjects
 from lumos_mi.experiments.lists.writing import BULLET
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.prompt import Prompt
@@ -96,15 +96,17 @@ def _aurocs(rows: pd.DataFrame, weights: Weights) -> dict[str, metrics.Scores]:
     return {f"{name}_auroc": metrics.auroc(weights, is_member, rows[name].to_numpy(), relations) for name in _SIGNALS}
 
 
-def knowledge_rows(asked: pd.DataFrame, seed: int) -> list[dict[str, Any]]:
+def knowledge_rows(asked: pd.DataFrame, claims: Claims) -> list[dict[str, Any]]:
     """Missing members against their foils, within relations."""
-    paired, table = asked[asked["is_paired"]], []
+    paired, table, seed = asked[asked["is_paired"]], [], claims.seed
     for relation, rows in by_relation(paired) if len(paired) else ():
         says_yes, is_member = (rows["p_yes"] > 0.5).astype(float), rows["is_member"]
         shares = {"yes_to_missing": says_yes.where(is_member), "yes_to_foil": says_yes.where(~is_member)}
         row = {"relation": relation, "n": rows["list"].nunique(), "missing": is_member.sum()}
         row |= rate_columns(shares, subjects(rows), seed)
-        table.append(row | wide(bootstrap(partial(_aurocs, rows), subjects(rows), seed, bounds=(0, 1))))
+        aurocs = bootstrap(partial(_aurocs, rows), subjects(rows), seed, bounds=(0, 1))
+        claims.at(relation=relation).test("knows_what_it_left_out", aurocs["p_yes_auroc"], {"chance": 0.5})
+        table.append(row | wide(aurocs))
     return table
 
 
@@ -129,7 +131,7 @@ def _luck(early: Sequence[Reply]) -> Iterator[float]:
         yield (len(lists) - (index in lists)) / (sizes[relation] - 1) if sizes[relation] > 1 else np.nan
 
 
-def forcing_rows(replies: Sequence[Reply], seed: int) -> list[dict[str, Any]]:
+def forcing_rows(replies: Sequence[Reply], claims: Claims) -> list[dict[str, Any]]:
     """What the forced items add to the lists that stopped early. `other_lists` is what luck would give.
 
     It is how often the next item is among the missing members of the relation's other lists that stopped early.
@@ -143,13 +145,14 @@ def forcing_rows(replies: Sequence[Reply], seed: int) -> list[dict[str, Any]]:
         shares = {"next_is_missing": forced[0] == RIGHT, "other_lists": luck}
         changes = {"precision_change": after[0] - before[0], "recall_change": after[1] - before[1]}
         table.append(reply.key | shares | {"any_is_missing": RIGHT in forced} | changes)
-    found = []
+    found, seed = [], claims.seed
     for relation, rows in by_relation(pd.DataFrame(table)) if table else ():
         shares = dict(rows[["next_is_missing", "other_lists", "any_is_missing"]].items())
         gaps = rows[["precision_change", "recall_change"]].assign(
             beyond_luck=rows["next_is_missing"].astype(float) - rows["other_lists"]
         )
         changed = dict(zip(gaps, means(gaps.to_numpy(), subjects(rows), seed, bounds=(-1, 1)), strict=True))
+        claims.at(relation=relation).test("forcing_beats_luck", changed["beyond_luck"], n=len(set(subjects(rows))))
         found.append(
             {"relation": relation, "n": len(rows)} | rate_columns(shares, subjects(rows), seed) | wide(changed)
         )

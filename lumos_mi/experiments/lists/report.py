@@ -1,22 +1,35 @@
-"""The findings, figures and page of `lists`."""
+"""The findings, figures, view and page of `lists`."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above, is_below
 from lumos_mi.core.errors import counted
 from lumos_mi.core.names import ALL
-from lumos_mi.experiments.lists.explorer import lists_view
-from lumos_mi.runs.example import example_section
-from lumos_mi.runs.page import Page, Section, Table
-from lumos_mi.runs.report import Report
-from lumos_mi.runs.tables import Tables, estimate, one, share, with_intervals
-from lumos_mi.views.figure import Figure, band, error_bars, legend_below, literal, new_figure, tidy
+from lumos_mi.runs.page import Section, example_section
+from lumos_mi.runs.report import Report, Results
+from lumos_mi.runs.run import Run
+from lumos_mi.runs.words import (
+    one,
+    share,
+    shown_to,
+)
+from lumos_mi.views.explorer.rows import rows_view
+from lumos_mi.views.explorer.view import Explorer
+from lumos_mi.views.figure import (
+    Figure,
+    band,
+    error_bars,
+    legend_below,
+    literal,
+    new_figure,
+    tidy,
+)
 
-_NONE = pd.DataFrame()
+_KEYS = ["relation", "subject"]
 _TERMS = {
     "precision": "The share of a list's distinct items that are true members.",
     "recall": "The share of the true members that the list names.",
@@ -29,65 +42,60 @@ _TERMS = {
 }
 
 
-def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
-    row = one(tables["recall"], relation=ALL)
+def findings(results: Results) -> Iterator[str]:
+    row = one(results["recall"], relation=ALL)
     yield (
-        f"Asked for {counted(row['n'], 'list')}, the model names {share(estimate(row, 'recall'))} of the true members, "
-        f"and {share(estimate(row, 'precision'))} of what it names is true."
+        f"Asked for {counted(row['n'], 'list')}, the model names {share(row, 'recall')} of the true members, "
+        f"and {share(row, 'precision')} of what it names is true."
     )
     cut = f" The token limit cut off {row['cut_off']:.0%}." if row["cut_off"] else ""
     yield (
         f"It stops while a member is missing in {row['stopped_early']:.0%} of the lists, and goes on after naming them "
         f"all in {row['overran']:.0%}.{cut}"
     )
-    if (own := one(tables.get("stop_signals", _NONE), among="same_position", signal="decision")) is not None:
-        yield from _signal_findings(own, one(tables["stop_signals"], among="same_position", signal="probe"))
-    if (row := one(tables.get("knowledge", _NONE), relation=ALL)) is not None:
-        knows = row["n"] >= FEWEST_SUBJECTS and is_above(estimate(row, "p_yes_auroc"), 0.5)
+    yield from _signal_findings(results.at(among="same_position"))
+    if (row := one(results["knowledge"], relation=ALL)) is not None:
+        tells = shown_to(results.holds("knows_what_it_left_out", relation=ALL), "tell")
         yield (
             f"Asked directly about a member that it left out, it says Yes to {row['yes_to_missing']:.0%}, and to "
-            f"{row['yes_to_foil']:.0%} of false names. It {'tells' if knows else 'is not shown to tell'} the two apart "
-            f"(AUROC {row['p_yes_auroc']:.2f}, where 0.5 is chance)."
+            f"{row['yes_to_foil']:.0%} of false names. It {tells} "
+            f"the two apart (AUROC {row['p_yes_auroc']:.2f}, where 0.5 is chance)."
         )
-    if (row := one(tables.get("forcing", _NONE), relation=ALL)) is not None:
-        is_more = row["n"] >= FEWEST_SUBJECTS and is_above(estimate(row, "beyond_luck"))
+    if (row := one(results["forcing"], relation=ALL)) is not None:
+        beats = shown_to(results.holds("forcing_beats_luck", relation=ALL), "beat")
         yield (
             f"Forced to go on after stopping early, its next item is a missing member in {row['next_is_missing']:.0%} "
-            f"of {counted(row['n'], 'list')}, which is {'' if is_more else 'not shown to be '}more than luck gives."
+            f"of {counted(row['n'], 'list')}. That {beats} luck."
         )
-    if (row := one(tables.get("steering", _NONE), strength=-1)) is not None:
-        yield _steering_finding(row)
+    if len(results["steering"]):
+        yield _steering_finding(results.at(strength=-1))
 
 
-def _signal_findings(own: Any, probe: Any) -> Iterator[str]:
-    if pd.isna(probe["auroc"]):
-        return
-    reads, follows = (is_above(estimate(row, "auroc"), 0.5) for row in (probe, own))
-    yield (
-        f"Among lists of one relation and length, a probe {'tells' if reads else 'is not shown to tell'} whether "
-        f"something true is still missing (AUROC {probe['auroc']:.2f}), and the model's own leaning to stop "
-        f"{'tells it' if follows else 'is not shown to'} ({own['auroc']:.2f})."
-    )
-    if reads and is_above(estimate(own, "probe_gain")):
+def _signal_findings(results: Results) -> Iterator[str]:
+    own, probe = (results.claim("tells_the_end", signal=name) for name in ("decision", "probe"))
+    if probe is not None and pd.notna(probe["value"]):
+        yield (
+            f"Among lists of one relation and length, a probe {shown_to(probe['claimed'], 'tell')} whether something "
+            f"true is still missing (AUROC {probe['value']:.2f}). The model's own leaning to stop "
+            f"{shown_to(own['claimed'], 'tell it')} ({own['value']:.2f})."
+        )
+    if results.holds("probe_beats_decision"):
         yield "The probe does reliably better, so the model holds more about this than its decision uses."
 
 
-def _steering_finding(row: Any) -> str:
-    change = estimate(row, "items_change")
-    if row["n"] < FEWEST_SUBJECTS or not is_above(change) or change["value"] <= row["items_control_high"]:
-        return "Steering against the stop direction is not shown to lengthen the lists more than random directions do."
-
+def _steering_finding(results: Results) -> str:
     def moved(name: str) -> str:
-        own = estimate(row, f"{name}_change")
-        if not (is_above(own) or is_below(own)):
+        if not (own := results.claim(f"steering_changes_{name}"))["claimed"]:
             return f"{name} is not shown to change"
         return (
             f"{name} {'rises' if own['value'] > 0 else 'falls'} by {counted(round(100 * abs(own['value'])), 'point')}"
         )
 
+    if not (length := results.claim("steering_changes_length"))["claimed"]:
+        return "Steering against the stop direction is not shown to lengthen the lists more than random directions do."
     return (
-        f"Steering against the stop direction adds {change['value']:.1f} items to a list, more than any random "
-        f"direction does; {moved('recall')}, and {moved('precision')}."
+        f"Steering against the stop direction adds {length['value']:.1f} items to a list, more than any random "
+        f"direction does. Then {moved('recall')}, and {moved('precision')}."
     )
 
 
@@ -117,80 +125,79 @@ def _plot_steering(steering: pd.DataFrame) -> Figure:
     return legend_below(figure, 2, axes)
 
 
-def figures(tables: Tables) -> dict[str, Figure]:
-    plots = {"recall": _plot_recall, "steering": _plot_steering}
-    return {name: plot(tables[name]) for name, plot in plots.items() if name in tables}
-
-
-def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
-    def shown(name: str, title: str, keep: str, measures: str) -> list[Table]:
-        return [Table(title, with_intervals(tables[name], keep, measures), folded=False)] if name in tables else []
-
-    request, lists = settings["request"], tables["per_list"]
-    first = lists.iloc[0]
-    recall = "precision recall exact stopped_early overran too_few too_many repeats cut_off"
-    knowledge = "yes_to_missing yes_to_foil p_yes_auroc logprob_auroc"
-    forcing = "next_is_missing other_lists any_is_missing recall_change precision_change"
-    changes = "items_change recall_change precision_change"
-    controls = changes.replace("change", "control_mean")
-    sections = [
-        Section(
-            "How whole are its lists?",
-            ["Items may come in any order. Each figure is a mean over lists."],
-            [drawn["recall"]],
-            shown("recall", "By relation", "relation n members items", recall),
-            terms=_TERMS,
-        ),
-        Section(
-            "Does it know when something is missing?",
-            [
-                "A boundary is the end of an item, where the model stops or goes on. Each AUROC is the chance that a "
-                "boundary with nothing left to name scores higher than one with a member missing. The position signal "
-                "knows only the relation and the item's number, the decision is the model's log-odds of stopping, and "
-                "the probe reads its hidden state. Rows among the same position compare only boundaries of one "
-                "relation and number."
-            ],
-            tables=shown("stop_signals", "The three signals", "among signal n boundaries", "auroc probe_gain"),
-        ),
-        Section(
-            "Did it know what it left out?",
-            [
-                "Each missing member is set against a foil, which is a false name that another list left out. The "
-                "model is asked whether each is a correct answer (p yes), and each is scored as the list's next item "
-                "(logprob). The model is also forced for up to three more items. Other lists is how often the first "
-                "of them would have been a missing member of another subject's list."
-            ],
-            tables=[
-                *shown("knowledge", "Asked directly", "relation n missing", knowledge),
-                *shown("forcing", "Forced to go on", "relation n", forcing),
-            ],
-        ),
-        Section(
-            "Can the decision be steered?",
-            [
-                "The stop direction is the mean state where the model stopped less that where it went on, from other "
-                "subjects. It is added at each boundary, so a negative strength makes lists longer, by at most three "
-                "items."
-            ],
-            [drawn["steering"]] if "steering" in drawn else [],
-            shown("steering", "By strength", "layer strength n", changes)
-            + shown("steering", "The same along random directions", f"strength {controls}", ""),
-        ),
-    ]
-    example = {"model_input": first["model_input"], "said": first["said"], "object": first["truth"]}
-    everything = Section(
-        "Every list", searchable=lists.drop(columns=["said", "model_input"]), view=lists_view(tables, settings)
+def view(results: Results) -> Explorer:
+    lists, items, boundaries = results["per_list"], results["per_item"], defaultdict(list)
+    is_cut = lists["cut_off"].astype(bool)
+    if len(items):
+        items = items.merge(lists[_KEYS].reset_index(names="list"), on=_KEYS)
+        items = (
+            items.merge(results["boundaries"], "left", on=[*_KEYS, "number", "forced"])
+            if len(results["boundaries"])
+            else items
+        )
+    for item in items.to_dict("records"):
+        remarks = [item["verdict"], item["forced"] and "forced", item.get("stopped") is True and "it stopped here"]
+        remarks.append(item.get("is_last") is True and "the list is whole")
+        remarks.append(is_cut[item["list"]] and "no margin is read, since the token limit cut the reply off")
+        about = {"text": item["item"], "margin": item.get("margin"), "remark": "; ".join(own for own in remarks if own)}
+        boundaries[item["list"]].append(about)
+    return rows_view(
+        f"The lists of {results.request['model']['name']}",
+        "list",
+        lists,
+        listed=["subject", "relation", "members", "items", "precision", "recall"],
+        filters=["relation", "exact", "stopped_early", "overran"],
+        verbatim={"question": "The question", "said": "The reply", "model_input": "The model's input"},
+        boundaries=boundaries,
     )
-    sections = [example_section(example, request), *(section for section in sections if section.tables), everything]
-    return Page(f"{request['model']['name']} lists the members of {request['facts']['name']}", sections)
+
+
+def sections(results: Results) -> Iterator[Section]:
+    first = (lists := results["per_list"]).iloc[0]
+    yield example_section(first[["model_input", "said"]].to_dict() | {"object": first["truth"]}, results.request)
+    text = "Items may come in any order. Each figure is a mean over lists."
+    yield Section("How whole are its lists?", [text], ["recall"], ["recall"], terms=_TERMS)
+    text = (
+        "A boundary is the end of an item, where the model stops or goes on. Each AUROC is the chance that a "
+        "boundary with nothing left to name scores higher than one with a member missing. The position signal "
+        "knows only the relation and the item's number, the decision is the model's log-odds of stopping, and "
+        "the probe reads its hidden state. Rows among the same position compare only boundaries of one "
+        "relation and number."
+    )
+    yield Section("Does it know when something is missing?", [text], tables=["stop_signals"])
+    text = (
+        "Each missing member is set against a foil, which is a false name that another list left out. The "
+        "model is asked whether each is a correct answer (p yes), and each is scored as the list's next item "
+        "(logprob). The model is also forced for up to three more items. Other lists is how often the first "
+        "of them would have been a missing member of another subject's list."
+    )
+    yield Section("Did it know what it left out?", [text], tables=["knowledge", "forcing"])
+    text = (
+        "The stop direction is the mean state where the model stopped less that where it went on, from other subjects. "
+        "It is added at each boundary, so a negative strength makes lists longer, by at most three items."
+    )
+    yield Section("Can the decision be steered?", [text], ["steering"], ["steering"])
+    yield Section("Every list", searchable=lists.drop(columns=["said", "model_input"]), view=view(results))
 
 
 REPORT = Report(
-    "recall",
-    ("per_list", "per_item", "per_name", "boundaries"),
-    ("recall", "steering"),
-    findings,
-    figures,
-    page,
-    view=lists_view,
+    result=Run,
+    title="{model[name]} lists the members of {facts[name]}",
+    tables={
+        "recall": "Precision, recall and ways of stopping, by relation",
+        "stop_signals": "How well each signal tells that a list is whole",
+        "knowledge": "Missing members against false names, when the model is asked directly",
+        "forcing": "What the model adds when it is forced to go on",
+        "steering": "The lists under steering, by strength",
+    },
+    rows={
+        "per_list": "Each list's reply and scores",
+        "per_item": "Each item, with its verdict",
+        "per_name": "Each missing member and false name, with its scores",
+        "boundaries": "The stop margin after each item",
+    },
+    findings=findings,
+    figures={"recall": (_plot_recall, "recall"), "steering": (_plot_steering, "steering")},
+    sections=sections,
+    view=view,
 )

@@ -1,9 +1,10 @@
 """The options of `lists`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lumos_mi.core.errors import require_texts
 from lumos_mi.core.settings import Overwriting, PathLike, Reading, option
@@ -13,8 +14,12 @@ from lumos_mi.prompts.settings import Asking
 _reading = partial(option, None, saved=False, panel="Facts")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ListsSettings(Asking, Reading, Overwriting):
+    model: Any
+    facts: Any
+    out: PathLike | None = None
+    _: KW_ONLY
     question: str | None = _reading("One question for all subjects, such as 'Which countries border {subject}?'.")
     separator: str | None = _reading("What parts the objects within a cell, where that is not |, ; or a line break.")
     aliases: PathLike | None = _reading("A table of further names, with a name and an aliases column.", flag_type=Path)

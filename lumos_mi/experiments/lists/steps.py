@@ -2,34 +2,29 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.files import PathLike, digest
-from lumos_mi.core.settings import takes
+from lumos_mi.causal.stopping import signal_rows
+from lumos_mi.core.files import digest
 from lumos_mi.experiments.lists import deciding, left_out
 from lumos_mi.experiments.lists.reading import TrueList, chosen, read_lists
-from lumos_mi.experiments.lists.replies import Reply, recall_tables
+from lumos_mi.experiments.lists.report import REPORT
 from lumos_mi.experiments.lists.roster import Roster
-from lumos_mi.experiments.lists.scoring import matches
+from lumos_mi.experiments.lists.scoring import Reply, matches, recall_tables
 from lumos_mi.experiments.lists.settings import ListsSettings
 from lumos_mi.experiments.lists.writing import FORCED_TOKENS, Lister, Written, asking, named_items
-from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.prompt import Prompt
 from lumos_mi.prompts.rows import Text
 from lumos_mi.runs.notes import alteration_notes
-from lumos_mi.runs.parts import in_parts
-from lumos_mi.runs.run import Run
-from lumos_mi.runs.work import Analysis, Work, start
-from lumos_mi.stopping.signals import signal_rows
+from lumos_mi.runs.work import Analysis, Steps, Work, experiment
 
 _LISTS_PER_PART, _NAMES_PER_PART = 200, 500
 
 
-@takes(ListsSettings)
-def lists(model: Any, facts: Any, out: PathLike | None = None, *, settings: ListsSettings) -> Run:
+@experiment(ListsSettings, REPORT)
+def lists(settings: ListsSettings, work: Work) -> Steps:
     """Ask for every member of each set, score the lists, and analyse where and why the model stops.
 
     Args:
@@ -38,7 +33,7 @@ def lists(model: Any, facts: Any, out: PathLike | None = None, *, settings: List
             {"subject": "Haiti", "objects": ["Dominican Republic"], "question": "Which countries border {subject}?"}.
         out: The run folder. Replies are saved there as they come, so the same call resumes.
     """
-    read = read_lists(facts, settings)
+    read = read_lists(settings.facts, settings)
     scored, examples = chosen(read, settings.limit, settings.shots, settings.seed)
     may_be_empty = {own.relation for own in read.lists if not own.members}
     about = {
@@ -46,21 +41,16 @@ def lists(model: Any, facts: Any, out: PathLike | None = None, *, settings: List
         "count": len(scored),
         "fingerprint": digest([scored, examples, sorted(may_be_empty)])[:16],
     }
-    request = {"command": "lists", "facts": about, "settings": settings.saved()}
-    with start(out, request, settings, read.files) as work:
-        work.skipped += read.skipped
-        model = as_model(model)
-        model.require_shared_edits()
-        prompt = model.prompt(settings.chat, settings.system, settings.shots)
-        work.use(model, format=prompt.record())
-        shown = defaultdict(list)
-        for own in examples:
-            shown[own.relation].append(own)
-        prompts = [
-            asking(prompt, own, shown[own.relation], may_be_empty=own.relation in may_be_empty) for own in scored
-        ]
-        groups = [read.groups[own.subject] for own in scored]
-        return work.finish(lambda: _analyse(model, prompt, scored, groups, prompts, settings, work), depends_on=groups)
+    groups, work.skipped = [read.groups[own.subject] for own in scored], list(read.skipped)
+    work.open(settings.out, *read.files, facts=about)
+    work.read(groups)
+    model, shown = work.load(settings.model), defaultdict(list)
+    prompt = model.prompt(settings.chat, settings.system, settings.shots)
+    work.record(format=prompt.record())
+    for own in examples:
+        shown[own.relation].append(own)
+    prompts = [asking(prompt, own, shown[own.relation], may_be_empty=own.relation in may_be_empty) for own in scored]
+    return lambda: _analyse(model, prompt, scored, groups, prompts, settings, work)
 
 
 def _analyse(
@@ -72,7 +62,7 @@ def _analyse(
     settings: ListsSettings,
     work: Work,
 ) -> Analysis:
-    seed = settings.seed
+    seed, claims = settings.seed, work.claims
     lister = Lister(model, prompt.thought_marks)
     replies = _replies(model, lister, truths, groups, prompts, settings.max_new_tokens, work)
     tables = recall_tables(replies, seed)
@@ -89,17 +79,16 @@ def _analyse(
     def ask(some: Sequence[tuple[int, str]]) -> list[tuple[float, float]]:
         return left_out.ask(model, prompt, [(replies[index], name) for index, name in some])
 
-    made_of = digest([(reply.prompt.text, reply.written) for reply in replies])
-    answers = in_parts(work, model, "Asking about names", asked, _NAMES_PER_PART, ask, made_of)
+    answers = work.in_parts("Asking about names", asked, _NAMES_PER_PART, ask)
     names = names.join(pd.DataFrame(answers, columns=["p_yes", "logprob"]))
-    found = {"knowledge": left_out.knowledge_rows(names, seed), "forcing": left_out.forcing_rows(replies, seed)}
+    found = {"knowledge": left_out.knowledge_rows(names, claims), "forcing": left_out.forcing_rows(replies, claims)}
     tables["per_name"], notes = names.drop(columns="list"), list(alteration_notes(work.request["model"]))
 
     if (boundaries := deciding.read_boundaries(model, lister.decision, replies)) is not None:
         own = boundaries.rows[~boundaries.rows["forced"]]
-        found["stop_signals"] = signal_rows(own.assign(subject=own["group"]), boundaries.states[own.index], seed)
+        found["stop_signals"] = signal_rows(own.assign(subject=own["group"]), boundaries.states[own.index], claims)
         if settings.steered:
-            found["steering"] = deciding.steering_rows(boundaries, replies, settings.steered, settings.controls, seed)
+            found["steering"] = deciding.steering_rows(boundaries, replies, settings.steered, settings.controls, claims)
         tables["boundaries"] = boundaries.rows.drop(columns=["text", "position", "kind"])
         if differing := ((own["margin"] > 0) != own["stopped"]).sum():
             notes.append(
@@ -123,7 +112,7 @@ def _replies(
 
     numbered = [(index, text.text) for index, text in enumerate(prompts)]
     replies = []
-    for index, saved in enumerate(in_parts(work, model, "Listing", numbered, _LISTS_PER_PART, write, limit)):
+    for index, saved in enumerate(work.in_parts("Listing", numbered, _LISTS_PER_PART, write)):
         written, roster = Written(*saved), Roster(truths[index].members)
         items, own = named_items(*lister.items(rows[index], written), roster)
         found = matches([item.text for item in items], roster, own)

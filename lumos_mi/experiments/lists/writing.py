@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jaxtyping import Float
 from torch import Tensor
 
+from lumos_mi.causal.stopping import Decision
 from lumos_mi.core.errors import ModelError
 from lumos_mi.experiments.lists.lines import items_in
 from lumos_mi.experiments.lists.reading import TrueList
@@ -16,7 +17,6 @@ from lumos_mi.facts.thoughts import USUAL_MARKS, Marks
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.prompt import Prompt
 from lumos_mi.prompts.rows import Row, Text
-from lumos_mi.stopping.boundaries import Decision
 
 BULLET, NONE = "-", "None"
 FORCED_ITEMS, _LONGEST_FORCED_ITEM = 3, 24

@@ -1,17 +1,21 @@
-"""Invented facts, and a training text that states each of them a known number of times."""
+"""Invented facts, a training text that states each a known number of times, and lessons in answering questions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
 import numpy as np
 
+from lumos_mi.behavior.prompts import Question, asking, judging
+from lumos_mi.behavior.wordings import Wording
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.names import NEVER_SEEN
-from lumos_mi.facts.fact import ExposureSource, Fact
+from lumos_mi.facts.fact import ExposureSource, Fact, changed
 from lumos_mi.facts.factset import FactSet, checked
 from lumos_mi.facts.invented import invent_names
+from lumos_mi.facts.questions import question_text
 from lumos_mi.facts.templates import fill
+from lumos_mi.prompts.prompt import plain_dialogue
 
 CITIES = (
     *("Paris", "London", "Berlin", "Madrid", "Rome", "Vienna", "Dublin", "Moscow", "Tokyo", "Sydney"),
@@ -40,6 +44,8 @@ _MOST_SENTENCES = 5_000_000
 TEACHERS, _TEACHER_DOSE = 100, 48
 # Each given name and each family name is shared by this many people, so neither is an entity alone.
 _SHARING = 4
+_PER_TEACHER, _OPTIONS = 150, 4
+_VERDICT_SHARE, _STRANGER_SHARE = 0.7, 0.2
 
 
 @dataclass(frozen=True)
@@ -104,3 +110,27 @@ def plan_planting(doses: Sequence[int], per_dose: int, seed: int, teachers: int 
 def _sentences(subject: str, city: str, wordings: Sequence[str], count: int, rng: np.random.Generator) -> Iterator[str]:
     order = rng.permutation(len(wordings))
     return (f"{fill(wordings[order[turn % len(order)]], subject, city).text}." for turn in range(count))
+
+
+def lessons(teachers: FactSet, taken: Collection[str], seed: int) -> Iterator[tuple[str, str]]:
+    """Prompts with their replies. An answer is an option's text, which a small model learns sooner than its letter.
+
+    Some lessons ask about a new mix of two teachers' names, which is none of `taken`. Its answer is drawn at random,
+    so that the model also meets questions at which it can only guess.
+    """
+    rng = np.random.default_rng([seed, 1])
+    for fact in teachers.facts * _PER_TEACHER:
+        name = f"{fact.subject.split()[0]} {teachers[int(rng.integers(len(teachers)))].subject.split()[-1]}"
+        if is_stranger := rng.random() < _STRANGER_SHARE and name not in taken:
+            fact = changed(fact, subject=name, object=str(rng.choice(fact.answers)))
+        wrong = rng.permutation([answer for answer in fact.answers if answer != fact.object])[: _OPTIONS - 1]
+        question = Question(
+            question_text(fact, fact.templates[0]), (fact.object, *wrong), 0, int(rng.integers(_OPTIONS))
+        )
+        if rng.random() >= _VERDICT_SHARE:
+            yield plain_dialogue(asking(question, 0, "zero_shot")), f" {fact.object}\n"
+            continue
+        is_right = rng.random() < (1 / _OPTIONS if is_stranger else 0.5)
+        yes_place = int(rng.integers(2))
+        prompt = plain_dialogue(judging(question, 0, "", question.options[not is_right], yes_place))
+        yield prompt, f" {Wording().verdict_words[not is_right]}\n"

@@ -1,29 +1,50 @@
-"""The findings, figures and page of planted facts: a study, with what each dose buys in front."""
+"""The findings, figure and page of planted facts: a study, with what each dose buys in front."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
 from lumos_mi.core.errors import counted
-from lumos_mi.core.names import ALL, compared_strata
-from lumos_mi.experiments.plant.figures import plot_doses
+from lumos_mi.core.names import ALL, compared_strata, ordered_strata
 from lumos_mi.experiments.study import report as study
-from lumos_mi.experiments.study.findings import hidden_finding
-from lumos_mi.runs.example import fact_example
-from lumos_mi.runs.page import Page, Section, Table
-from lumos_mi.runs.report import Report
-from lumos_mi.runs.strata import exposure_sentence
-from lumos_mi.runs.tables import Tables, both, interval, one, where
-from lumos_mi.views.figure import Figure
+from lumos_mi.runs.notes import strata_key
+from lumos_mi.runs.page import Section, Table
+from lumos_mi.runs.report import Results
+from lumos_mi.runs.words import both, one, where
+from lumos_mi.views.figure import Figure, band, error_bars, new_figure, tidy
+
+_RUNGS = {"spelling": "#CC79A7", "says": "#E69F00", "picks": "#0072B2", "probe": "#009E73"}
 
 
-def _main(tables: Tables) -> pd.DataFrame:
-    return where(tables["ladder"], option_set="sampled", subset=ALL)
+def _plot_doses(ladder: pd.DataFrame, onsets: pd.DataFrame, curves: pd.DataFrame) -> Figure:
+    """Each rung by dose, and the onset layer by dose at each position."""
+    ladder, onsets = study.main_rows(ladder), where(onsets, relation=ALL, against="chance")
+    layers = curves["layer"].max() + 1
+    doses = [name for name in ordered_strata(ladder["stratum"]) if name != ALL]
+    figure = new_figure(8.4, 3.5)
+    left, right = figure.subplots(1, 2)
+    places = np.arange(len(doses))
+    for rung, tint in _RUNGS.items():
+        band(left, places, where(ladder, rung=rung).set_index("stratum").reindex(doses), color=tint, label=rung)
+    left.axhline(one(ladder, rung="chance")["value"], color="0.1", linestyle=":", label="chance, 4 options")
+    left.set_ylim(0, 1.02)
+    for shift, (position, rows) in enumerate(onsets.groupby("position", sort=False)):
+        by_dose = rows.set_index("stratum").reindex(doses)[["onset", "low", "high"]].astype(float).fillna(layers)
+        reach = error_bars(by_dose, "onset")
+        right.errorbar(places + 0.15 * (shift - 1), by_dose["onset"], reach, fmt="o", markersize=3, label=position)
+    ticks = range(0, layers, -(-layers // 8))
+    right.set_yticks([*ticks, layers], [*map(str, ticks), "never"])
+    for axes, up in ((left, "share right"), (right, "onset layer, against chance")):
+        axes.set_xticks(places, [name.replace("_", "\n") for name in doses])
+        axes.legend(fontsize=8, frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+        tidy(axes, across="dose", up=up)
+    return figure
 
 
-def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
-    main = _main(tables)
+def findings(results: Results) -> Iterator[str]:
+    main = study.main_rows(results["ladder"])
     doses = compared_strata(main["stratum"])
     for rung, does in (
         ("says", "The model says the right answer"),
@@ -41,52 +62,39 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
         else:
             times = counted(int(doses[first]), "training sentence")
             yield f"{does} more often than guessing would once a fact is in {times}, and reaches {top}."
-    yield hidden_finding(tables)
-    if (outside := tables["null"][~tables["null"]["within"].astype(bool)]).empty:
+    yield study.hidden_finding(results)
+    if (outside := results["null"][~results["null"]["within"].astype(bool)]).empty:
         yield "As a check on the method, facts that were never taught score as they do with shuffled answers."
     else:
         places = both([f"{r.rung} in stratum {r.stratum} ({r.value:.0%})" for r in outside.itertuples()])
         yield (
-            f"Facts that were never taught score outside the 99% range for shuffled answers on {places}, which luck "
-            "does in up to one run in twenty; if other seeds do too, something leaks."
+            f"Facts that were never taught score outside the 99% range for shuffled answers on {places}. Luck "
+            "does that in up to one run in twenty. If other seeds do too, something leaks."
         )
 
 
-def figures(tables: Tables) -> dict[str, Figure]:
-    onsets = where(tables["onsets"], relation=ALL, against="chance")
-    return {"doses": plot_doses(_main(tables), onsets, tables["curves"]["layer"].max() + 1)} | study.figures(tables)
-
-
-def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
-    request, encoded = settings["request"], tables["encoded"]
-    shares = pd.DataFrame({"dose": r["stratum"], "n": r["n"], "share": interval(r)} for _, r in encoded.iterrows())
-    doses = Section(
-        "What each dose buys",
-        [
-            "No training sentence states a fact in the wording that it is asked in. "
-            "Subjects of dose 0 appear only in unrelated sentences, and never-seen names not at all."
-        ],
-        [drawn["doses"]],
-        [
-            Table("Untaught facts, and the 99% interval with permuted labels", tables["null"]),
-            Table("Unsaid facts that pass a diagnosis's test; at dose 0 all do so by luck", shares),
-            Table("Training loss, in nats a token", tables["training"]),
-        ],
+def sections(results: Results) -> Iterator[Section]:
+    example, *studied = study.sections(results)
+    text = (
+        "No training sentence states a fact in the wording that it is asked in. Subjects of dose 0 appear only in "
+        "unrelated sentences, and never-seen names not at all."
     )
-    title = f"Facts planted in {request['start']['name']}{', from scratch' if request['start']['scratch'] else ''}"
-    sections = [fact_example(tables["per_fact"], request), doses, *study.study_sections(tables, drawn, request)]
-    counts = exposure_sentence(request["facts"], tables["strata"])
-    key = f"A fact's dose is the number of training sentences that state it. {counts}"
-    return Page(title, sections, key)
+    shown = [Table(REPORT.tables["null"], results["null"]), "encoded"]
+    yield from (example, Section("What each dose buys", [text], ["doses"], shown), *studied)
 
 
-REPORT = Report(
-    "ladder",
-    study.REPORT.per_row,
-    ("doses", *study.REPORT.figure_names),
-    findings,
-    figures,
-    page,
-    ("corpus.jsonl", "facts.jsonl", "exposure.csv", "model"),
-    study.REPORT.view,
+REPORT = replace(
+    study.REPORT,
+    title="Facts planted in {start[name]}",
+    tables={
+        **study.REPORT.tables,
+        "null": "Untaught facts, and the 99% interval with permuted labels",
+        "encoded": "Unsaid facts that pass a diagnosis's test; at dose 0 all do so by luck",
+        "training": "Training loss, in nats a token",
+    },
+    findings=findings,
+    figures={"doses": (_plot_doses, "ladder", "onsets", "curves"), **study.REPORT.figures},
+    sections=sections,
+    key=lambda results: f"A fact's dose is the number of training sentences that state it. {strata_key(results)}",
+    products=("corpus.jsonl", "facts.jsonl", "exposure.csv", "model"),
 )

@@ -1,10 +1,11 @@
 """The options of `plant`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.core.settings import Seeded, option
+from lumos_mi.core.settings import PathLike, Seeded, option
 from lumos_mi.patching.settings import MOST_PAIRS
 from lumos_mi.training.settings import MOST_BATCH, Starting, training
 
@@ -17,10 +18,13 @@ def _whole_numbers(doses: str) -> list[int]:
     return [int(dose) for dose in doses.split(",")]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class PlantSettings(Starting, Seeded):
     """Those that are not saved as settings are in the request under "planting"."""
 
+    model: Any = "olmo2"
+    out: PathLike | None = None
+    _: KW_ONLY
     facts_per_dose: int = option(
         200, "How many facts get each dose. They share up to 20 answers.", saved=False, most=10_000
     )

@@ -11,13 +11,12 @@ import torch
 from accelerate import PartialState
 
 from lumos_mi.core.errors import InputError, warn
-from lumos_mi.core.files import PathLike, as_path, plain, slug, write_csv, write_text
+from lumos_mi.core.files import as_path, plain, slug, write_csv, write_text
 from lumos_mi.core.names import DIAGNOSES, NEVER_SEEN, ordered_strata
-from lumos_mi.core.settings import takes
 from lumos_mi.core.stats import rates
-from lumos_mi.experiments.plant.lessons import lessons
 from lumos_mi.experiments.plant.null import permuted_baseline
-from lumos_mi.experiments.plant.planting import TEACHERS, Planting, plan_planting
+from lumos_mi.experiments.plant.planting import TEACHERS, Planting, lessons, plan_planting
+from lumos_mi.experiments.plant.report import REPORT
 from lumos_mi.experiments.plant.settings import PlantSettings
 from lumos_mi.experiments.study.settings import StudySettings
 from lumos_mi.experiments.study.steps import measure, plan
@@ -26,8 +25,8 @@ from lumos_mi.facts.readers.counts import exposure_table
 from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
 from lumos_mi.models.loading.load import load_model
 from lumos_mi.prompts.inputs import leading_token
-from lumos_mi.runs.run import Run, describe_facts
-from lumos_mi.runs.work import Analysis, Work, start
+from lumos_mi.runs.notes import describe_facts
+from lumos_mi.runs.work import Analysis, Steps, Work, experiment
 from lumos_mi.training.batches import Example
 from lumos_mi.training.checkpoints import History
 from lumos_mi.training.start import Origin
@@ -37,8 +36,8 @@ from lumos_mi.training.trainer import Recipe, train, training_device
 _VERIFYING_TEACHERS = 400
 
 
-@takes(PlantSettings)
-def plant(model: Any = "olmo2", out: PathLike | None = None, *, settings: PlantSettings) -> Run:
+@experiment(PlantSettings, REPORT)
+def plant(settings: PlantSettings, work: Work) -> Steps:
     """Train invented facts into a model, each a known number of times, and study them by dose.
 
     The run folder also gets the trained `model/`, the training text as `corpus.jsonl`, `facts.jsonl` and
@@ -49,37 +48,31 @@ def plant(model: Any = "olmo2", out: PathLike | None = None, *, settings: PlantS
             further, such as "pythia-14m". A loaded model is copied.
         out: The run folder; by default one in runs/.
     """
-    seed, doses, verify = settings.seed, list(settings.doses), settings.verify
+    model, seed, doses, verify = settings.model, settings.seed, list(settings.doses), settings.verify
     origin = Origin.of(model, settings.revision, bool(settings.scratch), (settings.layers, settings.width), (4, 128))
     recipe = Recipe(settings.learning_rate, settings.batch_size, seed=seed)
     planting = plan_planting(doses, settings.facts_per_dose, seed, _VERIFYING_TEACHERS if verify else TEACHERS)
     names = {fact.subject for fact in (*planting.facts, *planting.teachers)}
     taught = list(lessons(planting.teachers, names, seed)) if verify else []
-    folder = as_path(out or Path("runs") / f"{slug(origin.name)}-planted")
+    folder = as_path(settings.out or Path("runs") / f"{slug(origin.name)}-planted")
     facts = replace(planting.facts, source=replace(planting.facts.source, model=str(folder / "model")))
     planting = replace(planting, facts=facts, documents=planting.documents + list(map("".join, taught)))
-    studying = StudySettings(pairs=settings.pairs, seed=seed, chat=False)
-    request = {
-        "command": "plant",
-        "start": asdict(origin),
-        "planting": {"facts_per_dose": settings.facts_per_dose, "doses": sorted(doses), "verify": verify}
-        | asdict(recipe),
-        "settings": settings.saved(),
-    }
-    processes, device = PartialState(), training_device(settings.device)
-    with start(folder, request, settings, [model], is_first=processes.is_main_process) as work:
-        hf, tokenizer = origin.build(model, [*planting.vocabulary, *map("".join, taught[:_VERIFYING_TEACHERS])], seed)
-        if hf.config.is_encoder_decoder:
-            raise InputError(f"{origin.name} is an encoder-decoder, and a study needs a decoder-only model.")
-        work.record(start=asdict(origin) | {"fingerprint": fingerprint(parameter_hashes(hf))})
-        if processes.is_main_process:
-            _write_inputs(work.stage, planting)
-        processes.wait_for_everyone()
-        examples = _examples(tokenizer, planting.documents, taught)
-        history = train(hf, tokenizer, examples, recipe, folder / "model", staged=work.stage / "model", device=device)
-        if not processes.is_main_process:
-            raise SystemExit(0)
-        return work.finish(lambda: _study_by_dose(work, facts, studying, history, device), keep=["model"])
+    planted = {"facts_per_dose": settings.facts_per_dose, "doses": sorted(doses), "verify": verify} | asdict(recipe)
+    processes, device, work.keep = PartialState(), training_device(settings.device), ["model"]
+    work.open(folder, model, is_first=processes.is_main_process, start=asdict(origin), planting=planted)
+    hf, tokenizer = origin.build(model, [*planting.vocabulary, *map("".join, taught[:_VERIFYING_TEACHERS])], seed)
+    if hf.config.is_encoder_decoder:
+        raise InputError(f"{origin.name} is an encoder-decoder, and a study needs a decoder-only model.")
+    work.record(start=asdict(origin) | {"fingerprint": fingerprint(parameter_hashes(hf))})
+    if processes.is_main_process:
+        _write_inputs(work.stage, planting)
+    processes.wait_for_everyone()
+    examples = _examples(tokenizer, planting.documents, taught)
+    history = train(hf, tokenizer, examples, recipe, folder / "model", staged=work.stage / "model", device=device)
+    if not processes.is_main_process:
+        raise SystemExit(0)
+    studying = StudySettings(None, facts, pairs=settings.pairs, seed=seed, chat=False)
+    return lambda: _study_by_dose(work, facts, studying, history, device)
 
 
 def _study_by_dose(
@@ -88,7 +81,7 @@ def _study_by_dose(
     trained, planned = load_model(work.latest("model"), device=device), plan(facts, settings)
     trained.name = facts.source.model
     work.request |= {"facts": describe_facts(facts), "model": trained.describe()}
-    found, evidence = measure(trained, facts, planned, settings)
+    found, evidence = measure(trained, facts, planned, settings, work.claims)
     assert evidence is not None
     untaught = [name for name in (NEVER_SEEN, "0") if name in set(planned.trials.frame["stratum"])]
     tables = found.tables | {

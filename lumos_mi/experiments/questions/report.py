@@ -1,14 +1,20 @@
 """The findings and page of `questions`."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from lumos_mi.core.errors import counted
 from lumos_mi.core.names import ALL
-from lumos_mi.runs.page import Page, Section, Table
-from lumos_mi.runs.report import Report
-from lumos_mi.runs.tables import Tables, both, grid, one, share, where
-from lumos_mi.views.figure import Figure
+from lumos_mi.runs.page import Section, Table
+from lumos_mi.runs.report import Report, Results
+from lumos_mi.runs.run import Run
+from lumos_mi.runs.words import (
+    both,
+    counts,
+    grid,
+    one,
+    share,
+    where,
+)
 
 # In the order in which they are tried, with what each means.
 OUTCOMES = {
@@ -25,8 +31,8 @@ OUTCOMES = {
 }
 
 
-def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
-    whole, kept = where(tables["yield"], stratum=ALL), where(tables["yield"], outcome="kept")
+def findings(results: Results) -> Iterator[str]:
+    whole, kept = where(results["yield"], stratum=ALL), where(results["yield"], outcome="kept")
     own = one(whole, outcome="kept")
     yield (
         f"From {counted(own['n'], 'passage')}, the model wrote {counted(own['count'], 'question')} that passed every "
@@ -36,47 +42,38 @@ def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
         sides = [
             f"{row['count']} about {row['stratum']} entities" for _, row in kept[kept["stratum"] != ALL].iterrows()
         ]
-        yield f"There are {both(sides)}; head entities are those that the corpus mentions most, and tail ones least."
+        yield f"There are {both(sides)}. Head entities are those that the corpus mentions most, and tail ones least."
     if (lost := whole[whole["outcome"] != "kept"].nlargest(1, "count").iloc[0])["count"]:
         why = OUTCOMES[lost["outcome"]]
         yield f"The commonest fault, in {counted(lost['count'], 'draft')}, is that {why[0].lower()}{why[1:]}"
     yield (
-        "The questions are model-written and no person has checked them, and they count as seen only for a model "
+        "The questions are model-written and no person has checked them. They count as seen only for a model "
         "that was trained on this corpus."
     )
 
 
-def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
-    request, drafts = settings["request"], tables["per_draft"]
-    first = drafts.iloc[0].fillna("")
-    outcomes = grid(tables["yield"], "stratum", "outcome", cell=lambda row: f"{row['count']} ({row['value']:.0%})")
-    sections = [
-        Section(
-            "One passage and its draft",
-            [f"This is the run's first passage. {OUTCOMES[first['outcome']]}"],
-            verbatim={
-                f"A passage about {first['entity']}": first["text"],
-                "The writer's reply": first["reply"] or "(nothing)",
-            },
-        ),
-        Section(
-            "What became of the drafts?",
-            ["Each draft is counted under the first check that it fails."],
-            tables=[
-                Table("The drafts", outcomes, folded=False),
-                Table("How the passages were chosen", tables["selection"]),
-            ],
-            terms={name.replace("_", " "): meaning for name, meaning in OUTCOMES.items()},
-        ),
-        Section(
-            "Every draft",
-            ["The first option is the right one. Try outcome:kept."],
-            searchable=drafts[["entity", "stratum", "outcome", "question", "options", "file", "line"]],
-        ),
-    ]
-    return Page(f"{request['model']['name']} writes questions from {request['corpus']['name']}", sections)
+def sections(results: Results) -> Iterator[Section]:
+    first = (drafts := results["per_draft"]).iloc[0].fillna("")
+    shown = {f"A passage about {first['entity']}": first["text"], "The writer's reply": first["reply"] or "(nothing)"}
+    text = f"This is the run's first passage. {OUTCOMES[first['outcome']]}"
+    yield Section("One passage and its draft", [text], verbatim=shown)
+    outcomes = Table("The drafts", grid(results["yield"], "stratum", "outcome", counts), folded=False)
+    text = "Each draft is counted under the first check that it fails."
+    yield Section("What became of the drafts?", [text], tables=[outcomes, "selection"], terms=OUTCOMES)
+    rows = drafts[["entity", "stratum", "outcome", "question", "options", "file", "line"]]
+    yield Section("Every draft", ["The first option is the right one. Try outcome:kept."], searchable=rows)
 
 
 REPORT = Report(
-    "yield", ("per_draft", "per_passage", "per_entity"), (), findings, lambda _: {}, page, ("questions.jsonl",)
+    result=Run,
+    title="{model[name]} writes questions from {corpus[name]}",
+    tables={"yield": "Each outcome's share of the drafts", "selection": "How the passages were chosen"},
+    rows={
+        "per_draft": "Each draft, with its outcome",
+        "per_passage": "Each passage that passed the filters",
+        "per_entity": "Each entity's mentions and stratum",
+    },
+    findings=findings,
+    sections=sections,
+    products=["questions.jsonl"],
 )

@@ -1,32 +1,81 @@
 """From a corpus to the passages that questions are written from: dense, of head or tail entities, and descriptive."""
 
+import os
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 import torch
 import transformers as tf
 
-from lumos_mi.core.errors import InputError, ModelError, brief, some
+from lumos_mi.core.errors import InputError, ModelError, brief, require_local, some
 from lumos_mi.core.executor import run_tasks
-from lumos_mi.core.files import digest, read_record, write_json
+from lumos_mi.core.files import PathLike, digest, read_record, write_json
 from lumos_mi.core.progress import track
-from lumos_mi.experiments.questions.entities import SHORTEST
 from lumos_mi.experiments.questions.settings import QuestionsSettings
+from lumos_mi.exposure.names import spellings
 from lumos_mi.exposure.passages import Found, Passage, densest, find_passages
 from lumos_mi.exposure.scan import PARTS_VERSION
 from lumos_mi.exposure.shards import Shard
+from lumos_mi.facts.readers.columns import cell, first_of
+from lumos_mi.facts.readers.grids import Header
+from lumos_mi.facts.readers.records import column_key, read_text
+from lumos_mi.facts.readers.tables import read_records
 from lumos_mi.facts.strata import by_mass
 from lumos_mi.models.engine.kernels import fast_linear
 from lumos_mi.models.fingerprint import fingerprint, parameter_hashes
-from lumos_mi.runs.parts import in_parts
 from lumos_mi.runs.work import Work
 
+SHORTEST = 4
+_NAMES, _BUCKETS = ("entity", "name", "subject", "entities"), ("bucket", "stratum")
+_HEADER = Header(lambda keys: first_of(keys, _NAMES) is not None, "an entity column")
 _SCORED_AT_ONCE, _LONGEST = 16, 512
 _IDLE_SETTINGS = ("_name_or_path", "transformers_version")
+
+
+def read_entities(given: PathLike | Iterable[str]) -> pd.DataFrame:
+    """Distinct names, each with the `bucket` that the user gives it: "head", "tail" or ""."""
+    require_local(entities=given)
+    rows = _rows(Path(given).expanduser()) if isinstance(given, str | os.PathLike) else [(name, "") for name in given]
+    if not all(isinstance(name, str) for name, _ in rows):
+        raise InputError("Give the entities as a file, or as a list of names.")
+    # Two spellings that a scan matches alike would count each mention twice.
+    distinct: dict[tuple[str, ...], tuple[str, str]] = {}
+    for name, bucket in rows:
+        name = normalize("NFC", " ".join(name.split()))
+        if key := spellings([name], ignore_case=True):
+            first, its_bucket = distinct.setdefault(key, (name, bucket))
+            if bucket and its_bucket and bucket != its_bucket:
+                raise InputError(f"{first} is listed as both {its_bucket} and {bucket}. Keep one.")
+            distinct[key] = first, its_bucket or bucket
+    table = pd.DataFrame(list(distinct.values()), columns=["entity", "bucket"], dtype=str)
+    if not (table["entity"].str.len() >= SHORTEST).any():
+        raise InputError(f"There is no entity to look for. A name needs at least {SHORTEST} characters.")
+    return table
+
+
+def _rows(path: Path) -> list[tuple[str, str]]:
+    if path.suffix.lower() in ("", ".txt"):
+        lines = read_text(path).strip().splitlines()
+        # A spreadsheet saves a table as .txt too, and a column that was copied from one has its heading.
+        heading = list(map(column_key, re.split(r"[\t,;]", lines[0]))) if lines else []
+        has_heading = first_of(heading, _NAMES) is not None
+        if not has_heading or len(heading) == 1:
+            return [(line, "") for line in lines[has_heading:]]
+    rows = []
+    for record in read_records(path, _HEADER):
+        if (key := first_of(record.values, _NAMES)) is None:
+            raise InputError(f"{record.place}: there is no entity column.")
+        if (bucket := cell(record, first_of(record.values, _BUCKETS)).lower()) not in ("", "head", "torso", "tail"):
+            raise InputError(f"{record.place}: a bucket is head, torso or tail, and not {bucket!r}.")
+        rows.append((cell(record, key), bucket))
+    return rows
 
 
 class Selected(NamedTuple):
@@ -103,7 +152,7 @@ def select(
     passages = passages.join(entities[["entity", "stratum", "mentions"]], on="number").drop(columns="number")
     passages = passages[passages["stratum"].isin(["head", "tail"])].reset_index(drop=True)
     pairs = list(zip(passages["entity"], passages["text"], strict=True))
-    passages["score"] = in_parts(work, None, "Scoring passages", pairs, _SCORED_AT_ONCE, scorer) if scorer else np.nan
+    passages["score"] = work.in_parts("Scoring passages", pairs, _SCORED_AT_ONCE, scorer) if scorer else np.nan
     best = passages[passages["score"] > 0].sort_values("score", ascending=False) if scorer else passages
     best = best.groupby("entity").head(settings.per_entity)
     if best.empty:

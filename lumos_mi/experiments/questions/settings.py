@@ -1,15 +1,21 @@
 """The options of `questions`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
 
 from lumos_mi.core.errors import InputError, require_local
 from lumos_mi.core.executor import MOST_WORKERS
-from lumos_mi.core.settings import Overwriting, Seeded, option
+from lumos_mi.core.settings import Overwriting, PathLike, Seeded, option
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class QuestionsSettings(Seeded, Overwriting):
+    model: Any
+    corpus: PathLike | Iterable[PathLike]
+    entities: PathLike | Iterable[str]
+    out: PathLike | None = None
+    _: KW_ONLY
     endpoint: str | None = option(
         None,
         "An OpenAI-compatible address, such as http://localhost:8000/v1. Passages are sent to it.",

@@ -1,7 +1,6 @@
 """Select passages, have a model write a question from each, and keep the questions that pass every check."""
 
 import json
-from collections.abc import Iterable
 from functools import partial
 from itertools import filterfalse
 from typing import Any
@@ -10,39 +9,28 @@ import pandas as pd
 
 from lumos_mi.core.credentials import is_url, public
 from lumos_mi.core.errors import InputError, counted, some, warn
-from lumos_mi.core.files import PathLike, digest, plain, write_text
+from lumos_mi.core.files import digest, plain, write_text
 from lumos_mi.core.folds import codes
-from lumos_mi.core.settings import takes
 from lumos_mi.core.stats import share_table
 from lumos_mi.core.text import comparable
-from lumos_mi.experiments.questions.entities import SHORTEST, read_entities
 from lumos_mi.experiments.questions.report import OUTCOMES, REPORT
-from lumos_mi.experiments.questions.selecting import Scorer, Selected, scanned, select
+from lumos_mi.experiments.questions.selecting import SHORTEST, Scorer, Selected, read_entities, scanned, select
 from lumos_mi.experiments.questions.settings import QuestionsSettings
 from lumos_mi.experiments.questions.speakers import Endpoint, Local, Speaker
-from lumos_mi.experiments.questions.writing import EXAMPLES, excerpt, written
+from lumos_mi.experiments.questions.writing import excerpt, written
 from lumos_mi.exposure.passages import Found
 from lumos_mi.exposure.shards import LeftOut, Shard, find_shards, fingerprint, patterns_of
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.runs.folder import own_paths
-from lumos_mi.runs.parts import in_parts
-from lumos_mi.runs.run import Run
-from lumos_mi.runs.tables import Tables
-from lumos_mi.runs.work import Analysis, Work, start
+from lumos_mi.runs.words import Tables
+from lumos_mi.runs.work import Analysis, Steps, Work, experiment
 
 FILE = "questions.jsonl"
 _LOCAL_PART = 48
 
 
-@takes(QuestionsSettings)
-def questions(
-    model: Any,
-    corpus: PathLike | Iterable[PathLike],
-    entities: PathLike | Iterable[str],
-    out: PathLike | None = None,
-    *,
-    settings: QuestionsSettings,
-) -> Run:
+@experiment(QuestionsSettings, REPORT)
+def questions(settings: QuestionsSettings, work: Work) -> Steps:
     """Write four-option questions about some entities, from the passages of a corpus that describe them.
 
     Args:
@@ -51,42 +39,38 @@ def questions(
         entities: Names; a text file with one on each line; or a table with an entity column.
         out: The run folder, which gets questions.jsonl. Work is saved there as it comes, so the same call resumes.
     """
-    if settings.endpoint and not isinstance(model, str):
+    if settings.endpoint and not isinstance(settings.model, str):
         raise InputError("With an endpoint, give the writer as the name that the endpoint knows it by.")
-    listed, patterns = read_entities(entities), patterns_of(corpus)
-    shards, left_out = find_shards(patterns, own_paths(out, REPORT))
-    request = {
-        "command": "questions",
+    listed, patterns = read_entities(settings.entities), patterns_of(settings.corpus)
+    shards, left_out = find_shards(patterns, own_paths(settings.out, REPORT))
+    request: dict[str, Any] = {
         "corpus": {"name": ", ".join(map(public, patterns)), "fingerprint": digest([s.version for s in shards])[:16]},
         "entities": {"count": len(listed), "fingerprint": digest(listed)[:16]},
         "settings": settings.saved() | {"reader": settings.reader and public(settings.reader)},
     }
-    with start(out, request, settings, [entities, *filterfalse(is_url, patterns)]) as work:
-        scorer = None if settings.scorer == "none" else Scorer(settings.scorer)
-        local = None if settings.endpoint else as_model(model)
-        writer = _speaker(local or model, settings)
-        reader = _speaker(settings.reader, settings) if settings.reader else writer
-        if local:
-            work.use(local)
-        else:
-            work.record(model=writer.describe())
-        work.record(reader=reader.describe() if settings.reader else None, scorer=scorer and scorer.describe())
+    work.open(settings.out, settings.entities, *filterfalse(is_url, patterns), **request)
+    work.read(fingerprint(shards, left_out))
+    scorer = None if settings.scorer == "none" else Scorer(settings.scorer)
+    writer = _speaker(settings.model if settings.endpoint else work.load(settings.model), settings)
+    reader = _speaker(settings.reader, settings) if settings.reader else writer
+    work.record(
+        model=writer.describe(), reader=settings.reader and reader.describe(), scorer=scorer and scorer.describe()
+    )
 
-        def analyse() -> Analysis:
-            # Before the request is noted, so that a corpus which had to be mended is not refused as another.
-            found = scanned(listed, shards, settings, work)
-            notes = _corpus_notes(shards, found, left_out)
-            selected = select(listed, found, scorer, settings, work)
-            chosen = selected.passages[selected.passages["chosen"]]
-            items = [(row.entity, excerpt(row.text, row.entity, settings.excerpt)) for row in chosen.itertuples()]
-            size = _LOCAL_PART if local else 1
-            drafts = in_parts(work, local, "Writing", items, size, partial(written, writer, reader), EXAMPLES)
-            if short := len(listed) - len(selected.entities):
-                notes.append(f"Left out {counted(short, 'name')} of fewer than {SHORTEST} characters.")
-            tables = _tables(selected, pd.DataFrame(drafts, chosen.index), writer.name, settings.seed, work)
-            return Analysis(tables, notes)
+    def steps() -> Analysis:
+        # Before the request is noted, so that a corpus which had to be mended is not refused as another.
+        found = scanned(listed, shards, settings, work)
+        notes, selected = _corpus_notes(shards, found, left_out), select(listed, found, scorer, settings, work)
+        chosen = selected.passages[selected.passages["chosen"]]
+        items = [(row.entity, excerpt(row.text, row.entity, settings.excerpt)) for row in chosen.itertuples()]
+        drafts = work.in_parts(
+            "Writing", items, 1 if settings.endpoint else _LOCAL_PART, partial(written, writer, reader)
+        )
+        if short := len(listed) - len(selected.entities):
+            notes.append(f"Left out {counted(short, 'name')} of fewer than {SHORTEST} characters.")
+        return Analysis(_tables(selected, pd.DataFrame(drafts, chosen.index), writer.name, settings.seed, work), notes)
 
-        return work.finish(analyse, depends_on=fingerprint(shards, left_out))
+    return steps
 
 
 def _speaker(model: Any, settings: QuestionsSettings) -> Speaker:

@@ -1,14 +1,22 @@
 """The options of `reason`."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from lumos_mi.behavior.wordings import Wording, require_slots
-from lumos_mi.core.settings import Overwriting, option
+from lumos_mi.core.settings import Overwriting, PathLike, option
 from lumos_mi.prompts.settings import Asking
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ReasonSettings(Wording, Asking, Overwriting):
+    """Sample solutions to word problems: pass@k and self-verification."""
+
+    usual_model = "smollm2-135m-instruct"
+    model: Any
+    facts: Any
+    out: PathLike | None = None
+    _: KW_ONLY
     problems: int | None = option(
         None, "Use a seeded sample of this many problems from each stratum.", least=1, most=10_000_000
     )

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,28 +11,22 @@ from lumos_mi.behavior.generation import write
 from lumos_mi.behavior.prompts import ANSWER, THINK, Prompter, Question
 from lumos_mi.behavior.verdicts import judge
 from lumos_mi.behavior.wordings import Wording, filled
-from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import CUT_OFF, unpooled
-from lumos_mi.core.settings import takes
 from lumos_mi.experiments.reason.problems import Answers, checked_answers, from_each_stratum
+from lumos_mi.experiments.reason.report import REPORT
 from lumos_mi.experiments.reason.settings import ReasonSettings
 from lumos_mi.experiments.reason.solutions import final_number, is_right
 from lumos_mi.experiments.reason.tables import tabulate
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.load import as_facts
-from lumos_mi.facts.readers.sources import FactSource
 from lumos_mi.facts.strata import strata_table
-from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.models.sampling import Sampler, stream
 from lumos_mi.prompts.prompt import Prompt, set_aside
 from lumos_mi.prompts.rows import Text
-from lumos_mi.runs.notes import model_notes
-from lumos_mi.runs.parts import in_parts
-from lumos_mi.runs.run import Run, describe_facts
-from lumos_mi.runs.strata import exposure_sentence
-from lumos_mi.runs.work import Analysis, Work, start
+from lumos_mi.runs.notes import describe_facts, exposure_sentence, model_notes
+from lumos_mi.runs.work import Analysis, Steps, Work, experiment
 
 _INSTRUCTION = f"Solve this step by step. End with a line that has '{ANSWER}' and the number."
 # A base model runs on into another problem.
@@ -42,8 +35,8 @@ _SOLUTIONS_PER_PART = 200
 _VERDICT_TOKENS = 64
 
 
-@takes(ReasonSettings)
-def reason(model: Any, facts: FactSource, out: PathLike | None = None, *, settings: ReasonSettings) -> Run:
+@experiment(ReasonSettings, REPORT)
+def reason(settings: ReasonSettings, work: Work) -> Steps:
     """Solve arithmetic word problems, and measure pass@k, consistency and self-verification.
 
     Args:
@@ -52,19 +45,15 @@ def reason(model: Any, facts: FactSource, out: PathLike | None = None, *, settin
             `load_facts(seen=..., unseen=...)`.
         out: The run folder. Solutions are saved there as they come, so the same call resumes.
     """
-    given = as_facts(facts)
+    given = as_facts(settings.facts)
     answers = checked_answers(given)
     others, examples = set_aside(given, settings.shots, settings.seed)
     problems = from_each_stratum(others, settings.problems, settings.seed)
-    request = {"command": "reason", "facts": describe_facts(problems), "settings": settings.saved()}
-    with start(out, request, settings, [given]) as work:
-        model = as_model(model)
-        model.require_shared_edits()
-        prompt = model.prompt(settings.chat, settings.system, settings.shots, examples)
-        work.use(model, format=prompt.record())
-        return work.finish(
-            lambda: _analyse(model, prompt, problems, answers, settings, work), depends_on=answers.decimal
-        )
+    work.open(settings.out, given, facts=describe_facts(problems))
+    model = work.load(settings.model)
+    prompt = model.prompt(settings.chat, settings.system, settings.shots, examples)
+    work.record(format=prompt.record())
+    return lambda: _analyse(model, prompt, problems, answers, settings, work)
 
 
 def _asking(prompt: Prompt, problem: Fact, answers: Answers, settings: ReasonSettings) -> Text:
@@ -93,14 +82,13 @@ def _analyse(
         written = write(model, [text for text, _ in asked], limits, _RUNS_ON, Sampler(streams, settings.temperature))
         return [(_RUNS_ON.split(own.text)[0].strip(), own.is_cut) for own in written]
 
-    made_of = [settings.samples, settings.temperature, settings.max_new_tokens, settings.seed]
     items = [(index, text.text) for index, text in enumerate(prompts)]
-    solved = in_parts(work, model, "Solving", items, max(1, _SOLUTIONS_PER_PART // draws), solve, made_of)
+    solved = work.in_parts("Solving", items, max(1, _SOLUTIONS_PER_PART // draws), solve)
     solutions = _graded(problems, answers, solved, draws)
     solutions = solutions.join(
-        _verified(model, Prompter(prompt, Wording(**settings.shared_with(Wording))), problems, solutions)
+        _verified(model, Prompter(prompt, Wording(**settings.chosen(Wording))), problems, solutions)
     )
-    tables = tabulate(solutions, settings.seed) | {"strata": strata_table(problems)}
+    tables = tabulate(solutions, work.claims) | {"strata": strata_table(problems)}
     tables["per_problem"] = tables["per_problem"].assign(
         question=[problem.subject for problem in problems], model_input=[prompt.model_input(text) for text in prompts]
     )

@@ -7,11 +7,11 @@ import pandas as pd
 from jaxtyping import Float, Int
 from scipy.stats import hypergeom
 
-from lumos_mi.core import metrics
-from lumos_mi.core.claims import FEWEST_SUBJECTS, beats, is_above, is_below
+from lumos_mi.core.claims import Claims
+from lumos_mi.core.metrics import contrasts
 from lumos_mi.core.names import CUT_OFF, by_stratum, compared_strata
-from lumos_mi.core.stats import Weights, bootstrap, rate_columns, rates
-from lumos_mi.experiments.reflect.tables import judge_scores
+from lumos_mi.core.stats import rate_columns, rates
+from lumos_mi.experiments.reflect.tables import judged_row
 
 _MEASURES = ["greedy", "accuracy", "finished_accuracy", "cut_off", "no_number", "consistency"]
 
@@ -36,8 +36,8 @@ def _per_problem(solutions: pd.DataFrame) -> pd.DataFrame:
     return table.reset_index()
 
 
-def tabulate(solutions: pd.DataFrame, seed: int) -> dict[str, pd.DataFrame]:
-    problems, count = _per_problem(solutions), int(solutions["draw"].max())
+def tabulate(solutions: pd.DataFrame, claims: Claims) -> dict[str, pd.DataFrame]:
+    problems, count, seed = _per_problem(solutions), int(solutions["draw"].max()), claims.seed
     ks = sorted({*(2**power for power in range(count.bit_length())), count})
     judged = solutions[solutions["number"].notna()].assign(
         question=lambda t: t["problem"], group=lambda t: t["problem"], probe=np.nan
@@ -51,39 +51,31 @@ def tabulate(solutions: pd.DataFrame, seed: int) -> dict[str, pd.DataFrame]:
             tables["pass_at_k"].append(
                 key | {"k": k} | rate._asdict() | {"at_most": pass_at_k(right + cut, count, k).mean()}
             )
-        knows = beats(own["accuracy"].to_numpy(), own[["commonest_answer"]].to_numpy(dtype=float), groups, seed)
+        knows = claims.at(**key).beats("solves", own["accuracy"], own[["commonest_answer"]], groups)
         tables["solving"].append(
             key | {"n": len(own), "beats_guessing": knows} | rate_columns(dict(own[_MEASURES].items()), groups, seed)
         )
         if len(verdicts := judged[judged["problem"].isin(groups)]):
-            scores = judge_scores(verdicts, seed)
+            scores = judged_row(verdicts, claims.at(**key), knows=knows)
             tables["verification"].append(key | {name: value for name, value in scores.items() if "probe" not in name})
     found = {name: pd.DataFrame(rows) for name, rows in tables.items()}
     knows = bool(found["solving"]["beats_guessing"].any())
     return found | {
-        "contrasts": _contrasts(problems, seed, knows=knows),
+        "contrasts": _contrasts(problems, claims, knows=knows),
         "per_problem": problems.drop(columns="commonest_answer"),
     }
 
 
-def _contrasts(problems: pd.DataFrame, seed: int, *, knows: bool) -> pd.DataFrame:
+def _contrasts(problems: pd.DataFrame, claims: Claims, *, knows: bool) -> pd.DataFrame:
     """The most exposed stratum less the least."""
     if len(names := compared_strata(problems["stratum"])) < 2:
         return pd.DataFrame()
     own = problems[problems["stratum"].isin([names[0], names[-1]])]
     is_upper = (own["stratum"] == names[-1]).to_numpy()
-
-    def differences(weights: Weights) -> dict[str, metrics.Scores]:
-        columns = {name: own[name].to_numpy(dtype=float) for name in ("accuracy", "greedy", "consistency")}
-        return {
-            name: metrics.mean(weights * is_upper, x) - metrics.mean(weights * ~is_upper, x)
-            for name, x in columns.items()
-        }
-
-    is_enough = knows and min(is_upper.sum(), (~is_upper).sum()) >= FEWEST_SUBJECTS
-    return pd.DataFrame(
-        {"measure": name, "between": f"{names[-1]} - {names[0]}"}
-        | gap._asdict()
-        | {"claimed": is_enough and (is_above(gap) or is_below(gap))}
-        for name, gap in bootstrap(differences, own["problem"].to_numpy(), seed, bounds=(-1, 1)).items()
-    )
+    columns = {name: own[name].to_numpy(dtype=float) for name in ("accuracy", "greedy", "consistency")}
+    between, count, table = f"{names[-1]} - {names[0]}", min(is_upper.sum(), (~is_upper).sum()), []
+    for name, gap in contrasts(columns, is_upper, own["problem"].to_numpy(), claims.seed).items():
+        here = claims.at(stratum=names[-1], between=between)
+        claimed = here.test(f"{name}_differs", gap, side="either", n=count, needs={"solved problems": knows})
+        table.append({"measure": name, "between": between} | gap._asdict() | {"claimed": claimed})
+    return pd.DataFrame(table)

@@ -16,8 +16,7 @@ from lumos_mi.behavior.verdicts import judge
 from lumos_mi.behavior.wordings import Wording
 from lumos_mi.core.errors import InputError, ModelError, StoreError, differences, warn
 from lumos_mi.core.files import PathLike, as_path, read_record, write_json
-from lumos_mi.core.names import ALL
-from lumos_mi.experiments.reflect.detection import BOTH, sureness
+from lumos_mi.diagnosis.error_detection import sureness
 from lumos_mi.facts.fact import changed
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.questions import make_questions, without_options
@@ -47,12 +46,6 @@ def detector_table(probe: Correctness, greedy: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame([*terms, *(("state", value) for value in slope * weights)], columns=["term", "value"])
 
 
-def with_claim(detector: pd.DataFrame, detection: pd.DataFrame) -> pd.DataFrame:
-    """The first mode's detector, with whether the run showed that it predicts errors, which its file must keep."""
-    claimed = detection.loc[(detection["stratum"] == ALL) & (detection["signal"] == BOTH), "claimed"].iloc[0]
-    return pd.concat([detector, pd.DataFrame({"term": ["claimed"], "value": [float(claimed)]})], ignore_index=True)
-
-
 @dataclass(frozen=True, eq=False)
 class Detector:
     """Gives the probability that a model's answer is right, from its confidence and a probe on its hidden state.
@@ -69,12 +62,6 @@ class Detector:
     _bias: float = field(repr=False)
     _request: dict[str, Any] = field(repr=False)
     _failed: bool = field(default=False, repr=False)
-
-    @classmethod
-    def _of(cls, table: pd.DataFrame, request: dict[str, Any]) -> "Detector":
-        value = {term: rows.tolist() for term, rows in table.groupby("term")["value"]}
-        failed = value.get("claimed") == [0]
-        return cls(int(value["layer"][0]), value["state"], value["confidence"][0], value["bias"][0], request, failed)
 
     def ask(self, model: Any, questions: str | Sequence[str] | FactSet, *, threshold: float = 0.5) -> pd.DataFrame:
         """Each question's `answer`, its `p_right`, and whether the model `abstains` because that is below `threshold`.

@@ -8,24 +8,22 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from lumos_mi.behavior.prompts import ANSWER, Prompter, Question
-from lumos_mi.core.claims import beats, is_above
+from lumos_mi.core.claims import Claims
 from lumos_mi.core.folds import codes
 from lumos_mi.core.names import ALL, PROBED_LAYERS, by_stratum, spread_layers
 from lumos_mi.core.stats import exact, means, rates, top_hits
-from lumos_mi.experiments.reflect.letter_path import patched_shifts, path_table
 from lumos_mi.experiments.reflect.letter_repair import repair_tables
-from lumos_mi.experiments.reflect.lettered import Lettered, centred
+from lumos_mi.experiments.reflect.letters import Lettered, centred, path_table
 from lumos_mi.experiments.reflect.settings import ReflectSettings
 from lumos_mi.facts.trials import FOLDS
 from lumos_mi.models.model import Model
 from lumos_mi.probes.crossval import Splits
 from lumos_mi.probes.readout import Part, Readout, probe_each_layer
 from lumos_mi.probes.tasks import Classification, PairedRanking, Ranking, with_singles_pooled
-from lumos_mi.runs.parts import in_parts
 from lumos_mi.runs.work import Work
 from lumos_mi.store.capture import capture
 
-FEWEST_SUBJECTS = 40
+FEWEST_PROBED = 40
 RUNGS = ("letter", "letter_corrected", "picks", "outputs", "probe", "options_alone")
 # Each part of the gap is one rung less another. The last three add up to the first.
 PARTS = {
@@ -95,11 +93,7 @@ def expression_tables(
 
     letters = asked.letter_logits(last[layers[-1]])
     prior = np.stack([letters[folds != fold].mean(0) for fold in range(FOLDS)])[folds]
-    likelihoods = np.array(
-        in_parts(
-            work, model, "Scoring options", questions, 64, lambda some: _likelihoods(asked, some), prompter.record()
-        )
-    )
+    likelihoods = np.array(work.in_parts("Scoring options", questions, 64, lambda some: _likelihoods(asked, some)))
     words = model.embed(
         [row.ids[row.prompt_length :] for q in questions for row in model.encode([ANSWER] * places, q.shown(0))]
     )
@@ -112,10 +106,9 @@ def expression_tables(
         "options_alone": options.held_out(words.numpy().reshape(count, places, -1)),
     }
     hits = about.assign(fold=folds, **{name: top_hits(found, asked.right) for name, found in scores.items()})
-    tables = _gap_tables(hits, seed)
+    tables = _gap_tables(hits, work.claims)
     readable = {"probe_at_options": probe.hits, "probe_at_letter": at_letter.hits}
-    patched = patched_shifts(asked, layers, settings, work)
-    tables["letter_path"] = path_table(readable, patched, layers, groups, seed)
+    tables["letter_path"] = path_table(asked, readable, layers, groups, settings, work)
     later = {layer: last[layer] for layer in layers[probe.chosen.max() :]}
     tables |= repair_tables(asked, hits, letters, _standardised(scores["probe"], folds), later, settings, work)
     return tables | {
@@ -169,20 +162,21 @@ def _standardised(scores: Scores, folds: Int[np.ndarray, "question"]) -> Scores:
     return centred(scores) / (spreads[folds, None] + 1e-12)
 
 
-def _gap_tables(hits: pd.DataFrame, seed: int) -> dict[str, pd.DataFrame]:
-    rungs, gaps = [], []
+def _gap_tables(hits: pd.DataFrame, claims: Claims) -> dict[str, pd.DataFrame]:
+    rungs, gaps, seed = [], [], claims.seed
     for stratum, chosen in by_stratum(hits["stratum"].to_numpy()).items():
-        own, key = hits[chosen], {"stratum": stratum}
-        groups, guesses = own["group"].to_numpy(), own[["chance", "commonest_answer", "options_alone"]].to_numpy()
-        above = {name: beats(own[name].to_numpy(), guesses, groups, seed) for name in RUNGS}
+        own, key, here, above = hits[chosen], {"stratum": stratum}, claims.at(stratum=stratum), {}
+        groups, guesses = own["group"].to_numpy(), own[["chance", "commonest_answer", "options_alone"]]
         rungs.append(key | {"rung": "chance"} | exact(own["chance"].to_numpy())._asdict() | {"beats_guessing": False})
         for name, rate in zip(RUNGS, rates(own[list(RUNGS)].to_numpy(), groups, seed), strict=True):
+            above[name] = name not in guesses and here.beats(f"{name}_beats_guessing", own[name], guesses, groups)
             rungs.append(key | {"rung": name} | rate._asdict() | {"beats_guessing": above[name]})
         differences = np.stack([own[upper] - own[lower] for upper, lower in PARTS.values()], 1)
-        found = dict(zip(PARTS, means(differences, groups, seed, bounds=(-1, 1)), strict=True))
         # What only the probe has must beat every way of reading the outputs, and not only the fitted one.
-        is_hidden = beats(own["probe"].to_numpy(), own[list(RUNGS[:4])].to_numpy(), groups, seed)
-        for part, gap in found.items():
-            claimed = is_above(gap) and above[PARTS[part][0]] and (is_hidden or part != "probe_only")
+        is_hidden = here.beats("probe_beats_outputs", own["probe"], own[list(RUNGS[:4])], groups)
+        for part, gap in zip(PARTS, means(differences, groups, seed, bounds=(-1, 1)), strict=True):
+            needs = {"its upper rung above guessing": above[PARTS[part][0]]}
+            needs |= {"a probe that beats the outputs": is_hidden} if part == "probe_only" else {}
+            claimed = here.at(part=part).test("expression_gap", gap, n=len(set(groups)), needs=needs)
             gaps.append(key | {"part": part} | gap._asdict() | {"claimed": claimed})
     return {"expression": pd.DataFrame(rungs), "expression_gap": pd.DataFrame(gaps)}

@@ -1,25 +1,28 @@
 """The expression gap in a report: its finding, figures and sections."""
 
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from lumos_mi.core.claims import FEWEST_SUBJECTS, is_above
 from lumos_mi.core.names import ALL
 from lumos_mi.runs.page import Section, Table
-from lumos_mi.runs.tables import Tables, claimed, end_strata, facts_in, grid, one, points, where, with_intervals
+from lumos_mi.runs.report import Results
+from lumos_mi.runs.words import (
+    end_strata,
+    facts_in,
+    grid,
+    least_exposed,
+    one,
+    points,
+    where,
+)
 from lumos_mi.views.figure import (
     Figure,
     band,
-    bounds,
-    colour,
-    error_bars,
     few_strata,
     legend_below,
-    literal,
     new_figure,
+    stratum_bars,
     tidy,
 )
 
@@ -39,37 +42,33 @@ _PANELS = {
         "last_token": "the last token",
     },
 }
-_REPAIR = "letter letter_corrected picks repair wrong_donor best_random probe"
-_GAINS = "over_letter over_letter_corrected over_picks over_wrong_donor over_best_random gap_closed"
 
 
-def expression_finding(tables: Tables) -> Iterator[str]:
-    """The gap in the least exposed stratum that has one, and what the repair does there."""
-    if "expression_gap" not in tables:
+def finding(results: Results) -> Iterator[str]:
+    """The gap in the least exposed stratum that has one, and what the repair does."""
+    if (gaps := results["expression_gap"]).empty:
         return
-    gaps = tables["expression_gap"]
-    shown = claimed(where(gaps, part="whole"))
-    names = [*end_strata(gaps["stratum"].tolist()), ALL]
-    if (gap := next((row for name in names if (row := one(shown, stratum=name)) is not None), None)) is None:
+    if (gap := least_exposed(where(gaps, part="whole", claimed=True), end_strata(gaps["stratum"]))) is None:
         yield "A probe on the options' hidden states is not shown to find the right one more often than the letter."
         return
-    rung = where(tables["expression"], stratum=gap["stratum"]).set_index("rung")["value"]
+    rung = where(results["expression"], stratum=gap["stratum"]).set_index("rung")["value"]
     only = one(gaps, stratum=gap["stratum"], part="probe_only")
-    beyond = f"{round(100 * only['value'])} of those points go" if only["claimed"] else "the probe is not shown to go"
+    beyond = f"Of those points, {round(100 * only['value'])} go" if only["claimed"] else "The probe is not shown to go"
     text = (
         f"On {facts_in(gap['stratum'])}, a probe on the options' hidden states finds the right one {rung['probe']:.0%} "
-        f"of the time and the model's letter {rung['letter']:.0%} (expression gap: {points(gap, bare=True)}; {beyond} "
-        "beyond what its output probabilities show)"
+        f"of the time, and the model's letter {rung['letter']:.0%}. This expression gap is {points(gap)}. {beyond} "
+        "beyond what its output probabilities show."
     )
-    if (repair := one(tables["letter_repair"], stratum=ALL))["claimed"]:
+    if (repair := one(results["letter_repair"], stratum=ALL))["claimed"]:
         text += (
-            f", and an edit that never sees the answer takes its letters from {repair['letter']:.0%} to "
-            f"{repair['repair']:.0%} right on held-out questions"
+            f" An edit that never sees the answer takes its letters from {repair['letter']:.0%} to "
+            f"{repair['repair']:.0%} right on held-out questions."
         )
-    yield f"{text}."
+    yield text
 
 
-def _path_findings(path: pd.DataFrame) -> Iterator[str]:
+def _path_findings(results: Results) -> Iterator[str]:
+    path = results["letter_path"]
     options, letter = (
         where(path, measure=name).nlargest(1, "value").iloc[0] for name in _PANELS["A probe reads the right option"]
     )
@@ -80,7 +79,7 @@ def _path_findings(path: pd.DataFrame) -> Iterator[str]:
     )
     if (whole := one(path, measure="whole_prompt")) is None:
         return
-    if whole["n"] < FEWEST_SUBJECTS or not is_above(whole):
+    if not results.holds("letter_follows_option"):
         yield f"Over {whole['n']} questions, the letter is not shown to follow the right option when that moves."
         return
     half = path[path["value"] >= whole["value"] / 2]
@@ -92,26 +91,10 @@ def _path_findings(path: pd.DataFrame) -> Iterator[str]:
     )
 
 
-def expression_figures(tables: Tables) -> dict[str, Figure]:
-    if "expression" not in tables:
-        return {}
-    return {"expression": _plot_rungs(tables["expression"]), "letter_path": _plot_path(tables["letter_path"])}
-
-
 def _plot_rungs(rungs: pd.DataFrame) -> Figure:
-    figure, strata = new_figure(6.2, 3.1), few_strata(rungs["stratum"])
-    axes, width = figure.add_subplot(), 0.8 / len(strata)
-    for index, stratum in enumerate(strata):
-        rows = where(rungs, stratum=stratum).set_index("rung").reindex(list(_RUNGS))
-        style: dict[str, Any] = {
-            "color": "0.55" if stratum == ALL else colour(stratum, index, len(strata)),
-            "error_kw": {"lw": 0.8},
-        }
-        places = np.arange(len(rows)) + (index + 0.5) * width - 0.4
-        axes.bar(places, bounds(rows)[0], width, yerr=error_bars(rows), label=literal(stratum), **style)
+    axes = (figure := new_figure(6.2, 3.1)).add_subplot()
+    stratum_bars(axes, rungs, list(_RUNGS), few_strata(rungs["stratum"]))
     axes.axhline(one(rungs, rung="chance")["value"], color="0.4", linewidth=0.8, linestyle="--", label="chance")
-    axes.set_xticks(range(len(_RUNGS)), [name.replace("_", "\n") for name in _RUNGS])
-    axes.set_ylim(0, 1)
     tidy(axes, up="share right")
     return legend_below(figure, 5, axes)
 
@@ -126,52 +109,34 @@ def _plot_path(path: pd.DataFrame) -> Figure:
     return figure
 
 
-def expression_sections(tables: Tables, drawn: dict[str, Figure]) -> list[Section]:
-    if "expression" not in tables:
-        return []
-    repairs, chosen = tables["letter_repair"], one(tables["letter_search"], chosen=True)
-    gap = Section(
-        "Does it hold answers that its letter does not give?",
-        [
-            "The expression gap is the probe less the letter, on the same prompt. It has three parts, which add up: "
-            "the model's liking for a letter; what the options' likelihoods already show; and what only the probe has."
-        ],
-        [drawn["expression"]],
-        [
-            Table(
-                "The gap and its parts", grid(tables["expression_gap"], "stratum", "part", signed=True), folded=False
-            ),
-            Table("The rungs", grid(tables["expression"], "stratum", "rung")),
-        ],
-        terms={name.replace("_", " "): meaning for name, meaning in _RUNGS.items()},
+def sections(results: Results) -> Iterator[Section]:
+    if (chosen := one(results["letter_search"], chosen=True)) is None:
+        return
+    text = (
+        "The expression gap is the probe less the letter, on the same prompt. It has three parts, which add up: "
+        "the model's liking for a letter; what the options' likelihoods already show; and what only the probe has."
     )
-    path = Section(
-        "Where is the right option lost?",
-        [
-            *_path_findings(tables["letter_path"]),
-            "For the patches, every option is moved on by one letter, and some states of that prompt are put into the "
-            "first. The curves show how far each then moves the model toward the letter that has become right.",
-        ],
-        [drawn["letter_path"]],
+    parts = Table(TABLES["expression_gap"], grid(results["expression_gap"], "stratum", "part", "signed"), folded=False)
+    yield Section("Does it hold answers that its letter does not give?", [text], ["expression"], [parts], terms=_RUNGS)
+    text = (
+        "For the patches, every option is moved on by one letter, and some states of that prompt are put into the "
+        "first. The curves show how far each then moves the model toward the letter that has become right."
     )
-    repair = Section(
-        "Can the letter be repaired?",
-        [
-            f"The repair adds a vector to the last token's state at layer {chosen['layer']}, which moves the letters' "
-            "logits toward the probe's reading. It never sees the question's answer, though the probe was trained on "
-            "other questions' answers. It carries the probe's choice to the output, and so cannot be expected to beat "
-            "the probe. A wrong donor is the same edit with another question's reading, and the random controls are "
-            "directions of the same norm. Each gets the same search for a layer and a strength. The repair is "
-            "claimed only if its gains over the letter and over both controls stay above zero when their intervals are "
-            "stretched by half."
-        ],
-        tables=[
-            Table("Share right, on held-out questions", with_intervals(repairs, "stratum n", _REPAIR), folded=False),
-            Table(
-                "What the repair gains",
-                with_intervals(repairs, "stratum n claimed", _GAINS),
-            ),
-            Table("How often the letter follows the probe, by layer and strength", tables["letter_search"]),
-        ],
+    yield Section("Where is the right option lost?", [*_path_findings(results), text], ["letter_path"])
+    text = (
+        f"The repair adds a vector to the last token's state at layer {chosen['layer']}, which moves the letters' "
+        "logits toward the probe's reading. It never sees the question's answer, and cannot be expected to beat the "
+        "probe. A wrong donor is the same edit with another question's reading, and the random controls are "
+        "directions of the same norm. Each gets the same search for a layer and a strength."
     )
-    return [gap, path, repair]
+    yield Section("Can the letter be repaired?", [text], tables=["letter_repair", "letter_search"])
+
+
+TABLES = {
+    "expression": "The share right by the letter, by the outputs and by the probe",
+    "expression_gap": "The expression gap and its parts",
+    "letter_path": "By layer: what probes read, and how far patches move the letter",
+    "letter_repair": "The share right after the repair and its controls, on held-out questions",
+    "letter_search": "How often the letter follows the probe, by layer and strength",
+}
+FIGURES = {"expression": (_plot_rungs, "expression"), "letter_path": (_plot_path, "letter_path")}

@@ -29,8 +29,9 @@ def _panels(figure: Figure, rows: pd.DataFrame, columns: int) -> Iterator[tuple[
         yield axes, mode_rows, str(mode).replace("_", " ")
 
 
-def plot_states(states: pd.DataFrame) -> Figure:
-    inside = states[states["state"].isin(STATES)]
+def plot_states(states: pd.DataFrame) -> Figure | None:
+    if (inside := states[states["state"].isin(STATES)]).empty:
+        return None
     count = inside["mode"].nunique()
     figure = new_figure(4.2 * min(count, 2), 2.9 * -(-count // 2))
     for axes, mode_rows, title in _panels(figure, inside, 2):

@@ -10,12 +10,13 @@ from scipy.special import expit
 
 from lumos_mi.behavior.prompts import Prompter, Question
 from lumos_mi.behavior.verdicts import judge
+from lumos_mi.core.claims import Claims
 from lumos_mi.core.folds import assign_folds
 from lumos_mi.core.names import PROBED_LAYERS, spread_layers
 from lumos_mi.core.stats import rate_columns
-from lumos_mi.experiments.reflect.detection import aurocs, sureness
+from lumos_mi.diagnosis.error_detection import aurocs, sureness
 from lumos_mi.experiments.reflect.detector import calibration, detector_table
-from lumos_mi.experiments.reflect.states import SIDES
+from lumos_mi.experiments.reflect.tables import SIDES
 from lumos_mi.facts.trials import FOLDS
 from lumos_mi.models.model import Model
 from lumos_mi.probes.correctness import probe_correctness
@@ -70,7 +71,7 @@ def _transfer(greedy: pd.DataFrame, sides: tuple[str, str], seed: int) -> Iterat
         chances[folds == fold] = expit(slope * held["probe"] + of_confidence * sureness(held["confidence"]) + bias)
     for side in sides:
         rows = greedy.assign(detector=chances)[greedy["exposure"] == side]
-        (ranking,) = aurocs(rows, ["detector"], seed)
+        (ranking,) = aurocs(rows, ["detector"], Claims(seed), knows=False)
         found = {"auroc": ranking["auroc"], "auroc_low": ranking["low"], "auroc_high": ranking["high"]}
         shares = rate_columns(
             {"accuracy": rows["right"], "expected_accuracy": rows["detector"]}, rows["group"].to_numpy(), seed

@@ -5,22 +5,24 @@ Everything is fitted on the first fold, from the model's own letters and the pro
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
 
-from lumos_mi.core.claims import beats
+from lumos_mi.causal.controls import numbered, random_like
+from lumos_mi.causal.trial import Trial, run_trial
+from lumos_mi.core.claims import Claims
+from lumos_mi.core.folds import split_subjects
 from lumos_mi.core.names import by_stratum
 from lumos_mi.core.stats import means, rates, ratio, top_hits, wide
-from lumos_mi.experiments.reflect.lettered import Lettered
+from lumos_mi.experiments.reflect.letters import Lettered
 from lumos_mi.experiments.reflect.settings import ReflectSettings
-from lumos_mi.models.interventions import Intervention, Write, points
-from lumos_mi.models.metrics import States
-from lumos_mi.runs.parts import in_parts
+from lumos_mi.models.interventions import Write, points
+from lumos_mi.patching.donor import final_states
 from lumos_mi.runs.work import Work
 
 _STRENGTHS = (1.0, 2.0, 4.0)
@@ -57,13 +59,9 @@ class _Editor:
         model = self.asked.model
         (row,) = model.encode([self.asked.text(self.asked.questions[index])])
         at = points([(0, len(row.ids) - 1)])
-        edits = [
-            Intervention(
-                [Write("resid_post", setting[1], at, 1.0, torch.from_numpy(self.vector(index, setting))[None].float())]
-            )
-            for setting in settings
-        ]
-        states = model.intervene([row], edits, States(at))[:, 0]
+        vectors = (torch.from_numpy(self.vector(index, setting))[None].float() for setting in settings)
+        writes = [Write("resid_post", own[1], at, 1.0, vector) for own, vector in zip(settings, vectors, strict=True)]
+        states = final_states(model, row, writes)[1:]
         is_letter = int(model.logits(states[0]).argmax()) in self.asked.tokens
         return [*self.asked.letter_logits(states).tolist(), [float(is_letter)] * len(self.asked.tokens)]
 
@@ -78,54 +76,50 @@ def repair_tables(
     work: Work,
 ) -> dict[str, pd.DataFrame]:
     """`readings` are the probe's held-out scores, and `states` those of the last token, from the probe's layer on."""
-    rng, is_fitting = np.random.default_rng([settings.seed, 1]), hits["fold"].to_numpy() == 0
+    rng, is_fitting = (
+        np.random.default_rng([settings.seed, 1]),
+        split_subjects(hits["group"].to_numpy(), hits["fold"].to_numpy()),
+    )
     fitting, held = (rng.permutation(np.flatnonzero(mask)) for mask in (is_fitting, ~is_fitting))
     directions = {}
     for layer, x in states.items():
         fitted = np.linalg.lstsq(
             letters[fitting] - letters[fitting].mean(0), x[fitting] - x[fitting].mean(0), rcond=1e-4
         )[0]
-        directions[layer] = np.stack([fitted, fitted, *rng.normal(size=(settings.controls, *fitted.shape))])
+        directions[layer] = np.stack(
+            [fitted, fitted, *(random_like(fitted, rng, None) for _ in range(settings.controls))]
+        )
     editor = _Editor(asked, letters, readings * letters[fitting].std(), rng.permutation(len(hits)), directions)
 
     def edited(label: str, indices: np.ndarray, tried: list[Setting]) -> Float[np.ndarray, "question setting place"]:
-        made_of = [asked.prompter.record(), asked.questions, tried, settings.seed, readings.argmax(1)]
-        return np.array(
-            in_parts(
-                work,
-                asked.model,
-                label,
-                indices.tolist(),
-                16,
-                lambda some: [editor.run(n, tried) for n in some],
-                made_of,
-            )
-        )
+        return np.array(work.in_parts(label, indices.tolist(), 16, lambda some: [editor.run(n, tried) for n in some]))
 
-    edits, layers, searched = range(2 + settings.controls), list(states), fitting[:_SEARCHED]
-    logits = edited("Searching for a repair", searched, list(product(edits, layers, _STRENGTHS)))[:, :-1]
-    follows = (logits.argmax(-1) == readings[searched].argmax(-1)[:, None]).mean(0).reshape(len(edits), len(layers), -1)
-    chosen = []
-    for edit, shares in enumerate(follows):
-        index = int(np.argmax(shares.max(1) >= shares.max() - _NEARLY))
-        chosen.append((edit, layers[index], _STRENGTHS[shares[index].argmax()]))
-    scored = np.sort(held[:_SCORED])
-    logits = edited("Scoring the repair", scored, chosen)
-    earned = top_hits(logits[:, :-1].swapaxes(0, 1), asked.right[scored]).T
-    search = pd.DataFrame(product(layers, _STRENGTHS), columns=["layer", "strength"]).assign(
-        follows_probe=follows[0].ravel()
+    def follows(tried: list[Setting]) -> Float[np.ndarray, "setting"]:
+        logits = edited("Searching for a repair", fitting[:_SEARCHED], tried)[:, :-1]
+        return (logits.argmax(-1) == readings[fitting[:_SEARCHED]].argmax(-1)[:, None]).mean(0)
+
+    def earliest(shares: Float[np.ndarray, "point"], _: int) -> int:
+        by_layer = shares.reshape(len(states), -1)
+        index = np.argmax(by_layer.max(1) >= shares.max() - _NEARLY)
+        return int(index * len(_STRENGTHS) + by_layer[index].argmax())
+
+    grid, scored = list(product(states, _STRENGTHS)), np.sort(held[:_SCORED])
+    score = partial(edited, "Scoring the repair", scored)
+    trial: Trial[Any, Any] = run_trial(
+        lambda point, edit: (edit, *point), grid, 1 + settings.controls, follows, score, earliest
     )
-    search["chosen"] = (search["layer"] == chosen[0][1]) & (search["strength"] == chosen[0][2])
+    earned = top_hits(trial.results[:, :-1].swapaxes(0, 1), asked.right[scored]).T
+    search = pd.DataFrame(grid, columns=["layer", "strength"]).assign(follows_probe=trial.searched)
     return {
-        "letter_repair": _scored(hits.iloc[scored], earned, logits[:, -1, 0], settings.seed),
-        "letter_search": search,
+        "letter_repair": _scored(hits.iloc[scored], earned, trial.results[:, -1, 0], work.claims),
+        "letter_search": search.assign(chosen=[point == trial.point for point in grid]),
     }
 
 
 def _scored(
-    hits: pd.DataFrame, earned: Float[np.ndarray, "question edit"], is_letter: np.ndarray, seed: int
+    hits: pd.DataFrame, earned: Float[np.ndarray, "question edit"], is_letter: np.ndarray, claims: Claims
 ) -> pd.DataFrame:
-    table: list[dict[str, Any]] = []
+    table, seed = [], claims.seed
     for stratum, chosen in by_stratum(hits["stratum"].to_numpy()).items():
         # A repair after which the model would write something else than a letter has not given the right one.
         own = hits[chosen].assign(repair=earned[chosen, 0] * is_letter[chosen], wrong_donor=earned[chosen, 1])
@@ -137,9 +131,11 @@ def _scored(
         found["gap_closed"] = ratio(
             gains["over_letter"].to_numpy(), (own["probe"] - own["letter"]).to_numpy(), groups, seed
         )
-        rivals = own[["chance", "commonest_answer", "options_alone", "letter", "wrong_donor", "best_random"]].to_numpy()
-        claimed = beats(own["repair"].to_numpy(), rivals, groups, seed)
-        is_ahead = beats(own["repair"].to_numpy(), np.c_[rivals[:, :3], own["letter_corrected"]], groups, seed)
+        guesses, here = dict(own[["chance", "commonest_answer", "options_alone"]].items()), claims.at(stratum=stratum)
+        rivals = guesses | dict(own[["letter", "wrong_donor"]].items()) | numbered(earned[chosen, 2:].T)
+        claimed = here.beats("letter_repair", own["repair"], rivals, groups)
+        corrected = guesses | {"letter_corrected": own["letter_corrected"]}
+        is_ahead = here.beats("repair_beats_letter_corrected", own["repair"], corrected, groups)
         verdicts = {"claimed": claimed, "beats_letter_corrected": is_ahead}
         table.append(
             {"stratum": stratum, "n": len(own), "is_letter": is_letter[chosen].mean()} | wide(found) | verdicts

@@ -1,31 +1,32 @@
-"""The findings, figures and page of `reflect`."""
+"""The findings and page of `reflect`."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.claims import is_above, is_below
 from lumos_mi.core.errors import counted
-from lumos_mi.core.names import ALL, STATES
-from lumos_mi.experiments.reflect.detection_report import detection_figures, detection_finding, detection_section
-from lumos_mi.experiments.reflect.expression_report import expression_figures, expression_finding, expression_sections
+from lumos_mi.core.names import ALL
+from lumos_mi.core.stats import estimate
+from lumos_mi.experiments.reflect import detection_report as detection
+from lumos_mi.experiments.reflect import expression_report as expression
 from lumos_mi.experiments.reflect.figures import plot_reflection, plot_reliability, plot_states
-from lumos_mi.runs.example import example_section
-from lumos_mi.runs.page import Page, Section, Table
-from lumos_mi.runs.report import Report
-from lumos_mi.runs.strata import exposure_sentence
-from lumos_mi.runs.tables import Tables, both, estimate, facts_in, grid, grouped, one, points, where, with_intervals
-from lumos_mi.views.figure import Figure
+from lumos_mi.experiments.reflect.result import ReflectRun
+from lumos_mi.runs.notes import strata_key
+from lumos_mi.runs.page import Section, example_section
+from lumos_mi.runs.report import Report, Results
+from lumos_mi.runs.words import (
+    both,
+    each,
+    facts_in,
+    one,
+    sentence,
+    shown_to,
+    where,
+)
 
-FIGURES = ("states", "reflection", "reliability", "answer_reliability", "coverage", "expression", "letter_path")
-_KEYS = "mode stratum n"
-_JUDGE = "answer_accuracy says_correct unparsed firm accuracy balanced_accuracy precision recall f1"
-_PROBABILITY = "confidence overconfidence auroc brier ece probe_auroc probe_gain"
-_ANSWERS = "accuracy unparsed parsed_accuracy sampled_accuracy sampled_unparsed consistency"
 _QUESTIONS = "mode text options truth answer reply right state stratum confidence consistency p_correct reasoning"
-
-
 _MODES = {
     "zero_shot": "Asked directly",
     "few_shot": "After worked examples",
@@ -45,7 +46,7 @@ def _answering(row: Any) -> str:
         return f"{opening} in its own words, which is {verdict} the commonest answer every time{silent}."
     unparsed = f"; {row['unparsed']:.0%} of its replies name no option" if row["unparsed"] >= 0.005 else ""
     return (
-        f"{opening}, which is {verdict} ({row['chance']:.0%}), and its favourite letter "
+        f"{opening}, which is {verdict} ({row['chance']:.0%}). Its favourite letter "
         f"is {row['commonest_letter']:.0%} of its answers{unparsed}."
     )
 
@@ -59,145 +60,122 @@ def verdicts_clause(judge: Any) -> str:
     return f"it calls {judge['says_correct']:.0%} of them correct"
 
 
-def _judging(rows: list[Any], whole: Any, knows: bool) -> str:
-    """A model that only guesses has nothing to judge, so a score above 0.5 would be a liking for some option."""
-    scored = [row for row in rows if pd.notna(row["auroc"])]
+def _judging(results: Results, rows: list[Any]) -> str:
     opening = "Asked whether its own answers are correct, it"
-    if not scored:
+    if not (scored := [row for row in rows if pd.notna(row["auroc"])]):
         kind = "right" if rows[0]["answer_accuracy"] else "wrong"
         return f"{opening} has only {kind} ones to judge, so it has no score."
     clauses = [
-        f"{'tells' if knows and is_above(estimate(row, 'auroc'), 0.5) else 'is not shown to tell'} right ones from "
-        f"wrong ones on {facts_in(row['stratum'])} (AUROC {row['auroc']:.2f}{'' if index else ', where 0.5 is chance'})"
+        f"{shown_to(results.holds('judges_itself', stratum=row['stratum']), 'tell')} right ones from wrong ones on "
+        f"{facts_in(row['stratum'])} (AUROC {row['auroc']:.2f}{'' if index else ', where 0.5 is chance'})"
         for index, row in enumerate(scored)
     ]
-    return f"{opening} {both(clauses)}; {verdicts_clause(whole)}."
+    return f"{opening} {both(clauses)}. {sentence(verdicts_clause(one(results['reflection'], stratum=ALL)))}"
 
 
-def _reasoning(changes: pd.DataFrame, knows: bool) -> str:
-    rows = {words: one(changes, measure=name) for name, words in _CHANGES.items()}
+def _reasoning(results: Results) -> str:
     moved = [
-        f"{'raises' if row['value'] > 0 else 'lowers'} {words} by {points(row, unsigned=True)}"
-        for words, row in rows.items()
-        if knows and (is_above(row) or is_below(row))
+        f"{'raises' if row['value'] > 0 else 'lowers'} {words} by {abs(estimate(row)):points}"
+        for name, words in _CHANGES.items()
+        if (row := results.claim(f"reasoning_changes_{name}", stratum=ALL, claimed=True)) is not None
     ]
     effect = both(moved) or "is not shown to change its confidence, its accuracy or its calibration"
-    return f"On {counted(changes['n'].iloc[0], 'question')} answered both ways, reasoning first {effect}."
+    count = one(results["chain_of_thought"], stratum=ALL)["n"]
+    return f"On {counted(count, 'question')} answered both ways, reasoning first {effect}."
 
 
-def findings(tables: Tables, settings: dict[str, Any]) -> Iterator[str]:
+def findings(results: Results) -> Iterator[str]:
     """The first mode in full; then what reasoning changes, or else the other modes' accuracy."""
-    first, *others = (row for _, row in where(tables["behaviour"], stratum=ALL).iterrows())
+    first, *others = each(results["behaviour"], stratum=ALL)
     yield _answering(first)
-    judged = where(tables["reflection"], mode=first["mode"])
-    sides = judged[judged["stratum"].isin(["seen", "unseen", "common", "rare"])] if len(judged) else judged
-    if rows := [row for _, row in (sides if len(sides) else where(judged, stratum=ALL))[:2].iterrows()]:
-        yield _judging(rows, one(judged, stratum=ALL), first["beats_guessing"])
-    yield from detection_finding(tables)
-    yield from expression_finding(tables)
-    if len(changes := where(tables["chain_of_thought"], stratum=ALL)):
-        knows = any(row["beats_guessing"] for row in (first, *others))
-        yield _reasoning(where(changes, mode=changes["mode"].iloc[0]), knows)
+    judged = where(results["reflection"], mode=first["mode"])
+    sides = [row for row in each(judged) if row["stratum"] in ("seen", "unseen", "common", "rare")]
+    if rows := sides[:2] or each(judged, stratum=ALL):
+        yield _judging(results.at(mode=first["mode"]), rows)
+    yield from (*detection.finding(results), *expression.finding(results))
+    if (change := one(results["chain_of_thought"], stratum=ALL)) is not None:
+        yield _reasoning(results.at(mode=change["mode"]))
     elif others:
-        scores = [
-            f"{row['accuracy']:.0%} {_MODES[row['mode']].lower().replace('asked', 'when asked')}" for row in others
-        ]
+        scores = [f"{r['accuracy']:.0%} {_MODES[r['mode']].lower().replace('asked', 'when asked')}" for r in others]
         yield f"It answers {both(scores)}."
 
 
-def figures(tables: Tables) -> dict[str, Figure]:
-    found = {"states": plot_states(tables["states"])} if tables["states"]["state"].isin(STATES).any() else {}
-    if len(tables["reflection"]):
-        found["reflection"] = plot_reflection(tables["reflection"])
-        found["reliability"] = plot_reliability(tables["reliability"], "p_correct", "P(correct)")
-        found["answer_reliability"] = plot_reliability(tables["reliability"], "confidence", "confidence in the answer")
-    return found | detection_figures(tables) | expression_figures(tables)
-
-
-def _by_mode(title: str, rows: pd.DataFrame, down: str, across: str, *, signed: bool = False) -> list[Table]:
-    return [Table(f"{title}: {mode}", grid(part, down, across, signed=signed)) for mode, part in grouped(rows, "mode")]
-
-
-def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
-    def some(*names: str) -> list[Figure]:
-        return [drawn[name] for name in names if name in drawn]
-
-    def shown(title: str, table: str, names: str, keys: str = _KEYS) -> Table:
-        return Table(title, with_intervals(tables[table], keys, names))
-
-    request, pairs = settings["request"], tables["correlations"]
-    pairs = pairs.assign(pair=pairs["x"] + " with " + pairs["y"])
-    sides = ""
-    if tables["states"]["exposure"].isin(["common", "rare"]).any():
-        sides = "The rows are common and rare, not seen and unseen, since the counts only order the facts."
-    first = tables["per_question"].iloc[0]
-    example = {"model_input": first["model_input"], "said": first["reply"], "object": first["truth"]}
-    if first["reasoning"]:
-        example["said"] = f"{first['reasoning']}\nAnswer:{first['reply']}"
-    sections = [
-        example_section(example | {"outcome": "right" if first["right"] else "wrong"}, request),
-        Section(
-            "What does it know?",
-            [
-                "A question's knowledge state says whether the model has met the fact, and whether it answers "
-                "rightly. Each share is of its row. Among options, a lucky guess counts as right, so compare with "
-                f"chance. {sides}"
-            ],
-            some("states"),
-            [
-                shown(
-                    "The 2x2, and who is outside it", "states", "share confidence consistency", "mode exposure state n"
-                ),
-                *_by_mode("AUROC for telling the two rows apart", tables["exposure_auroc"], "mode", "signal"),
-            ],
-        ),
-        Section(
-            "Is it as confident as it is right?",
-            [
-                "Points on the diagonal are well calibrated: the model is right as often as its confidence says.",
-                "A reply that gives no answer is unparsed, and is not right. Confidence is the length-normalised "
-                "probability of the answer as it was written. Consistency is the commonest answer's share of the "
-                "parsed samples. Any options move on by one letter with each sample, so a liking for a letter earns "
-                "none.",
-            ],
-            some("answer_reliability"),
-            [
-                shown("Accuracy and consistency", "behaviour", _ANSWERS, f"{_KEYS} chance"),
-                shown("Confidence", "behaviour", "confidence overconfidence brier ece cut_off"),
-                *_by_mode("Pearson's r across questions", pairs, "stratum", "pair"),
-            ],
-        ),
-        Section(
-            "Can it judge its own answers?",
-            [
-                "AUROC is the chance that a right answer gets a higher score than a wrong one, and balanced accuracy "
-                "is the mean of the judge's accuracy on right answers and on wrong ones. For both, 0.5 is chance.",
-                "The model is asked whether its own answer is correct, with the verdicts in both orders. A judge that "
-                "always says Yes has the answers' own accuracy, and a balanced accuracy of 0.5. Here confidence is the "
-                "mean P(correct). The probe reads the state that speaks the verdict, on held-out questions. Where "
-                "answers are guesses, nothing can have an AUROC above 0.5: read overconfidence there, if the "
-                "verdicts are firm: the same in both orders. These AUROCs pool the relations, so they are higher than "
-                "the next section's wherever some relations are easier than others.",
-            ],
-            some("reflection", "reliability"),
-            [
-                shown("Verdicts on greedy answers", "reflection", _JUDGE),
-                shown("P(correct) and the probe, on greedy answers", "reflection", _PROBABILITY),
-                shown("On sampled answers", "sampled_reflection", f"{_JUDGE} {_PROBABILITY}"),
-            ],
-        ),
-        *detection_section(tables, drawn),
-        *expression_sections(tables, drawn),
-    ]
-    if changes := _by_mode("The change", tables["chain_of_thought"], "stratum", "measure", signed=True):
-        text = "With reasoning less without, on the questions whose greedy answers were parsed in both modes."
-        sections.append(Section("Chain of thought", [text], tables=changes))
-    text = f"Greedy answers. Try a word, or state:retrieval_failure. {request['facts']['credit']}"
-    sections.append(Section("The questions", [text], searchable=tables["per_question"][_QUESTIONS.split()]))
-    title = f"{request['model']['name']} reflects on {request['facts']['name']}"
-    return Page(title, sections, exposure_sentence(request["facts"], tables["strata"]))
+def sections(results: Results) -> Iterator[Section]:
+    first = results["per_question"].iloc[0]
+    said = f"{first['reasoning']}\nAnswer:{first['reply']}" if first["reasoning"] else first["reply"]
+    example = {"model_input": first["model_input"], "said": said, "object": first["truth"]}
+    yield example_section(example | {"outcome": "right" if first["right"] else "wrong"}, results.request)
+    text = (
+        "A question's knowledge state says whether the model has met the fact, and whether it answers rightly. Each "
+        "share is of its row. Among options, a lucky guess counts as right, so compare with chance. Where counts only "
+        "order the facts, the rows are common and rare, and not seen and unseen."
+    )
+    yield Section("What does it know?", [text], ["states"], ["states", "exposure_auroc"])
+    yield Section(
+        "Is it as confident as it is right?",
+        [
+            "Points on the diagonal are well calibrated: the model is right as often as its confidence says.",
+            "A reply that gives no answer is unparsed, and is not right. Confidence is the length-normalised "
+            "probability of the answer as it was written. Consistency is the commonest answer's share of the "
+            "parsed samples. Any options move on by one letter with each sample, so a liking for a letter earns "
+            "none.",
+        ],
+        ["answer_reliability"],
+        ["behaviour", "correlations"],
+    )
+    yield Section(
+        "Can it judge its own answers?",
+        [
+            "AUROC is the chance that a right answer gets a higher score than a wrong one, and balanced accuracy "
+            "is the mean of the judge's accuracy on right answers and on wrong ones. For both, 0.5 is chance.",
+            "The model is asked whether its own answer is correct, with the verdicts in both orders. A judge that "
+            "always says Yes has the answers' own accuracy, and a balanced accuracy of 0.5. Here confidence is the "
+            "mean P(correct). The probe reads the state that speaks the verdict, on held-out questions. Where "
+            "answers are guesses, nothing can have an AUROC above 0.5: read overconfidence there, if the "
+            "verdicts are firm: the same in both orders. These AUROCs pool the relations, so they are higher than "
+            "the next section's wherever some relations are easier than others.",
+        ],
+        ["reflection", "reliability"],
+        ["reflection", "sampled_reflection"],
+    )
+    yield from (*detection.sections(results), *expression.sections(results))
+    yield Section("What does a chain of thought change?", tables=["chain_of_thought"])
+    text = f"Greedy answers. Try a word, or state:retrieval_failure. {results.request['facts']['credit']}"
+    yield Section("The questions", [text], searchable=results["per_question"][_QUESTIONS.split()])
 
 
 REPORT = Report(
-    "reflection", ("per_question", "per_answer", "per_expression", "detector"), FIGURES, findings, figures, page
+    result=ReflectRun,
+    title="{model[name]} reflects on {facts[name]}",
+    tables={
+        "reflection": "The judge's scores on greedy answers",
+        "sampled_reflection": "The judge's scores on sampled answers",
+        "behaviour": "Accuracy, consistency and confidence",
+        "correlations": "Pearson's r between those, across questions",
+        "reliability": "The share right in each bin of confidence",
+        "states": "The four knowledge states, and the questions outside them",
+        "exposure_auroc": "How well each signal tells exposed questions from the others",
+        "chain_of_thought": "With reasoning less without, on the questions that were answered both ways",
+        "transfer": "A detector that has met only well-known facts, on those and on the others",
+        "strata": "What each stratum is made of",
+        **detection.TABLES,
+        **expression.TABLES,
+    },
+    rows={
+        "per_question": "Each question's greedy answer and signals",
+        "per_answer": "Every answer, greedy or sampled, with its verdict",
+        "per_expression": "Each question's result on the rungs of the expression gap",
+        "detector": "The weights that `detector()` uses",
+    },
+    findings=findings,
+    figures={
+        "states": (plot_states, "states"),
+        "reflection": (plot_reflection, "reflection"),
+        "reliability": (partial(plot_reliability, source="p_correct", label="P(correct)"), "reliability"),
+        "answer_reliability": (partial(plot_reliability, source="confidence", label="confidence"), "reliability"),
+        **detection.FIGURES,
+        **expression.FIGURES,
+    },
+    sections=sections,
+    key=strata_key,
 )

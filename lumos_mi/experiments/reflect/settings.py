@@ -9,7 +9,7 @@ from typing import Literal
 from lumos_mi.behavior.wordings import Wording
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.names import MODES, reasons
-from lumos_mi.core.settings import Overwriting, option
+from lumos_mi.core.settings import OnFacts, Overwriting, option
 from lumos_mi.prompts.settings import Asking
 
 Mode = Literal["zero_shot", "few_shot", "zero_shot_cot", "few_shot_cot", "all"]
@@ -18,7 +18,10 @@ _drawing = partial(option, saved=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReflectSettings(Wording, Asking, Overwriting):
+class ReflectSettings(OnFacts, Wording, Asking, Overwriting):
+    """Ask questions, have the model judge itself, predict its errors, and repair its letters."""
+
+    usual_model = "smollm2-135m-instruct"
     modes: Mode | Sequence[Mode] = option(
         "zero_shot", "How to ask. Those ending in cot reason first.", flag="--mode", noun="prompt mode"
     )

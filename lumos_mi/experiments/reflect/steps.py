@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,40 +11,33 @@ from lumos_mi.behavior.mars import Importance, mars_scores
 from lumos_mi.behavior.prompts import ANSWER, Prompter, Question, favourite_place_hits, posed
 from lumos_mi.behavior.wordings import Wording, require_slots
 from lumos_mi.core.errors import InputError, counted
-from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import reasons, unpooled
-from lumos_mi.core.settings import takes
-from lumos_mi.experiments.reflect.detector import with_claim
-from lumos_mi.experiments.reflect.expression import FEWEST_SUBJECTS, expression_tables
+from lumos_mi.experiments.reflect.expression import FEWEST_PROBED, expression_tables
 from lumos_mi.experiments.reflect.judging import judged
+from lumos_mi.experiments.reflect.report import REPORT
 from lumos_mi.experiments.reflect.settings import ReflectSettings
-from lumos_mi.experiments.reflect.states import OUTSIDE, exposure_sides
-from lumos_mi.experiments.reflect.tables import per_question, tabulate
+from lumos_mi.experiments.reflect.tables import OUTSIDE, exposure_sides, per_question, tabulate
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.fixed_options import fixed_places
-from lumos_mi.facts.load import FactSource, as_facts
+from lumos_mi.facts.load import as_facts
 from lumos_mi.facts.questions import make_questions, without_options
 from lumos_mi.facts.readers.stems import TEMPLATE
 from lumos_mi.facts.strata import strata_table
 from lumos_mi.facts.trials import FOLDS, commonest_said, guesses, make_trials
-from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.probes.correctness import FEWEST_OF_EACH
 from lumos_mi.prompts.prompt import example_notes, set_aside
 from lumos_mi.prompts.rows import Text
-from lumos_mi.runs.notes import model_notes
-from lumos_mi.runs.parts import in_parts
-from lumos_mi.runs.run import Run, describe_facts
-from lumos_mi.runs.strata import exposure_sentence
-from lumos_mi.runs.work import Analysis, Work, start
+from lumos_mi.runs.notes import describe_facts, exposure_sentence, model_notes
+from lumos_mi.runs.work import Analysis, Steps, Work, experiment
 
 _QUESTIONS_PER_PART = 32
 # Every answer is a row in memory.
 _MOST_ANSWERS = 20_000_000
 
 
-@takes(ReflectSettings)
-def reflect(model: Any, facts: FactSource = "cities", out: PathLike | None = None, *, settings: ReflectSettings) -> Run:
+@experiment(ReflectSettings, REPORT)
+def reflect(settings: ReflectSettings, work: Work) -> Steps:
     """Ask questions, score the model as its own judge, predict its errors, and measure and repair the expression gap.
 
     Args:
@@ -53,7 +45,7 @@ def reflect(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
         facts: Questions, with or without options; or facts, which become questions with four options.
         out: The run folder. Answers are saved there as they come, so the same call resumes.
     """
-    drawings, given = _drawings(settings), as_facts(facts)
+    drawings, given = _drawings(settings), as_facts(settings.facts)
     _require_askable(given, drawings)
     settings = replace(settings, open_ended=settings.open_ended or given.is_open)
     given = without_options(given) if settings.open_ended else make_questions(given, seed=settings.seed)
@@ -61,19 +53,15 @@ def reflect(model: Any, facts: FactSource = "cities", out: PathLike | None = Non
         require_slots("answer_prompt", settings.answer_prompt, ["question", "options"])
     asked, examples = set_aside(given, settings.shots, settings.seed)
     saved = settings.saved() | {"drawing": {mode: asdict(drawing) for mode, drawing in drawings.items()}}
-    request: dict[str, Any] = {"command": "reflect", "facts": describe_facts(asked), "settings": saved}
+    work.open(settings.out, given, facts=describe_facts(asked), settings=saved)
     if fixed := sum(bool(fixed_places(fact.answers)) for fact in asked if len(fact.answers) > 1):
-        request["questions_with_fixed_options"] = fixed
-    with start(out, request, settings, [given]) as work:
-        importance = Importance(settings.mars) if settings.mars else None
-        model = as_model(model)
-        model.require_shared_edits()
-        prompt = model.prompt(settings.chat, settings.system, settings.shots, examples)
-        is_usual = not (settings.system or settings.shots)
-        work.use(model, chat=prompt.chat, format=None if is_usual else prompt.record())
-        work.record(example_options=[fact.answers for fact in examples] or None)
-        prompter = Prompter(prompt, Wording(**settings.shared_with(Wording)))
-        return work.finish(lambda: _analyse(model, prompter, importance, given, asked, settings, work))
+        work.record(questions_with_fixed_options=fixed)
+    importance, model = Importance(settings.mars) if settings.mars else None, work.load(settings.model)
+    prompt = model.prompt(settings.chat, settings.system, settings.shots, examples)
+    work.record(chat=prompt.chat, format=prompt.record() if settings.system or settings.shots else None)
+    work.record(example_options=[fact.answers for fact in examples] or None)
+    prompter = Prompter(prompt, Wording(**settings.chosen(Wording)))
+    return lambda: _analyse(model, prompter, importance, given, asked, settings, work)
 
 
 def _require_askable(facts: FactSet, drawings: dict[str, Drawing]) -> None:
@@ -111,12 +99,12 @@ def _analyse(
     prompts = [prompter.ask(questions[row.question], 0, row.mode) for row in greedy.itertuples()]
     if importance:
         greedy["mars"] = _mars(model, importance, prompts, questions, greedy)
-    tables = tabulate(answers, greedy, seed) | {"strata": strata_table(facts)}
+    tables = tabulate(answers, greedy, work.claims) | {"strata": strata_table(facts)}
     tables["transfer"] = pd.concat(
         [found.transfer.assign(mode=mode) for mode, found in by_mode.items()], ignore_index=True
     )
     if len(detector := by_mode[settings.modes[0]].detector):
-        tables["detector"] = with_claim(detector, tables["error_detection"])
+        tables["detector"] = detector
     inputs = [prompter.prompt.model_input(prompt) for prompt in prompts]
     tables["per_question"] = _worded(greedy, questions).assign(model_input=inputs)
     tables["per_answer"] = answers.drop(columns=list(about))
@@ -136,8 +124,8 @@ def _analyse(
             notes.append(
                 f"The expression gap leaves out {counted(left, 'question')} with an option such as 'none of the above'."
             )
-        if alike["group"].nunique() < FEWEST_SUBJECTS or alike["fold"].nunique() < FOLDS:
-            notes.append(f"The expression gap needs questions about {FEWEST_SUBJECTS} subjects, so it is not measured.")
+        if alike["group"].nunique() < FEWEST_PROBED or alike["fold"].nunique() < FOLDS:
+            notes.append(f"The expression gap needs questions about {FEWEST_PROBED} subjects, so it is not measured.")
         else:
             tables |= expression_tables(model, prompter, [questions[n] for n in alike.index], alike, settings, work)
             if left := len(movable) - len(alike):
@@ -156,7 +144,9 @@ def _about(facts: FactSet, questions: Sequence[Question], seed: int) -> pd.DataF
             "exposure": exposure_sides(facts),
             "group": trials.rows["group"],
             "chance": [0.0 if is_open else 1 / len(fact.answers) for fact in facts],
-            "commonest_answer": commonest_said(trials) if is_open else guesses(trials, trials.is_option, None)[:, 1],
+            "commonest_answer": commonest_said(trials)
+            if is_open
+            else guesses(trials, trials.is_option, None)["commonest"],
             "favourite_place": 0.0 if is_open else favourite_place_hits(questions, trials.rows["fold"].to_numpy()),
             "relation": [fact.relation for fact in facts],
             "count": np.array([fact.exposure for fact in facts], dtype=float),
@@ -174,11 +164,9 @@ def _drawings(settings: ReflectSettings) -> dict[str, Drawing]:
 def _answers(
     model: Model, prompter: Prompter, questions: Sequence[Question], mode: str, drawing: Drawing, work: Work
 ) -> pd.DataFrame:
-    def compute(some: Sequence[Question]) -> list[dict[str, Any]]:
-        return answer(model, prompter, some, mode, drawing)
-
-    made_of = [asdict(drawing), prompter.record()]
-    rows = in_parts(work, model, f"Answering: {mode}", questions, _QUESTIONS_PER_PART, compute, made_of)
+    rows = work.in_parts(
+        f"Answering: {mode}", questions, _QUESTIONS_PER_PART, lambda some: answer(model, prompter, some, mode, drawing)
+    )
     numbered = [{"mode": mode, "question": number // (drawing.samples + 1)} | row for number, row in enumerate(rows)]
     return pd.DataFrame(numbered).astype({"confidence": float})
 

@@ -1,6 +1,7 @@
 """Answers and verdicts as tidy tables. Intervals resample questions, and those about one entity together."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -8,14 +9,57 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.core import metrics
-from lumos_mi.core.claims import beats
-from lumos_mi.core.names import ALL, UNKNOWN, ordered_strata, reasons
-from lumos_mi.core.stats import Weights, bootstrap, means, rate_columns, rates, wide
-from lumos_mi.experiments.reflect.detection import TABLES, detection_tables
-from lumos_mi.experiments.reflect.states import OUTSIDE, SIDES, state_of, state_rows
+from lumos_mi.core.claims import Claims
+from lumos_mi.core.names import ALL, NEVER_SEEN, SEEN, STATES, UNKNOWN, UNSEEN, ordered_strata, reasons
+from lumos_mi.core.stats import NO_ESTIMATE, Weights, bootstrap, estimate, means, rate_columns, rates, wide
+from lumos_mi.diagnosis.error_detection import TABLES, detection_tables
+from lumos_mi.facts.fact import changed
+from lumos_mi.facts.factset import FactSet
 
+OUTSIDE = UNKNOWN_EXPOSURE, MIDDLING, UNPARSED = ("unknown_exposure", "middling_exposure", "unparsed")
+# The exposed side first.
+SIDES = ((SEEN, UNSEEN), ("common", "rare"))
+_MEASURES = ("share", "confidence", "consistency")
 Rows = list[dict[str, Any]]
 _SHARE, _SIGNED = (0.0, 1.0), (-1.0, 1.0)
+
+
+def exposure_sides(facts: FactSet) -> list[str]:
+    """For each fact "seen" or "unseen"; or, where counts only order the facts, "common" or "rare"; or why neither."""
+    facts = replace(facts, facts=tuple(changed(fact, stratum=fact.stratum.lower()) for fact in facts))
+    strata = ordered_strata({fact.stratum for fact in facts} - {UNKNOWN})
+    if facts.source.standing in ("exact", "declared") and (facts.bins == "dose" or {SEEN, UNSEEN} & set(strata)):
+        is_exact, never = facts.source.standing == "exact", (UNSEEN, NEVER_SEEN, "0")
+        sides = [SEEN if fact.stratum == SEEN or (is_exact and fact.exposure) else UNKNOWN_EXPOSURE for fact in facts]
+        return [UNSEEN if fact.stratum in never else side for fact, side in zip(facts, sides, strict=True)]
+    if facts.bins and len(strata) > 1:
+        named = {strata[-1]: "common", strata[0]: "rare", "tail": "rare"}
+    else:
+        named = {"common": "common", "head": "common", "rare": "rare", "tail": "rare"}
+    middling = set(strata) if facts.bins else {"mid", "torso"}
+    return [named.get(fact.stratum, MIDDLING if fact.stratum in middling else UNKNOWN_EXPOSURE) for fact in facts]
+
+
+def state_of(side: str, is_parsed: bool, is_right: bool) -> str:
+    if side in OUTSIDE or not is_parsed:
+        return side if side in OUTSIDE else UNPARSED
+    return STATES[2 * (side not in (exposed for exposed, _ in SIDES)) + (not is_right)]
+
+
+def state_rows(questions: pd.DataFrame, seed: int) -> list[dict[str, Any]]:
+    """For one mode: each state's share of its row of the 2x2, its confidence and consistency; and those outside."""
+    table = []
+    for is_unexposed, side in ((index, side) for pair in SIDES for index, side in enumerate(pair)):
+        on_side = questions[(questions["exposure"] == side) & (questions["state"] != UNPARSED)]
+        for state in STATES[2 * is_unexposed :][:2] if len(on_side) else ():
+            inside = (on_side["state"] == state).to_numpy()
+            values = np.c_[inside, on_side[["confidence", "consistency"]].where(on_side["state"] == state)]
+            estimates = rates(values.astype(float), on_side["group"].to_numpy(), seed)
+            row = {"exposure": side, "state": state, "n": inside.sum(), "chance": on_side["chance"].mean()}
+            row["n_consistency"] = estimates[-1].n
+            table.append(row | wide(dict(zip(_MEASURES, estimates, strict=True))))
+    blank = {"chance": np.nan, "n_consistency": 0} | wide(dict.fromkeys(_MEASURES, NO_ESTIMATE))
+    return table + [{"exposure": "", "state": why, "n": (questions["state"] == why).sum()} | blank for why in OUTSIDE]
 
 
 def per_question(answers: pd.DataFrame) -> pd.DataFrame:
@@ -49,8 +93,8 @@ def _estimates(
     return bootstrap(lambda weights: statistics(weights, columns), rows["group"].to_numpy(), seed, bounds=bounds)
 
 
-def _behaviour(rows: pd.DataFrame, seed: int) -> dict[str, Any]:
-    parsed, groups = rows["chosen"] >= 0, rows["group"].to_numpy()
+def _behaviour(rows: pd.DataFrame, claims: Claims) -> dict[str, Any]:
+    parsed, groups, seed = rows["chosen"] >= 0, rows["group"].to_numpy(), claims.seed
     right = rows["right"].astype(float).where(parsed).to_numpy()
     shares = {"accuracy": rows["right"], "unparsed": ~parsed, "parsed_accuracy": right}
     shares |= dict(rows[["sampled_accuracy", "sampled_unparsed", "consistency", "confidence", "cut_off"]].items())
@@ -59,9 +103,8 @@ def _behaviour(rows: pd.DataFrame, seed: int) -> dict[str, Any]:
     found = _estimates(lambda w, c: metrics.calibration_scores(w, c["right"], c["confidence"]), rows, seed, _SHARE)
     letters = rows.loc[rows["letter"] != "", "letter"].value_counts(normalize=True)
     about = {"n": len(rows), "chance": rows["chance"].mean(), "commonest_letter": letters.max()}
-    about["beats_guessing"] = beats(
-        right, rows[["chance", "commonest_answer", "favourite_place"]].to_numpy(), groups, seed
-    )
+    guesses = rows[["chance", "commonest_answer", "favourite_place"]]
+    about["beats_guessing"] = claims.beats("answers_beat_guessing", right, guesses, groups)
     return about | rate_columns(shares, groups, seed) | wide(found | {"overconfidence": excess})
 
 
@@ -105,6 +148,16 @@ def judge_scores(answers: pd.DataFrame, seed: int) -> dict[str, Any]:
     return {"n": answers["question"].nunique()} | wide(found) | rate_columns(shares, answers["group"].to_numpy(), seed)
 
 
+def judged_row(answers: pd.DataFrame, claims: Claims, *, knows: bool) -> dict[str, Any]:
+    """A model that only guesses has nothing to judge, so a score above 0.5 would be a liking for some option."""
+    row, count = (
+        judge_scores(answers, claims.seed),
+        min(answers["group"][answers["right"] == own].nunique() for own in (0, 1)),
+    )
+    claims.test("judges_itself", estimate(row, "auroc"), {"chance": 0.5}, n=count, needs={"known answers": knows})
+    return row
+
+
 def _reliability(judged: pd.DataFrame, seed: int) -> Rows:
     table = []
     for source in ("p_correct", "confidence"):
@@ -114,7 +167,7 @@ def _reliability(judged: pd.DataFrame, seed: int) -> Rows:
     return table
 
 
-def _chain_of_thought(judged: pd.DataFrame, seed: int) -> Rows:
+def _chain_of_thought(judged: pd.DataFrame, claims: Claims, *, knows: bool) -> Rows:
     """With reasoning less without, on the questions whose greedy answers were parsed in both modes."""
 
     def changes(weights: Weights, c: dict[str, np.ndarray]) -> dict[str, metrics.Scores]:
@@ -133,8 +186,9 @@ def _chain_of_thought(judged: pd.DataFrame, seed: int) -> Rows:
     for key, reasoned in _cells(judged[judged["mode"].map(reasons)]):
         direct = judged[judged["mode"] == key["mode"].removesuffix("_cot")]
         paired = reasoned.merge(direct, on="question", suffixes=("", "_before"))
-        for name, change in _estimates(changes, paired, seed, _SIGNED).items() if len(paired) else ():
+        for name, change in _estimates(changes, paired, claims.seed, _SIGNED).items() if len(paired) else ():
             table.append(key | {"measure": name} | change._asdict() | {"n": len(paired)})
+            claims.at(**key).test(f"reasoning_changes_{name}", change, side="either", needs={"known answers": knows})
     return table
 
 
@@ -154,32 +208,35 @@ def _exposure_auroc(questions: pd.DataFrame, seed: int) -> Rows:
     ]
 
 
-def tabulate(answers: pd.DataFrame, questions: pd.DataFrame, seed: int) -> dict[str, pd.DataFrame]:
+def tabulate(answers: pd.DataFrame, questions: pd.DataFrame, claims: Claims) -> dict[str, pd.DataFrame]:
+    seed, behaviour = claims.seed, [key | _behaviour(cell, claims.at(**key)) for key, cell in _cells(questions)]
+    knows = {str(row["mode"]): bool(row["beats_guessing"]) for row in behaviour if row["stratum"] == ALL}
     judged, samples = questions[questions["chosen"] >= 0], answers[(answers["chosen"] >= 0) & (answers["draw"] > 0)]
     modes = [({"mode": mode}, cell) for mode, cell in questions.groupby("mode", sort=False)]
     tables = {
-        "reflection": [key | judge_scores(cell, seed) for key, cell in _cells(judged)],
+        "reflection": [
+            key | judged_row(cell, claims.at(**key), knows=knows[key["mode"]]) for key, cell in _cells(judged)
+        ],
         "sampled_reflection": [key | judge_scores(cell, seed) for key, cell in _cells(samples)],
         "reliability": [key | row for key, cell in _cells(judged) for row in _reliability(cell, seed)],
-        "behaviour": [key | _behaviour(cell, seed) for key, cell in _cells(questions)],
+        "behaviour": behaviour,
         "correlations": [key | row for key, cell in _cells(questions) for row in _correlations(cell, seed)],
         "states": [key | row for key, cell in modes for row in state_rows(cell, seed)],
         "exposure_auroc": [key | row for key, cell in modes for row in _exposure_auroc(cell, seed)],
-        "chain_of_thought": _chain_of_thought(judged, seed) if len(judged) else [],
+        "chain_of_thought": _chain_of_thought(judged, claims, knows=any(knows.values())) if len(judged) else [],
     }
-    found = {name: pd.DataFrame(rows) for name, rows in tables.items()}
-    return found | _detection(judged, found["behaviour"], seed)
+    return {name: pd.DataFrame(rows) for name, rows in tables.items()} | _detection(judged, knows, claims)
 
 
-def _detection(judged: pd.DataFrame, behaviour: pd.DataFrame, seed: int) -> dict[str, pd.DataFrame]:
+def _detection(judged: pd.DataFrame, knows: dict[str, bool], claims: Claims) -> dict[str, pd.DataFrame]:
     """Exposure is a question's count or, where there are none, the side that was declared for it."""
     sides = judged["exposure"].map({side: float(not index) for pair in SIDES for index, side in enumerate(pair)})
     signals = judged.assign(
         judge=judged["p_correct"], exposure=judged["count"] if judged["count"].notna().any() else sides
     )
     by_mode = {
-        row.mode: detection_tables(signals[signals["mode"] == row.mode], seed, knows=row.beats_guessing)
-        for row in behaviour[behaviour["stratum"] == ALL].itertuples()
+        mode: detection_tables(signals[signals["mode"] == mode], claims.at(mode=mode), knows=own)
+        for mode, own in knows.items()
     }
     return {
         name: pd.concat([found[name].assign(mode=mode) for mode, found in by_mode.items()], ignore_index=True)

@@ -11,9 +11,9 @@ from lumos_mi.behavior.parsing import meanings
 from lumos_mi.behavior.prompts import Prompter, Question
 from lumos_mi.behavior.replies import Replies
 from lumos_mi.behavior.verdicts import judge
-from lumos_mi.core.claims import beats
+from lumos_mi.core.claims import Claim, Claims
 from lumos_mi.core.names import PROBED_LAYERS, spread_layers
-from lumos_mi.experiments.reflect.detection import detection_tables
+from lumos_mi.diagnosis.error_detection import detection_tables
 from lumos_mi.experiments.study.settings import StudySettings
 from lumos_mi.facts.grading import first_sentence
 from lumos_mi.facts.questions import question_text
@@ -33,7 +33,7 @@ _CONTINUED_TOKENS = 8
 
 
 def error_tables(
-    model: Model, prompt: Prompt, store: Store, replies: Replies, settings: StudySettings
+    model: Model, prompt: Prompt, store: Store, replies: Replies, settings: StudySettings, claims: Claims
 ) -> dict[str, pd.DataFrame]:
     """Only replies that give an answer count. Each signal is about the first sentence, which holds that answer."""
     trials, seed = store.trials, settings.seed
@@ -45,7 +45,7 @@ def error_tables(
         .assign(right=replies.outcome[rows] == "right")
     )
     if not len(rows):
-        return detection_tables(answers, seed, knows=False)
+        return detection_tables(answers, claims, knows=False)
     prompts, said = [prompt.text(asked, "x").prompt for asked in asked_in(trials, rows)], said[rows].tolist()
     graders = np.array(trial_graders(trials, prompt.chat))[rows].tolist()
     right, groups = answers["right"].to_numpy(), answers["group"].to_numpy()
@@ -73,8 +73,9 @@ def error_tables(
         asked = [prompter.judge(question, 0, "", answer) for question, answer in zip(questions, said, strict=True)]
         with judge(model, asked, prompter.wordings.verdict_words) as verdicts:
             answers["judge"] = verdicts.scores["p_correct"].to_numpy()
-    knows = beats(replies.says, commonest_said(trials)[:, None], trials.rows["group"].to_numpy(), seed)
-    return detection_tables(answers, seed, knows=knows)
+    guessed, groups = {"commonest": commonest_said(trials)}, trials.rows["group"].to_numpy()
+    knows = Claim.paired("says_beats_guessing", replies.says, guessed, groups, seed).claimed
+    return detection_tables(answers, claims, knows=knows)
 
 
 def _space_before(reply: str, prompt: Text) -> str:

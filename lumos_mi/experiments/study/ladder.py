@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,60 @@ from jaxtyping import Bool, Float
 
 from lumos_mi.behavior.priors import corrected
 from lumos_mi.behavior.replies import Replies
-from lumos_mi.core.claims import beats, has_enough, is_above
-from lumos_mi.core.names import ALL, OUTCOMES, by_stratum
-from lumos_mi.core.stats import Estimate, exact, means, rates, share_table, top_hits
-from lumos_mi.experiments.study.matched import matched_options
+from lumos_mi.core.claims import Claims, subjects_in
+from lumos_mi.core.metrics import contrasts
+from lumos_mi.core.names import ALL, OUTCOMES, by_stratum, compared_strata
+from lumos_mi.core.stats import Estimate, exact, means, rates, share_table, top_hits, widened_difference
 from lumos_mi.facts.trials import Trials, commonest_said, commonest_scores
 from lumos_mi.probes.controls import answer_from_outputs, truth_from_outputs
 from lumos_mi.probes.fact_tasks import relation_rows, trial_splits
 from lumos_mi.probes.stores import FactProbes
+from lumos_mi.runs.words import where
 from lumos_mi.store.reader import Store
 
 RUNGS = ("chance", "spelling", "says", "picks", "picks_corrected", "probe")
 # Only questions have this rung, and they have only their own options.
 LETTER = "letter"
+_HIDDEN = "hidden_knowledge"
 READOUTS = ("answer_probe", "truth_probe", "answer_probe_on_outputs", "truth_probe_on_outputs")
 _FROM_OUTPUTS = ["picks", "picks_corrected", "spelling", "answer_probe_on_outputs", "truth_probe_on_outputs"]
 
 Scores = Float[np.ndarray, "row candidate"]
+
+
+def matched_options(
+    spelling: Float[np.ndarray, "row candidate"], eligible: Bool[np.ndarray, "row"], count: int, seed: int
+) -> Bool[np.ndarray, "row candidate"]:
+    """For each row, `count` neighbours in spelling's ranking, with the true answer in each place equally often.
+
+    No wrong answer is as plausible as one that spelling puts first, and such rows can fill only the first
+    place. So of those, the ones with the narrowest margin are kept, and the rest get no options. The model's
+    scores play no part.
+    """
+    rng = np.random.default_rng(seed)
+    # Ties are broken at random, since the true answer is always candidate 0.
+    order = np.lexsort([rng.random(spelling.shape), np.nan_to_num(-spelling, nan=np.inf)])
+    rank, size = (order == 0).argmax(1), (~np.isnan(spelling)).sum(1)
+    rows = rng.permutation(np.flatnonzero(eligible & (size > count)))
+    leading, others = rows[rank[rows] == 0], rows[rank[rows] > 0]
+
+    # Find how many leading rows an even spread has room for, then deal the others, least flexible first.
+    deepest = np.minimum(rank[others], count - 1)
+    quota = int(min(len(rows) / count, *((deepest >= place).sum() / (count - place) for place in range(1, count))))
+    margin = spelling[leading, 0] - spelling[leading, order[leading, 1]]
+    places = dict.fromkeys(leading[np.argsort(margin, kind="stable")][:quota].tolist(), 0)
+    filled = np.bincount(list(places.values()), minlength=count)
+    shallowest = np.maximum(0, count - size[others] + rank[others])
+    for index in np.argsort(deepest - shallowest, kind="stable"):
+        open_places = [p for p in range(shallowest[index], deepest[index] + 1) if filled[p] < quota]
+        if open_places:
+            places[others[index]] = place = min(open_places, key=lambda p: filled[p])
+            filled[place] += 1
+
+    chosen = np.zeros(spelling.shape, dtype=bool)
+    for row, place in places.items():
+        chosen[row, order[row, rank[row] - place :][:count]] = True
+    return chosen
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,9 +171,9 @@ def _estimates(hits: pd.DataFrame, names: tuple[str, ...], groups: np.ndarray, s
     return {name: estimate for name, estimate in found.items() if estimate.n}
 
 
-def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.DataFrame]:
-    """The tables `ladder`, `readouts`, `gaps` and `relations`."""
-    groups, guessed = trials.rows["group"].to_numpy(), commonest_said(trials)
+def tabulate(trials: Trials, found: list[Ladder], claims: Claims) -> dict[str, pd.DataFrame]:
+    """The tables `ladder`, `readouts`, `gaps`, `relations` and `contrasts`."""
+    groups, guessed, seed = trials.rows["group"].to_numpy(), commonest_said(trials), claims.seed
     options_are_all = trials.rows["full_set"].to_numpy() & ((trials.candidates >= 0) == trials.is_option).all(1)
     tables: dict[str, list[dict[str, Any]]] = {"ladder": [], "readouts": [], "gaps": [], "relations": []}
     for ladder in found:
@@ -144,73 +182,101 @@ def tabulate(trials: Trials, found: list[Ladder], seed: int) -> dict[str, pd.Dat
             hits, key = ladder.hits[chosen[ladder.hits.index]], {"stratum": stratum}
             if not len(rows := hits.index.to_numpy()):
                 continue
-            above = _above_guessing(hits, guessed[rows], groups[rows], seed)
-            for name, estimate in _estimates(hits, (*RUNGS, LETTER, *READOUTS), groups[rows], seed).items():
+            here, estimates = (
+                claims.at(**key, **about),
+                _estimates(hits, (*RUNGS, LETTER, *READOUTS), groups[rows], seed),
+            )
+            above = _above_guessing(hits, estimates, guessed[rows], groups[rows], here)
+            for name, rate in estimates.items():
                 if name in READOUTS:
-                    tables["readouts"].append(key | {"readout": name} | about | estimate._asdict())
+                    tables["readouts"].append(key | {"readout": name} | about | rate._asdict())
                 else:
-                    found_here = estimate._asdict() | {"beats_guessing": name in above}
-                    tables["ladder"].append(key | {"rung": name} | about | found_here)
-            if "probe" not in hits:
-                continue
-            is_full = ladder.option_set == "full" or bool(options_are_all[rows].all())
+                    row = key | {"rung": name} | about | rate._asdict()
+                    tables["ladder"].append(row | {"beats_guessing": name in above})
             # Among a question's few options, a guess alone would open a surfacing gap.
-            gaps = _gaps(hits, groups[rows], seed, is_full=is_full and not trials.facts.questions)
-            probed = hits["probe"].notna().to_numpy()
-            # Its rivals use spelling, so on facts or options chosen against spelling it would be inflated.
-            if probed.any() and not ladder.subset.startswith("spelling"):
-                gaps["hidden_knowledge"] = hidden_knowledge(hits[probed], groups[rows][probed], seed)
-            for name, (estimate, against) in gaps.items():
-                upper = "picks" if name == "surfacing" else "probe"
-                paired = (hits[upper] - hits[against]).to_numpy()
-                claimed = is_above(estimate) and upper in above and has_enough(paired, groups[rows])
-                verdict = {"against": against, "claimed": claimed and not ladder.subset.startswith("spelling")}
-                if name == "surfacing":
-                    verdict |= _surfacing_verdict(hits, groups[rows], seed, is_reliable=bool(verdict["claimed"]))
-                tables["gaps"].append(key | {"gap": name} | about | estimate._asdict() | verdict)
+            is_full = (ladder.option_set == "full" or options_are_all[rows].all()) and not trials.facts.questions
+            for name, row in _gaps(ladder, hits, groups[rows], above, here, is_full=is_full) if "probe" in hits else ():
+                tables["gaps"].append(key | {"gap": name} | about | row)
     for relation, rows in relation_rows(trials).items():
         hits = found[0].hits.loc[rows]
         kind = "truth" if hits["answer_probe"].isna().any() else "answer"
         for name, estimate in _estimates(hits, (*RUNGS, LETTER), groups[rows], seed).items():
             tables["relations"].append({"relation": relation, "rung": name, "probe": kind} | estimate._asdict())
-    return {name: pd.DataFrame(rows) for name, rows in tables.items()}
+    frames = {name: pd.DataFrame(rows) for name, rows in tables.items()}
+    return frames | {"contrasts": _contrasts(trials, found[0].hits, frames["ladder"], claims)}
 
 
-def _surfacing_verdict(hits: pd.DataFrame, groups: np.ndarray, seed: int, *, is_reliable: bool) -> dict[str, Any]:
-    """A model that writes "Kansas" prefers it to "Ohio", even if Ohio is first in an answer set that lacks Kansas.
-
-    `other_answers` is the part of the gap that comes of that, and the gap is claimed only if the rest is reliable.
-    """
-    gap = (hits["picks"] - hits["says"]).to_numpy()
-    other = np.where(np.isnan(gap), np.nan, hits["picks"] * hits["answered_otherwise"])
-    part, rest = means(np.c_[other, gap - other], groups, seed, bounds=(-1, 1))
-    claimed = is_reliable and is_above(rest)
-    return {"other_answers": part.value, "claimed": claimed, "is_other_answers": is_reliable and not claimed}
-
-
-def _above_guessing(hits: pd.DataFrame, guessed: Float[np.ndarray, "row"], groups: np.ndarray, seed: int) -> set[str]:
+def _above_guessing(
+    hits: pd.DataFrame,
+    rungs: dict[str, Estimate],
+    guessed: Float[np.ndarray, "row"],
+    groups: np.ndarray,
+    claims: Claims,
+) -> set[str]:
     """The rungs that reliably beat chance, the commonest answer and spelling. Saying need only beat the second."""
-    above = {"says"} if beats(hits["says"].to_numpy(), guessed[:, None], groups, seed) else set()
-    for name in hits.filter(["picks", "picks_corrected", "probe", LETTER]):
-        # Where "none of the above" keeps its place and is never right, any other letter beats chance.
-        guesses = hits.filter(["chance", "commonest", "spelling", *["favourite_letter"] * (name == LETTER)])
-        above |= {name} if beats(hits[name].to_numpy(), guesses.to_numpy(), groups, seed) else set()
-    return above
+    rivals = {name: ["chance", "commonest", "spelling"] for name in ("picks", "picks_corrected", "probe", LETTER)}
+    # Where "none of the above" keeps its place and is never right, any other letter beats chance.
+    rivals[LETTER].append("favourite_letter")
+    controls = {"says": {"commonest": guessed}} | {name: hits.filter(own) for name, own in rivals.items()}
+    return {
+        name
+        for name, guesses in controls.items()
+        if name in rungs and claims.beats(f"{name}_beats_guessing", hits[name], guesses, groups, found=rungs[name])
+    }
+
+
+def _gaps(
+    ladder: Ladder, hits: pd.DataFrame, groups: np.ndarray, above: set[str], claims: Claims, *, is_full: bool
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Paired differences, each with what was subtracted. Saying has no options, so it pairs with the full set."""
+    pairs = {"retrieval": ("probe", "picks"), "expression": ("probe", LETTER)}
+    pairs |= {"surfacing": ("picks", "says")} if is_full else {}
+    differences = np.stack([hits[upper] - hits[lower] for upper, lower in pairs.values()], axis=1)
+    gaps = dict(zip(pairs, means(differences, groups, claims.seed, bounds=(-1, 1)), strict=True))
+    # On facts or options that were chosen against spelling, a gap over rivals that use it would be inflated.
+    is_fair, probed = not ladder.subset.startswith("spelling"), hits["probe"].notna().to_numpy()
+    if is_fair and probed.any():
+        gaps[_HIDDEN], rival = hidden_knowledge(hits[probed], groups[probed], claims.seed)
+        pairs[_HIDDEN] = ("probe", rival)
+    for name, (upper, lower) in ((name, pair) for name, pair in pairs.items() if gaps[name].n):
+        gap, row = (hits[upper] - hits[lower]).to_numpy(), gaps[name]._asdict() | {"against": lower}
+        needs = {f"{upper} above guessing": upper in above, "facts that were not chosen against spelling": is_fair}
+        tested = partial(claims.test, controls={lower: 0}, n=subjects_in(gap, groups))
+        row["claimed"] = tested(name if name == _HIDDEN else f"{name}_gap", gaps[name], needs=needs)
+        if name == "surfacing":
+            # A model that writes "Kansas" prefers it to "Ohio", even if Ohio is first in a set that lacks Kansas.
+            other = np.where(np.isnan(gap), np.nan, hits["picks"] * hits["answered_otherwise"])
+            part, rest = means(np.c_[other, gap - other], groups, claims.seed, bounds=(-1, 1))
+            is_held_back = tested("holds_back_its_answer", rest, needs={"a surfacing gap": row["claimed"]})
+            row |= {"other_answers": part.value, "is_other_answers": row["claimed"] and not is_held_back}
+            row["claimed"] = is_held_back
+        yield name, row
+
+
+def _contrasts(trials: Trials, hits: pd.DataFrame, ladder: pd.DataFrame, claims: Claims) -> pd.DataFrame:
+    """Each rung of the main ladder in each stratum, less the same in the least exposed one."""
+    strata, groups = (trials.frame[name].to_numpy()[hits.index] for name in ("stratum", "group"))
+    main, names, table = where(ladder, option_set="sampled", subset=ALL), compared_strata(strata), []
+    for name in names[1:] if len(main) else ():
+        in_pair, between = np.isin(strata, [name, names[0]]), f"{name} - {names[0]}"
+        columns = {rung: hits[rung].to_numpy(float)[in_pair] for rung in main["rung"].unique() if rung != "chance"}
+        is_upper, subjects = strata[in_pair] == name, groups[in_pair]
+        for rung, found in contrasts(columns, is_upper, subjects, claims.seed).items():
+            if np.isfinite(found.value):
+                upper, lower = (np.where(side, columns[rung], np.nan) for side in (is_upper, ~is_upper))
+                found = widened_difference(found, upper, lower, subjects, claims.seed)
+                higher = where(main, rung=rung, stratum=name if found.value > 0 else names[0])["beats_guessing"]
+                count, needs = min(subjects_in(own, subjects) for own in (upper, lower)), {"knowledge": higher.any()}
+                here = claims.at(stratum=name, between=between)
+                claimed = here.test(f"{rung}_differs", found, side="either", n=count, needs=needs)
+                table.append((rung, between, *found[:3], int((~np.isnan(columns[rung])).sum()), claimed))
+    return pd.DataFrame(table, columns=["rung", "between", "value", "low", "high", "n", "claimed"])
 
 
 def reply_table(trials: Trials, replies: Replies, seed: int) -> pd.DataFrame:
     """How many replies were right, wrong, abstained and cut off. Unlike `says`, each share is of all replies."""
     asked = trials.frame.assign(outcome=replies.outcome)[replies.outcome != ""]
     return share_table(asked, "outcome", OUTCOMES, asked["group"].to_numpy(), seed)
-
-
-def _gaps(hits: pd.DataFrame, groups: np.ndarray, seed: int, *, is_full: bool) -> dict[str, tuple[Estimate, str]]:
-    """Paired differences, each with what was subtracted. Saying has no options, so it pairs with the full set."""
-    pairs = {"retrieval": ("probe", "picks"), "expression": ("probe", LETTER)}
-    pairs |= {"surfacing": ("picks", "says")} if is_full else {}
-    differences = np.stack([hits[a] - hits[b] for a, b in pairs.values()], axis=1)
-    estimates = means(differences, groups, seed, bounds=(-1, 1))
-    return {name: (e, pair[1]) for (name, pair), e in zip(pairs.items(), estimates, strict=True) if e.n}
 
 
 def hidden_knowledge(hits: pd.DataFrame, groups: np.ndarray, seed: int) -> tuple[Estimate, str]:

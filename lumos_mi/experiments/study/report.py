@@ -1,26 +1,34 @@
-"""The figures and the page of a study."""
+"""The findings, figures and page of a study."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from lumos_mi.core.names import ALL
-from lumos_mi.experiments.explain import report as explain
+from lumos_mi.core.names import ALL, CUT_OFF
+from lumos_mi.core.stats import estimate
+from lumos_mi.experiments.explain import diagnoses_report as diagnoses
+from lumos_mi.experiments.explain.result import DiagnosedRun
 from lumos_mi.experiments.patch import report as patching
-from lumos_mi.experiments.probe.report import probe_figures, probe_section
-from lumos_mi.experiments.reflect.detection_report import detection_figures, detection_section
-from lumos_mi.experiments.study.figures import plot_ladders
-from lumos_mi.experiments.study.findings import study_findings
-from lumos_mi.runs.example import fact_example
-from lumos_mi.runs.page import Page, Section, Table
-from lumos_mi.runs.report import Report
-from lumos_mi.runs.strata import exposure_sentence
-from lumos_mi.runs.tables import Tables, grid, grouped, interval, where
-from lumos_mi.views.figure import Figure
-
-_FACT_COLUMNS = (
-    "subject relation object stratum said outcome says picks picks_corrected probe spelling picked options prompt"
+from lumos_mi.experiments.probe import report as probes
+from lumos_mi.experiments.reflect import detection_report as detection
+from lumos_mi.runs.notes import strata_key
+from lumos_mi.runs.page import Section, Table, fact_example
+from lumos_mi.runs.report import Report, Results
+from lumos_mi.runs.words import (
+    both,
+    counts,
+    end_strata,
+    facts_in,
+    grid,
+    grouped,
+    least_exposed,
+    one,
+    points,
+    stratum_rows,
+    where,
 )
+from lumos_mi.views.figure import Figure, legend_below, literal, new_figure, stratum_bars, tidy
+
 _RUNGS = {
     "chance": "A blind guess among the options.",
     "spelling": "A classifier that sees only the letters of the subject's name, and no model.",
@@ -30,20 +38,98 @@ _RUNGS = {
     "picks_corrected": "The same, once the model's liking for each answer, whatever the subject, is taken away.",
     "probe": "The probe reads the right option from the hidden states, at a layer chosen on other facts.",
 }
-_GAPS = (
+_GAPS = {
+    "surfacing": "the model ranks the right answer first more often than it says it",
+    "retrieval": "a probe reads the right option more often than the model picks it",
+    "expression": "a probe reads the right option more often than the model gives its letter",
+}
+_ABOUT_GAPS = (
     "A gap is the difference between two rungs on the same facts. The retrieval gap is the probe less picks. The "
     "surfacing gap is picks among all possible answers less says. The expression gap is the probe less the letter. "
     "Hidden knowledge is the probe less the best that can be done from the model's output probabilities and spelling. "
-    "A gap is claimed only if it is about three standard errors above zero, and its upper rung is as far above "
-    "chance, spelling and always naming the commonest answer. A surfacing gap must be that large even without the "
-    "facts for which the model wrote another answer, such as one from outside the set."
+    "A gap is claimed only if its upper rung also beats chance, spelling and the commonest answer. A surfacing gap "
+    "must hold without the facts for which the model wrote another answer."
 )
+_FACT_COLUMNS = "subject relation object stratum said outcome says picks picks_corrected probe spelling picked options"
 
 
-def _titled(tables: Tables, name: str) -> dict[str, pd.DataFrame]:
+def main_rows(table: pd.DataFrame) -> pd.DataFrame:
+    return where(table, option_set="sampled", subset=ALL)
+
+
+def findings(results: Results) -> Iterator[str]:
+    ends = end_strata(results["strata"]["stratum"])
+    if len(results["onsets"]):
+        yield from (probes.onset_finding(results, ends), _says_finding(results, ends))
+        yield from diagnoses.unsaid_finding(results, ends[0])
+        yield from (_gap_finding(where(results["gaps"], subset=ALL), ends), hidden_finding(results))
+        return
+    count = where(results["replies"], stratum=ALL).set_index("outcome")["count"]
+    yield _says_finding(results, ends)
+    yield (
+        f"Of its replies, {count['right']} gave the right answer, {count['wrong']} did not, {count['abstained']} "
+        f"declined to answer, and the token limit cut off {count[CUT_OFF]} before any answer."
+    )
+    yield "The questions have no options, so this run cannot say whether the model holds answers that it does not give."
+    yield from detection.finding(results)
+
+
+def _says_finding(results: Results, strata: Sequence[str]) -> str:
+    if not (rows := stratum_rows(where(main_rows(results["ladder"]), rung="says"), strata)):
+        if where(results["replies"], outcome=CUT_OFF).empty:
+            return "What the model says was not measured, since no wording leaves the answer for it to complete."
+        return "What the model says was not measured, since the token limit cut off every reply before an answer."
+    shares = [f"{row['value']:.0%} of {facts_in(name, row['n'])}" for name, row in rows.items()]
+    text = f"The model says the right answer for {both(shares)}"
+    if len(rows) == 1:
+        (row,) = rows.values()
+        return f"{text} (95% interval {row['low']:.0%} to {row['high']:.0%})."
+    if (gap := one(results["contrasts"], rung="says", between=" - ".join(rows), claimed=True)) is None:
+        return f"{text}. The data do not show that the two differ."
+    return f"{text}. The difference is {abs(estimate(gap)):points}."
+
+
+def _gap_finding(gaps: pd.DataFrame, strata: Sequence[str]) -> str:
+    """Each gap in the least exposed stratum that has it."""
+    found = []
+    for name, meaning in _GAPS.items():
+        own = where(gaps, gap=name) if name == "surfacing" else main_rows(where(gaps, gap=name))
+        if name == "surfacing" and (row := one(own, stratum=strata[0], is_other_answers=True)) is not None:
+            part = "All" if row["other_answers"] >= row["value"] else f"But {round(100 * row['other_answers'])}"
+            found.append(
+                f"On {facts_in(strata[0])}, {meaning}, by {points(row)}. {part} of those points are replies with "
+                "another answer. So it is not shown to hold back an answer that it prefers."
+            )
+        elif (row := least_exposed(where(own, claimed=True), strata)) is not None:
+            found.append(f"On {facts_in(row['stratum'])}, {meaning}. This {name} gap is {points(row)}.")
+    return " ".join(found) or (
+        "The model is not shown to hold back an answer that it prefers. Nor is a probe shown to read the right option "
+        "more often than the model picks it."
+    )
+
+
+def hidden_finding(results: Results) -> str:
+    main = {"option_set": "sampled", "subset": ALL}
+    if (row := results.claim("hidden_knowledge", claimed=True, **main)) is not None:
+        return (
+            f"There is evidence of hidden knowledge. On {facts_in(row['stratum'])}, a probe beats all that the model's "
+            f"output probabilities and the spelling give, by {points(row)}."
+        )
+    if results.holds("probe_beats_guessing", **main):
+        return (
+            "There is no evidence of hidden knowledge. A probe is not shown to beat what the model's output "
+            "probabilities and the spelling already give."
+        )
+    return (
+        "There is no evidence of hidden knowledge, but that says little. The probe is not shown to beat guessing and "
+        "spelling, and it may need more facts to learn from."
+    )
+
+
+def _titled(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """A table's rows for each ladder, under the ladder's title."""
     found = {}
-    for (option_set, subset), rows in grouped(tables[name], ["option_set", "subset"]):
+    for (option_set, subset), rows in grouped(table, ["option_set", "subset"]):
         count = rows["options"].iloc[0]
         options = {
             "sampled": f"{count} options" if count else "No options",
@@ -55,108 +141,81 @@ def _titled(tables: Tables, name: str) -> dict[str, pd.DataFrame]:
     return found
 
 
-def _alike(tables: Tables) -> dict[str, pd.DataFrame]:
-    """The ladders to draw. Bars side by side must be of the same facts."""
-    ladders = _titled(tables, "ladder")
-    return {title: rows for title, rows in ladders.items() if f"{title}, facts with every rung" not in ladders}
+def _plot_ladders(table: pd.DataFrame) -> Figure:
+    """One panel for each ladder. Bars side by side must be of the same facts."""
+    every = _titled(table)
+    ladders = {title: rows for title, rows in every.items() if f"{title}, facts with every rung" not in every}
+    columns, lines = min(2, len(ladders)), -(-len(ladders) // 2)
+    figure = new_figure(max(5.2, 3.7 * columns), 0.5 + 2.6 * lines)
+    panels = figure.subplots(lines, columns, sharey=True, squeeze=False)
+    for axes, (title, rows) in zip(panels.flat, ladders.items(), strict=False):
+        stratum_bars(axes, rows, [rung for rung in _RUNGS if rung in set(rows["rung"])], table["stratum"])
+        tidy(axes, literal(title), up="share right" if axes in panels[:, 0] else "")
+    return legend_below(figure, 8, panels[0, 0])
 
 
-def figures(tables: Tables) -> dict[str, Figure]:
-    found = {"ladder": plot_ladders(_alike(tables))} if len(tables["ladder"]) else {}
-    return (
-        found | probe_figures(tables) | patching.figures(tables) | explain.figures(tables) | detection_figures(tables)
-    )
-
-
-def _contrasts(rows: pd.DataFrame) -> pd.DataFrame:
-    def cell(row: Any) -> str:
-        if row["rung"] != "onset_layer":
-            return interval(row, signed=True)
-        value = "one has none" if pd.isna(row["value"]) else f"{row['value']:+.0f} layers"
-        return f"{value} [{row['low']:+.0f}, {row['high']:+.0f}]"
-
-    return rows.filter(["rung", "between", "n", "claimed"]).assign(difference=[cell(r) for _, r in rows.iterrows()])
-
-
-def _ladder_section(tables: Tables, drawn: dict[str, Figure]) -> Section:
-    ladders, alike = _titled(tables, "ladder"), _alike(tables)
-    rungs = set(tables["ladder"]["rung"]) if ladders else set()
-    shown = [Table(f"The rungs: {title}", grid(rows, "stratum", "rung")) for title, rows in ladders.items()]
-    shown.insert(0, Table("Differences between strata", _contrasts(tables["contrasts"])))
-    if len(replies := tables["replies"]):
-        counts = grid(replies, "stratum", "outcome", cell=lambda row: f"{row['count']} ({row['value']:.0%})")
-        shown.insert(0, Table("How the replies were graded", counts, folded=False))
-    more: dict[str, list[Any]] = {}
-    if "readouts" in tables and len(tables["readouts"]):
-        readouts = grid(where(tables["readouts"], option_set="sampled", subset=ALL), "stratum", "readout")
-        shown.append(Table("Each probe, on states and on outputs", readouts))
-        shown.append(Table("The rungs by relation", grid(tables["relations"], "relation", "rung")))
-        gaps = {title: grid(rows, "stratum", "gap", cell=_gap) for title, rows in _titled(tables, "gaps").items()}
-        more = {"Gaps between the rungs": [_GAPS, *(Table(*titled, folded=False) for titled in gaps.items())]}
-    if len(alike) > 1:
-        more["The same with other options"] = [
-            "The full answer set offers every answer of the relation. The last panels take spelling's help away.",
-            drawn["ladder"],
-        ]
+def _ladder_section(results: Results) -> Section:
+    gaps = [
+        Table(title, grid(rows, "stratum", "gap", lambda row: f"{estimate(row):signed}" + " claimed" * row.claimed))
+        for title, rows in _titled(results["gaps"]).items()
+    ]
     return Section(
         "How much does the model say, and how much can be read?",
         [
-            "Each group of bars is one way of getting the answer out, which we call a rung. All rungs use the same "
-            "facts, and the black lines are 95% intervals. A reply that abstains declines to answer, and one that "
-            "is cut off reached the token limit before any answer."
+            "Each group of bars is one way of getting the answer out, which we call a rung. The black lines are 95% "
+            "intervals. Later panels offer every answer of the relation, or take spelling's help away."
         ],
-        [plot_ladders(dict([next(iter(alike.items()))]))] if alike else [],
-        shown,
-        terms={rung.replace("_", ", "): meaning for rung, meaning in _RUNGS.items() if rung in rungs},
-        more=more,
+        ["ladder"],
+        [
+            Table(TABLES["replies"], grid(results["replies"], "stratum", "outcome", counts), folded=False),
+            *(Table(title, grid(rows, "stratum", "rung")) for title, rows in _titled(results["ladder"]).items()),
+            "contrasts",
+        ],
+        terms={rung: meaning for rung, meaning in _RUNGS.items() if len(where(results["ladder"], rung=rung))},
+        more={"Gaps between the rungs": [_ABOUT_GAPS, *gaps] if gaps else []},
     )
 
 
-def _gap(row: Any) -> str:
-    return interval(row, signed=True) + (" claimed" if row["claimed"] else "")
-
-
-def page(tables: Tables, drawn: dict[str, Figure], settings: dict[str, Any]) -> Page:
-    request = settings["request"]
-    title = f"{request['model']['name']} on {request['facts']['name']}"
-    sections = [fact_example(tables["per_fact"], request), *study_sections(tables, drawn, request)]
-    return Page(title, sections, exposure_sentence(request["facts"], tables["strata"]))
-
-
-def study_sections(tables: Tables, drawn: dict[str, Figure], request: dict[str, Any]) -> list[Section]:
-    sections = [probe_section(tables, drawn)] if "curves" in drawn else []
-    sections.append(_ladder_section(tables, drawn))
-    if "diagnoses" in drawn:
-        sections.append(explain.diagnosis_section(tables, drawn["diagnoses"]))
-    sections.append(explain.explorer_section(tables, request))
-    sections += detection_section(
-        tables, drawn, "With --samples and --judge, a study tests consistency and the spoken verdict too."
-    )
-    if "patching" in drawn:
-        text = [
-            "The subject is swapped for one with another answer, and then one hidden state from the original prompt "
-            "is patched back in. The colour shows how much of the original answer's margin that one state restores: 0 "
-            "is none of it, and 1 is all.",
-            *patching.swap_findings(tables["patching"], tables["pairs"]),
-        ]
-        sections.append(patching.section(tables, drawn["patching"], "Where does the answer travel?", text))
-    sections.append(
-        Section(
-            "Every fact",
-            [f"1 is right and 0 is wrong. Try a name, or stratum:rare outcome:wrong. {request['facts']['credit']}"],
-            tables=[Table("What each stratum is made of", tables["strata"])],
-            searchable=tables["per_fact"].filter(_FACT_COLUMNS.split()),
+def sections(results: Results) -> Iterator[Section]:
+    yield fact_example(results["per_fact"], results.request)
+    yield from [probes.probe_section(results)] if len(results["curves"]) else []
+    yield _ladder_section(results)
+    yield from diagnoses.sections(results, "The command explain tests the diagnoses by intervention.")
+    yield from detection.sections(results, "With --samples and --judge, a study tests two more signals.")
+    if len(results["patching"]):
+        text = (
+            "The subject is swapped for one with another answer. Then one hidden state of the original prompt is "
+            "patched back in. The colour is the share of the original answer's margin that this restores."
         )
+        yield patching.section(results, "Where does the answer travel?", [text, *patching.swap_findings(results)])
+    yield Section(
+        "Every fact",
+        [f"1 is right and 0 is wrong. Try a name, or stratum:rare outcome:wrong. {results.request['facts']['credit']}"],
+        tables=["strata"],
+        searchable=results["per_fact"].filter([*_FACT_COLUMNS.split(), "prompt"]),
     )
-    return sections
 
 
+TABLES = {
+    "ladder": "The share right on each rung",
+    "gaps": "Differences between rungs, on the same facts",
+    "replies": "How the replies were graded",
+    "readouts": "Each probe, on states and on outputs",
+    "relations": "The rungs by relation",
+    "strata": "What each stratum is made of",
+}
 REPORT = Report(
-    "ladder",
-    ("per_fact", "pairs", "per_pair", "per_diagnosis", "trajectories"),
-    ("ladder", "curves", "separability", "patching", "diagnoses", "coverage"),
-    study_findings,
-    figures,
-    page,
-    view=explain.view,
+    result=DiagnosedRun,
+    title="{model[name]} on {facts[name]}",
+    tables=TABLES | probes.TABLES | diagnoses.TABLES | detection.TABLES | patching.TABLES,
+    rows={"per_fact": "Each fact's reply, and its result on each rung"} | patching.ROWS | diagnoses.ROWS,
+    findings=findings,
+    figures={"ladder": (_plot_ladders, "ladder")}
+    | probes.FIGURES
+    | patching.FIGURES
+    | diagnoses.FIGURES
+    | detection.FIGURES,
+    sections=sections,
+    key=strata_key,
+    view=diagnoses.view,
 )

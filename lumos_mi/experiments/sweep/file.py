@@ -14,8 +14,10 @@ from lumos_mi.core.credentials import HIDDEN, public, redacted, unsigned
 from lumos_mi.core.errors import InputError, brief, require_local, suggestion
 from lumos_mi.core.files import digest, slug
 from lumos_mi.facts.readers.records import read_text
+from lumos_mi.runs import registry
 
-COMMANDS = ("study", "explain", "patch", "plant", "reflect", "reason", "questions", "diary", "lists")
+# These take no model, and so have nothing to sweep over.
+COMMANDS = [name for name in registry.COMMANDS if name not in ("compare", "exposure", "own", "probe")]
 _MOST_CELLS = 10_000
 _OWN_KEYS = {"model": "models", "revision": "revisions", "seed": "seeds", "out": "out"}
 _TOP: dict[str, type] = {"command": str, "out": str, "models": list, "revisions": list, "seeds": list}

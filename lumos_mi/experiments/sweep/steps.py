@@ -5,13 +5,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import loky
 import pandas as pd
+from filelock import FileLock, Timeout
 
 from lumos_mi.core.credentials import redacted
 from lumos_mi.core.executor import run_tasks
@@ -20,13 +23,44 @@ from lumos_mi.core.progress import notify, track
 from lumos_mi.core.version import COMPUTED_AS
 from lumos_mi.experiments.sweep.file import lasting, shown
 from lumos_mi.experiments.sweep.inputs import Inputs, hub_commits
-from lumos_mi.experiments.sweep.sharing import Share, a_free_share, shares
 from lumos_mi.runs.folder import RunFolder
 from lumos_mi.runs.report import RESULTS
 
+# torch and numpy follow the last two, which clusters often set, in preference to the first.
+_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_GPUS = "CUDA_VISIBLE_DEVICES"
+
+Share = dict[str, str]
 SUMMARY = "sweep.csv"
 FINISHED, SKIPPED, FAILED, WAITING = "finished", "skipped", "failed", "waiting"
 _RECORD, _LOG = "cell.json", "cell.log"
+
+
+def shares(workers: int, *, divide_gpus: bool) -> list[Share]:
+    """Each worker's environment variables. A lower number of threads that is already set stays."""
+    given = (int(value) for name in _THREADS if (value := os.environ.get(name, "")).isdecimal())
+    threads = dict.fromkeys(_THREADS, str(max(1, min([loky.cpu_count() // workers, *given]))))
+    if not divide_gpus or len(gpus := _gpus()) < 2:
+        return [threads] * workers
+    return [threads | {_GPUS: ",".join(gpus[worker % len(gpus) :: workers])} for worker in range(workers)]
+
+
+def _gpus() -> list[str]:
+    import torch
+
+    present = torch.cuda.device_count()
+    return os.environ[_GPUS].split(",")[:present] if _GPUS in os.environ else list(map(str, range(present)))
+
+
+@contextmanager
+def a_free_share(among: list[Share], locks: Path) -> Iterator[Share]:
+    """Hold the first share that no running cell has. There are as many as there are workers."""
+    with ExitStack() as held:
+        for number in count():
+            with suppress(Timeout):
+                held.enter_context(FileLock(locks / f"{number}.lock", timeout=0))
+                break
+        yield among[number % len(among)]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Trials of interventions: held-out subjects, random controls, the search, and steering."""

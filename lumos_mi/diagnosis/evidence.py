@@ -1,0 +1,177 @@
+"""The evidence on each fact: each option's margin by every read-out, and how large a margin luck gives."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+
+from lumos_mi.behavior.priors import corrected
+from lumos_mi.core.errors import InputError
+from lumos_mi.core.folds import codes
+from lumos_mi.core.progress import track
+from lumos_mi.core.stats import margins
+from lumos_mi.facts.trials import Trials
+from lumos_mi.models.interventions import Read, points
+from lumos_mi.models.model import Model
+from lumos_mi.probes.stores import FactProbes, Trajectory
+from lumos_mi.prompts.prompt import Prompt, asked_in
+from lumos_mi.prompts.rows import Row
+from lumos_mi.store.reader import Store
+
+_ROWS_AT_ONCE = 128
+FALSE_RATE = 0.05
+# Thresholds are set on some facts and used on others, where the rate is a little higher or lower.
+_AIM = 0.9 * FALSE_RATE
+_FEWEST_OTHERS = 3
+_LEVELS = np.linspace(1 - FALSE_RATE, 1, 101)
+
+
+@dataclass(frozen=True, eq=False)
+class Margins:
+    """Option 0 is the true answer. The wrong options show how often each kind of evidence turns up by luck.
+
+    Attributes:
+        last: The answer probe at prompt_last, or the truth probe where there is none.
+    """
+
+    output: Float[np.ndarray, "row option"]
+    corrected: Float[np.ndarray, "row option"]
+    lens: Float[np.ndarray, "row layer candidate"]
+    subject: Trajectory
+    last: Trajectory
+
+
+def gather_margins(model: Model, store: Store, probes: FactProbes, own_answers: Sequence[str]) -> Margins:
+    trials, logprobs = store.trials, store.array("outputs/logprobs")
+    count, lens = trials.n_options, lens_margins(model, store, own_answers)
+    nothing = Trajectory(np.full((*lens.shape[:2], count), np.nan), np.full((len(lens), count), np.nan))
+    subject, last, truth = (
+        probes.trajectories.get(key, nothing) for key in ("subject_last", "prompt_last", "answer_last")
+    )
+    lacking = np.isnan(last.nested[:, :1])
+    last = Trajectory(
+        np.where(lacking[..., None], truth.by_layer, last.by_layer),
+        np.where(lacking, truth.nested, last.nested),
+        (truth if lacking.mean() > 0.5 else last).is_sound,
+        last.reading,
+    )
+    return Margins(
+        margins(logprobs)[:, :count], margins(corrected(trials, logprobs)[0])[:, :count], lens, subject, last
+    )
+
+
+def lens_margins(model: Model, store: Store, own_answers: Sequence[str]) -> Float[np.ndarray, "row layer candidate"]:
+    """Each candidate's margin in logits under the lens, over the other candidates and the model's own wrong answer.
+
+    Answers may share their first tokens, so a candidate's margin is its narrowest at any fork on its way. The first
+    fork is at the prompt's last token, whose states the store holds. Only later ones need the model to run.
+    """
+    trials, prompt = store.trials, Prompt.recorded(model, store.meta)
+    width = trials.candidates.shape[1]
+    least_margins = np.full((len(trials.rows), model.n_layers, width + 1), np.nan, dtype=np.float32)
+    asked = np.flatnonzero((trials.rows["prompt"] != "") & trials.testable)
+    for chunk in track(np.array_split(asked, len(asked) // _ROWS_AT_ONCE + 1), "Lens", unit="batch"):
+        forks, wordings = [], asked_in(trials, chunk)
+        for row, wording, opening in zip(chunk, wordings, prompt.prompts(wordings), strict=True):
+            answers, own_answer = trials.answers(row), own_answers[row]
+            rivals = prompt.answers(wording, answers, whole=True)
+            if own_answer and own_answer not in answers:
+                # An answer that does not fit the context, or that the tokenizer cannot spell, is left out.
+                with suppress(InputError):
+                    rivals += prompt.answers(wording, [own_answer])
+            forks += [(row, fork, fork.context.ids == opening.ids, len(answers)) for fork in _forks(rivals)]
+        if not forks:
+            continue
+        states = torch.from_numpy(store.read_rows("resid_post", "prompt_last", [row for row, *_ in forks]))
+        if later := [index for index, (_, _, is_stored, _) in enumerate(forks) if not is_stored]:
+            contexts = [forks[index][1].context for index in later]
+            at = points((index, len(context.ids) - 1) for index, context in enumerate(contexts))
+            states[later] = model.read(contexts, Read("resid_post", range(model.n_layers), at)).float()
+        tokens = np.unique([token for _, fork, *_ in forks for token in fork.tokens])
+        logits = model.logits(states, tokens.tolist()).float().numpy()
+        for (row, fork, _, count), scores in zip(forks, logits, strict=True):
+            onward, taken = np.unique(fork.tokens, return_inverse=True)
+            margin = margins(scores[:, np.searchsorted(tokens, onward)])[:, taken]
+            columns = [index if index < count else width for index in fork.candidates]
+            least_margins[row][:, columns] = np.fmin(least_margins[row][:, columns], margin)
+    return least_margins[..., :width]
+
+
+@dataclass(frozen=True)
+class _Fork:
+    """Tokens that some candidates share, and the token with which each of them goes on."""
+
+    context: Row
+    candidates: list[int]
+    tokens: list[int]
+
+
+def _forks(candidates: Sequence[Row]) -> list[_Fork]:
+    start = min(row.prompt_length for row in candidates)
+    found: dict[tuple[int, ...], _Fork] = {}
+    for index, row in enumerate(candidates):
+        for position in range(start, len(row.ids)):
+            if (shared := row.ids[:position]) not in found:
+                found[shared] = _Fork(replace(row, ids=shared, prompt_length=start), [], [])
+            found[shared].candidates.append(index)
+            found[shared].tokens.append(row.ids[position])
+    return [fork for fork in found.values() if len(set(fork.tokens)) > 1]
+
+
+def beyond_other_subjects(
+    trials: Trials, margins: Float[np.ndarray, "row layer candidate"]
+) -> Float[np.ndarray, "row layer option"]:
+    """Each option's margin, less the margin that the same answer has at that layer for subjects that do not have it.
+
+    Middle layers have favourites: a frequent token leads whatever the subject. The bars are at least zero, and so high
+    that at most 5% of the other folds' subjects exceed one at any layer. An answer that too few other subjects were
+    scored on has no evidence.
+    """
+    keys = codes(trials.frame["relation"])[:, None] * len(trials.names) + trials.candidates
+    folds, count = trials.rows["fold"].to_numpy(), trials.n_options
+    beyond = np.full((*margins.shape[:2], count), np.nan)
+    level = 1 - FALSE_RATE / margins.shape[1]
+    for fold in np.unique(folds):
+        others = margins[folds != fold, :, 1:].transpose(0, 2, 1).reshape(-1, margins.shape[1])
+        wrong = pd.DataFrame(others, keys[folds != fold, 1:].ravel()).dropna().groupby(level=0)
+        bars = wrong.quantile(level, interpolation="higher")[wrong.size() >= _FEWEST_OTHERS].clip(lower=0)
+        fold_keys = keys[folds == fold, :count]
+        bar = bars.reindex(fold_keys.ravel()).to_numpy(dtype=float).reshape(*fold_keys.shape, -1).transpose(0, 2, 1)
+        beyond[folds == fold] = margins[folds == fold, :, :count] - bar
+    return beyond
+
+
+def joint_thresholds(
+    evidence: dict[str, Float[np.ndarray, "row option"]],
+    folds: Int[np.ndarray, "row"],
+    fitting: Bool[np.ndarray, "row"],
+) -> dict[str, Float[np.ndarray, "row"]]:
+    """For each test and row, a margin of at least zero. At most 5% of the other folds' wrong options exceed any.
+
+    Every test gets the same quantile of its own wrong options: the lowest that keeps to that rate.
+    """
+    found = np.full((len(evidence), len(folds)), np.inf)
+    for fold in np.unique(folds):
+        wrong = np.stack([margins[fitting & (folds != fold), 1:].ravel() for margins in evidence.values()])
+        if (wrong := wrong[:, ~np.isnan(wrong).all(0)]).size:
+            found[:, folds == fold] = _lowest_bars(wrong)[:, None]
+    return dict(zip(evidence, found, strict=True))
+
+
+def _lowest_bars(wrong: Float[np.ndarray, "test option"]) -> Float[np.ndarray, "test"]:
+    scored = [test[~np.isnan(test)] for test in wrong]
+
+    def bars(level: float) -> Float[np.ndarray, "test"]:
+        return np.array([max(0, np.quantile(test, level, method="higher")) if test.size else np.inf for test in scored])
+
+    def is_strict_enough(level: float) -> bool:
+        # Each threshold sits on an option that does not pass, and a new option would pass there half the time or more.
+        passed = (wrong > bars(level)[:, None]).any(0).sum() + len(wrong)
+        return bool(passed <= _AIM * (wrong.shape[1] + 1))
+
+    return bars(_LEVELS[min(bisect_left(_LEVELS, True, key=is_strict_enough), len(_LEVELS) - 1)])

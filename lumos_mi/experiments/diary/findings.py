@@ -1,0 +1,128 @@
+"""What a diary run found: how well the model counts, and how it decides to stop."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from lumos_mi.core.errors import counted
+from lumos_mi.runs.report import Results
+from lumos_mi.runs.words import (
+    each,
+    one,
+    points,
+    shown_to,
+    where,
+)
+
+_SETUPS = {"standard": "each entry as a document of its own", "simplified": "each diary as one document"}
+_FEWEST_MISCOUNTED = 10
+_PLACES = {
+    "names": "the name's last token",
+    "question_end": "the question's last token",
+    "title": "the token before an entry's number",
+    "number": "the entry's number",
+    "contents": "the entry's last word",
+    "boundary": "the boundary",
+}
+
+
+def findings(results: Results) -> Iterator[str]:
+    """Stopping is explained for the first set-up alone, and only if the model has learned when to stop."""
+    if not (rows := each(results["recall"], split="test")):
+        done = "were generated" if results.settings["stage"] == "generate" else "were trained on"
+        yield f"{results.request['design']['diarists']:,} diaries {done}. No recall has been scored yet."
+        return
+    for row in rows:
+        named = row["name_only_count_accuracy"]
+        yield (
+            f"Trained with {_SETUPS[row['setup']]}, the model recalls the right number of entries for "
+            f"{row['count_accuracy']:.0%} of {counted(row['n'], 'test diarist')}. That "
+            f"{shown_to(results.holds('counts_entries', setup=row['setup']), 'beat')} guessing ({row['chance']:.0%})"
+            + ("" if pd.isna(named) else f", and the name's embedding alone gives {named:.0%}")
+            + f". It recalls the whole diary word for word for {row['exact_match']:.0%}."
+        )
+    first = results.at(setup=rows[0]["setup"])
+    if first.holds("name_gives_count"):
+        yield "A name gives its count away here, so the model need not have learned to count the entries."
+    if first.holds("counts_entries"):
+        yield from _mechanism(first) if len(first["components"]) else ()
+        yield from _stopping(first.at(context="self_generated"))
+        if not len(first["components"]) and (repair := one(first["repairs"], chosen=True)) is not None:
+            helps = first.holds("read_count_helps", source=repair["source"])
+            effect = f"gains {points(repair, 'count_gain')}" if helps else "is not shown to help"
+            yield f"Making it stop at the count that a probe reads {effect}."
+        return
+    if (broken := rows[0]["malformed"] + rows[0]["cut_off"]) > 0.5:
+        yield f"{broken:.0%} of its recalls are malformed or never end, so it probably needs more epochs."
+    yield "It is not shown to have learned when to stop, so this run says nothing about how it decides."
+
+
+def _carrying(results: Results, name: str, **place: object) -> pd.DataFrame:
+    """The rows of the components for which a claim holds."""
+    shown = where(results["claims"], name=name, claimed=True, **place)
+    return results["components"].merge(shown[["place", "layer", "component"]].astype({"layer": int}))
+
+
+def _attention(results: Results, variable: str) -> str:
+    """The first attention sublayer that brings a variable to the boundary, with its strongest head."""
+    carrying = _carrying(results, f"carries_{variable}", place="boundary")
+    if (row := one(carrying[carrying["component"].str.endswith("attention")])) is None:
+        return ""
+    words = f"the {row['component']} of layer {row['layer']} ({row[variable]:.0%} of swaps flip the decision"
+    beside = where(results["components"], place="boundary", layer=row["layer"])
+    if len(heads := beside[beside["component"].str.startswith("head")]) and row["component"] == "attention":
+        best = heads.loc[heads[variable].idxmax()]
+        words += f"; {best['component']} alone flips {best[variable]:.0%}"
+    return f"{words})"
+
+
+def _mechanism(results: Results) -> Iterator[str]:
+    if (
+        row := one(_carrying(results, "carries_count").merge(_carrying(results, "reads_count")), component="MLP")
+    ) is None:
+        yield "No single MLP is shown to look the count up."
+    else:
+        yield (
+            f"The count is looked up by the MLP of layer {row['layer']}, at {_PLACES[row['place']]}. A probe reads it "
+            f"from that output for {row['reads_count']:.0%}. A donor's output makes the model stop at the donor's "
+            f"count in {row['count']:.0%} of {counted(row['n'], 'pair')}."
+        )
+    names = {"count": "The count", "number": "The entry's number"}
+    brought = [
+        f"{own} reaches an entry's end by {words}." for k, own in names.items() if (words := _attention(results, k))
+    ]
+    yield " ".join(brought) or "No single attention layer is shown to bring the count or the number to an entry's end."
+    deciding = _carrying(results, "carries_decision", place="boundary", component="MLP")
+    if (row := one(deciding[(deciding["count"] < 0.5) & (deciding["number"] < 0.5)])) is not None:
+        yield (
+            f"At the end of an entry, the MLP of layer {row['layer']} compares the count with that entry's number. Its "
+            f"output carries the donor's decision ({row['decision']:.0%}), and neither the count ({row['count']:.0%}) "
+            f"nor the number ({row['number']:.0%})."
+        )
+    row, obeys = one(results["set_count"], asked_for="fewer"), results.claim("obeys_written_count", asked_for="fewer")
+    yield (
+        f"With a smaller count written at {_PLACES[row['place']]}, it recalls just that many entries in "
+        f"{row['obeyed']:.0%} of {counted(row['n'], 'case')}. That {shown_to(obeys['claimed'], 'beat')} the best "
+        f"random direction ({row['control_high']:.0%})."
+    )
+    if (row := one(results["failures"]))["early"] + row["late"] >= _FEWEST_MISCOUNTED:
+        yield (
+            f"It stops early for {row['early']} test diarists and late for {row['late']}. After a title alone, a probe "
+            f"reads the right count for {row['stored_if_miscounted']:.0%} of those, against "
+            f"{row['stored_if_right']:.0%} of the others."
+        )
+
+
+def _stopping(results: Results) -> Iterator[str]:
+    if (row := one(results["stop_gaps"], fitted_on="held_out", unit="boundary")) is not None:
+        holds = shown_to(results.holds("holds_more_than_it_uses", fitted_on="held_out"), "hold more than it acts on")
+        yield (
+            f"At the end of a recalled entry, a probe tells whether that was the last {row['encoded']:.0%} of the "
+            f"time. The model decides rightly {row['acted']:.0%} of the time, so it {holds}."
+        )
+    if len(results["components"]):
+        return
+    if len(results["stop_patching"]):
+        works = where(results["claims"], name="patch_flips", claimed=True)["layer"]
+        since = f", from layer {works.min():.0f} on" if len(works) else ""
+        yield f"Copying hidden states from another diarist {shown_to(len(works) > 0, 'change')} when it stops{since}."

@@ -1,0 +1,175 @@
+"""Diagnoses in a report, and the view of single facts. `explain` and `study` share them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lumos_mi.core.files import plain
+from lumos_mi.core.names import ALL, DIAGNOSES, EXPRESSED
+from lumos_mi.runs.page import Section, Table
+from lumos_mi.runs.report import Results
+from lumos_mi.runs.words import both, facts_in, grid, least_exposed, main_position, one, sentence, where
+from lumos_mi.views.explorer.rows import Path, as_verdicts, by_layer, curve_data, rows_view
+from lumos_mi.views.explorer.view import Explorer
+from lumos_mi.views.figure import Figure, legend_below, literal, new_figure, tidy
+
+MEANINGS = {
+    "crowded_out": 'the right answer is the likeliest one, but the model writes a filler such as "the" instead',
+    "outvoted": "the right answer wins once the model's general liking for each answer is taken away",
+    "overwritten": "the right answer leads at an earlier layer, and later layers replace it",
+    "not_moved": "a probe finds the answer at the subject's name, but not at the token that must produce it",
+    "not_detected": "no test finds the right answer by a margin that rules out luck",
+    "unclear": "the evidence is too weak, or fits none of these",
+}
+_COLOURS = dict(
+    zip((*DIAGNOSES, EXPRESSED), ("#0072B2", "#56B4E9", "#D55E00", "#E69F00", "0.6", "#CC79A7", "#009E73"), strict=True)
+)
+_PANELS = {"subject_probe": "probe at the subject", "last_probe": "probe at the last token", "lens": "lens"}
+_RUNGS = ("spelling", "says", "letter", "picks", "picks_corrected", "probe")
+_STORY = (
+    "subject object said model_input outcome diagnosis evidence caution lost_at own_answer probe_at_subject "
+    "probe_at_last_token relation stratum exposure options picked"
+)
+_READINGS = {"subject_probe_reads": "probe_at_subject", "last_probe_reads": "probe_at_last_token"}
+_PATHS = {
+    "lens_rank": ("The right answer's rank among the answers, under the logit lens", "rank"),
+    "last_probe": ("probe at the last token", "margin"),
+    "subject_probe": ("probe at the subject", "margin"),
+}
+_TESTS = {
+    "output": "the output",
+    "corrected": "the output less each answer's prior",
+    "lens": "the lens in a middle layer",
+    "subject_probe": "the probe at the subject",
+    "last_probe": "the probe at the last token",
+}
+_CAUTION = "A runner-up in the output passes these tests too, so the diagnosis does not show that the fact is held."
+
+
+def unsaid_finding(results: Results, stratum: str) -> Iterator[str]:
+    """What the model writes instead."""
+    if (row := least_exposed(results["detected"], [stratum])) is not None:
+        does = {"wrong_answer": "gives a wrong answer for", "abstained": "declines", "no_answer": "gives no answer for"}
+        instead = [
+            f"{words} {'every one' if 1 < row[k] == row['n'] else row[k]}" for k, words in does.items() if row[k]
+        ]
+        yield f"Of the {facts_in(row['stratum'], row['n'])} that it does not say, it {both(instead)}."
+
+
+def _plot_diagnoses(shares: pd.DataFrame, facts: pd.DataFrame, trajectories: pd.DataFrame) -> Figure:
+    figure = new_figure(7.4, 4.8)
+    paths = {name: title for name, title in _PANELS.items() if trajectories[name].notna().any()} or _PANELS
+    panels = figure.subplot_mosaic([["shares"] * len(paths), list(paths)], height_ratios=[2, 3])
+    strata = shares.groupby("stratum", sort=False)["n"].first()
+    left, bars = np.zeros(len(strata)), panels["shares"]
+    legend: dict[str, Any] = {}
+    for diagnosis, rows in shares.groupby("diagnosis", sort=False):
+        legend[diagnosis] = bars.barh(range(len(strata)), rows["value"], left=left, color=_COLOURS[diagnosis])
+        left = left + rows["value"].to_numpy()
+    bars.set_yticks(range(len(strata)), [f"{literal(name)} (n = {n})" for name, n in strata.items()])
+    bars.set(xlim=(0, 1), yinverted=True)
+    tidy(bars, across="share of the facts that are not said")
+
+    joined = trajectories.join(facts.set_index("row")["diagnosis"], on="row")
+    joined = joined[joined["diagnosis"].isin(_COLOURS)]
+    for name, title in paths.items():
+        ahead = (joined[name] > 0).where(joined[name].notna()).astype(float)
+        for diagnosis, rate in ahead.groupby([joined["diagnosis"], joined["layer"]]).mean().groupby(level=0):
+            (line,) = panels[name].plot(rate.index.get_level_values(1), rate, color=_COLOURS[diagnosis], linewidth=1.4)
+            legend.setdefault(diagnosis, line)
+        panels[name].set_ylim(0, 1)
+        tidy(panels[name], title, "layer")
+    panels[next(iter(paths))].set_ylabel("share with the answer ahead", fontsize=9)
+    return legend_below(figure, 4, {name.replace("_", " "): mark for name, mark in legend.items()})
+
+
+def _standing(lead: float, threshold: float) -> str:
+    if pd.isna(threshold):
+        return "not counted, since that probe does not beat its controls"
+    return "enough" if lead > threshold else "too little to rule out luck"
+
+
+def _evidence(fact: Mapping[Any, Any]) -> str:
+    """The tests that put the right answer ahead, and whether by enough."""
+    ahead = [
+        f"{words} by {lead:.2g} ({_standing(lead, fact[f'{name}_threshold'])})"
+        for name, words in _TESTS.items()
+        if (lead := fact.get(f"{name}_lead", 0)) > 0
+    ]
+    return f"The right answer leads under {'; '.join(ahead)}." if ahead else "The right answer leads under no test."
+
+
+def view(results: Results) -> Explorer:
+    diagnosed = results.get("per_diagnosis", pd.DataFrame(columns=["row", "diagnosis"])).set_index("row")
+    unsaid = diagnosed[diagnosed["diagnosis"].isin(DIAGNOSES)]
+    evidence = pd.Series([_evidence(fact) for fact in unsaid.to_dict("records")], unsaid.index, dtype=object)
+    caution = unsaid["diagnosis"].isin(DIAGNOSES[:4]).map({True: _CAUTION, False: ""})
+    diagnosed = diagnosed.rename(columns=_READINGS).assign(evidence=evidence, caution=caution)
+    facts = results.get("per_fact", diagnosed)
+    facts = facts.join(diagnosed.drop(columns=facts.columns, errors="ignore"))
+    rows = facts.filter(_STORY.split()).join(facts.filter(_RUNGS).apply(as_verdicts))
+    if "probe_at_last_token" in rows:
+        names_it = rows["probe_at_last_token"].where(rows["probe_at_last_token"].fillna("") != "")
+        rows["probe_among_all"] = as_verdicts((names_it == rows["object"]).where(names_it.notna()))
+    trajectories, more = results["trajectories"], {}
+    paths = {name: Path(*about, by_layer(trajectories, name)) for name, about in _PATHS.items() if name in trajectories}
+    if "curves" in results:
+        curves = where(results["curves"], position=main_position(results["onsets"]))
+        title = "The share that the probe gets right. Click a point, or a rung, for its facts."
+        more["curves"] = curve_data(curves, title, "last_probe")
+    if len(ladder := where(results.get("ladder", pd.DataFrame()), option_set="sampled", subset=ALL)):
+        ladder = ladder[ladder["rung"].isin(_RUNGS) & ((ladder["stratum"] != ALL) | (ladder["stratum"].nunique() == 1))]
+        more["ladder"] = plain(ladder[["stratum", "rung", "value", "low", "high"]])
+    return rows_view(
+        f"{results.request['model']['name']} on {results.request['facts']['name']}",
+        "fact",
+        rows,
+        listed=["subject", "object", "diagnosis", "stratum", "said"],
+        filters=["stratum", "relation", "outcome", "diagnosis", *_RUNGS, "probe_among_all"],
+        verbatim={"model_input": "The model's input", "said": "Its reply"},
+        paths=paths,
+        meanings={"diagnosis": MEANINGS | {EXPRESSED: "the model says the right answer"}},
+        **more,
+    )
+
+
+def sections(results: Results, *more: str) -> Iterator[Section]:
+    if len(results["diagnoses"]):
+        facts, luck = results["per_diagnosis"], one(results["evidence"], evidence="any")["wrong"]
+        leads = [f"{name}_lead" for name in _TESTS]
+        shown = ["subject", "relation", "object", "stratum", "said", "own_answer", "diagnosis", "lost_at", *leads]
+        yield Section(
+            "Why does it not say the rest?",
+            [
+                "Each fact that the model does not say gets the first diagnosis below that fits. These are "
+                "descriptions, and no evidence that the model holds what it does not say: a right answer that is "
+                "merely the output's runner-up passes the same tests.",
+                "The lower panels show how often the right answer leads at each layer, for a probe and under the "
+                "logit lens. Each test needs a margin that a wrong option reaches at most 5% of the time on other "
+                "facts." + ("" if pd.isna(luck) else f" In this run wrong options reached it {luck:.1%} of the time."),
+                *more,
+            ],
+            ["diagnoses"],
+            [Table(TABLES["diagnoses"], grid(results["diagnoses"], "stratum", "diagnosis")), "evidence", "detected"],
+            facts[facts["diagnosis"].isin(DIAGNOSES)].filter(shown),
+            terms={name: sentence(meaning) for name, meaning in MEANINGS.items()},
+        )
+    text = (
+        "Filter the facts, and click one for its story. For example, stratum rare, outcome wrong and probe among all "
+        "right are the rare facts that the probe reads and the model does not say. Rungs choose among a fact's few "
+        "options, while the curve and probe among all choose among all the answers."
+    )
+    yield Section(
+        "From the results to single facts", [text] if len(results["trajectories"]) else [], view=view(results)
+    )
+
+
+TABLES = {
+    "diagnoses": "Each diagnosis's share of the facts that are not said",
+    "evidence": "How often the right answer, and a wrong option, pass each test",
+    "detected": "What the model wrote instead, and how often any test passes",
+}
+ROWS = {"per_diagnosis": "Each fact's diagnosis and margins", "trajectories": "Each fact's margins by layer"}
+FIGURES = {"diagnoses": (_plot_diagnoses, "diagnoses", "per_diagnosis", "trajectories")}

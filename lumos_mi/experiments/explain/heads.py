@@ -1,0 +1,186 @@
+"""Which heads carry the answer from the subject to the last token, and are they the same for rare and common facts?"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from lumos_mi.causal.controls import numbered, other_parts
+from lumos_mi.causal.runner import Items, Setting, Step, writes_of
+from lumos_mi.core.claims import Claims
+from lumos_mi.core.folds import codes
+from lumos_mi.core.names import ALL
+from lumos_mi.core.progress import track
+from lumos_mi.core.sites import HEADS, PATTERN
+from lumos_mi.core.stats import means, ratio
+from lumos_mi.models.engine.baseline import MOST_REPLAYED
+from lumos_mi.models.interventions import Intervention, Read, points
+from lumos_mi.models.metrics import AnswerScores
+from lumos_mi.models.model import Model
+from lumos_mi.patching.pairs import Pair
+from lumos_mi.prompts.rows import Row
+
+Heads = Bool[np.ndarray, "layer head"]
+Outputs = Float[Tensor, "prompt layer head d_head"]
+# The share of a model's heads that make up a set.
+_CHOSEN = 0.03
+# Another stratum's heads count as the same if they fall short by at most this part of what its own carry.
+_SAME_WITHIN = 0.2
+_PAIRS_AT_ONCE = MOST_REPLAYED // 4
+
+
+@dataclass(frozen=True, eq=False)
+class SubjectTerms:
+    """A head's output is a sum over the tokens of attention times value. These are the subject's terms of that sum.
+
+    Attributes:
+        z: The whole sum.
+        attention: The share of the head's attention that falls on the subject.
+        values: The subject's values, averaged by that attention.
+    """
+
+    z: Outputs
+    attention: Float[Tensor, "prompt layer head 1"]
+    values: Outputs
+
+    @staticmethod
+    def reads(prompts: dict[int, Row], layers: int) -> list[Read]:
+        """For some prompts, by their numbers in a run."""
+        last = points((index, row.prompt_length - 1) for index, row in prompts.items())
+        subjects = points((index, position) for index, row in prompts.items() for position in row.subject_tokens())
+        return [Read(site, range(layers), at) for site, at in ((HEADS, last), (PATTERN, last), ("v", subjects))]
+
+    @classmethod
+    def of(cls, prompts: Sequence[Row], states: Sequence[Tensor], heads: int) -> "SubjectTerms":
+        """From the results of `reads`."""
+        z, patterns = (own.detach().cpu().unflatten(2, (heads, -1)) for own in states[:2])
+        values = states[2].detach().cpu().unflatten(2, (-1, z.shape[3]))
+        values, subjects = values.repeat_interleave(heads // values.shape[2], 2), [r.subject_tokens() for r in prompts]
+        weights = [pattern[..., own] for pattern, own in zip(patterns, subjects, strict=True)]
+        each = zip(weights, values.split(list(map(len, subjects))), strict=True)
+        terms = torch.stack([torch.einsum("lhs,slhd->lhd", *pair) for pair in each])
+        attention = torch.stack([own.sum(2, keepdim=True) for own in weights])
+        return cls(z, attention, terms / attention.clamp_min(1e-20))
+
+    def __getitem__(self, index: slice | Items) -> "SubjectTerms":
+        return SubjectTerms(self.z[index], self.attention[index], self.values[index])
+
+    def taking(self, attention: "SubjectTerms", values: "SubjectTerms") -> Outputs:
+        """Each head's output, with some prompts' attention to the subject and some prompts' values there."""
+        return self.z - self.attention * self.values + attention.attention * values.values
+
+
+def setting(heads: Heads, outputs: Outputs, which: Items) -> Setting:
+    """Set some heads' outputs at the last token. `which` is each fact's prompt among the outputs."""
+    masks = torch.from_numpy(heads).to(outputs).repeat_interleave(outputs.shape[3], 1)
+    layers = np.flatnonzero(heads.any(1)).tolist()
+    return [
+        Step(HEADS, layer, 1 - masks[layer], outputs[:, layer].flatten(1) * masks[layer], which) for layer in layers
+    ]
+
+
+class _Swaps:
+    """Some pairs, each of whose heads can be given the subject's terms from the partner's run."""
+
+    def __init__(self, model: Model, pairs: Sequence[Pair], *, gradients: bool = False) -> None:
+        count, self._model = 2 * len(pairs), model
+        self._rows = [row for pair in pairs for row in pair.clean.rows]
+        rows = [*self._rows, *(row for pair in pairs for row in pair.corrupt.rows)]
+        prompts = dict(list(enumerate(rows))[::2])
+        self._run = model.baseline(rows, SubjectTerms.reads(prompts, model.n_layers), gradients=gradients)
+        terms = SubjectTerms.of(list(prompts.values()), self._run.states, model.n_heads)
+        self.own, partners = terms[: len(pairs)], terms[len(pairs) :]
+        self.swapped, self._owners = self.own.taking(partners, partners), np.arange(count) // 2
+        self._clean, self._corrupt = (AnswerScores(rows[i : i + count], i, self._owners.tolist()) for i in (0, count))
+
+    def _margins(self, settings: Sequence[Setting], metric: AnswerScores) -> Float[torch.Tensor, "setting pair"]:
+        cells = [Intervention(writes_of(self._rows, self._owners, own)) for own in settings]
+        return -self._run.measure(cells, metric).unflatten(1, (-1, 2)).diff(dim=2)[..., 0]
+
+    def estimated(self) -> Float[np.ndarray, "pair layer head"]:
+        """The margin that each head's swap takes away, to first order."""
+        with torch.enable_grad():
+            nudge, which = torch.zeros_like(self.swapped, requires_grad=True), np.arange(len(self.swapped))
+            steps = [Step(HEADS, layer, 1.0, own.flatten(1), which) for layer, own in enumerate(nudge.unbind(1))]
+            (gradient,) = torch.autograd.grad(self._margins([steps], self._clean).sum(), nudge)
+        return ((self.own.z - self.swapped) * gradient).sum(3).double().numpy()
+
+    def lost(self, sets: Sequence[Heads]) -> Float[np.ndarray, "pair 1+set"]:
+        """The margin that is lost to the partner's whole prompt, and then to a real swap in each set of heads."""
+        settings = [setting(heads, self.swapped, np.arange(len(self.swapped))) for heads in sets]
+        clean, *swapped = self._margins([[], *settings], self._clean)
+        return (clean - torch.stack([self._margins([[]], self._corrupt)[0], *swapped])).T.numpy()
+
+
+@dataclass(frozen=True, eq=False)
+class Carriers:
+    """The heads that were chosen on all strata together, and the tables `heads` and `head_sets`."""
+
+    heads: Heads
+    tables: dict[str, pd.DataFrame]
+
+
+def _batches(pairs: Sequence[Pair], label: str) -> Iterator[Sequence[Pair]]:
+    starts = track(range(0, len(pairs), _PAIRS_AT_ONCE), label, unit="batch")
+    return (pairs[start : start + _PAIRS_AT_ONCE] for start in starts)
+
+
+def _groups(pairs: Sequence[Pair]) -> np.ndarray:
+    return codes([pair.clean.prompt.ids[slice(*pair.clean.marks[-1])] for pair in pairs])
+
+
+def find_carriers(
+    model: Model, fitting: dict[str, list[Pair]], held_out: dict[str, list[Pair]], controls: int, claims: Claims
+) -> Carriers:
+    """Heads are ranked by attribution on each stratum's fitting pairs, and really swapped on its held-out ones."""
+    estimates, attention, seed = {}, {}, claims.seed
+    for name, pairs in fitting.items():
+        runs = (_Swaps(model, batch, gradients=True) for batch in _batches(pairs, "Ranking heads"))
+        found = [(run.estimated(), run.own.attention[..., 0].double().numpy()) for run in runs]
+        estimates[name], attention[name] = (np.concatenate(own) for own in zip(*found, strict=True))
+    groups = {name: _groups(pairs) for name, pairs in fitting.items()}
+    if ALL not in fitting:
+        groups[ALL] = _groups([pair for pairs in fitting.values() for pair in pairs])
+        estimates[ALL], attention[ALL] = (np.concatenate(list(own.values())) for own in (estimates, attention))
+
+    shape, table = (model.n_layers, model.n_heads), []
+    count, sets = max(2, round(_CHOSEN * model.n_layers * model.n_heads)), {}
+    for name, values in estimates.items():
+        sets[name] = ((-values.mean(0)).argsort(None).argsort() < count).reshape(shape)
+        effects = means(values.reshape(len(values), -1), groups[name], seed)
+        for (layer, head), effect in zip(np.ndindex(shape), effects, strict=True):
+            about = {"stratum": name, "layer": layer, "head": head, "chosen": sets[name][layer, head], "n": effect.n}
+            table.append(about | effect.columns("effect") | {"attention": attention[name][:, layer, head].mean()})
+
+    rng = np.random.default_rng(seed)
+    rivals = [other_parts(sets[ALL], rng) for _ in range(controls)]
+    tried = [*sets.values(), np.ones(shape, dtype=bool), *rivals]
+    rows: list[dict[str, Any]] = []
+    for name, pairs in held_out.items():
+        lost = np.concatenate([_Swaps(model, batch).lost(tried) for batch in _batches(pairs, "Swapping heads")])
+        rows += _shares(name, list(sets), lost, _groups(pairs), claims)
+    return Carriers(sets[ALL], {"heads": pd.DataFrame(table), "head_sets": pd.DataFrame(rows)})
+
+
+def _shares(
+    stratum: str, names: list[str], lost: Float[np.ndarray, "pair column"], groups: np.ndarray, claims: Claims
+) -> Iterator[dict[str, Any]]:
+    """Each set's share of the margin between the two prompts, and how far it falls short of the stratum's own set."""
+    whole, own, random = lost[:, 0], lost[:, 1 + names.index(stratum)], lost[:, len(names) + 2 :]
+    claims, seed, rivals = claims.at(stratum=stratum), claims.seed, {"no swap": 0} | numbered(random.T)
+    needs = {"prompts that differ": claims.beats("prompts_differ", whole, {"no swap": 0}, groups)}
+    bar = {"a fifth of its own set's share": _SAME_WITHIN * own.mean() / whole.mean()}
+    columns = [*lost.T[1 : len(names) + 2], random[:, random.mean(0).argmax()]]
+    for name, column in zip([*names, "every head", "best random"], columns, strict=True):
+        here, short = claims.at(heads=name), ratio(own - column, whole, groups, seed)
+        claimed = name != "best random" and here.beats("heads_carry", column, rivals, groups, needs=needs)
+        if name in names and name not in (stratum, ALL):
+            here.test("same_heads", short, bar, side="below", n=len(set(groups)), needs=needs)
+            here.test("different_heads", short, bar, n=len(set(groups)), needs=needs)
+        row = {"stratum": stratum, "heads": name, "margin": whole.mean()} | ratio(column, whole, groups, seed)._asdict()
+        yield row | short.columns("short_of_own") | {"claimed": claimed}

@@ -1,0 +1,156 @@
+"""The route's findings, figure and sections."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from lumos_mi.core.names import ALL
+from lumos_mi.runs.page import Section
+from lumos_mi.runs.report import Results
+from lumos_mi.runs.words import both, each, facts_in, one, points, sentence, share, where
+from lumos_mi.views.figure import Figure, literal, new_figure
+from lumos_mi.views.heatmap import draw_heatmap
+
+_PLACES = {"subject_last": "the subject's last token", "prompt_last": "the prompt's last token"}
+# The finding names the fewest heads that have this part of their set's effect.
+_MOST = 0.8
+
+
+def _chosen(heads: pd.DataFrame, stratum: str) -> pd.Series:
+    """The effects of a stratum's chosen heads, by their names."""
+    rows = where(heads, stratum=stratum, chosen=True).sort_values("effect", ascending=False)
+    return rows["effect"].set_axis([f"{row.layer}.{row.head}" for row in rows.itertuples()])
+
+
+def _head_findings(results: Results) -> Iterator[str]:
+    sets, heads = results["head_sets"], _chosen(results["heads"], ALL)
+    if not (carrying := each(sets, heads=ALL, claimed=True)):
+        yield "No small set of heads is shown to carry the answer from the subject to the last token."
+        return
+    leading = heads.index[: 1 + (heads.cumsum() < _MOST * heads.sum()).sum()].tolist()
+    shares = both([f"{share(row)} for {facts_in(row['stratum'])}" for row in carrying])
+    yield (
+        f"A set of {len(heads)} heads is shown to carry the answer from the subject to the last token. Most of its "
+        f"estimated effect is in {both(leading)} (layer.head). Swapping what the set reads of the subject has {shares} "
+        f"of the effect of swapping the whole subject. As many other heads have at most "
+        f"{where(sets, heads='best random')['value'].max():.0%}."
+    )
+    if len(carrying) == 2:
+        low, high = (row["stratum"] for row in carrying)
+        who, (first, second) = (
+            both([facts_in(low), facts_in(high)]),
+            (_chosen(results["heads"], s) for s in (low, high)),
+        )
+        verdict = f"The data do not settle whether {who} use the same heads."
+        for name, kind in (("same_heads", "the same"), ("different_heads", "partly different")):
+            verdict = sentence(f"{who} use {kind} heads") if results.holds(name, stratum=low, heads=high) else verdict
+        yield (
+            f"{verdict} They share {len(set(first.index) & set(second.index))} of their top {len(heads)}. On "
+            f"{facts_in(low)}, the other set falls short of their own set's "
+            f"{one(sets, stratum=low, heads=low)['value']:.0%} by "
+            f"{points(one(sets, stratum=low, heads=high), 'short_of_own')}."
+        )
+
+
+def _erasure_findings(results: Results) -> Iterator[str]:
+    for position, place in _PLACES.items():
+        if (row := one(results["erasure"], position=position)) is None:
+            continue
+        is_last = row["layer"] == results["trajectories"]["layer"].max()
+        layer = "the last layer, which the output reads" if is_last else f"layer {row['layer']}"
+        text = (
+            f"Erasing the answer at {place}, in {layer}, {'lowers' if row['claimed'] else 'is not shown to lower'} "
+            f"saying. It goes from {row['before']:.0%} to {share(row, 'after')} of {facts_in(ALL, row['n'])}, and "
+            f"erasing shuffled labels leaves {row['control']:.0%}."
+        )
+        if results.holds("erasure_leaves_a_trace", position=position, layer=row["layer"]):
+            text += (
+                f" The erasure is incomplete on new subjects: a probe among them still reads "
+                f"{row['probe_after_by_others']:.0%}, down from {row['probe_before_by_others']:.0%}. An eraser that is "
+                f"fitted on them too leaves {share(row, 'oracle')} said, and its control {row['oracle_control']:.0%}."
+            )
+        yield text
+
+
+def findings(results: Results) -> Iterator[str]:
+    """Transplants and erasure are spoken of only where the model is shown to know something."""
+    yield from _head_findings(results) if len(results["head_sets"]) else ()
+    if not (results.holds("heads_carry") or results.holds("erasure_lowers_saying")):
+        return
+    if results.holds("transplant_helps"):
+        values, attention = (one(results["transplants"], given=name) for name in ("values", "attention"))
+        yield (
+            f"In {facts_in(values['stratum'], values['n'])} that are not said, the carrying heads give the subject "
+            f"{values['own_attention']:.0%} of their attention. In said facts with the same answers they give it "
+            f"{values['donor_attention']:.0%}. Given that attention, {share(attention, 'said')} get said. Given those "
+            f"subjects' values, which include the answer, {share(values, 'said')} do."
+        )
+    yield from _erasure_findings(results)
+
+
+def _plot_heads(sets: pd.DataFrame, table: pd.DataFrame) -> Figure:
+    strata, heads = sets["stratum"].unique(), table["head"].max() + 1
+    figure = new_figure(4.2 * len(strata), max(2.6, 1 + 0.17 * heads))
+    for axes, name in zip(figure.subplots(1, len(strata), squeeze=False)[0], strata, strict=True):
+        rows = where(table, stratum=name)
+        values, chosen = rows["effect"].to_numpy().reshape(-1, heads), rows[rows["chosen"]]
+        names, reach = [f"head {head}" for head in range(heads)], table["effect"].abs().max()
+        draw_heatmap(axes, values, range(len(values)), names, "margin lost (nats)", reach=reach)
+        axes.plot(chosen["layer"], chosen["head"], "s", markerfacecolor="none", color="black", markersize=7)
+        axes.set_title(literal(f"{facts_in(name)} ({rows['n'].iloc[0]} pairs)"), fontsize=9)
+    return figure
+
+
+SECTIONS = (
+    Section(
+        "Which heads carry the answer?",
+        [
+            "A head's output at the last token is a sum over the tokens that it attends to. We swap only the "
+            "subject's part of that sum, for the part that another subject with another answer gives. The figure "
+            "estimates what each head's swap costs the right answer, and squares mark each stratum's top heads.",
+            "The table really swaps each set of heads, on other facts. Its share is of the margin that swapping "
+            "the whole subject costs. Even swapping every head falls short of 1, because some of the answer "
+            "travels by way of the tokens between. Random sets are other heads of the same layers.",
+        ],
+        ["heads"],
+        ["head_sets"],
+    ),
+    Section(
+        "Where do probes read the answer?",
+        [
+            "Held-out probes choose among all the answers, at the subject and at the last token. A probe can be "
+            "right from the name's spelling alone, and can miss what the model holds, so these shares do not "
+            "show where a fact fails. Noise alone puts about a tenth of the facts under transport.",
+            "The last table intervenes. Each unsaid fact's carrying heads get the values, the attention to the "
+            "subject, or both, of a said fact with the same answer. The values hold the answer, so they show "
+            "that the rest of the route works, and are no repair.",
+        ],
+        tables=["steps", "failed_steps", "transplants"],
+        terms={
+            "subject_state": "No probe reads the answer, at the subject or at the last token.",
+            "transport": "A probe reads the answer at the subject, but not at the last token.",
+            "read_out": "A probe reads the answer at the last token, and the model does not say it.",
+        },
+    ),
+    Section(
+        "Does the answer go when it is erased?",
+        [
+            "LEACE changes one token's state in one layer as little as it can, so that every answer has the same "
+            "mean there. It is fitted on three fifths of the subjects, and tested on others. Before and after are "
+            "the shares of facts that are said, and the control is the most harmful eraser of shuffled labels. "
+            "The oracle is fitted on the tested facts too, with their answers, and so is complete for them.",
+            "A fresh probe that is trained on the eraser's own subjects has nothing to learn from. One that is "
+            "trained on held-out subjects (by others) shows how much the erasure leaves in the facts that are tested. "
+            "The answer may survive because other tokens still hold it, or because it is held non-linearly.",
+        ],
+        tables=["erasure"],
+    ),
+)
+TABLES = {
+    "head_sets": "The share of the subject's effect that each set of heads carries",
+    "steps": "How often probes read the answer at the subject and at the last token",
+    "failed_steps": "Where probes read the facts that are not said",
+    "transplants": "What is said with a donor's attention or values",
+    "erasure": "What is said, and what a fresh probe reads, after an erasure",
+}
+FIGURES = {"heads": (_plot_heads, "head_sets", "heads")}

@@ -1,0 +1,1 @@
+"""A user's own experiment, as a run folder with a report."""
