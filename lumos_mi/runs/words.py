@@ -46,7 +46,7 @@ def both(items: Sequence[str]) -> str:
     return " and ".join([", ".join(items[:-1]), items[-1]]) if len(items) > 1 else "".join(items)
 
 
-def points(row: Any, name: str = "value") -> str:
+def in_points(row: Any, name: str = "value") -> str:
     """A difference of two shares, with its interval."""
     return format(estimate(row, name), "points")
 

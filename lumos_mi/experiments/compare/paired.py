@@ -10,7 +10,7 @@ from lumos_mi.core.names import ALL, by_stratum
 from lumos_mi.core.stats import means
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.run import Run
-from lumos_mi.runs.words import Tables, end_strata, facts_in, grid, one, points, where
+from lumos_mi.runs.words import Tables, end_strata, facts_in, grid, in_points, one, where
 from lumos_mi.views.explorer.rows import as_verdicts, rows_view
 from lumos_mi.views.explorer.view import Explorer
 from lumos_mi.views.figure import Figure, colour, error_bars, few_strata, literal, new_figure, tidy
@@ -87,7 +87,7 @@ def findings(tables: Tables) -> Iterator[str]:
             yield (
                 f"Of the same {facts_in(stratum, row['n'])}, {_MEASURES[measure]} {row['first']:.0%} in {first} and "
                 f"{row['second']:.0%} in {second}. That is {verdict} "
-                f"{points(row)}, with {row['gained']} gained and {row['lost']} lost."
+                f"{in_points(row)}, with {row['gained']} gained and {row['lost']} lost."
             )
 
 

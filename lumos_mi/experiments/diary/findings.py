@@ -8,8 +8,8 @@ from lumos_mi.core.errors import counted
 from lumos_mi.runs.report import Results
 from lumos_mi.runs.words import (
     each,
+    in_points,
     one,
-    points,
     shown_to,
     where,
 )
@@ -49,7 +49,7 @@ def findings(results: Results) -> Iterator[str]:
         yield from _stopping(first.at(context="self_generated"))
         if not len(first["components"]) and (repair := one(first["repairs"], chosen=True)) is not None:
             helps = first.holds("read_count_helps", source=repair["source"])
-            effect = f"gains {points(repair, 'count_gain')}" if helps else "is not shown to help"
+            effect = f"gains {in_points(repair, 'count_gain')}" if helps else "is not shown to help"
             yield f"Making it stop at the count that a probe reads {effect}."
         return
     if (broken := rows[0]["malformed"] + rows[0]["cut_off"]) > 0.5:

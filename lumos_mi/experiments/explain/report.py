@@ -14,7 +14,7 @@ from lumos_mi.experiments.explain import route_report as route
 from lumos_mi.experiments.explain.result import ExplainRun
 from lumos_mi.runs.page import Section, fact_example
 from lumos_mi.runs.report import Report, Results
-from lumos_mi.runs.words import both, each, facts_in, one, points, sentence, share, where
+from lumos_mi.runs.words import both, each, facts_in, in_points, one, sentence, share, where
 from lumos_mi.views.figure import Figure, error_bars, legend_below, new_figure, tidy
 
 _TREATMENTS = {
@@ -47,7 +47,7 @@ def _verdict_finding(verdicts: pd.DataFrame) -> str:
     top, names = max(borne, key=lambda row: row["n"]), [f'"{row["diagnosis"].replace("_", " ")}"' for row in borne]
     return (
         f"Intervening bears out {both(names)}. In such facts {diagnoses.MEANINGS[top['diagnosis']]}. "
-        + sentence(f"{_TREATMENTS[top['intervention']]} raises saying by {points(top, 'gain')}")
+        + sentence(f"{_TREATMENTS[top['intervention']]} raises saying by {in_points(top, 'gain')}")
         + " That beats every random change, and its gain on other facts."
     )
 
@@ -64,7 +64,7 @@ def _repair_findings(results: Results, stratum: str) -> Iterator[str]:
         f"from {best['before']:.0%} to {best['after']:.0%}. The strongest control reaches {repair['control']:.0%}."
     )
     prompted = one(results["repairs"], repair="few_shot_prompt", stratum=stratum)
-    gain = f"a gain of {points(prompted, 'gain')}" if prompted["claimed"] else "which is not shown to help"
+    gain = f"a gain of {in_points(prompted, 'gain')}" if prompted["claimed"] else "which is not shown to help"
     yield f"With four worked examples in the prompt instead, the model says {prompted['after']:.0%}, {gain}."
 
 
@@ -78,7 +78,7 @@ def _repair_details(results: Results) -> Iterator[str]:
     if (floor := one(results["interventions"], diagnosis="not_detected", intervention=best["repair"])) is not None:
         yield (
             f"Facts for which no test finds the answer should not gain, so they are a negative control. On "
-            f"{counted(floor['n'], 'such fact')}, the repair gains {points(floor, 'gain')}."
+            f"{counted(floor['n'], 'such fact')}, the repair gains {in_points(floor, 'gain')}."
         )
 
 

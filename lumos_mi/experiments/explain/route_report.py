@@ -7,7 +7,7 @@ import pandas as pd
 from lumos_mi.core.names import ALL
 from lumos_mi.runs.page import Section
 from lumos_mi.runs.report import Results
-from lumos_mi.runs.words import both, each, facts_in, one, points, sentence, share, where
+from lumos_mi.runs.words import both, each, facts_in, in_points, one, sentence, share, where
 from lumos_mi.views.figure import Figure, literal, new_figure
 from lumos_mi.views.heatmap import draw_heatmap
 
@@ -48,7 +48,7 @@ def _head_findings(results: Results) -> Iterator[str]:
             f"{verdict} They share {len(set(first.index) & set(second.index))} of their top {len(heads)}. On "
             f"{facts_in(low)}, the other set falls short of their own set's "
             f"{one(sets, stratum=low, heads=low)['value']:.0%} by "
-            f"{points(one(sets, stratum=low, heads=high), 'short_of_own')}."
+            f"{in_points(one(sets, stratum=low, heads=high), 'short_of_own')}."
         )
 
 

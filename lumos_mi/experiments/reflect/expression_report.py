@@ -11,9 +11,9 @@ from lumos_mi.runs.words import (
     end_strata,
     facts_in,
     grid,
+    in_points,
     least_exposed,
     one,
-    points,
     where,
 )
 from lumos_mi.views.figure import (
@@ -56,7 +56,7 @@ def finding(results: Results) -> Iterator[str]:
     beyond = f"Of those points, {round(100 * only['value'])} go" if only["claimed"] else "The probe is not shown to go"
     text = (
         f"On {facts_in(gap['stratum'])}, a probe on the options' hidden states finds the right one {rung['probe']:.0%} "
-        f"of the time, and the model's letter {rung['letter']:.0%}. This expression gap is {points(gap)}. {beyond} "
+        f"of the time, and the model's letter {rung['letter']:.0%}. This expression gap is {in_points(gap)}. {beyond} "
         "beyond what its output probabilities show."
     )
     if (repair := one(results["letter_repair"], stratum=ALL))["claimed"]:

@@ -21,9 +21,9 @@ from lumos_mi.runs.words import (
     facts_in,
     grid,
     grouped,
+    in_points,
     least_exposed,
     one,
-    points,
     stratum_rows,
     where,
 )
@@ -97,11 +97,11 @@ def _gap_finding(gaps: pd.DataFrame, strata: Sequence[str]) -> str:
         if name == "surfacing" and (row := one(own, stratum=strata[0], is_other_answers=True)) is not None:
             part = "All" if row["other_answers"] >= row["value"] else f"But {round(100 * row['other_answers'])}"
             found.append(
-                f"On {facts_in(strata[0])}, {meaning}, by {points(row)}. {part} of those points are replies with "
+                f"On {facts_in(strata[0])}, {meaning}, by {in_points(row)}. {part} of those points are replies with "
                 "another answer. So it is not shown to hold back an answer that it prefers."
             )
         elif (row := least_exposed(where(own, claimed=True), strata)) is not None:
-            found.append(f"On {facts_in(row['stratum'])}, {meaning}. This {name} gap is {points(row)}.")
+            found.append(f"On {facts_in(row['stratum'])}, {meaning}. This {name} gap is {in_points(row)}.")
     return " ".join(found) or (
         "The model is not shown to hold back an answer that it prefers. Nor is a probe shown to read the right option "
         "more often than the model picks it."
@@ -113,7 +113,7 @@ def hidden_finding(results: Results) -> str:
     if (row := results.claim("hidden_knowledge", claimed=True, **main)) is not None:
         return (
             f"There is evidence of hidden knowledge. On {facts_in(row['stratum'])}, a probe beats all that the model's "
-            f"output probabilities and the spelling give, by {points(row)}."
+            f"output probabilities and the spelling give, by {in_points(row)}."
         )
     if results.holds("probe_beats_guessing", **main):
         return (
