@@ -159,7 +159,7 @@ def takes(kind: Callable[Arguments, Given]) -> Callable[[Callable[[Given], Resul
         called.__doc__ = inspect.cleandoc(function.__doc__ or "") + "".join(described)
         # pdoc would document the wrapped function, which has none of the keywords.
         del called.__wrapped__
-        vars(called)["__signature__"] = signature
+        vars(called).update(__signature__=signature, settings=kind)
         return called
 
     return decorate

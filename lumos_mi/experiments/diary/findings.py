@@ -6,13 +6,7 @@ import pandas as pd
 
 from lumos_mi.core.errors import counted
 from lumos_mi.runs.report import Results
-from lumos_mi.runs.words import (
-    each,
-    in_points,
-    one,
-    shown_to,
-    where,
-)
+from lumos_mi.runs.words import each, in_points, one, shown_to, where
 
 _SETUPS = {"standard": "each entry as a document of its own", "simplified": "each diary as one document"}
 _FEWEST_MISCOUNTED = 10

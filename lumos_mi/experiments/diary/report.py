@@ -13,10 +13,7 @@ from lumos_mi.experiments.diary.recall import pieces_of
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
-from lumos_mi.runs.words import (
-    one,
-    where,
-)
+from lumos_mi.runs.words import one, where
 from lumos_mi.views.explorer.rows import rows_view
 from lumos_mi.views.explorer.view import Explorer
 

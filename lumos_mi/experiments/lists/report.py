@@ -12,22 +12,10 @@ from lumos_mi.core.names import ALL
 from lumos_mi.runs.page import Section, example_section
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
-from lumos_mi.runs.words import (
-    one,
-    share,
-    shown_to,
-)
+from lumos_mi.runs.words import one, share, shown_to
 from lumos_mi.views.explorer.rows import rows_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import (
-    Figure,
-    band,
-    error_bars,
-    legend_below,
-    literal,
-    new_figure,
-    tidy,
-)
+from lumos_mi.views.figure import Figure, band, error_bars, legend_below, literal, new_figure, tidy
 
 _KEYS = ["relation", "subject"]
 _TERMS = {

@@ -7,14 +7,7 @@ from lumos_mi.core.names import ALL
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
-from lumos_mi.runs.words import (
-    both,
-    counts,
-    grid,
-    one,
-    share,
-    where,
-)
+from lumos_mi.runs.words import both, counts, grid, one, share, where
 
 # In the order in which they are tried, with what each means.
 OUTCOMES = {

@@ -12,26 +12,8 @@ from lumos_mi.runs.notes import strata_key
 from lumos_mi.runs.page import Section, Table, example_section
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
-from lumos_mi.runs.words import (
-    both,
-    end_strata,
-    facts_in,
-    grid,
-    one,
-    sentence,
-    share,
-    shown_to,
-    where,
-)
-from lumos_mi.views.figure import (
-    Figure,
-    band,
-    colour,
-    few_strata,
-    literal,
-    new_figure,
-    tidy,
-)
+from lumos_mi.runs.words import both, end_strata, facts_in, grid, one, sentence, share, shown_to, where
+from lumos_mi.views.figure import Figure, band, colour, few_strata, literal, new_figure, tidy
 
 _TERMS = {
     "pass@k": "The chance that at least one of k sampled solutions is right. pass@1 is the share that is right.",

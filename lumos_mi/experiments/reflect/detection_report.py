@@ -9,18 +9,8 @@ from lumos_mi.core.stats import estimate
 from lumos_mi.diagnosis.error_detection import BASELINES, BOTH
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.report import Results
-from lumos_mi.runs.words import (
-    grid,
-    one,
-    shown_to,
-    where,
-)
-from lumos_mi.views.figure import (
-    Figure,
-    band,
-    new_figure,
-    tidy,
-)
+from lumos_mi.runs.words import grid, one, shown_to, where
+from lumos_mi.views.figure import Figure, band, new_figure, tidy
 
 _SIGNALS = {
     "confidence": ("its confidence", "The length-normalised probability of the answer as the model wrote it."),

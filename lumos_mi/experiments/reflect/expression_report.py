@@ -7,24 +7,8 @@ import pandas as pd
 from lumos_mi.core.names import ALL
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.report import Results
-from lumos_mi.runs.words import (
-    end_strata,
-    facts_in,
-    grid,
-    in_points,
-    least_exposed,
-    one,
-    where,
-)
-from lumos_mi.views.figure import (
-    Figure,
-    band,
-    few_strata,
-    legend_below,
-    new_figure,
-    stratum_bars,
-    tidy,
-)
+from lumos_mi.runs.words import end_strata, facts_in, grid, in_points, least_exposed, one, where
+from lumos_mi.views.figure import Figure, band, few_strata, legend_below, new_figure, stratum_bars, tidy
 
 _RUNGS = {
     "options_alone": "A control that sees the words of the options, and neither the question nor any layer.",

@@ -16,15 +16,7 @@ from lumos_mi.experiments.reflect.result import ReflectRun
 from lumos_mi.runs.notes import strata_key
 from lumos_mi.runs.page import Section, example_section
 from lumos_mi.runs.report import Report, Results
-from lumos_mi.runs.words import (
-    both,
-    each,
-    facts_in,
-    one,
-    sentence,
-    shown_to,
-    where,
-)
+from lumos_mi.runs.words import both, each, facts_in, one, sentence, shown_to, where
 
 _QUESTIONS = "mode text options truth answer reply right state stratum confidence consistency p_correct reasoning"
 _MODES = {
