@@ -1,6 +1,7 @@
 """The README's examples, on its smallest model."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -33,3 +34,10 @@ def test_every_command_parses_and_every_link_leads_somewhere(page):
         assert path.exists()
         headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings]
+
+
+def test_the_references_are_those_of_the_code():
+    for name, lines in runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"].items():
+        assert (ROOT / "docs" / name).read_text().splitlines() == "\n".join(lines()).splitlines(), (
+            "Run docs/generate.py"
+        )
