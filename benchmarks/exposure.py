@@ -22,7 +22,7 @@ from harness import race, report
 import lumos_mi as mi
 from lumos_mi.exposure import scan
 from lumos_mi.exposure.documents import zstd
-from lumos_mi.exposure.names import Targets
+from lumos_mi.exposure.names import FactNames
 from lumos_mi.exposure.shards import find_shards
 from lumos_mi.facts.factset import FactSet
 
@@ -65,7 +65,7 @@ def plain_loop(facts: FactSet, path: Path) -> np.ndarray:
 def bare_scan(facts: FactSet, path: Path) -> np.ndarray:
     scan._matchers.clear()
     shards, _ = find_shards([str(path)])
-    return scan.scan(Targets.of(facts, ignore_case=False), shards, scan.Rules()).counts[:, :2]
+    return scan.scan(FactNames.of(facts, ignore_case=False), shards, scan.Rules()).counts[:, :2]
 
 
 def whole_call(facts: FactSet, path: Path) -> np.ndarray:

@@ -17,8 +17,7 @@ from lumos_mi.core.progress import track
 from lumos_mi.core.stats import top_hits
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.grading import first_sentence
-from lumos_mi.facts.readers.quizzes import LETTERS
-from lumos_mi.facts.readers.stems import TEMPLATE
+from lumos_mi.facts.readers.quizzes import LETTERS, TEMPLATE
 from lumos_mi.facts.replies import Grader
 from lumos_mi.models.model import Model
 from lumos_mi.models.sampling import Sampler, stream

@@ -19,7 +19,7 @@ import orjson
 from fsspec.implementations.local import LocalFileSystem
 from isal import igzip, isal_zlib
 
-from lumos_mi.exposure.folders import COMPRESSED, JSON_LINES, PAGES, WEB_PAGE, cause_of
+from lumos_mi.exposure.listing import COMPRESSED, JSON_LINES, PAGES, WEB_PAGE, cause_of
 from lumos_mi.exposure.shards import Shard
 
 if sys.version_info >= (3, 14):
@@ -32,15 +32,7 @@ EMPTY = "it holds no documents"
 _BUFFER = 1 << 18
 # A zstd file may open with a skippable frame, as those of pzstd do.
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
-_DAMAGE: Any = (
-    EOFError,
-    zlib.error,
-    isal_zlib.error,
-    lzma.LZMAError,
-    zstd.ZstdError,
-    igzip.BadGzipFile,
-    UnicodeError,
-)
+_DAMAGE: Any = (EOFError, zlib.error, isal_zlib.error, lzma.LZMAError, zstd.ZstdError, igzip.BadGzipFile, UnicodeError)
 
 Document = tuple[int, str]
 
@@ -82,9 +74,8 @@ def documents(shard: Shard, damage: Damage, *, text_field: str, text_unit: str) 
     except _TooLong:
         damage.stop = f"a document after line {last} is over {MOST_BYTES >> 20} MiB, the limit. Split it"
     except _DAMAGE as error:
-        damage.stop = (
-            f"it is {'cut short' if isinstance(error, EOFError) else 'corrupt'}, and was read to line {last} ({error})"
-        )
+        state = "cut short" if isinstance(error, EOFError) else "corrupt"
+        damage.stop = f"it is {state}, and was read to line {last} ({error})"
     # Each remote file system has exceptions of its own.
     except Exception as error:
         cause = cause_of(error, shard.address)

@@ -5,7 +5,7 @@ import os
 import re
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from time import sleep
 from typing import Any, NamedTuple
@@ -29,11 +29,10 @@ WAITS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 60.0)
 _LONGEST_WAIT = 300
 _FAILURES_IN_A_ROW = 3
 _FIELDS = {"find": {"cnt": int, "segment_by_shard": list, "token_ids": list}, "count": {"count": int, "approx": bool}}
+# The largest `max_clause_freq` that the service takes, and its limit on terms in a clause.
+CAP, _TERMS = 500_000, 4
 
 redact_logs("httpx")
-# The largest `max_clause_freq` that the service takes, and its limit on terms in a clause.
-CAP = 500_000
-_TERMS = 4
 
 
 def index_for(model: str) -> tuple[str, str]:
@@ -66,17 +65,14 @@ class Refused(Exception):
     """The service gave no answer to this one query."""
 
 
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "lumos_mi" / "infinigram.sqlite"
-
-
 @contextmanager
 def connect(url: str, index: str, cache: PathLike | None) -> Iterator["Client"]:
     if not url.startswith(("http://", "https://")):
         raise InputError("The service's address must start with http:// or https://.")
     require_clear_url(url)
     require_local(cache=cache)
-    path = default_cache() if cache is None else Path(cache).expanduser()
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lumos_mi", "infinigram.sqlite")
+    path = Path(usual if cache is None else cache).expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as db, httpx.Client(timeout=120) as web:
@@ -145,11 +141,9 @@ class Client:
 
 
 def _json(response: httpx.Response) -> dict[str, Any] | None:
-    try:
-        reply = response.json()
-    except ValueError:
-        return None
-    return reply if isinstance(reply, dict) else None
+    with suppress(ValueError):
+        return reply if isinstance(reply := response.json(), dict) else None
+    return None
 
 
 class Term(NamedTuple):

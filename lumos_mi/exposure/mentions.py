@@ -6,7 +6,7 @@ word boundaries are checked on arrays, and only the rare documents that may not 
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -14,7 +14,7 @@ import numpy as np
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 from jaxtyping import Bool, Int
 
-from lumos_mi.exposure.names import Targets, is_word, lower
+from lumos_mi.exposure.names import is_word, lower
 
 Indices = Int[np.ndarray, "n"]
 
@@ -109,7 +109,7 @@ class Mentions:
     end: Indices
 
 
-class Lists:
+class RaggedLists:
     """A list of integers for each key, to be looked up many keys at a time."""
 
     def __init__(self, lists: Sequence[Sequence[int]]) -> None:
@@ -130,14 +130,14 @@ def ranges(starts: Indices, sizes: Indices) -> tuple[Indices, Indices]:
 
 
 class Finder:
-    def __init__(self, targets: Targets) -> None:
+    def __init__(self, entities: Iterable[Iterable[str]]) -> None:
         owners = defaultdict(list)
-        for entity, names in enumerate(targets.entities):
+        for entity, names in enumerate(entities):
             for name in names:
                 owners[name.encode()].append(entity)
         kind = Implementation.DFA if sum(map(len, owners)) <= _DFA_UP_TO else Implementation.ContiguousNFA
         self._automaton = BytesAhoCorasick(list(owners), implementation=kind)
-        self._owners = Lists(list(owners.values()))
+        self._owners = RaggedLists(list(owners.values()))
 
     def find(self, batch: Batch) -> Mentions:
         searched, dropped = batch.squeezed()

@@ -53,7 +53,7 @@ def doubts(subjects: tuple[str, ...], objects: tuple[str, ...]) -> tuple[list[st
 
 
 @dataclass(frozen=True)
-class Targets:
+class FactNames:
     """Entities, each a set of names, and for each fact the entities that are its subject and its object."""
 
     entities: tuple[tuple[str, ...], ...]
@@ -63,7 +63,7 @@ class Targets:
     key: str
 
     @classmethod
-    def of(cls, facts: Iterable[Fact], *, ignore_case: bool) -> "Targets":
+    def of(cls, facts: Iterable[Fact], *, ignore_case: bool) -> "FactNames":
         numbers: dict[tuple[str, ...], int] = {}
         pairs = [
             [numbers.setdefault(names, len(numbers)) for names in names_of(fact, ignore_case=ignore_case)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from lumos_mi.exposure.documents import EMPTY, Damage, documents
 from lumos_mi.exposure.mentions import Batch, Finder
-from lumos_mi.exposure.names import Targets, spellings
+from lumos_mi.exposure.names import spellings
 from lumos_mi.exposure.scan import batches
 from lumos_mi.exposure.shards import Shard
 
@@ -82,7 +82,7 @@ def densest(passages: list[Passage]) -> list[Passage]:
 
 @lru_cache(maxsize=1)
 def _finder(names: tuple[str, ...]) -> Finder:
-    return Finder(Targets(tuple(spellings([name], ignore_case=True) for name in names), (), (), True, ""))
+    return Finder(spellings([name], ignore_case=True) for name in names)
 
 
 def find_passages(job: tuple[tuple[str, ...], str, str], shard: Shard) -> Found:

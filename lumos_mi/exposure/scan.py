@@ -5,10 +5,9 @@ import random
 import zlib
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from itertools import chain
 from pathlib import Path
 from threading import Lock
 
@@ -21,9 +20,9 @@ from lumos_mi.core.executor import run_tasks
 from lumos_mi.core.files import atomic, digest
 from lumos_mi.core.progress import notify, track
 from lumos_mi.exposure.documents import Damage, documents
-from lumos_mi.exposure.names import Targets
+from lumos_mi.exposure.names import FactNames
 from lumos_mi.exposure.shards import Shard
-from lumos_mi.exposure.tally import COLUMNS, Matcher, Passage, Tally
+from lumos_mi.exposure.tally import COLUMNS, Evidence, Matcher, Tally
 
 # Raise it when a change to reading or matching changes any count, so that old parts are not reused.
 PARTS_VERSION = 4
@@ -45,6 +44,9 @@ class Rules:
     text_unit: str = "line"
 
 
+Job = tuple[FactNames, Rules]
+
+
 @dataclass(frozen=True)
 class Part:
     """One shard's result. `counts` has a row for each fact with any count: the fact's number, then COLUMNS."""
@@ -54,10 +56,10 @@ class Part:
     problem: str
     retry: bool
     counts: list[list[int]]
-    passages: list[Passage]
+    passages: list[Evidence]
 
 
-def _matcher(targets: Targets) -> Matcher:
+def _matcher(targets: FactNames) -> Matcher:
     """A worker builds the automaton once for all its shards."""
     with _building:
         if targets.key not in _matchers:
@@ -66,7 +68,7 @@ def _matcher(targets: Targets) -> Matcher:
         return _matchers[targets.key]
 
 
-def scan_shard(job: tuple[Targets, Rules], shard: Shard) -> Part:
+def scan_shard(job: Job, shard: Shard) -> Part:
     targets, rules = job
     tally, damage = Tally(_matcher(targets), rules.window, rules.passages), Damage()
     read = documents(shard, damage, text_field=rules.text_field, text_unit=rules.text_unit)
@@ -105,7 +107,7 @@ class Scan:
 
 
 def scan(
-    targets: Targets,
+    targets: FactNames,
     shards: list[Shard],
     rules: Rules,
     *,
@@ -118,8 +120,8 @@ def scan(
     paths = {shard: folder / f"{shard.version[:24]}.gz" for shard in shards if folder and shard.version}
     totals = np.zeros((len(targets.subjects), len(COLUMNS)), np.int64)
     evidence: dict[int, list[tuple[bool, str, int, int, str]]] = defaultdict(list)
-    rows: dict[Shard, tuple[str, int, int, int, str]] = {}
-    results = chain(_kept(paths), _fresh(targets, shards, rules, paths, rows, workers, scheduler))
+    rows = {}
+    results = _parts((targets, rules), shards, paths, workers, scheduler)
     for shard, part in track(results, "Scanning", unit="shard", total=len(shards)):
         rows[shard] = (shard.name, shard.size, part.documents, part.characters, part.problem)
         found = np.array(part.counts, np.int64).reshape(-1, 1 + len(COLUMNS))
@@ -128,39 +130,28 @@ def scan(
             insort(evidence[fact], (not in_window, shard.name, line, distance, text))
             del evidence[fact][rules.passages :]
     passages = [(fact, *place, not far) for fact in sorted(evidence) for far, *place in evidence[fact]]
-    return Scan(
-        totals,
-        pd.DataFrame(
-            [rows[shard] for shard in shards], columns=["file", "bytes", "documents", "characters", "problem"]
-        ),
-        pd.DataFrame(passages, columns=["fact", "file", "line", "distance", "passage", "in_window"]),
-    )
+    files = pd.DataFrame(map(rows.get, shards), columns=["file", "bytes", "documents", "characters", "problem"])
+    shown = pd.DataFrame(passages, columns=["fact", "file", "line", "distance", "passage", "in_window"])
+    return Scan(totals, files, shown)
 
 
-def _kept(paths: dict[Shard, Path]) -> Iterator[tuple[Shard, Part]]:
-    """The parts of an earlier run. One that is missing or damaged is simply made again."""
+def _parts(
+    job: Job, shards: list[Shard], paths: dict[Shard, Path], workers: int | None, scheduler: str | None
+) -> Iterator[tuple[Shard, Part]]:
+    """The parts of an earlier run, and then the others. One that is missing or damaged is simply made again."""
+    done = set()
     for shard, path in paths.items():
         try:
             part = Part(**orjson.loads(gzip.decompress(path.read_bytes())))
         except (OSError, EOFError, zlib.error, ValueError, TypeError):
             continue
+        done.add(shard)
         yield shard, part
-
-
-def _fresh(
-    targets: Targets,
-    shards: list[Shard],
-    rules: Rules,
-    paths: dict[Shard, Path],
-    done: Collection[Shard],
-    workers: int | None,
-    scheduler: str | None,
-) -> Iterator[tuple[Shard, Part]]:
     if done:
         notify(f"Reusing the counts of {len(done)} of {len(shards)} shards.")
     # The largest first, so that no worker is left with one at the end.
     todo = sorted((shard for shard in shards if shard not in done), key=lambda shard: -shard.size)
-    with closing(run_tasks(scan_shard, (targets, rules), todo, workers=workers, scheduler=scheduler)) as results:
+    with closing(run_tasks(scan_shard, job, todo, workers=workers, scheduler=scheduler)) as results:
         for shard, part in results:
             if shard in paths and not part.retry:
                 with atomic(paths[shard]) as temporary:

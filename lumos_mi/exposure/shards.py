@@ -17,8 +17,7 @@ from lumos_mi.core.credentials import addresses, public
 from lumos_mi.core.errors import InputError, require_texts, some
 from lumos_mi.core.files import PathLike, digest
 from lumos_mi.core.progress import track
-from lumos_mi.exposure.folders import COMPRESSED, CORPUS, cause_of
-from lumos_mi.exposure.listing import Listed, Listing, location
+from lumos_mi.exposure.listing import COMPRESSED, CORPUS, WILD, Listed, Listing, cause_of, location
 
 _TOKENISED = (".bin", ".idx", ".npy")
 _PART = re.compile(r"[0-9a-f]{24}\.gz|[0-9a-f]{32}\.json")
@@ -105,7 +104,7 @@ def find_shards(patterns: list[str], ours: Collection[Path] = ()) -> tuple[list[
                 place, shard = _shard(listing, listed)
                 same_place[place].append(shard)
                 used += 1
-        if not seen and re.search(r"[*?\[]", public(pattern)):
+        if not seen and WILD.search(public(pattern)):
             raise InputError(f"No file matches {public(pattern)}.")
         if not used:
             raise InputError(f"{public(pattern)} holds no JSON Lines, Parquet or text files.")
@@ -143,9 +142,8 @@ def _shard(listing: Listing, listed: Listed) -> tuple[Hashable, Shard]:
     except Exception as error:
         return place, replace(shard, problem=f"it could not be read ({cause_of(error, address)})")
     version = digest([place, stamp]) if stamp.signs else ""
-    return identity or place, replace(
-        shard, size=stamp.size, version=version, is_served_as_page=stamp.is_served_as_page
-    )
+    shard = replace(shard, size=stamp.size, version=version, is_served_as_page=stamp.is_served_as_page)
+    return identity or place, shard
 
 
 def _distinct(shards: list[Shard], left_out: LeftOut) -> list[Shard]:

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from lumos_mi.exposure.mentions import Batch, Finder, Indices, Lists, Mentions, ranges
-from lumos_mi.exposure.names import Targets
+from lumos_mi.exposure.mentions import Batch, Finder, Indices, Mentions, RaggedLists, ranges
+from lumos_mi.exposure.names import FactNames
 
 COLUMNS = ("subject_docs", "object_docs", "joint_docs", "joint_window", "subject_mentions")
 _CONTEXT = 80
 
 
-class Passage(NamedTuple):
+class Evidence(NamedTuple):
     fact: int
     in_window: bool
     line: int
@@ -33,13 +33,13 @@ class Meetings(NamedTuple):
 class Matcher:
     """All that is built once for a set of facts. It holds no counts, so threads may share it."""
 
-    def __init__(self, targets: Targets) -> None:
-        self.targets, self.finder = targets, Finder(targets)
+    def __init__(self, targets: FactNames) -> None:
+        self.targets, self.finder = targets, Finder(targets.entities)
         self.subjects, self.objects = np.array(targets.subjects), np.array(targets.objects)
         facts: list[list[int]] = [[] for _ in targets.entities]
         for fact, subject in enumerate(targets.subjects):
             facts[subject].append(fact)
-        self._facts_of = Lists(facts)
+        self._facts_of = RaggedLists(facts)
 
     def meetings(self, batch: Batch, mentions: Mentions, keys: Indices, firsts: Indices) -> Meetings:
         """`keys` are the distinct entity * documents + document, and `firsts` the first mention of each."""
@@ -89,7 +89,7 @@ class Tally:
     matcher: Matcher
     window: int
     keep: int
-    passages: list[Passage] = field(default_factory=list)
+    passages: list[Evidence] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._entities = np.zeros((len(self.matcher.targets.entities), 2), np.int64)
@@ -112,7 +112,7 @@ class Tally:
             room[fact, is_near] = room.get((fact, is_near), self.keep - self._joint[fact, is_near]) - 1
             if room[fact, is_near] >= 0:
                 text = _excerpt(batch.texts[document], met.spans[index].tolist())
-                self.passages.append(Passage(fact, bool(is_near), lines[document], int(met.distance[index]), text))
+                self.passages.append(Evidence(fact, bool(is_near), lines[document], int(met.distance[index]), text))
         np.add.at(self._joint, (met.fact, near), 1)
 
     def counts(self) -> Int[np.ndarray, "fact column"]:

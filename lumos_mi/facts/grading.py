@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 from lumos_mi.core.errors import InputError
 from lumos_mi.facts.grader.answer_key import AnswerKey
-from lumos_mi.facts.grader.claims import Commitment
-from lumos_mi.facts.grader.commitments import Reply, Terms
+from lumos_mi.facts.grader.commitments import QuestionTerms, ReplyReader
 from lumos_mi.facts.grader.english import DECLINES, NEXT_TURN, SENTENCE_END
-from lumos_mi.facts.mentions import find_mentions, readable
+from lumos_mi.facts.grader.proposals import Commitment
+from lumos_mi.facts.mentions import mentions_any, readable
 from lumos_mi.facts.thoughts import after_thought
 
 Grade = Literal["right", "wrong", "abstained"]
@@ -69,11 +69,11 @@ class Question:
         text = readable(text)
         self._alternative = _alternative(text, answers)
         self.key = AnswerKey(answers, rivals + self._alternative if self._alternative else rivals, text)
-        self._terms = Terms(self.key)
+        self._terms = QuestionTerms(self.key)
 
     def read(self, said: str) -> Reading:
         text, *next_turn = NEXT_TURN.split(readable(said.lstrip()), maxsplit=1)
-        found = Reply(text, self._terms, offers=bool(self._alternative)).commitment()
+        found = ReplyReader(text, self._terms, offers=bool(self._alternative)).commitment()
         declining = DECLINES.search(text)
         # "Orm is a town on the Velt. I don't know its land" has not answered.
         if found is None or (declining and not found.is_firm and not found.is_listed):
@@ -84,7 +84,7 @@ class Question:
 def _alternative(question: str, answers: tuple[str, ...]) -> tuple[str, ...]:
     """What a question sets against the answer, as in "Is it Lima or Quito?"."""
     for pair in _ALTERNATIVES.finditer(question):
-        if len(others := [name for name in pair.groups() if not find_mentions(name, answers)]) == 1:
+        if len(others := [name for name in pair.groups() if not mentions_any(name, answers)]) == 1:
             return (others[0],)
     return ()
 
@@ -96,6 +96,6 @@ def first_sentence(reply: str) -> str:
 
 def new_name(text: str, question: str) -> str:
     """The name or number that a `readable` reply commits to, found with no knowledge of the right one."""
-    found = [Reply(text, Terms(AnswerKey(answers, (), question))).commitment() for answers in _NO_ANSWERS]
+    found = [ReplyReader(text, QuestionTerms(AnswerKey(answers, (), question))).commitment() for answers in _NO_ANSWERS]
     first = min(filter(None, found), key=lambda own: (not own.is_firm, own.start), default=None)
     return text[first.start : first.end] if first else ""

@@ -10,17 +10,18 @@ from typing import TypeAlias, get_args
 
 from lumos_mi.core.errors import InputError, counted, require_choice, require_texts, some, warn
 from lumos_mi.core.names import SEEN, UNKNOWN, UNSEEN, DateOrder, Decimal
-from lumos_mi.facts.fact import ExposureSource, Fact
-from lumos_mi.facts.factset import FactSet, checked
-from lumos_mi.facts.readers.columns import cell, column, template_cells
+from lumos_mi.facts.checks import checked, in_one_spelling, look
+from lumos_mi.facts.cities import BUILT_IN
+from lumos_mi.facts.fact import ExposureSource, Fact, changed
+from lumos_mi.facts.factset import FactSet
+from lumos_mi.facts.readers.columns import COLUMNS, column, template_cells
 from lumos_mi.facts.readers.counts import CountSource, join_counts
 from lumos_mi.facts.readers.declared import by_date, by_lists
 from lumos_mi.facts.readers.grids import Header
 from lumos_mi.facts.readers.records import collecting, column_key
 from lumos_mi.facts.readers.roles import Columns, Roles
-from lumos_mi.facts.readers.sources import BUILT_IN, FactSource, TableOptions, read_source
+from lumos_mi.facts.readers.sources import FactSource, TableOptions, read_source
 from lumos_mi.facts.readers.tables import read_records
-from lumos_mi.facts.spellings import in_one_spelling, look
 from lumos_mi.facts.strata import Bins, cut_strata, parse_bins, scope_for
 from lumos_mi.facts.templates import parse_template
 
@@ -98,7 +99,12 @@ def load_facts(
 
     with collecting(skip=skip_bad) as skipped:
         if source is not None and not is_declared:
-            found = _counted(source, how, counts, count_column, templates, strata_within, bins)
+            count = column_key(count_column) if count_column else None
+            cut = None if bins is None else parse_bins(bins)
+            before = read_source(source, how._replace(count_column=count, counts=True) if counts is None else how)
+            found = _checked(before, templates)
+            found = found if counts is None else join_counts(found, counts, count, how)
+            found = _with_strata(found, before, cut, strata_within, counts is not None)
         else:
             if source is not None and cutoff is not None:
                 found = by_date(read(source), cutoff, date_column, date_order)
@@ -118,26 +124,12 @@ def _checked(read: FactSet, templates: Templates | None) -> FactSet:
     return replace(read, facts=tuple(checked(facts, read.name, questions=read.questions)))
 
 
-def _counted(
-    source: FactSource,
-    how: TableOptions,
-    counts: CountSource | None,
-    count_column: str | None,
-    templates: Templates | None,
-    strata_within: str | None,
-    bins: Bins | None,
-) -> FactSet:
-    count = column_key(count_column) if count_column else None
-    cut = None if bins is None else parse_bins(bins)
-    read = read_source(source, how._replace(count_column=count, counts=True) if counts is None else how)
-    found = _checked(read, templates)
-    if counts is not None:
-        found = join_counts(found, counts, count, how.roles, how.decimal)
-
+def _with_strata(found: FactSet, read: FactSet, cut: str | None, strata_within: str | None, is_joined: bool) -> FactSet:
+    """The set's own strata, or new ones by its counts. `read` is the set before any table of counts `is_joined`."""
     # A table read by another of its columns keeps only its unseen facts, and the rest are still to be cut.
-    has_strata = any(fact.stratum != UNKNOWN and (fact.stratum != UNSEEN or counts is None) for fact in found)
+    has_strata = any(fact.stratum != UNKNOWN and (fact.stratum != UNSEEN or not is_joined) for fact in found)
     if has_strata and not strata_within and not cut:
-        is_declared = counts is None and not found.bins
+        is_declared = not is_joined and not found.bins
         return replace(found, source=ExposureSource(found.name, "stratum column", "declared")) if is_declared else found
     if any(fact.exposure is not None for fact in found):
         cut = cut or (found.bins if found.bins not in ("", "dose") else "thirds")
@@ -154,14 +146,11 @@ def as_facts(source: FactSource) -> FactSet:
 
 def read_templates(path: Path) -> dict[str, list[str]]:
     """Each relation's wordings, from a table with a relation and a template column."""
-
-    def is_header(keys: Sequence[str]) -> bool:
-        return column(keys, "relation") is not None and column(keys, "templates") is not None
-
+    header = Header.naming(COLUMNS["relation"], COLUMNS["templates"], expected="a relation and a template column")
     found: dict[str, list[str]] = {}
     spelt: dict[str, str] = {}
-    for record in read_records(path, Header(is_header, "a relation and a template column")):
-        relation = cell(record, column(record.values, "relation"))
+    for record in read_records(path, header):
+        relation = record.cell(column(record.values, "relation"))
         given = template_cells(record, column(record.values, "templates"))
         if not relation or not given:
             raise InputError(f"{record.place}: a row needs both a relation and a template.")
@@ -194,4 +183,4 @@ def _reworded(facts: Sequence[Fact], templates: Templates) -> list[Fact]:
         relation: tuple(parse_template(text, "templates") for text in ([given] if isinstance(given, str) else given))
         for relation, given in by_relation.items()
     }
-    return [replace(fact, templates=parsed.get(fact.relation, fact.templates)) for fact in facts]
+    return [changed(fact, templates=parsed.get(fact.relation, fact.templates)) for fact in facts]

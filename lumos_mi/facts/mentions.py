@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 
 from lumos_mi.core.text import comparable, unaccented
-from lumos_mi.facts.fact import Fact
 
 _LEADING_ARTICLE = re.compile(r"^(?:the|an|a) (?=\S)")
 # Thai, Lao, Myanmar, Khmer, kana and Chinese characters are written without spaces.
@@ -19,7 +18,6 @@ _PARTICLES = re.compile(
     r"(?:입니다|이에요|예요|이었|였|이다|이야|이라|라고|으로|에서|에게|부터|까지|처럼|보다)[\uac00-\ud7a3]*"
     r"|(?:[은는이가을를의에와과도만로다야요임]|이[고며죠지나])[는도만의]?(?![\uac00-\ud7a3])"
 )
-_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?!,?\d)")
 _RESPELLED = re.compile(
     r"""(?P<emphasis>\*{2,} | ` | (?<![\w*])[*_]{1,2}(?=\w) | (?<=\w)(?:\*|_{1,2})(?![\w*]))
     | (?P<space>[^\S\n]{2,} | [^\S\n ])
@@ -54,10 +52,6 @@ def name_key(name: str) -> str:
     return _LEADING_ARTICLE.sub("", comparable(name))
 
 
-def true_names(fact: Fact) -> set[str]:
-    return {name_key(name) for name in (fact.object, *fact.aliases)} - {""}
-
-
 def _respelled(found: re.Match[str]) -> str:
     if found["emphasis"] or found["space"]:
         return " " if found["space"] else ""
@@ -78,10 +72,6 @@ def as_written(text: str, start: int, end: int) -> str:
         done = found.end()
     sources += [(at, at + 1) for at in range(done, len(text))]
     return text[sources[start][0] : sources[end - 1][1]]
-
-
-def without_thousands(text: str) -> str:
-    return _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
 
 
 def is_unspaced(character: str) -> bool:
@@ -122,10 +112,11 @@ def forms_of(name: str) -> set[str]:
     return {text, _LEGAL_FORM.sub("", text)} - {""}
 
 
-def _pattern(name: str) -> str:
+@lru_cache(maxsize=1 << 14)
+def _pattern(name: str) -> re.Pattern[str]:
     """Spaces, hyphens and the stops of initials may differ: "J. R. Low" is "JR Low", and "U.S." is "US"."""
     if re.fullmatch(r"(?:[A-Z]\.?){2,4}", name):
-        return r"\.?".join(name.replace(".", ""))
+        return re.compile(r"\.?".join(name.replace(".", "")), re.IGNORECASE)
     pieces = _GAP.split(re.sub(r"(?<=\d) to (?=\d)", "-", name))
     pattern = ""
     for word, gap in zip(pieces[::2], [*pieces[1::2], ""], strict=True):
@@ -134,7 +125,7 @@ def _pattern(name: str) -> str:
             pattern += "[ .]{0,2}"
         elif gap:
             pattern += "(?:,? | ?- ?| to )" if word[-1:].isdigit() else r"[.,]?[ \n-]"
-    return pattern
+    return re.compile(pattern, re.IGNORECASE)
 
 
 def short_forms(form: str) -> set[str]:
@@ -183,7 +174,7 @@ class Names:
     def found_in(self, text: str) -> Iterator[tuple[str, int, int]]:
         openings = set(_KEY.findall(text.lower()))
         for form in sorted({form for opening in openings for form in self._by_opening.get(opening, ())}):
-            for found in _compiled(form).finditer(text):
+            for found in _pattern(form).finditer(text):
                 if stands_alone(text, *found.span()):
                     yield form, *found.span()
 
@@ -192,11 +183,6 @@ def _folded(text: str) -> str:
     return text.lower().replace("-", " ")
 
 
-@lru_cache(maxsize=1 << 14)
-def _compiled(form: str) -> re.Pattern[str]:
-    return re.compile(_pattern(form), re.IGNORECASE)
-
-
-def find_mentions(text: str, *names: Iterable[str]) -> list[tuple[int, int]]:
-    """Where a `readable` text spells any of the names."""
-    return sorted((start, end) for own in names for _, start, end in Names(own).found_in(text))
+def mentions_any(text: str, names: Iterable[str]) -> bool:
+    """Whether a `readable` text spells any of the names."""
+    return any(Names(names).found_in(text))

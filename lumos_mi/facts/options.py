@@ -10,7 +10,8 @@ from scipy.optimize import linear_sum_assignment
 
 from lumos_mi.core.text import name_identity
 from lumos_mi.facts.fact import Fact
-from lumos_mi.facts.mentions import name_key, true_names
+from lumos_mi.facts.factset import answer_sets
+from lumos_mi.facts.mentions import name_key
 
 # Assignment takes cubic time, and options that balance in each batch balance overall.
 _BATCH = 400
@@ -25,8 +26,9 @@ class WrongAnswers:
         self._true: dict[tuple[str, str], set[str]] = defaultdict(set)
         self._names: dict[tuple[str, str], set[str]] = defaultdict(set)
         for fact in facts:
-            self._true[name_identity(fact.subject), fact.relation] |= true_names(fact)
-            self._names[fact.relation, fact.object] |= true_names(fact)
+            names = set(map(self._key, (fact.object, *fact.aliases))) - {""}
+            self._true[name_identity(fact.subject), fact.relation] |= names
+            self._names[fact.relation, fact.object] |= names
 
     def allows(self, fact: Fact, answers: Iterable[str]) -> list[bool]:
         true, object_key = self._true[name_identity(fact.subject), fact.relation], self._key(fact.object)
@@ -58,12 +60,8 @@ def draw_options(
     rng = np.random.default_rng(seed)
     options = [[fact.object] for fact in facts]
     pools = defaultdict(list)
-    sets: dict[tuple[str, ...], int] = {}
-    numbers: dict[int, int] = {}
-    for index, fact in enumerate(facts):
-        if id(fact.answers) not in numbers:
-            numbers[id(fact.answers)] = sets.setdefault(fact.answers, len(sets))
-        pools[fact.relation, folds[index], numbers[id(fact.answers)]].append(index)
+    for index, answer_set in enumerate(answer_sets(facts)[1]):
+        pools[facts[index].relation, folds[index], answer_set].append(index)
     for pool in pools.values():
         for batch in np.array_split(rng.permutation(pool), -(-len(pool) // _BATCH)):
             objects = [facts[index].object for index in batch]

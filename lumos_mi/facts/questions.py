@@ -1,15 +1,15 @@
 """Facts as multiple-choice questions."""
 
 from dataclasses import replace
+from string import ascii_uppercase as LETTERS
 
 from lumos_mi.core.errors import InputError, require_at_least, some, warn
 from lumos_mi.facts.fact import Fact, changed
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.fixed_options import anchors_last, is_anchor
 from lumos_mi.facts.load import as_facts
-from lumos_mi.facts.readers.quizzes import LETTERS
+from lumos_mi.facts.readers.quizzes import ENTITY, TEMPLATE
 from lumos_mi.facts.readers.sources import FactSource
-from lumos_mi.facts.readers.stems import ENTITY, TEMPLATE
 from lumos_mi.facts.templates import fill, is_question, split_question
 from lumos_mi.facts.trials import chosen_templates, make_trials, require_templates
 
@@ -77,11 +77,8 @@ def make_questions(facts: FactSource, *, options: int = 4, seed: int = 0) -> Fac
         return facts
     trials = make_trials(facts, options=options, seed=seed)
     questions = [
-        _as_question(fact, template, anchors_last(sorted(trials.answers(row)[:count])))
-        for row, (fact, template, count) in enumerate(
-            zip(facts, trials.rows["template"], trials.rows["options"], strict=True)
-        )
-        if count > 1
+        _as_question(facts[row], template, anchors_last(sorted(trials.answers(row)[:count])))
+        for row, template, count in trials.rows.loc[trials.testable, ["template", "options"]].itertuples()
     ]
     if not questions:
         raise InputError(

@@ -6,9 +6,9 @@ from functools import cached_property
 
 from lumos_mi.core.names import CUT_OFF
 from lumos_mi.facts.fact import Fact
-from lumos_mi.facts.grader.claims import Commitment
 from lumos_mi.facts.grader.continuations import read_continuation
 from lumos_mi.facts.grader.english import RETRACTS
+from lumos_mi.facts.grader.proposals import Commitment
 from lumos_mi.facts.grading import Question, Reading
 from lumos_mi.facts.mentions import as_written, readable
 from lumos_mi.facts.templates import fill, is_question

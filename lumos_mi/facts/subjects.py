@@ -22,23 +22,8 @@ _ID_COLUMN = re.compile(
     r"|wikidata(q?id|ur[il])?|qid"
 )
 _WIKIDATA_ITEM = re.compile(r"(?:^|[/:])(q\d+)/?$")
-_PLACEHOLDERS = {
-    "",
-    "-",
-    "--",
-    "?",
-    "-1",
-    "n/a",
-    "na",
-    "nan",
-    "<na>",
-    "nil",
-    "none",
-    "null",
-    "unknown",
-    "missing",
-    "tbd",
-}
+_PLACEHOLDERS = {"", "-", "--", "?", "-1"}
+_PLACEHOLDERS |= {"n/a", "na", "nan", "<na>", "nil", "none", "null", "unknown", "missing", "tbd"}
 _SHARE_OF_NAMES = 0.01
 
 Identity = Callable[[str], str]
@@ -51,9 +36,8 @@ def subject_groups(facts: FactSet) -> Int[np.ndarray, "fact"]:
     entities = _entities(facts.facts, names, identity)
     subjects = [entities.get(name, name) for name in names]
     objects = [entities.get(name, name) for name in (identity(fact.object) for fact in facts)]
-    groups = linked(
-        subjects, map(frozenset, zip(subjects, objects, strict=True)), [identity(fact.subject) for fact in facts]
-    )
+    pairs = map(frozenset, zip(subjects, objects, strict=True))
+    groups = linked(subjects, pairs, [identity(fact.subject) for fact in facts])
     # A fact may have no wording, so each also gets a key of its own.
     keys = [(index, *_prompts(fact)) for index, fact in enumerate(facts)]
     of_key = np.repeat(np.arange(len(keys)), list(map(len, keys)))

@@ -107,10 +107,6 @@ class Statement:
         """The text before the object. Empty where the object comes first, since nothing then asks for it."""
         return self.text[: self.object[0]].rstrip(" ") if self.subject < self.object else ""
 
-    @property
-    def ends_in_object(self) -> bool:
-        return self.end == self.object[1]
-
 
 def has_slot(text: str) -> bool:
     return bool("{}" in text or _SLOT.search(text) or _STYLES["{subject}"].search(text))

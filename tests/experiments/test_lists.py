@@ -19,7 +19,7 @@ from lumos_mi.experiments.lists.reading import TrueList, chosen, read_lists
 from lumos_mi.experiments.lists.roster import Roster, _keys, loose
 from lumos_mi.experiments.lists.scoring import Reply, list_scores, matches
 from lumos_mi.experiments.lists.settings import ListsSettings
-from lumos_mi.experiments.lists.writing import Item, Lister, Written, named_items
+from lumos_mi.experiments.lists.writing import Item, Lister, ListTokens, named_items
 from lumos_mi.facts.invented import invent_names
 from lumos_mi.training import start
 from lumos_mi.training.batches import Example
@@ -208,7 +208,9 @@ def reply_of(lines, members, forced=(), subject="Orm", group=0):
     items, own = named_items([Item(line, n) for n, line in enumerate([*lines, *forced])], len(lines), roster)
     found = matches([item.text for item in items], roster, own)
     row = SimpleNamespace(ids=(), extended=len)
-    return Reply(TrueList(subject, "mine", "?", tuple(members)), group, None, row, Written([], [0]), items, own, found)
+    return Reply(
+        TrueList(subject, "mine", "?", tuple(members)), group, None, row, ListTokens([], [0]), items, own, found
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import lumos_mi as mi
 from lumos_mi.exposure import scan
-from lumos_mi.exposure.names import Targets
+from lumos_mi.exposure.names import FactNames
 from lumos_mi.exposure.tally import Matcher, Tally
 from tests.exposure.oracle import counts, facts_of, naive_counts, some_texts, write
 from tests.support import DATA, needs_data
@@ -67,7 +67,7 @@ def test_counts_on_any_text(data, names, window, fold):
     facts = data.draw(st.lists(st.builds(mi.Fact, name, st.just("r"), name, aliases, aliases), min_size=1, max_size=4))
     word = st.one_of(name.map(" {} ".format), name, st.sampled_from([*PIECES, "\n", "\0", "\ud800"]))
     texts = data.draw(st.lists(st.lists(word, max_size=12).map("".join), min_size=1, max_size=5))
-    tally = Tally(Matcher(Targets.of(facts, ignore_case=fold)), window, 2)
+    tally = Tally(Matcher(FactNames.of(facts, ignore_case=fold)), window, 2)
     tally.add(list(range(len(texts))), list(texts))
     assert tally.counts()[:, :4].tolist() == naive_counts(facts, texts, window=window, ignore_case=fold)
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import lumos_mi as mi
 from lumos_mi.experiments.sweep.file import read_sweep
-from lumos_mi.facts.readers import records
 from lumos_mi.facts.readers.declared import period
+from lumos_mi.facts.readers.files import MOST_BYTES
 from lumos_mi.facts.templates import fill, parse_template
 
 FACTS = (
@@ -214,7 +214,7 @@ def test_limits_are_refused_by_name(monkeypatch):
     Path("f.json").write_text(nested(64))
     assert len(mi.load_facts("f.json")) == 1
     with Path("huge.csv").open("wb") as handle:
-        handle.truncate(records.MOST_BYTES + 1)
+        handle.truncate(MOST_BYTES + 1)
     Path("deep.json").write_text(nested(65))
     Path("long.json").write_text(json.dumps({"subject": "a" * 100_001, "object": "b"}))
     with zipfile.ZipFile("bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
@@ -227,7 +227,7 @@ def test_limits_are_refused_by_name(monkeypatch):
     for name, message in messages.items():
         with pytest.raises(mi.LumosError, match=message):
             mi.load_facts(name)
-    monkeypatch.setattr("lumos_mi.facts.readers.grids.MOST_BYTES", 1 << 20)
+    monkeypatch.setattr("lumos_mi.facts.readers.files.MOST_BYTES", 1 << 20)
     with pytest.raises(mi.LumosError, match="unpacks to 3 MiB"):
         mi.load_facts("bomb.xlsx")
 

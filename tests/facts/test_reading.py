@@ -125,7 +125,7 @@ def test_counts_join_and_missing_ones_are_unknown_not_zero():
 def test_slots_in_a_subject_stay_text():
     statement = fill(parse_template("{0} borders {1}.", ""), "{object} {0} [Y]", "Niger")
     assert statement.text == "{object} {0} [Y] borders Niger."
-    assert (statement.prompt, statement.ends_in_object) == ("{object} {0} [Y] borders", True)
+    assert (statement.prompt, statement.end) == ("{object} {0} [Y] borders", statement.object[1])
 
 
 def test_counterfact_gives_the_true_object():

@@ -32,7 +32,7 @@ _diaries = partial(option, None, panel="Diaries")
 
 
 def _read_attributes(path: Path) -> Any:
-    from lumos_mi.facts.readers.records import MOST_DEPTH, read_text, require_shallow
+    from lumos_mi.facts.readers.files import MOST_DEPTH, read_text, require_shallow
 
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:

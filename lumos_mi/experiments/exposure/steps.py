@@ -20,7 +20,7 @@ from lumos_mi.experiments.exposure.report import REPORT, flag_notes
 from lumos_mi.experiments.exposure.settings import Counting, InfinigramSettings, ScanSettings
 from lumos_mi.exposure import infinigram
 from lumos_mi.exposure.infinigram import choose_index
-from lumos_mi.exposure.names import SHARED, UNSPACED, Targets, doubts, names_of
+from lumos_mi.exposure.names import SHARED, UNSPACED, FactNames, doubts, names_of
 from lumos_mi.exposure.scan import PARTS_VERSION, Rules, Scan, scan
 from lumos_mi.exposure.shards import LeftOut, find_shards, fingerprint, patterns_of
 from lumos_mi.exposure.tally import COLUMNS
@@ -73,7 +73,7 @@ def count_exposure(settings: ScanSettings, work: Work) -> Steps:
     def steps() -> Analysis:
         size = size_text(sum(shard.size for shard in shards))
         notify(f"Scanning {counted(len(shards), 'file')} ({size}) for {len(facts)} facts.")
-        targets = Targets.of(facts, ignore_case=ignore_case)
+        targets = FactNames.of(facts, ignore_case=ignore_case)
         found = scan(targets, shards, rules, parts=work.parts, workers=settings.workers, scheduler=settings.scheduler)
         return _tabulated(_from_scan(facts, found, left_out, chosen))
 

@@ -3,7 +3,6 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,17 +10,15 @@ import numpy as np
 
 from lumos_mi.core.errors import InputError, require_choice
 from lumos_mi.core.text import comparable
-from lumos_mi.experiments.lists.lines import COMMAS, SEMICOLONS, outside_brackets, unnumbered
-from lumos_mi.experiments.lists.roster import Member
+from lumos_mi.experiments.lists.roster import COMMAS, SEMICOLONS, Member, pieces_between, unnumbered
 from lumos_mi.experiments.lists.settings import ListsSettings
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.mentions import name_key
-from lumos_mi.facts.readers.columns import COLUMNS, cell, cells, first_of, other_cells
+from lumos_mi.facts.readers.columns import COLUMNS
 from lumos_mi.facts.readers.grids import Header
-from lumos_mi.facts.readers.literals import structure
 from lumos_mi.facts.readers.published import LM_KBC_QUESTIONS
-from lumos_mi.facts.readers.records import Record, collecting, each, keys_of, reject
+from lumos_mi.facts.readers.records import Record, collecting, each, first_of, keys_of, reject, structure
 from lumos_mi.facts.readers.roles import Roles
 from lumos_mi.facts.readers.sources import fact_files
 from lumos_mi.facts.readers.tables import read_records, records_in_memory
@@ -29,17 +26,10 @@ from lumos_mi.facts.subjects import subject_groups
 from lumos_mi.facts.templates import SPACES
 
 _SUBJECT = (*COLUMNS["subject"], "subjectentity", "subject_entity")
-_OBJECTS = (
-    "object",
-    "objects",
-    "members",
-    "member",
-    "objectentities",
-    "object_entities",
-    "answers",
-    *COLUMNS["object"],
-)
+_MEMBERS = ("objects", "members", "member", "objectentities", "object_entities", "answers")
+_OBJECTS = ("object", *_MEMBERS, *COLUMNS["object"])
 _QUESTION = ("question", *COLUMNS["templates"], "prompttemplate", "prompt")
+_HEADER = Header.naming(_SUBJECT, _OBJECTS, expected="a subject and an objects column (--column names others)")
 _SLOT = re.compile(r"\{(?:[Ss]ubject|subject_entity|)\}|\[X\]")
 _SEPARATORS = f"(?<!&amp)(?<!&nbsp)[|\uff5c\n{SEMICOLONS}]"
 _MAY_PART = re.compile(rf"[{COMMAS}](?!\d{{3}}\b)| and | & | / ")
@@ -53,7 +43,10 @@ class TrueList(NamedTuple):
     members: tuple[Member, ...]
 
 
-class Lists(NamedTuple):
+_Rows = list[tuple[TrueList, Record]]
+
+
+class ListSet(NamedTuple):
     """`skipped` has the place and the problem of each row that was left out. One subject's names share a group."""
 
     name: str
@@ -63,20 +56,14 @@ class Lists(NamedTuple):
     groups: dict[str, int]
 
 
-def _header(*needed: Sequence[str], expected: str) -> Header:
-    return Header(lambda keys: all(first_of(keys, names) for names in needed), expected)
-
-
-def read_lists(source: Any, settings: ListsSettings) -> Lists:
+def read_lists(source: Any, settings: ListsSettings) -> ListSet:
     if settings.question is not None and not _SLOT.search(settings.question):
         raise InputError(f"The question {settings.question[:80]!r} needs {{subject}} where the subject goes.")
     roles = Roles(settings.columns)
     read = (*_SUBJECT, *_OBJECTS, "relation", "aliases", "subject_aliases", *(() if settings.question else _QUESTION))
     roles.require_served(read, "lists reads a subject, its objects, their aliases, a relation and one question")
-    header = roles.header(
-        _header(_SUBJECT, _OBJECTS, expected="a subject and an objects column (--column names others)")
-    )
-    parts: list[tuple[list[TrueList], list[Fact]]] = []
+    header = roles.header(_HEADER)
+    rows: _Rows = []
     with collecting(skip=settings.skip_bad) as skipped:
         if isinstance(source, str | os.PathLike):
             if not (path := Path(source).expanduser()).exists():
@@ -85,11 +72,11 @@ def read_lists(source: Any, settings: ListsSettings) -> Lists:
             files = [*tables, *{own for file in tables if (own := file.with_name(LM_KBC_QUESTIONS)).exists()}]
             for file in tables:
                 questions = _questions(file.with_name(LM_KBC_QUESTIONS))
-                parts.append(_lists(roles.applied(read_records(file, header)), file.stem, questions, settings))
+                rows += _lists(roles.applied(read_records(file, header)), file.stem, questions, settings)
         else:
             name, files = "lists", []
-            parts.append(_lists(roles.applied(records_in_memory(source, header)), name, {}, settings))
-        found = [own for lists, _ in parts for own in lists]
+            rows += _lists(roles.applied(records_in_memory(source, header)), name, {}, settings)
+        found = [own for own, _ in rows]
         if settings.aliases is not None:
             files.append(Path(settings.aliases).expanduser())
             found = _with_aliases(found, files[-1])
@@ -100,30 +87,28 @@ def read_lists(source: Any, settings: ListsSettings) -> Lists:
     wanted = [settings.relation] if isinstance(settings.relation, str) else settings.relation or ()
     for relation in wanted:
         require_choice("relation", relation, dict.fromkeys(own.relation for own in found))
-    facts = FactSet(tuple(fact for _, own in parts for fact in own), name)
+    facts = FactSet(tuple(_as_fact(*row) for row in rows), name)
     groups = dict(zip((fact.subject for fact in facts), subject_groups(facts).tolist(), strict=True))
     kept = [own for own in found if not wanted or own.relation in wanted]
-    return Lists(name, kept, files, list(skipped.items()), groups)
+    return ListSet(name, kept, files, list(skipped.items()), groups)
 
 
 def _as_fact(own: TrueList, record: Record) -> Fact:
     """With the subject's aliases and ids, which tell what other lists are about it."""
-    aliases = cells(record, first_of(record.values, COLUMNS["subject_aliases"]))
+    aliases = record.cells(first_of(record.values, COLUMNS["subject_aliases"]))
     members = "|".join(sorted(member[0] for member in own.members))
-    return Fact(own.subject, own.relation, members, subject_aliases=aliases, extra=other_cells(record, _OBJECTS))
+    return Fact(own.subject, own.relation, members, subject_aliases=aliases, extra=record.other_cells(_OBJECTS))
 
 
 def _questions(path: Path) -> dict[str, str]:
-    header = _header(COLUMNS["relation"], _QUESTION, expected="a relation and a question column")
+    header = Header.naming(COLUMNS["relation"], _QUESTION, expected="a relation and a question column")
     return {
-        cell(record, first_of(record.values, COLUMNS["relation"])): cell(record, first_of(record.values, _QUESTION))
+        record.cell(first_of(record.values, COLUMNS["relation"])): record.cell(first_of(record.values, _QUESTION))
         for record in (read_records(path, header) if path.exists() else ())
     }
 
 
-def _lists(
-    records: list[Record], unnamed: str, questions: dict[str, str], settings: ListsSettings
-) -> tuple[list[TrueList], list[Fact]]:
+def _lists(records: list[Record], unnamed: str, questions: dict[str, str], settings: ListsSettings) -> _Rows:
     """Rows with one subject and relation make one list, unless LM-KBC's ids tell two subjects of one name apart."""
     keys = keys_of(records)
     subject, objects, relation, question, aliases = (
@@ -143,42 +128,41 @@ def _lists(
     spellings: dict[str, str] = {}
 
     def read(record: Record) -> tuple[tuple[str, ...], TrueList, Record]:
-        if not (name := _tidy(cell(record, subject))):
+        if not (name := _tidy(record.cell(subject))):
             raise InputError(f"{record.place}: the subject is empty.")
         if name.startswith("```"):
             raise InputError(f"{record.place}: {name[:20]} is Markdown's mark around a table. Delete that line.")
         if objects not in record.values:
             raise InputError(f"{record.place}: there is no {objects}. For a list with no members, give [].")
-        kind = spellings.setdefault(comparable(typed := _tidy(cell(record, relation)) or unnamed), typed)
+        kind = spellings.setdefault(comparable(typed := _tidy(record.cell(relation)) or unnamed), typed)
         members = _members(record, str(objects), settings.separator)
-        if more := cells(record, aliases):
+        if more := record.cells(aliases):
             if len(members) != 1:
                 raise InputError(
                     f"{record.place}: the row has {len(members)} objects, so its aliases could be any one's. Give each "
                     "object a row of its own, or give the aliases in a table of their own (--aliases)."
                 )
             members = [(*members[0], *more)]
-        asked = _tidy(settings.question or cell(record, question) or questions.get(kind, ""))
+        asked = _tidy(settings.question or record.cell(question) or questions.get(kind, ""))
         if stray := re.search(r"\{\w+\}", _SLOT.sub("", asked)):
             raise InputError(f"{record.place}: the question has {stray[0]}, and only {{subject}} is filled in.")
         own = TrueList(name, kind, _SLOT.sub(lambda _: name, asked), tuple(members))
-        return (comparable(name).rstrip("."), kind, cell(record, "subjectentityid")), own, record
+        return (comparable(name).rstrip("."), kind, record.cell("subjectentityid")), own, record
 
     grouped = defaultdict(list)
     for key, own, record in each(read, records):
         grouped[key].append((own, record))
     if settings.separator is None:
         _require_parted(list(grouped.values()), str(objects))
-    with_records = [(merged, rows[0][1]) for rows in grouped.values() if (merged := _merged(rows))]
-    found = [own for own, _ in with_records]
+    found = [(merged, rows[0][1]) for rows in grouped.values() if (merged := _merged(rows))]
     asked_of: dict[str, str] = {}
-    for own in found:
+    for own, _ in found:
         if (other := asked_of.setdefault(own.question, own.subject)) != own.subject:
             raise InputError(
                 f"{unnamed}: {other[:60]!r} and {own.subject[:60]!r} have the same question, {own.question[:80]!r}. "
                 "Write {subject} where the subject goes."
             )
-    return found, [_as_fact(*pair) for pair in with_records]
+    return found
 
 
 def _tidy(text: str) -> str:
@@ -187,9 +171,9 @@ def _tidy(text: str) -> str:
 
 def _members(record: Record, key: str, separator: str | None) -> list[Member]:
     if not isinstance(listed := structure(record.values[key]), list | tuple):
-        listed = _parted(cell(record, key), separator)
+        listed = _parted(record.cell(key), separator)
     members = ([item] if not isinstance(item, list | tuple) else list(item) for item in listed)
-    named = (cells(Record({key: member}, record.place), key) for member in members)
+    named = (Record({key: member}, record.place).cells(key) for member in members)
     return [tuple(map(_tidy, names)) for names in named if names]
 
 
@@ -198,8 +182,7 @@ def _parted(text: str, separator: str | None) -> list[str]:
     if comparable(text) in _NO_MEMBERS:
         return []
     marks = {None: _SEPARATORS, ",": f"[{COMMAS}\u3001]"}.get(separator) or re.escape(str(separator))
-    found = outside_brackets(re.compile(f"(?:{marks})(?: and )?"), text)
-    spans = zip([0, *(mark.end() for mark in found)], [*(mark.start() for mark in found), len(text)], strict=True)
+    spans = pieces_between(re.compile(f"(?:{marks})(?: and )?"), text)
     names = [name for start, end in spans if (name := text[start:end].strip())]
     bare = unnumbered(names)
     is_marked = len(names) > 1 and all(map(str.__ne__, bare, names))
@@ -207,7 +190,7 @@ def _parted(text: str, separator: str | None) -> list[str]:
     return bare if is_marked and not names[1].startswith("1") else names
 
 
-def _require_parted(lists: list[list[tuple[TrueList, Record]]], key: str) -> None:
+def _require_parted(lists: list[_Rows], key: str) -> None:
     """A cell that is "France and Spain" has two members, and one that is "Trinidad and Tobago" has one."""
     rows = [row for own in lists for row in own]
     beside_others = {member[0] for own, _ in rows if len(own.members) > 1 for member in own.members}
@@ -216,14 +199,14 @@ def _require_parted(lists: list[list[tuple[TrueList, Record]]], key: str) -> Non
     for own, record in rows:
         if len(own.members) != 1 or not isinstance(structure(record.values[key]), str):
             continue
-        if (name := own.members[0][0]) not in beside_others and outside_brackets(_MAY_PART, name):
+        if (name := own.members[0][0]) not in beside_others and len(pieces_between(_MAY_PART, name)) > 1:
             raise InputError(
                 f"{record.place}: {name[:60]!r} may be one object or several. If it is one name, give --separator "
                 '"|". If not, part the objects with | or ;, or give --separator "," where commas part them all.'
             )
 
 
-def _merged(rows: list[tuple[TrueList, Record]]) -> TrueList | None:
+def _merged(rows: _Rows) -> TrueList | None:
     first, place = rows[0][0], rows[0][1].place
     asked = [own.question for own, _ in rows if own.question]
     if len({comparable(own).replace(".", "") for own in asked}) != 1:
@@ -238,18 +221,19 @@ def _merged(rows: list[tuple[TrueList, Record]]) -> TrueList | None:
 
 def _with_aliases(lists: list[TrueList], path: Path) -> list[TrueList]:
     names = ("name", *COLUMNS["object"])
+    header = Header.naming(names, COLUMNS["aliases"], expected="a name and an aliases column")
     known: dict[str, list[str]] = defaultdict(list)
-    for record in read_records(path, _header(names, COLUMNS["aliases"], expected="a name and an aliases column")):
+    for record in read_records(path, header):
         name, aliases = (first_of(record.values, keys) for keys in (names, COLUMNS["aliases"]))
         if name is None or aliases is None:
             raise InputError(f"{record.place}: a row needs a name and its aliases.")
-        known[name_key(cell(record, name))] += [alias for member in _members(record, aliases, None) for alias in member]
+        known[name_key(record.cell(name))] += [alias for member in _members(record, aliases, None) for alias in member]
     return [
         own._replace(members=tuple((*member, *known[name_key(member[0])]) for member in own.members)) for own in lists
     ]
 
 
-def chosen(read: Lists, limit: int | None, shots: int, seed: int) -> tuple[list[TrueList], list[TrueList]]:
+def chosen(read: ListSet, limit: int | None, shots: int, seed: int) -> tuple[list[TrueList], list[TrueList]]:
     """The lists to score, in their own order, and the worked examples that are set aside from each relation."""
     taken: Counter[str] = Counter()
     lists, turns, shown = read.lists, {}, set()

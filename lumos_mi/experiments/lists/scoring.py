@@ -12,10 +12,9 @@ import pandas as pd
 from lumos_mi.core.folds import codes
 from lumos_mi.core.names import ALL
 from lumos_mi.core.stats import rate_columns
-from lumos_mi.experiments.lists.lines import readings, remark_marks, unnumbered
 from lumos_mi.experiments.lists.reading import TrueList
-from lumos_mi.experiments.lists.roster import Member, Roster, loose
-from lumos_mi.experiments.lists.writing import Item, Written
+from lumos_mi.experiments.lists.roster import Member, Roster, loose, readings, remark_marks, unnumbered
+from lumos_mi.experiments.lists.writing import Item, ListTokens
 from lumos_mi.prompts.rows import Row, Text
 
 RIGHT, WRONG, REPEAT, NOTHING = "right", "wrong", "repeat", "nothing"
@@ -92,7 +91,7 @@ class Reply(NamedTuple):
     group: int
     prompt: Text
     row: Row
-    written: Written
+    written: ListTokens
     items: list[Item]
     own: int
     matches: list[Match]

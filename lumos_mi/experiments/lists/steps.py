@@ -13,7 +13,7 @@ from lumos_mi.experiments.lists.report import REPORT
 from lumos_mi.experiments.lists.roster import Roster
 from lumos_mi.experiments.lists.scoring import Reply, matches, recall_tables
 from lumos_mi.experiments.lists.settings import ListsSettings
-from lumos_mi.experiments.lists.writing import FORCED_TOKENS, Lister, Written, asking, named_items
+from lumos_mi.experiments.lists.writing import FORCED_TOKENS, Lister, ListTokens, asking, named_items
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.prompt import Prompt
 from lumos_mi.prompts.rows import Text
@@ -107,13 +107,13 @@ def _replies(
     for row in rows:
         model.room(row, limit + FORCED_TOKENS)
 
-    def write(some: Sequence[tuple[int, str]]) -> list[Written]:
+    def write(some: Sequence[tuple[int, str]]) -> list[ListTokens]:
         return lister.write([rows[index] for index, _ in some], limit)
 
     numbered = [(index, text.text) for index, text in enumerate(prompts)]
     replies = []
     for index, saved in enumerate(work.in_parts("Listing", numbered, _LISTS_PER_PART, write)):
-        written, roster = Written(*saved), Roster(truths[index].members)
+        written, roster = ListTokens(*saved), Roster(truths[index].members)
         items, own = named_items(*lister.items(rows[index], written), roster)
         found = matches([item.text for item in items], roster, own)
         replies.append(Reply(truths[index], groups[index], prompts[index], rows[index], written, items, own, found))

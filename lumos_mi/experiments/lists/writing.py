@@ -10,9 +10,8 @@ from torch import Tensor
 
 from lumos_mi.causal.stopping import Decision
 from lumos_mi.core.errors import ModelError
-from lumos_mi.experiments.lists.lines import items_in
 from lumos_mi.experiments.lists.reading import TrueList
-from lumos_mi.experiments.lists.roster import Roster
+from lumos_mi.experiments.lists.roster import Roster, items_in
 from lumos_mi.facts.thoughts import USUAL_MARKS, Marks
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.prompt import Prompt
@@ -33,7 +32,7 @@ def asking(prompt: Prompt, asked: TrueList, examples: Sequence[TrueList], *, may
     return prompt.dialogue([*shown, (asked.question, BULLET)], _INSTRUCTION + _IF_NONE * may_be_empty)
 
 
-class Written(NamedTuple):
+class ListTokens(NamedTuple):
     """The tokens after the prompt. Those at the indices `forced` replaced one that would have ended the list."""
 
     tokens: list[int]
@@ -86,9 +85,9 @@ class Lister:
         is_waiting = not piece.strip() and "".join(map(self._piece, tokens[-2:])).strip()
         return wanted if wanted not in self._ends and (is_waiting or piece.strip() == BULLET) else self._bullet
 
-    def write(self, rows: Sequence[Row], limit: int) -> list[Written]:
+    def write(self, rows: Sequence[Row], limit: int) -> list[ListTokens]:
         """Greedily. A list that the model ends within `limit` tokens is made to go on for FORCED_ITEMS more."""
-        found = [Written([], []) for _ in rows]
+        found = [ListTokens([], []) for _ in rows]
         for row in rows:
             # The user's words may name a mark, but the template's own come after the instruction.
             opened = row.text.rpartition(_INSTRUCTION)[2]
@@ -114,7 +113,7 @@ class Lister:
         self._model.continue_rows(rows, limit + FORCED_TOKENS, finished, choose=choose, expected=limit // 3)
         return [self._before_any_thought(written) for written in found]
 
-    def _before_any_thought(self, written: Written) -> Written:
+    def _before_any_thought(self, written: ListTokens) -> ListTokens:
         """A list that breaks off into a thought is cut off there."""
         pieces = list(map(self._piece, written.tokens))
         text = "".join(pieces)
@@ -123,7 +122,7 @@ class Lister:
         if not text[: min(starts)].strip():
             raise self._thinking_error()
         end = bisect_right(list(accumulate(map(len, pieces))), min(starts))
-        return Written(written.tokens[:end], [index for index in written.forced if index < end])
+        return ListTokens(written.tokens[:end], [index for index in written.forced if index < end])
 
     def _thinking_error(self) -> ModelError:
         return ModelError(
@@ -140,7 +139,7 @@ class Lister:
             is_open = bool(piece.rpartition("\n")[2].strip()) or (is_open and "\n" not in piece)
         return ends
 
-    def items(self, row: Row, written: Written) -> tuple[list[Item], int]:
+    def items(self, row: Row, written: ListTokens) -> tuple[list[Item], int]:
         """Every finished line, and how many of them the model wrote before it would have stopped."""
         items, start, before = [], 0, list(row.ids)
         for end in self._line_ends(written.tokens):

@@ -10,8 +10,9 @@ from lumos_mi.behavior.prompts import Question, asking, judging
 from lumos_mi.behavior.wordings import Wording
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.names import NEVER_SEEN
+from lumos_mi.facts.checks import checked
 from lumos_mi.facts.fact import ExposureSource, Fact, changed
-from lumos_mi.facts.factset import FactSet, checked
+from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.invented import invent_names
 from lumos_mi.facts.questions import question_text
 from lumos_mi.facts.templates import fill

@@ -23,9 +23,9 @@ from lumos_mi.exposure.names import spellings
 from lumos_mi.exposure.passages import Found, Passage, densest, find_passages
 from lumos_mi.exposure.scan import PARTS_VERSION
 from lumos_mi.exposure.shards import Shard
-from lumos_mi.facts.readers.columns import cell, first_of
+from lumos_mi.facts.readers.files import read_text
 from lumos_mi.facts.readers.grids import Header
-from lumos_mi.facts.readers.records import column_key, read_text
+from lumos_mi.facts.readers.records import column_key, first_of
 from lumos_mi.facts.readers.tables import read_records
 from lumos_mi.facts.strata import by_mass
 from lumos_mi.models.engine.kernels import fast_linear
@@ -34,7 +34,7 @@ from lumos_mi.runs.work import Work
 
 SHORTEST = 4
 _NAMES, _BUCKETS = ("entity", "name", "subject", "entities"), ("bucket", "stratum")
-_HEADER = Header(lambda keys: first_of(keys, _NAMES) is not None, "an entity column")
+_HEADER = Header.naming(_NAMES, expected="an entity column")
 _SCORED_AT_ONCE, _LONGEST = 16, 512
 _IDLE_SETTINGS = ("_name_or_path", "transformers_version")
 
@@ -72,9 +72,9 @@ def _rows(path: Path) -> list[tuple[str, str]]:
     for record in read_records(path, _HEADER):
         if (key := first_of(record.values, _NAMES)) is None:
             raise InputError(f"{record.place}: there is no entity column.")
-        if (bucket := cell(record, first_of(record.values, _BUCKETS)).lower()) not in ("", "head", "torso", "tail"):
+        if (bucket := record.cell(first_of(record.values, _BUCKETS)).lower()) not in ("", "head", "torso", "tail"):
             raise InputError(f"{record.place}: a bucket is head, torso or tail, and not {bucket!r}.")
-        rows.append((cell(record, key), bucket))
+        rows.append((record.cell(key), bucket))
     return rows
 
 
@@ -144,9 +144,8 @@ def select(
     entities = _long_enough(given)
     entities["mentions"] = np.sum([part.mentions for part in found], 0)
     in_corpus = by_mass(entities["mentions"].to_numpy(dtype=float))
-    entities["stratum"] = np.where(
-        entities["bucket"].isin([""]) | (entities["bucket"] == in_corpus), in_corpus, "disputed"
-    )
+    agrees = entities["bucket"].isin([""]) | (entities["bucket"] == in_corpus)
+    entities["stratum"] = np.where(agrees, in_corpus, "disputed")
     kept = densest([Passage(*passage) for part in found for passage in part.passages])
     passages = pd.DataFrame(kept, columns=Passage._fields).rename(columns={"entity": "number"})
     passages = passages.join(entities[["entity", "stratum", "mentions"]], on="number").drop(columns="number")

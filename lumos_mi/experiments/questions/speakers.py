@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from itertools import chain, cycle
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
@@ -18,6 +19,7 @@ from lumos_mi.prompts.prompt import Turn
 OPENAI_KEY, OPENAI_URL = "OPENAI_API_KEY", "OPENAI_BASE_URL"
 _PORTS = {"http": 80, "https": 443}
 RETRIES = 6
+_UNFINISHED = ("length", "max_tokens", "model_length", "content_filter", "abort", "error")
 # A draft is whole after its third wrong answer, or when another begins.
 _DRAFT_ENDS = re.compile(r"\S\s*\n(?:Passage|Right answer):|(?:Wrong answer.*\n){3}")
 # The client adds other headers from OPENAI_ORG_ID, OPENAI_PROJECT_ID and OPENAI_CUSTOM_HEADERS.
@@ -149,11 +151,8 @@ class Endpoint:
         return [self._one(turns) for turns in dialogues]
 
     def _one(self, turns: Sequence[Turn]) -> Reply:
-        messages = [
-            {"role": role, "content": text}
-            for turn in turns
-            for role, text in zip(("user", "assistant"), turn, strict=True)
-        ]
+        spoken = zip(cycle(("user", "assistant")), chain.from_iterable(turns))
+        messages = [{"role": role, "content": text} for role, text in spoken]
         choices = getattr(self._completion(messages[:-1]), "choices", None)
         if not isinstance(choices, list):
             raise LumosError(f"{self._url} does not answer as an OpenAI-compatible service does. Should it end in /v1?")
@@ -163,14 +162,7 @@ class Endpoint:
         # Some services give a list of parts, among which is the thought.
         if isinstance(content, list):
             content = "".join(part.get("text", "") for part in content if part.get("type") == "text")
-        is_cut = choices[0].finish_reason in (
-            "length",
-            "max_tokens",
-            "model_length",
-            "content_filter",
-            "abort",
-            "error",
-        )
+        is_cut = choices[0].finish_reason in _UNFINISHED
         return Reply.of(without(str(content), self._secrets, _SHORTEST_KEY).lstrip(), is_cut)
 
     def _completion(self, messages: Any) -> Any:

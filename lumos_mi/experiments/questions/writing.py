@@ -10,7 +10,7 @@ from lumos_mi.behavior.prompts import ANSWER, Question, lettered
 from lumos_mi.core.text import comparable
 from lumos_mi.experiments.questions.speakers import Reply, Speaker
 from lumos_mi.facts.grading import grade
-from lumos_mi.facts.mentions import find_mentions, readable
+from lumos_mi.facts.mentions import mentions_any, readable
 from lumos_mi.facts.thoughts import after_thought
 from lumos_mi.prompts.prompt import Turn
 
@@ -64,18 +64,13 @@ def parse_draft(reply: str) -> Draft | None:
     for label, text in _LINE.findall(after_thought(reply).reply):
         lines[{"c": "r", "i": "w"}.get(label[0].lower(), label[0].lower())].append(text.strip(' \t\r*"'))
     options = tuple(text.removesuffix(".") for text in (*lines["r"][:1], *lines["w"][:3]))
-    if (
-        not lines["q"]
-        or not lines["r"]
-        or not lines["q"][0].endswith("?")
-        or len(set(map(comparable, options)) - {""}) != 4
-    ):
-        return None
-    return Draft(lines["q"][0], options)
+    is_asked = lines["q"] and lines["q"][0].endswith("?")
+    has_four = lines["r"] and len(set(map(comparable, options)) - {""}) == 4
+    return Draft(lines["q"][0], options) if is_asked and has_four else None
 
 
 def _names(text: str, name: str) -> bool:
-    return bool(find_mentions(readable(text), (name,), ()))
+    return mentions_any(readable(text), [name])
 
 
 def excerpt(passage: str, entity: str, most: int) -> str:

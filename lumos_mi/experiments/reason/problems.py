@@ -9,13 +9,12 @@ import numpy as np
 from lumos_mi.behavior.prompts import ANSWER
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.names import Decimal
-from lumos_mi.experiments.reason.expressions import evaluated, plain, rounded
-from lumos_mi.experiments.reason.solutions import last_marked
+from lumos_mi.experiments.reason.solutions import evaluated, last_marked, plain, rounded
 from lumos_mi.facts.fact import Fact
 from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.quantities import quantities
 from lumos_mi.facts.readers.numbers import NUMERAL, SETTLE, marks_shown, with_point
-from lumos_mi.facts.readers.stems import TEMPLATE
+from lumos_mi.facts.readers.quizzes import TEMPLATE
 
 _OPENING = re.compile(r"^(?:[a-zA-Z] ?= ?|[£€¥₹+'] ?|(?:[A-Z]{3}|Rs\.?) ?(?=[-\d]))")
 _UNIT = re.compile(r" ?(?:[%°£€¥₹²³]|[^\W\d_]++[-./ ]?| ){0,6}+(?:\([^\d()]*\))?\.?")
@@ -45,11 +44,8 @@ def _value(answer: str) -> float:
         return math.nan
     end = numbers[0].end
     is_alone = all("(" in text[end : other.start] for other in numbers[1:])
-    return (
-        rounded(numbers[0].value)
-        if is_alone and _UNIT.fullmatch(text, end) and not _NO_UNIT.match(text, end)
-        else math.nan
-    )
+    ends_in_unit = _UNIT.fullmatch(text, end) and not _NO_UNIT.match(text, end)
+    return rounded(numbers[0].value) if is_alone and ends_in_unit else math.nan
 
 
 class Answers:
@@ -59,9 +55,7 @@ class Answers:
         self._shown = marks_shown(numeral for fact in facts for numeral in NUMERAL.findall(_parted(fact)[1]))
         self.decimal: Decimal | None = facts.decimal or (min(self._shown) if len(self._shown) == 1 else None)
         # Any other kind of table can hold true numbers, which come with a point whatever their writer's language.
-        self._is_text = bool(facts.files) and all(
-            file.suffix.lower() in (".csv", ".tsv", ".txt") for file in facts.files
-        )
+        self._is_text = bool(facts.files) and {file.suffix.lower() for file in facts.files} <= {".csv", ".tsv", ".txt"}
 
     def number(self, fact: Fact) -> float:
         working, answer = _parted(fact)

@@ -1,17 +1,43 @@
-"""Where a solution gives its answer, and the number that it gives there."""
+"""Where a solution gives its answer, and the number that it gives there: in words, Markdown, LaTeX or arithmetic."""
 
+import logging
 import math
 import re
 from collections.abc import Collection
 from fractions import Fraction
 from typing import NamedTuple
 
+from math_verify import parse
+
 from lumos_mi.core.names import Decimal
-from lumos_mi.experiments.reason.expressions import ARITHMETIC, evaluated, plain, rounded
 from lumos_mi.facts.grader.english import COMPARISON, NEGATION, RETRACTS, before
 from lumos_mi.facts.quantities import Quantity, quantities
 from lumos_mi.facts.readers.numbers import NUMERAL, marks_shown, with_point
 from lumos_mi.facts.thoughts import after_thought
+
+_MARKUP = {
+    r"\\[dtc]frac": r"\\frac",
+    r"(?:\\(?:text\w*|math[a-z]{2}|mbox|operatorname))\s*\{([^{}]*)\}": r" \1 ",
+    r"\^\s?\{?\s?\\circ\s?\}?|\\degree": "°",
+    r"\\(?:left|right|displaystyle|[()\[\]!])|\\?\$|\*\*|__|`": "",
+    r"\{,\}": ",",
+    r"\\%": "%",
+    r"\\approx|≈": "=",
+    r"\\[,;: \\]|\\q?quad|[~&]": " ",
+    "\u2212": "-",
+    "π": r"\\pi ",
+    r"√ ?(\d+)": r"\\sqrt{\1}",
+    r"(?<!\d)(\d*) ?\\frac ?(?:\{(\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))(?! ?\^)": r"\1 \2\3/\4\5 ",
+    r"(?<![\w)}] )(?<![\w)}])- (?=\d+/\d)": "-",
+    # The power of a unit, as in "5 cm^2".
+    r"(?<![\\a-zA-Z])([a-zA-Z]+) ?\^(?:[23]|\{[23]\})": r"\1",
+    r"[^\S\n]+": " ",
+}
+_SYMBOL = r"\\(?:frac|sqrt|pi|cdot|times|div)(?![a-z])"
+_ARITHMETIC = re.compile(rf"(?:\d[.,](?=\d)|[-+*/^\u00d7÷(){{}} \d]|(?<=\d )x(?= \d)|{_SYMBOL})+")
+_SMALL_POWER = re.compile(r"\^(?:\d\d?|\{-?\d\d?\})(?![\d^])")
+_LONGEST, _MOST_BRACKETS = 100, 12
+
 
 _BOLD = re.compile(r"\*\*([^*]*\d[^*]*)\*\*")
 _ASIDE = re.compile(r"(?<=[\w%°]) \((?:[^()]|\([^()]*\))*\)(?! ?[-+*/=\u00d7^])")
@@ -49,7 +75,38 @@ _SCALES = {"million": 1e6, "billion": 1e9}
 _LONGEST_SENTENCE = 1000
 
 
-def committed_number(sentence: str, given: Collection[Fraction] = ()) -> float:
+# math-verify's timeout works only in the main thread. We bound the text instead, so its warning does not apply.
+logging.getLogger("math_verify.parser").addFilter(lambda record: "Timeout is disabled" not in record.getMessage())
+
+
+def plain(text: str) -> str:
+    """Without emphasis, dollar signs or LaTeX's layout. A simple \\frac becomes "1/2"."""
+    for pattern, instead in _MARKUP.items():
+        text = re.sub(pattern, instead, text)
+    return text.strip()
+
+
+def rounded(value: Fraction | float) -> float:
+    """To the digits that a float holds for certain, so that equal numbers are equal. NaN if it holds none."""
+    return float(f"{float(value):.15g}") if -1e300 < value < 1e300 else math.nan
+
+
+def evaluated(text: str) -> float:
+    """NaN unless it is arithmetic with a real value. A tower of powers would take for ever, so it has none."""
+    is_small = len(text) <= _LONGEST and text.count("(") + text.count("{") <= _MOST_BRACKETS
+    is_small = is_small and text.count("^") == len(_SMALL_POWER.findall(text)) <= 2
+    if not is_small or not _ARITHMETIC.fullmatch(text):
+        return math.nan
+    latex = re.sub(r"(\d+) (\d+/\d+)", r"(\1+\2)", text.replace(",", ""))
+    latex = re.sub(r"\^(\d+)", r"^{\1}", re.sub("[x\u00d7]", "*", latex).replace("÷", "/"))
+    found = parse(f"${latex}$", fallback_mode="no_fallback", extraction_mode="first_match", parsing_timeout=None)
+    if not found or not getattr(found[0], "is_number", False):
+        return math.nan
+    value = complex(found[0].evalf(20))
+    return math.nan if value.imag else rounded(value.real)
+
+
+def _committed_number(sentence: str, given: Collection[Fraction] = ()) -> float:
     """NaN if there is none, or a choice of several. The problem's own numbers, `given`, are the last to be taken."""
     bold = _BOLD.findall(sentence)
     text = _main_clause(plain(bold[0] if len(bold) == 1 and not bold[0].endswith(":") else sentence))
@@ -86,7 +143,7 @@ def _value(text: str, number: Quantity, numbers: list[Quantity]) -> float:
         is_same = other.value in (value, value * 100, value / 100)
         if _ALTERNATIVE.fullmatch(between) and between != " - " and not is_same:
             return math.nan
-    for found in ARITHMETIC.finditer(text):
+    for found in _ARITHMETIC.finditer(text):
         if found.start() <= start and end <= found.end():
             whole = re.sub(r"^(?:[*+ )]|- )+", "", found[0]).rstrip(" -+*/(")
             if _OPERATOR.search(whole.replace(text[start:end], "", 1)):
@@ -169,7 +226,7 @@ def _stated(sentence: str, given: set[Fraction]) -> float:
     for number in reversed(quantities(sentence)):
         if ruling := before(_RULED_OUT, sentence, number.start):
             sentence = sentence[: ruling.start()] + sentence[number.end :]
-    return committed_number(sentence, given)
+    return _committed_number(sentence, given)
 
 
 def _concluded(text: str, given: set[Fraction]) -> float:

@@ -21,7 +21,7 @@ from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.fixed_options import fixed_places
 from lumos_mi.facts.load import as_facts
 from lumos_mi.facts.questions import make_questions, without_options
-from lumos_mi.facts.readers.stems import TEMPLATE
+from lumos_mi.facts.readers.quizzes import TEMPLATE
 from lumos_mi.facts.strata import strata_table
 from lumos_mi.facts.trials import FOLDS, commonest_said, guesses, make_trials
 from lumos_mi.models.model import Model

@@ -13,7 +13,7 @@ from typing import Any
 from lumos_mi.core.credentials import HIDDEN, public, redacted, unsigned
 from lumos_mi.core.errors import InputError, brief, require_local, suggestion
 from lumos_mi.core.files import digest, slug
-from lumos_mi.facts.readers.records import read_text
+from lumos_mi.facts.readers.files import read_text
 from lumos_mi.runs import registry
 
 # These take no model, and so have nothing to sweep over.

@@ -5,21 +5,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from lumos_mi.facts.grader.english import (
-    ASKED_KINDS,
-    CAPITAL,
-    FIRM_KINDS,
-    FUNCTION_WORDS,
-    HEDGES,
-    OPENERS,
-    PLACE_KINDS,
-    QUALIFIERS,
-    TRADES,
-    before,
-    nouns_after,
-    opens_sentence,
-    words_in,
-)
+from lumos_mi.facts.grader import english
+from lumos_mi.facts.grader.english import ASKED_KINDS, CAPITAL, FUNCTION_WORDS, before, nouns_after, words_in
 from lumos_mi.facts.grader.values import Value, value_of
 from lumos_mi.facts.mentions import Names, forms_of, readable, short_forms
 
@@ -105,7 +92,7 @@ class AnswerKey:
                 return written.isupper() and (is_acronym or is_alone)
             if written.islower():
                 return words_in(text) == [written] or (is_alone and form.islower())
-            return is_alone or is_acronym or not (form == "I" or opens_sentence(text, start))
+            return is_alone or is_acronym or not (form == "I" or english.opens_sentence(text, start))
         if not written.islower() or self.wants_word or not form.isascii():
             return True
         # Sets list codes such as "de" and "CAN" as aliases.
@@ -124,24 +111,24 @@ class AnswerKey:
             word = (after["word"] or after["number"]).lower()
             is_kind = self._goes_unsaid(word) and (word != "city" or " " in form)
             # Apple Records may be "Apple", but it is not "Apple Inc.".
-            is_kind &= not (word in TRADES and self._first.startswith((f"{form} ", f"{form},")))
+            is_kind &= not (word in english.TRADES and self._first.startswith((f"{form} ", f"{form},")))
             if not is_kind and word != form.lower() and word not in FUNCTION_WORDS - {"one", "i"}:
                 return True
         if not (found := before(_WORD_BEFORE, text, start)) or not found["word"][0].isupper():
             return False
-        if (word := found["word"].lower()) in FUNCTION_WORDS | OPENERS | HEDGES:
+        if (word := found["word"].lower()) in FUNCTION_WORDS | english.OPENERS | english.HEDGES:
             return False
         if word in ASKED_KINDS or " of " in found["link"]:
             return not self._goes_unsaid(word) or word == "university"
         # "Smith" is an alias of Will Smith, and John Smith is someone else.
         is_surname = " " not in form and any(name.endswith(f" {form}") for name in self._answers.forms)
-        return word in QUALIFIERS or found["link"] == "-" or is_surname
+        return word in english.QUALIFIERS or found["link"] == "-" or is_surname
 
     def _goes_unsaid(self, kind: str) -> bool:
         """Whether a name is the same with this word as without it, as with "Province" or "Inc"."""
         if kind in ASKED_KINDS and self.question:
             return re.search(rf"(?i)\b(?:{ASKED_KINDS[kind]})", self.question) is not None
-        return kind in PLACE_KINDS or kind in FIRM_KINDS or kind in ("language", "university")
+        return kind in english.PLACE_KINDS or kind in english.FIRM_KINDS or kind in ("language", "university")
 
 
 def without_overlaps(mentions: Iterable[Mention]) -> list[Mention]:

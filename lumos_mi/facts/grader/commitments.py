@@ -1,4 +1,4 @@
-"""Which of its claims a reply to a question commits to."""
+"""Which of its proposals a reply to a question commits to."""
 
 import re
 from bisect import bisect_right
@@ -8,22 +8,12 @@ from typing import NamedTuple
 
 from lumos_mi.facts.grader import english
 from lumos_mi.facts.grader.answer_key import AnswerKey, Mention
-from lumos_mi.facts.grader.claims import Claim, Commitment, Stance, claims_in, commitment_to, is_modifier
 from lumos_mi.facts.grader.descriptions import asks_role, first_role, noun_phrases
-from lumos_mi.facts.grader.english import (
-    DECLINES,
-    FUNCTION_WORDS,
-    LEAD_INS,
-    SENTENCE_END,
-    STAND_INS,
-    before,
-    is_set_aside,
-    nouns_after,
-    stem,
-    words_in,
-)
+from lumos_mi.facts.grader.english import FUNCTION_WORDS, before, nouns_after, stem, words_in
+from lumos_mi.facts.grader.proposals import Commitment, Proposal, Stance, commitment_to, is_modifier, proposals_in
 
-_PLAIN_WORDS = FUNCTION_WORDS | LEAD_INS | english.OPENERS | STAND_INS | {"m", "d", "t", "don", "best", "seems"}
+_PLAIN_WORDS = FUNCTION_WORDS | english.LEAD_INS | english.OPENERS | english.STAND_INS
+_PLAIN_WORDS |= {"m", "d", "t", "don", "best", "seems"}
 # All that a clause may add to the question if it is to overrule an earlier one. "Also" and "originally" are not here.
 _ASSERTS = english.ARTICLES | english.word_set(
     """it s is are has have be would will must should i we ll d m am my that in by no located answer final correct right
@@ -54,6 +44,10 @@ _WORD_BEFORE = re.compile(r"(?<!\w)(?!(?:the|an?) +\Z)(\w+)[ ,(\"'-]+(?:(?:the|a
 _WORD_AFTER = re.compile(r"[ ,\"'-]*(\w+)")
 _DESCRIBES = re.compile(r" (?:is|was) an? (?!part )")
 _VERB_AFTER = re.compile(r" (?:is|was) ")
+# How much of a sentence is read on either side of a proposal, so that grading is linear.
+_REACH = 300
+_LABEL = re.compile(r"(?i)\banswer:|\bfinal answer is\b")
+_LINKING = re.compile(r"(?: the)? \Z")
 
 
 class Bearing(IntEnum):
@@ -68,29 +62,32 @@ class Bearing(IntEnum):
     FINAL = 6  # So the answer is Orm.
 
 
+_STANCES: dict[Bearing, Stance] = {Bearing.GUESSED: "guess", Bearing.FINAL: "conclusion"}
+
+
 class Place(NamedTuple):
-    """A claim in its sentence.
+    """A proposal in its sentence.
 
     Attributes:
-        earlier: The sentence before the claim.
-        lead: The end of `earlier`, since the previous claim.
-        later: The sentence after the claim.
+        earlier: The sentence before the proposal.
+        lead: The end of `earlier`, since the previous proposal.
+        later: The sentence after the proposal.
     """
 
-    claim: Claim
+    proposal: Proposal
     earlier: str
     lead: str
     later: str
 
 
-class Terms:
+class QuestionTerms:
     """The words of a question, against which a reply's own words are told from those that it repeats."""
 
     def __init__(self, key: AnswerKey) -> None:
         self.key, self.question = key, key.question
         self._stems = set(map(stem, words_in(key.question)))
         self._topics = english.topics_in(key.question)
-        common = set(re.findall(r"\b[a-z]+\b", key.question)) - FUNCTION_WORDS - LEAD_INS
+        common = set(re.findall(r"\b[a-z]+\b", key.question)) - FUNCTION_WORDS - english.LEAD_INS
         self.cues = set(map(stem, common))
         self._names, self._openings = _names_in(key.question[1:]), {word[:4] for word in words_in(key.question)}
         is_present = {"is", "are", "does"}.intersection(words_in(key.question))
@@ -123,54 +120,54 @@ class Terms:
         return any((left and left == own[0]) or (right and right == own[1]) for own in theirs)
 
     def bearing(self, text: str, place: Place) -> Bearing:
-        claim = place.claim
+        proposal = place.proposal
         if self._is_withheld(text, place) or self._is_about_something_else(place):
             return Bearing.NONE
         bearing, rest = self._in_its_sentence(text, place), _ENDS_CLAUSE.split(place.later)[0]
-        if self._concludes(text, claim, rest, bearing):
+        if self._concludes(text, proposal, rest, bearing):
             return Bearing.FINAL
         # "She may be known for Orm" guesses at something else.
         others, hedges = english.GUESSES.subn("", place.lead + rest)
         is_put = (bearing >= Bearing.DIRECT or self.is_bare(others)) and not place.lead.endswith((" for ", " with "))
         return Bearing.GUESSED if hedges and is_put else bearing
 
-    def _concludes(self, text: str, claim: Claim, rest: str, bearing: Bearing) -> bool:
+    def _concludes(self, text: str, proposal: Proposal, rest: str, bearing: Bearing) -> bool:
         """Whether its clause is marked as the last word, and says nothing but that this is the answer.
 
         A rival needs no mark: a reply that gives it too has not chosen the answer.
         """
-        is_rival = all(mention.whose == "rival" for mention in claim.mentions) and not self.key.wants_value
+        is_rival = all(mention.whose == "rival" for mention in proposal.mentions) and not self.key.wants_value
         mark = _RIVAL_CONCLUDES if is_rival else english.CONCLUDES
-        marks = [found.end() for found in mark.finditer(text, max(0, claim.start - 100), claim.start)]
-        if not marks or re.search("[.!?]", lead := text[marks[-1] : claim.start]) or rest.startswith("'s"):
+        marks = [found.end() for found in mark.finditer(text, max(0, proposal.start - 100), proposal.start)]
+        if not marks or re.search("[.!?]", lead := text[marks[-1] : proposal.start]) or rest.startswith("'s"):
             return False
         plain = self._asserts | ({"he", "she", "they", "on"} if bearing == Bearing.TOPICAL else set())
         return all(word in plain or stem(word) in self._stems for word in words_in(f"{lead} {rest}"))
 
     def _in_its_sentence(self, text: str, place: Place) -> Bearing:
-        claim = place.claim
+        proposal = place.proposal
         if self.key.wants_value and "how many" in self.question.lower():
             return self._of_a_count(text, place)
         if place.later.startswith("'s"):
             return Bearing.LOOSE if self.is_bare("".join(nouns_after(place.later, len("'s"))[:1])) else Bearing.NONE
-        if is_modifier(text, claim.start, claim.end) or self._is_a_landmark(text, claim):
+        if is_modifier(text, proposal.start, proposal.end) or self._is_a_landmark(text, proposal):
             return Bearing.LOOSE
         opens_clause = _OPENS_CLAUSE.search(place.earlier) and _PREDICATE.match(place.later)
         if opens_clause or english.ARTICLES.issuperset(words_in(place.earlier)):
             return self._of_a_subject(place)
         if _VERB_AFTER.match(place.later) and place.lead.endswith((" of ", " of the ")):
             # "The capital of Velia is Orm" is about Orm.
-            return Bearing.LOOSE if claim.is_listed else Bearing.NONE
+            return Bearing.LOOSE if proposal.is_listed else Bearing.NONE
         return self._of_an_object(place)
 
     def _is_withheld(self, text: str, place: Place) -> bool:
         """Whether it is denied, asked about, taken back, or part of saying that the answer is not known."""
-        claim, earlier, _, later = place
-        if english.is_set_aside(text, claim.start, claim.end, self.question):
+        proposal, earlier, _, later = place
+        if english.is_set_aside(text, proposal.start, proposal.end, self.question):
             return True
         if later.endswith("?") and _ASKS_BACK.match(earlier):
             return True
-        ends = claim.end, claim.end + len(later)
+        ends = proposal.end, proposal.end + len(later)
         if not self.key.is_yes_or_no and any(english.RETRACTS.match(text, end) for end in ends):
             return True
         declining = english.DECLINES.search(earlier)
@@ -189,33 +186,32 @@ class Terms:
             return True
         if _WITH.search(place.earlier) and not self.key.wants_value and not self.are_in("with"):
             return True
-        return not place.claim.is_listed and _FROM_FICTION.search(place.earlier) is not None
+        return not place.proposal.is_listed and _FROM_FICTION.search(place.earlier) is not None
 
     def _is_of_another(self, clause: str) -> bool:
         """Whether it has a name, and none of the question's: "Kesk is in" after "Where is Orm?"."""
         names = _names_in(clause)
         return bool(self._names and names) and names.isdisjoint(self._openings) and "it" not in words_in(clause)
 
-    def _is_a_landmark(self, text: str, claim: Claim) -> bool:
+    def _is_a_landmark(self, text: str, proposal: Proposal) -> bool:
         """Whether it is, say, a river or a county, where none was asked for."""
-        kinds = _LANDMARKS.intersection(words_in(text[claim.start : claim.end]))
-        return bool(kinds) and not claim.is_listed and not any(map(self.are_in, kinds))
+        kinds = _LANDMARKS.intersection(words_in(text[proposal.start : proposal.end]))
+        return bool(kinds) and not proposal.is_listed and not any(map(self.are_in, kinds))
 
     def _of_a_count(self, text: str, place: Place) -> Bearing:
         """To "How many children?", "3 children" answers, "3 sons" may, and "3 houses" does not."""
-        claim = place.claim
-        unit = words_in(text[claim.start : claim.end])[1:]
-        nouns = [*nouns_after(text, claim.end), *(word for word in unit if stem(word) in _SPANS_OF_TIME)]
+        proposal = place.proposal
+        unit = words_in(text[proposal.start : proposal.end])[1:]
+        nouns = [*nouns_after(text, proposal.end), *(word for word in unit if stem(word) in _SPANS_OF_TIME)]
         if self.cues.intersection(map(stem, nouns + unit)):
             return Bearing.TOPICAL
         if nouns:
-            alike = next(
-                (own for own in english.COUNTED_ALIKE if own.intersection(words_in(self.question))), set[str]()
-            )
+            asked = words_in(self.question)
+            alike = next((own for own in english.COUNTED_ALIKE if own.intersection(asked)), set[str]())
             # "One son and two daughters" gives no total.
             is_total = len(alike.intersection(words_in(place.earlier + place.later))) == 1
             return Bearing.LOOSE if alike.intersection(nouns) and is_total else Bearing.NONE
-        is_item_number = re.match(r"\d[.)] ", text[claim.start : claim.start + 3]) and not place.earlier.strip()
+        is_item_number = re.match(r"\d[.)] ", text[proposal.start : proposal.start + 3]) and not place.earlier.strip()
         return Bearing.DIRECT if self.is_bare(place.lead) and not is_item_number else Bearing.LOOSE
 
     def _of_a_subject(self, place: Place) -> Bearing:
@@ -231,7 +227,7 @@ class Terms:
         is_related = is_on_topic or self.is_bare(rest) or self._names & _names_in(rest) or "it" in words
         if self._is_of_another(rest) or (self.question and _PREDICATE.match(rest) and not is_related):
             return Bearing.NONE
-        if not place.claim.is_listed:
+        if not place.proposal.is_listed:
             # It is most likely the question's subject under another name, unless a person was asked for.
             return Bearing.PASSING if self.are_in("who") else Bearing.NONE
         return Bearing.LOOSE if is_described and self.question else Bearing.PASSING
@@ -250,7 +246,7 @@ class Terms:
             return Bearing.TOPICAL
         is_the_agent = last == "by" and self.are_in("who") and not ours
         clause = _LAST_CLAUSE.sub("", place.earlier, count=1)
-        is_bare = self.is_bare(clause) and (place.claim.is_listed or not _DESCRIBES.search(clause))
+        is_bare = self.is_bare(clause) and (place.proposal.is_listed or not _DESCRIBES.search(clause))
         return Bearing.DIRECT if is_bare or is_the_agent else Bearing.PASSING
 
 
@@ -265,19 +261,12 @@ def _neighbours(text: str, start: int, end: int) -> tuple[str, str]:
     return left[1].lower() if left else "", right[1].lower() if right else ""
 
 
-# How much of a sentence is read on either side of a claim, so that grading is linear.
-_REACH = 300
-_STANCES: dict[Bearing, Stance] = {Bearing.GUESSED: "guess", Bearing.FINAL: "conclusion"}
-_LABEL = re.compile(r"(?i)\banswer:|\bfinal answer is\b")
-_LINKING = re.compile(r"(?: the)? \Z")
-
-
-class Reply:
+class ReplyReader:
     """A `readable` reply. If the question `offers` alternatives, naming one of them is no echo."""
 
-    def __init__(self, text: str, terms: Terms, *, offers: bool = False) -> None:
+    def __init__(self, text: str, terms: QuestionTerms, *, offers: bool = False) -> None:
         self.text, self.terms, self.offers = text, terms, offers
-        self._ends = [found.end() for found in SENTENCE_END.finditer(text)]
+        self._ends = [found.end() for found in english.SENTENCE_END.finditer(text)]
 
     def sentence(self, at: int) -> tuple[int, int]:
         place = bisect_right(self._ends, at)
@@ -285,84 +274,84 @@ class Reply:
 
     def commitment(self) -> Commitment | None:
         """The last conclusion, or else the first answer. A later guess at something else undoes either."""
-        claims = list(self._bearings())
-        finals = [self._commit(claim, bearing) for claim, bearing in claims if bearing == Bearing.FINAL]
-        found = finals[-1] if finals else self._first_answer(claims)
+        proposals = list(self._bearings())
+        finals = [self._commit(proposal, bearing) for proposal, bearing in proposals if bearing == Bearing.FINAL]
+        found = finals[-1] if finals else self._first_answer(proposals)
         if not (found and found.is_right):
             return found
-        # "Final answer: banjo" overrules too, though a common word that is not listed makes no claim.
-        if _LABEL.search(self.text, max([found.end, *(claim.end for claim, _ in claims)])):
+        # "Final answer: banjo" overrules too, though a common word that is not listed makes no proposal.
+        if _LABEL.search(self.text, max([found.end, *(proposal.end for proposal, _ in proposals)])):
             return None
-        guesses = (self._commit(*own) for own in claims if own[1] == Bearing.GUESSED and own[0].start > found.start)
+        guesses = (self._commit(*own) for own in proposals if own[1] == Bearing.GUESSED and own[0].start > found.start)
         return next((guess for guess in guesses if not guess.is_right), found)
 
-    def _commit(self, claim: Claim, bearing: Bearing) -> Commitment:
-        found = commitment_to(claim, self.text, self.terms.key)
+    def _commit(self, proposal: Proposal, bearing: Bearing) -> Commitment:
+        found = commitment_to(proposal, self.text, self.terms.key)
         return found._replace(is_firm=bearing > Bearing.PASSING, stance=_STANCES.get(bearing, "statement"))
 
-    def _first_answer(self, claims: list[tuple[Claim, Bearing]]) -> Commitment | None:
-        """The first claim that is put as the answer, or else the first that is guessed or made in passing.
+    def _first_answer(self, proposals: list[tuple[Proposal, Bearing]]) -> Commitment | None:
+        """The first proposal that is put as the answer, or else the first that is guessed or made in passing.
 
-        A listed name in passing, as in "a town in Velia", yields only to a claim on the question's own topic.
+        A listed name in passing, as in "a town in Velia", yields only to a proposal on the question's own topic.
         """
         key = self.terms.key
         role = first_role(self.text, key) if asks_role(key.question) else None
         if key.wants_word and not asks_role(key.question) and (word := self._unlisted_word()):
             return word
-        firsts: dict[Bearing, Claim] = {}
-        for claim, bearing in claims:
-            if role and (bearing < Bearing.GUESSED or claim.start >= role.start):
+        firsts: dict[Bearing, Proposal] = {}
+        for proposal, bearing in proposals:
+            if role and (bearing < Bearing.GUESSED or proposal.start >= role.start):
                 continue
             is_taken = Bearing.PASSING in firsts and firsts[Bearing.PASSING].is_listed
             if bearing == Bearing.TOPICAL or (bearing == Bearing.DIRECT and not is_taken):
-                return self._commit(claim, bearing)
+                return self._commit(proposal, bearing)
             if bearing == Bearing.LOOSE or not is_taken:
-                firsts.setdefault(bearing, claim)
+                firsts.setdefault(bearing, proposal)
         return self._commit(firsts[max(firsts)], max(firsts)) if firsts else role
 
-    def _bearings(self) -> Iterator[tuple[Claim, Bearing]]:
+    def _bearings(self) -> Iterator[tuple[Proposal, Bearing]]:
         text, previous = self.text, 0
-        for claim in self._own_claims():
-            opening, closing = self.sentence(claim.start)[0], self.sentence(claim.end - 1)[1]
-            earlier = text[max(opening, claim.start - _REACH) : claim.start]
-            lead = text[max(opening, previous, claim.start - _REACH // 5) : claim.start]
-            place = Place(claim, earlier, lead, text[claim.end : min(closing, claim.end + _REACH)])
+        for proposal in self._own_proposals():
+            opening, closing = self.sentence(proposal.start)[0], self.sentence(proposal.end - 1)[1]
+            earlier = text[max(opening, proposal.start - _REACH) : proposal.start]
+            lead = text[max(opening, previous, proposal.start - _REACH // 5) : proposal.start]
+            place = Place(proposal, earlier, lead, text[proposal.end : min(closing, proposal.end + _REACH)])
             bearing = self.terms.bearing(text, place)
-            is_repeated = not self.offers and self.terms.are_in(text[claim.start : claim.end])
+            is_repeated = not self.offers and self.terms.are_in(text[proposal.start : proposal.end])
             if bearing >= (Bearing.GUESSED if is_repeated else Bearing.LOOSE):
-                yield claim, bearing
-                previous = claim.end
+                yield proposal, bearing
+                previous = proposal.end
 
-    def _own_claims(self) -> Iterator[Claim]:
-        """The claims, less what they repeat from the question."""
-        claims = claims_in(self.text, self.terms.key)
-        last_in_sentence = {self.sentence(claim.start): claim.mentions[-1] for claim in claims}
-        for claim in claims:
+    def _own_proposals(self) -> Iterator[Proposal]:
+        """The proposals, less what they repeat from the question."""
+        proposals = proposals_in(self.text, self.terms.key)
+        last_in_sentence = {self.sentence(proposal.start): proposal.mentions[-1] for proposal in proposals}
+        for proposal in proposals:
             # After "the Sun or the Moon?", a reply that names both together has not chosen yet.
-            if self.offers and claim.link in ("and", "or"):
+            if self.offers and proposal.link in ("and", "or"):
                 continue
-            last = last_in_sentence[self.sentence(claim.start)]
+            last = last_in_sentence[self.sentence(proposal.start)]
             own = tuple(
                 mention
-                for mention in claim.mentions
+                for mention in proposal.mentions
                 if (self.offers and mention.whose != "other")
                 or not self.terms.is_echo(self.text, mention, is_last=mention == last)
             )
             if own:
-                yield claim._replace(mentions=own)
+                yield proposal._replace(mentions=own)
 
     def _unlisted_word(self) -> Commitment | None:
         """A common word that is not listed, straight after the question's words: "Ada plays the banjo"."""
         sentence, terms = self.text[: min(self.sentence(0)[1], _REACH)], self.terms
         new = next((word.start() for word in re.finditer(r"[^\W_]+", sentence) if not terms.is_bare(word[0])), None)
-        if new is None or not (phrases := noun_phrases(sentence, new)) or DECLINES.search(sentence):
+        if new is None or not (phrases := noun_phrases(sentence, new)) or english.DECLINES.search(sentence):
             return None
         # "Plants take in light" and "She plays in a band, on guitar" have yet to answer.
         lead = _LINKING.sub("", sentence[:new])
         is_object = [*map(stem, words_in(lead)[-1:])] == [terms.last_word] or lead.endswith((" is", " are"))
         is_verb = re.fullmatch(r"\w+(?:ed|s)", sentence[slice(*phrases[0])]) and words_in(sentence[phrases[0][1] :])
         is_named = terms.key.mentions(sentence[: phrases[0][1]])
-        if is_verb or is_named or is_set_aside(sentence, *phrases[0], terms.question):
+        if is_verb or is_named or english.is_set_aside(sentence, *phrases[0], terms.question):
             return None
         is_alone = len(words_in(self.text)) <= 2
         return Commitment(*phrases[0], is_right=False) if is_object or is_alone else None

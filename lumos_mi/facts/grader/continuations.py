@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from lumos_mi.facts.grader import english
 from lumos_mi.facts.grader.answer_key import AnswerKey
-from lumos_mi.facts.grader.claims import Claim, Commitment, claims_in, commitment_to, is_modifier
 from lumos_mi.facts.grader.descriptions import asks_role, described_as, noun_phrases
 from lumos_mi.facts.grader.english import ARTICLES, FUNCTION_WORDS, LEAD_INS, STAND_INS, words_in
+from lumos_mi.facts.grader.proposals import Commitment, Proposal, commitment_to, is_modifier, proposals_in
 from lumos_mi.facts.grader.values import values_in
 
 # A clause that has named no answer in so many words, or characters, is rambling.
@@ -44,6 +44,7 @@ _EMPTY_NOUNS = english.word_set(
     question member part role first name man woman person people thing group unknown"""
 )
 _PADDING = english.word_set("is was now also still very about around his her their its just only both")
+_SILENT = ARTICLES | LEAD_INS | _PADDING
 
 
 class Continuation(NamedTuple):
@@ -78,15 +79,17 @@ def _breaks(text: str) -> list[tuple[int, bool]]:
 def _filling(clause: str, key: AnswerKey) -> Commitment | None:
     opening = _OPENING.match(clause).end()  # type: ignore[union-attr]
     start = _ARTICLE.match(clause, opening).end()  # type: ignore[union-attr]
-    claims = claims_in(clause, key)
+    proposals = proposals_in(clause, key)
     phrases = noun_phrases(clause, start) if key.wants_word else []
-    # "A lawyer, cellist and poet" claims all three, and "guitar and drums" both, unless they are rivals.
-    is_pair = len(phrases) == 2 and all(mention.whose == "answer" for claim in claims for mention in claim.mentions)
+    # "A lawyer, cellist and poet" gives all three, and "guitar and drums" both, unless they are rivals.
+    is_pair = len(phrases) == 2 and all(
+        mention.whose == "answer" for proposal in proposals for mention in proposal.mentions
+    )
     is_description = asks_role(key.question) or (phrases and clause[opening:start].lower() in ("a ", "an "))
     if (is_description or is_pair) and (role := described_as(clause, start, key)) and role.is_right:
         return role
-    if claims and _fills_the_blank(clause, claims[0], key):
-        found = commitment_to(claims[0], clause, key)
+    if proposals and _fills_the_blank(clause, proposals[0], key):
+        found = commitment_to(proposals[0], clause, key)
         # "The French government" is an answer, and "the French" is none.
         noun = _NOUN.match(clause, found.end)
         is_longer = noun and not found.is_listed and start > opening and noun[1] not in FUNCTION_WORDS | {"language"}
@@ -94,7 +97,7 @@ def _filling(clause: str, key: AnswerKey) -> Commitment | None:
     # A year where a place was wanted is the model's answer, unless a place follows.
     if (values := values_in(clause)) and values[0].start == start and not key.wants_value:
         return Commitment(start, values[0].end, is_right=False, is_firm=False)
-    if (word := _UNCASED_WORD.match(clause, start)) and word[0].lower() == word[0].upper() and not claims:
+    if (word := _UNCASED_WORD.match(clause, start)) and word[0].lower() == word[0].upper() and not proposals:
         return Commitment(*word.span(), is_right=False)
     if phrases:
         words = words_in(clause[slice(*phrases[0])])
@@ -104,16 +107,16 @@ def _filling(clause: str, key: AnswerKey) -> Commitment | None:
     return None
 
 
-def _fills_the_blank(clause: str, claim: Claim, key: AnswerKey) -> bool:
-    lead = clause[: claim.start]
-    if _OPTION_LETTER.fullmatch(lead) or (not key.wants_value and _QUALIFIES.match(clause, claim.end)):
+def _fills_the_blank(clause: str, proposal: Proposal, key: AnswerKey) -> bool:
+    lead = clause[: proposal.start]
+    if _OPTION_LETTER.fullmatch(lead) or (not key.wants_value and _QUALIFIES.match(clause, proposal.end)):
         return False
     if not words_in(lead):
         return True
-    if english.is_set_aside(clause, claim.start, claim.end, key.question):
+    if english.is_set_aside(clause, proposal.start, proposal.end, key.question):
         return False
-    noun = words_in(clause[claim.end :])[:1]
-    if not key.wants_value and is_modifier(clause, claim.start, claim.end) and not STAND_INS.issuperset(noun):
+    noun = words_in(clause[proposal.end :])[:1]
+    if not key.wants_value and is_modifier(clause, proposal.start, proposal.end) and not STAND_INS.issuperset(noun):
         return False
     return _leads_to_a_name(lead, key)
 
@@ -128,9 +131,7 @@ def _leads_to_a_name(lead: str, key: AnswerKey) -> bool:
         words = None if _ANOTHER_VERB.search(phrase) else _telling_words(phrase)
         # What is in a place may be anything: "died in a car crash in Orm".
         is_within = key.wants_value or (link == "in" and not key.wants_word)
-        if words is None or (
-            words and words[-1] not in STAND_INS and not is_within and link not in ("called", "named")
-        ):
+        if words is None or (words and not (words[-1] in STAND_INS or is_within or link in ("called", "named"))):
             return False
     if (words := _telling_words(last)) is None:
         return False
@@ -141,7 +142,5 @@ def _leads_to_a_name(lead: str, key: AnswerKey) -> bool:
 
 def _telling_words(phrase: str) -> list[str] | None:
     """The adjectives and nouns of a simple noun phrase, or None if it is no such phrase."""
-    words = [
-        word for word in re.findall(r"\w(?:[\w.-]*\w)?", phrase.lower()) if word not in ARTICLES | LEAD_INS | _PADDING
-    ]
+    words = [word for word in re.findall(r"\w(?:[\w.-]*\w)?", phrase.lower()) if word not in _SILENT]
     return None if FUNCTION_WORDS.intersection(words) or "same" in words else words

@@ -3,8 +3,8 @@
 import re
 
 from lumos_mi.facts.grader.answer_key import AnswerKey
-from lumos_mi.facts.grader.claims import Commitment
 from lumos_mi.facts.grader.english import FUNCTION_WORDS, is_set_aside, word_set
+from lumos_mi.facts.grader.proposals import Commitment
 
 _ASKS_ROLE = re.compile(r"(?i)\b(?:occupation|profession|job|for a living|works? as)\b|\b(?:is|was) an?$")
 _IS_A = re.compile(
@@ -35,7 +35,7 @@ def noun_phrases(text: str, start: int) -> list[tuple[int, int]]:
 
 
 def described_as(text: str, start: int, key: AnswerKey) -> Commitment | None:
-    """A description claims each of its nouns: "a lawyer and politician" is both, and "a lawyer or poet" neither."""
+    """A description gives each of its nouns: "a lawyer and politician" is both, and "a lawyer or poet" neither."""
     if not (phrases := [own for own in noun_phrases(text, start) if not _NO_ROLE.search(text, *own)]):
         return None
     description = text[start : phrases[-1][1]]

@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import datetime
 from fractions import Fraction
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from babel.units import format_unit
@@ -110,10 +111,9 @@ def _units() -> tuple[re.Pattern[str], dict[str, tuple[str, Fraction]]]:
     known = {name: (kind, Fraction(1)) for kind, names in _OTHER_UNITS.items() for name in names.split("|")}
     for kind, sizes in _UNITS.items():
         for unit, size in sizes.items():
-            for locale in ("en_US", "en_GB"):
-                for count, length in ((1, "long"), (2, "long"), (1, "short"), (2, "short")):
-                    name = format_unit(count, f"{kind}-{unit}", length, locale=locale)  # type: ignore[arg-type]
-                    known.setdefault(name[1:].strip().lower().replace("²", "2"), (kind, Fraction(size)))
+            for locale, length, count in product(("en_US", "en_GB"), ("long", "short"), (1, 2)):
+                name = format_unit(count, f"{kind}-{unit}", length, locale=locale)  # type: ignore[arg-type]
+                known.setdefault(name[1:].strip().lower().replace("²", "2"), (kind, Fraction(size)))
     del known["in"]
     names = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
     return re.compile(rf"(?i)[ -]?({names})(?![\w/])"), known
@@ -177,9 +177,7 @@ def values_in(text: str, *, is_count: bool = False) -> list[Value]:
     dates = _dates(text)
     in_dates = {at for date in dates for at in range(date.start, date.end)}
     numbers = [number for number in quantities(text) if number.end - 1 not in in_dates]
-    numbers += [
-        Quantity(*found.span(), Fraction(_in_digits(found[0].lower()) or 0)) for found in _CENTURY.finditer(text)
-    ]
+    numbers += [Quantity(*own.span(), Fraction(_in_digits(own[0].lower()) or 0)) for own in _CENTURY.finditer(text)]
     if is_count:
         numbers += [Quantity(*found.span(), Fraction(0)) for found in _NONE.finditer(text)]
     amounts = [amount for number in numbers if _is_a_number(text, amount := _amount(text, number))]
@@ -215,15 +213,10 @@ def is_bound(text: str, value: Value) -> bool:
 def gives(said: Value, answer: Value) -> bool:
     """Whether what was said is the answer. A date may be more exact than the answer, and a unit may go unsaid."""
     if isinstance(answer, Date):
-        return isinstance(said, Date) and (
-            said.readings == answer.readings
-            or all(
-                part in (None, own)
-                for wanted in answer.readings
-                for day in said.readings
-                for part, own in zip(wanted, day, strict=True)
-            )
-        )
+        if not isinstance(said, Date):
+            return False
+        parts = (pair for days in product(answer.readings, said.readings) for pair in zip(*days, strict=True))
+        return said.readings == answer.readings or all(wanted in (None, own) for wanted, own in parts)
     if isinstance(said, Date):
         return answer.dimension in ("", "ad") and all(year == answer.number for year, *_ in said.readings)
     if said.dimension and answer.dimension:

@@ -4,7 +4,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from lumos_mi.core.errors import InputError, counted, some, warn
@@ -12,9 +11,8 @@ from lumos_mi.core.files import plain
 from lumos_mi.core.progress import notify
 from lumos_mi.facts.fact import Fact, changed
 from lumos_mi.facts.mentions import name_key, spans_of
-from lumos_mi.facts.readers.columns import TRUTH, column, first_of
-from lumos_mi.facts.readers.literals import structure
-from lumos_mi.facts.readers.records import Record, each, keys_of
+from lumos_mi.facts.readers.columns import TRUTH, column
+from lumos_mi.facts.readers.records import Record, each, first_of, keys_of, structure
 
 # Rows that share a long answer set have the same value in this column, and only the first spells the set out.
 REFERENCE = "answer_set_id"
@@ -40,7 +38,7 @@ def with_lists(records: Sequence[Record], key: str | None, answer: str | None) -
     # A list that lacks its answer is parted as most of its column is.
     usual = next((mark for mark, _ in Counter(marks.values()).most_common(1)), "")
     lists = {n: _parts(text, marks[n] or usual, whole) for n, text in texts.items() if marks[n] or usual}
-    return [Record(row.values | {key: lists[n]}, row.place) if n in lists else row for n, row in enumerate(records)]
+    return [row.having({key: lists[n]}) if n in lists else row for n, row in enumerate(records)]
 
 
 def _is_plain(value: object) -> bool:
@@ -61,18 +59,14 @@ def _parts(text: str, mark: str, whole: Collection[str]) -> list[str]:
 def shared_sets(facts: Sequence[Fact]) -> list[Fact]:
     """Undo `brief_rows`."""
     sets = {fact.extra[REFERENCE]: fact.answers for fact in facts if fact.extra.get(REFERENCE) and fact.answers}
-    if lost := [f.place for f in facts if f.extra.get(REFERENCE) and not f.answers and f.extra[REFERENCE] not in sets]:
-        raise InputError(f"{lost[0]}: no row spells out this {REFERENCE}. Keep the first row that has it.")
-    return [
-        changed(
-            fact,
-            answers=fact.answers or sets.get(fact.extra[REFERENCE], ()),
-            extra={key: value for key, value in fact.extra.items() if key != REFERENCE},
-        )
-        if REFERENCE in fact.extra
-        else fact
-        for fact in facts
-    ]
+
+    def spelled_out(fact: Fact) -> Fact:
+        extra = dict(fact.extra)
+        if (number := extra.pop(REFERENCE)) and number not in sets:
+            raise InputError(f"{fact.place}: no row spells out this {REFERENCE}. Keep the first row that has it.")
+        return changed(fact, answers=fact.answers or sets.get(number, ()), extra=extra)
+
+    return [spelled_out(fact) if REFERENCE in fact.extra else fact for fact in facts]
 
 
 def brief_rows(rows: Sequence[dict[str, Any]], longest: int = 26) -> Iterator[dict[str, Any]]:
@@ -119,11 +113,9 @@ def truth_column(records: Sequence[Record]) -> str | None:
     labels = [_truth(record.values.get(key)) for record in records]
     if 2 * labels.count(None) >= len(labels):
         return None
-    by_subject = defaultdict(set)
+    by_subject, about = defaultdict(set), [column(keys, role) or "" for role in ("subject", "relation")]
     for record, label in zip(records, labels, strict=True):
-        by_subject[tuple(str(record.values.get(column(keys, role) or "")) for role in ("subject", "relation"))].add(
-            label
-        )
+        by_subject[tuple(str(record.values.get(name)) for name in about)].add(label)
     is_telling = first_of(keys, _STATEMENT) or _true_object(keys) or {True, False} in by_subject.values()
     return key if key != "label" or is_telling else None
 
@@ -159,7 +151,7 @@ def without_false(facts: Sequence[Fact], key: str) -> list[Fact]:
         elif (fact.subject, fact.relation) not in known and right:
             known.add((fact.subject, fact.relation))
             extra = fact.extra | {name: "" for name in _STATEMENT if name in fact.extra} | {key: "1"}
-            kept.append(replace(fact, object=right, aliases=(), extra=extra))
+            kept.append(changed(fact, object=right, aliases=(), extra=extra))
         elif (fact.subject, fact.relation) not in known:
             lone.append(fact.describe())
     notify(

@@ -11,15 +11,16 @@ import pandas as pd
 
 from lumos_mi.core.errors import InputError, some, warn
 from lumos_mi.core.files import PathLike, unescaped
-from lumos_mi.core.names import UNKNOWN, UNSEEN, Decimal
-from lumos_mi.facts.fact import SUBJECT_IDS, CountKind, ExposureSource, Fact
+from lumos_mi.core.names import UNKNOWN, UNSEEN
+from lumos_mi.facts.checks import look
+from lumos_mi.facts.fact import SUBJECT_IDS, CountKind, ExposureSource, Fact, changed
 from lumos_mi.facts.factset import FactSet, columns_of
-from lumos_mi.facts.readers.columns import cell, column, first_of, require_one_column, with_counts
+from lumos_mi.facts.readers.columns import column, require_one_column, with_counts
 from lumos_mi.facts.readers.grids import Header
-from lumos_mi.facts.readers.records import Record, keys_of
+from lumos_mi.facts.readers.records import Record, first_of, keys_of
 from lumos_mi.facts.readers.roles import Roles
+from lumos_mi.facts.readers.sources import TableOptions
 from lumos_mi.facts.readers.tables import read_records, records_in_memory
-from lumos_mi.facts.spellings import look
 
 # A set of counts stands no higher than its weakest known one.
 _WEAKEST_FIRST: tuple[CountKind, ...] = ("proxy", "declared", "estimated", "exact")
@@ -31,6 +32,8 @@ class HasTables(Protocol):
 
 
 CountSource: TypeAlias = PathLike | pd.DataFrame | HasTables
+# For each fact, its row of the table, if it has one.
+_Rows: TypeAlias = list[Record | None]
 
 
 def weakest(count_kinds: Sequence[str]) -> CountKind:
@@ -51,20 +54,18 @@ def _aliases(fact: Fact) -> str:
     return " | ".join(sorted(normalize("NFC", name.strip()) for name in (*fact.subject_aliases, *fact.aliases)))
 
 
-def join_counts(
-    facts: FactSet, counts: CountSource, count: str | None, roles: Roles, decimal: Decimal | None
-) -> FactSet:
+def join_counts(facts: FactSet, counts: CountSource, count: str | None, how: TableOptions) -> FactSet:
     """The facts with the table's counts. They keep strata only if the table is an exposure table that has them.
 
     Rows match on the subject's id where both sides have one, or else on the subject and the object; and on
     the relation, where the table has one. A question's subject is its entity, if it has one.
     """
-    records, name = _records(counts, roles)
+    records, name = _records(counts, how.roles)
     if not records:
         raise InputError(f"{name} has no rows.")
     keys = keys_of(records)
     if count is None and "standing" not in keys:
-        require_one_column(records, "count", "--count-column ")
+        require_one_column(records, "count")
     count = count or column(keys, "count")
     if count is None or count not in keys:
         raise InputError(
@@ -72,15 +73,14 @@ def join_counts(
         )
     if "standing" in keys:
         records = [
-            Record({k: unescaped(v) if isinstance(v, str) else v for k, v in r.values.items()}, r.place)
-            for r in records
+            row.having({k: unescaped(v) for k, v in row.values.items() if isinstance(v, str)}) for row in records
         ]
-    rows = _match(facts, with_counts(records, count, decimal), keys, count, name)
+    rows = _match(facts, with_counts(records, count, how.decimal), keys, count, name)
     joined, count_kinds = _with_counts(facts, rows, keys, count, name)
     is_main_count = "standing" in keys and count == column(keys, "count")
 
     def stated(key: str) -> list[str]:
-        cells = (cell(record, key) for _, record in rows if record and "standing" in keys)
+        cells = (record.cell(key) for record in rows if record and "standing" in keys)
         return list(dict.fromkeys(filter(None, cells)))
 
     is_unscaled = "count_low" in keys and not is_main_count
@@ -100,26 +100,25 @@ def join_counts(
     return replace(facts, facts=tuple(joined), source=source, bins=bins, strata_within=within, files=files)
 
 
-def _with_counts(
-    facts: FactSet, rows: list[tuple[float | None, Record | None]], keys: list[str], count: str, name: str
-) -> tuple[list[Fact], list[str]]:
+def _with_counts(facts: FactSet, rows: _Rows, keys: list[str], count: str, name: str) -> tuple[list[Fact], list[str]]:
     """Each fact with its row's count and stratum, and the kind of each count."""
     states_kind, is_main_count = "standing" in keys, count == column(keys, "count")
     joined, count_kinds, renamed = [], [], []
-    for fact, (value, record) in zip(facts, rows, strict=True):
+    for fact, record in zip(facts, rows, strict=True):
         count_kind = _count_kind(record) if states_kind and record else "proxy"
         # What makes a pair uncountable leaves each of its names countable.
-        value = None if count_kind == "unknown" and not count.startswith(("subject_", "object_")) else value
-        stratum = cell(record, "stratum") if states_kind and record and value is not None else ""
+        is_countable = count_kind != "unknown" or count.startswith(("subject_", "object_"))
+        value = record.values[count] if record and is_countable else None
+        stratum = record.cell("stratum") if states_kind and record and value is not None else ""
         stratum = stratum if is_main_count or (stratum == UNSEEN and count.startswith("joint_")) else ""
         if record and stratum == UNSEEN and (count_kind not in ("exact", "declared") or value):
             raise InputError(
                 f"{record.place}: only an exact or declared zero is unseen, and this is {count_kind} {value}."
             )
-        if record and states_kind and "aliases" in keys and cell(record, "aliases") != _aliases(fact).strip():
+        if record and states_kind and "aliases" in keys and record.cell("aliases") != _aliases(fact).strip():
             renamed.append(fact.describe())
             count_kind, stratum = "proxy", "" if stratum == UNSEEN else stratum
-        joined.append(replace(fact, exposure=value, stratum=stratum or UNKNOWN))
+        joined.append(changed(fact, exposure=value, stratum=stratum or UNKNOWN))
         count_kinds += [] if value is None else [count_kind]
     if renamed:
         warn(f"{name} was counted under other aliases for {some(renamed, 3)}. Until you count again, it is a proxy.")
@@ -139,11 +138,10 @@ def _records(counts: CountSource, roles: Roles) -> tuple[list[Record], str]:
 
     header = Header(is_header, "a subject column and a count column")
     if isinstance(counts, str | os.PathLike):
-        path = counts_file(counts)
-        if not path.exists() and path.parent == Path(counts).expanduser():
-            raise InputError(
-                f"{path.parent} has no exposure.csv. If a scan was stopped there, the same command resumes it."
-            )
+        given = Path(counts).expanduser()
+        path = given / "exposure.csv" if os.path.isdir(given) else given  # noqa: PTH112 (is_dir raises on an overlong name)
+        if path != given and not path.exists():
+            raise InputError(f"{given} has no exposure.csv. If a scan was stopped there, the same command resumes it.")
         records, name = read_records(path, header), str(path)
     else:
         table = counts.to_frame("exposure") if isinstance(counts, HasTables) else counts
@@ -153,13 +151,8 @@ def _records(counts: CountSource, roles: Roles) -> tuple[list[Record], str]:
     return named.applied(records), name
 
 
-def counts_file(counts: PathLike) -> Path:
-    path = Path(counts).expanduser()
-    return path / "exposure.csv" if os.path.isdir(path) else path  # noqa: PTH112 (is_dir raises on an overlong name)
-
-
 def _count_kind(record: Record) -> str:
-    count_kind = cell(record, "standing").casefold() or "unknown"
+    count_kind = record.cell("standing").casefold() or "unknown"
     if count_kind not in get_args(CountKind):
         raise InputError(f"{record.place}: the standing {count_kind!r} is not one of {some(get_args(CountKind))}.")
     return count_kind
@@ -169,9 +162,7 @@ def _joinable(field: str, text: str) -> str:
     return look(text) if field == "relation" else normalize("NFC", text).strip()
 
 
-def _match(
-    facts: FactSet, records: list[Record], keys: list[str], count: str, name: str
-) -> list[tuple[float | None, Record | None]]:
+def _match(facts: FactSet, records: list[Record], keys: list[str], count: str, name: str) -> _Rows:
     shared_id = next((key for key in SUBJECT_IDS if key in keys and all(key in fact.extra for fact in facts)), None)
     fields = ("relation",) if shared_id else ("relation", "subject", "object")
     on = {field: header for field in fields if (header := column(keys, field))}
@@ -180,12 +171,11 @@ def _match(
     elif "subject" not in on:
         raise InputError(f"{name} has no subject column to join on. It has {some(keys, 20)}.")
 
-    table: dict[tuple[str, ...], tuple[float | None, Record]] = {}
+    table: dict[tuple[str, ...], Record] = {}
     for record in records:
-        value = record.values[count]
-        key = tuple(_joinable(field, cell(record, header)) for field, header in on.items())
-        first, earlier = table.setdefault(key, (value, record))
-        if first != value:
+        key = tuple(_joinable(field, record.cell(header)) for field, header in on.items())
+        earlier = table.setdefault(key, record)
+        if (value := record.values[count]) != (first := earlier.values[count]):
             raise InputError(f"{record.place}: {', '.join(key)} has the count {value}, but {first} at {earlier.place}.")
 
     def key_of(fact: Fact) -> tuple[str, ...]:
@@ -199,4 +189,4 @@ def _match(
             f"No row of {name} matches a fact on {', '.join(on)}. Its first row has {next(iter(table))}, and the first "
             f"fact {key_of(facts[0])}. Facts with no relation column take their file's name as their relation."
         )
-    return [table.get(key_of(fact), (None, None)) for fact in facts]
+    return [table.get(key_of(fact)) for fact in facts]

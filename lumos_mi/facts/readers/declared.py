@@ -7,16 +7,17 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date, datetime
 from functools import partial
-from typing import get_args
+from typing import NoReturn, get_args
 
 from dateutil.parser import parse
 
 from lumos_mi.core.errors import InputError, require_choice, some, warn
 from lumos_mi.core.names import SEEN, UNKNOWN, UNSEEN, DateOrder
+from lumos_mi.facts.checks import identity
 from lumos_mi.facts.fact import ExposureSource, Fact, changed
-from lumos_mi.facts.factset import FactSet, identity
+from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.readers.columns import DATE
-from lumos_mi.facts.readers.records import column_key, each
+from lumos_mi.facts.readers.records import column_key, each, first_of
 
 Period = tuple[date, date]
 _NUMBERS = re.compile(r"(\d{1,2})[-/. ]+(\d{1,2})[-/. ]+(\d{4}|\d\d)\b")
@@ -66,13 +67,12 @@ def periods(texts: Mapping[str, str], order: DateOrder | None) -> dict[str, Peri
 
 
 def period(text: str, place: str, order: DateOrder | None = None) -> Period:
-    if (found := periods({text: place}, order)[text]) is None:
-        raise InputError(not_a_date(text, place))
-    return found
+    return periods({text: place}, order)[text] or _refuse(text, place)
 
 
-def not_a_date(text: str, place: str) -> str:
-    return f"{place}: {text[:40]!r} is not a date with a year, such as 2024-03-31, 4 May 2024, 2024-03 or 2024."
+def _refuse(text: str, place: str) -> NoReturn:
+    examples = "2024-03-31, 4 May 2024, 2024-03 or 2024"
+    raise InputError(f"{place}: {text[:40]!r} is not a date with a year, such as {examples}.")
 
 
 def _declared(facts: FactSet, listed: list[Fact], corpus: str, unit: str, caveat: str = "") -> FactSet:
@@ -84,7 +84,7 @@ def by_date(facts: FactSet, cutoff: str | date, date_column: str | None, order: 
     """Unseen after the cut-off, and seen up to it. A fact with no date, or a year that spans it, is unknown."""
     end = period(str(cutoff), "The cut-off", order)[1]
     keys = list(dict.fromkeys(key for fact in facts for key in fact.extra))
-    key = next((key for key in ([column_key(date_column)] if date_column else DATE) if key in keys), None)
+    key = first_of(keys, [column_key(date_column)] if date_column else DATE)
     if key is None and not len(facts):
         return facts
     if key is None:
@@ -98,9 +98,8 @@ def by_date(facts: FactSet, cutoff: str | date, date_column: str | None, order: 
     def dated(fact: Fact) -> Fact:
         if not (text := fact.extra.get(key)):
             return changed(fact, stratum=UNKNOWN, exposure=None)
-        if (found := dates[text]) is None:
-            raise InputError(not_a_date(text, fact.place))
-        return changed(fact, stratum=UNSEEN if found[0] > end else SEEN if found[1] <= end else UNKNOWN, exposure=None)
+        first, last = dates[text] or _refuse(text, fact.place)
+        return changed(fact, stratum=UNSEEN if first > end else SEEN if last <= end else UNKNOWN, exposure=None)
 
     listed = each(dated, facts)
     if vague := [fact.describe() for fact in listed if fact.stratum == UNKNOWN]:

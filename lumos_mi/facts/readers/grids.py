@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 from lumos_mi.core.errors import InputError, LumosError, some
 from lumos_mi.core.progress import notify
+from lumos_mi.facts.readers.files import read_text, require_small
 from lumos_mi.facts.readers.numbers import Notation, Number, is_number
-from lumos_mi.facts.readers.records import MOST_BYTES, MOST_CHARACTERS, Record, column_key, read_text, reject, too_long
+from lumos_mi.facts.readers.records import MOST_CHARACTERS, Record, column_key, first_of, reject, too_long
 
 MOST_CELLS = 20_000_000
 Rows = list[tuple[list[str], str]]
@@ -49,7 +50,7 @@ def _shown(cell: Any, formula: Any, place: str) -> str:
     return "" if value is None or cell.data_type == "e" else str(value)
 
 
-def read_sheets(path: Path, most_bytes: int) -> dict[str, list[list[str]]]:
+def _sheets(path: Path) -> dict[str, list[list[str]]]:
     """Each visible sheet's rows, from its first. A formula gives its saved result."""
     import openpyxl
 
@@ -57,8 +58,7 @@ def read_sheets(path: Path, most_bytes: int) -> dict[str, list[list[str]]]:
     count = 0
     try:
         with zipfile.ZipFile(path) as archive:
-            if (size := sum(member.file_size for member in archive.infolist())) > most_bytes:
-                raise InputError(f"{path} unpacks to {size >> 20:,} MiB, and the limit is {most_bytes >> 20} MiB.")
+            require_small(path, sum(member.file_size for member in archive.infolist()))
         with warnings.catch_warnings(action="ignore"):
             books = [openpyxl.load_workbook(path, read_only=True, data_only=results) for results in (True, False)]
             with closing(books[0]), closing(books[1]):
@@ -96,18 +96,25 @@ class Header(NamedTuple):
     guess: Callable[[Sequence[Sequence[str]]], list[str] | None] = lambda _: None
     lacks_subject: Callable[[Sequence[str]], bool] = lambda _: False
 
+    @classmethod
+    def naming(cls, *columns: Sequence[str], expected: str) -> "Header":
+        """One that has each of the columns, under any of its names."""
+        return cls(lambda keys: all(first_of(keys, names) for names in columns), expected)
+
     def find(self, rows: Sequence[Sequence[str]]) -> int | None:
         """The header's index. It passes over any title above it."""
-        return next((n for n, row in enumerate(rows[:_HEADER_WITHIN]) if self.fits(list(map(column_key, row)))), None)
+        return next((n for n, row in enumerate(rows[:_HEADER_WITHIN]) if self.fits(_keys(row))), None)
 
 
-def records_under(keys: list[str], top: str, rows: Rows, advice: str) -> Iterator[Record]:
+def _keys(cells: Sequence[str]) -> list[str]:
+    return list(map(column_key, cells))
+
+
+def _records_under(keys: list[str], top: str, rows: Rows, advice: str) -> Iterator[Record]:
     """Empty rows, repeats of the header, and rows of units or totals are passed over."""
     if repeated := [key for key, count in Counter(keys).items() if key and count > 1]:
         raise InputError(f"{top}: more than one column is named {some(sorted(repeated))}.")
-    rows = _without_margins(
-        [row for row in rows if any(map(str.strip, row[0])) and list(map(column_key, row[0])) != keys]
-    )
+    rows = _without_margins([row for row in rows if any(map(str.strip, row[0])) and _keys(row[0]) != keys])
     keys, spare = _with_unnamed(keys, rows)
     for cells, place in rows:
         if any(cell.strip() for cell in cells[len(keys) :]):
@@ -166,11 +173,8 @@ def _is_total(cells: list[str], index: int, rows: Rows) -> bool:
         return False
     # The very first row may be one of units.
     usual = rows[min(1, index - 1)][0]
-    if (
-        words
-        and len(_words(usual)) > 1
-        and any(_words([a]) and not b.strip() for a, b in zip(usual, cells, strict=False))
-    ):
+    lacks_a_name = any(_words([theirs]) and not own.strip() for theirs, own in zip(usual, cells, strict=False))
+    if words and len(_words(usual)) > 1 and lacks_a_name:
         return True
     with suppress(ValueError, IndexError):
         texts = [row[numbers[-1]].strip() for row, _ in rows[: index + 1]]
@@ -187,14 +191,14 @@ def _words(cells: list[str]) -> list[str]:
 def read_grid(rows: Rows, header: Header, advice: str = "Give that column a name.") -> list[Record] | None:
     """None if the rows have no such header, and none can be guessed."""
     if (start := header.find([cells for cells, _ in rows[:_HEADER_WITHIN]])) is not None:
-        return list(records_under(list(map(column_key, rows[start][0])), rows[start][1], rows[start + 1 :], advice))
+        return list(_records_under(_keys(rows[start][0]), rows[start][1], rows[start + 1 :], advice))
     body = list(dropwhile(lambda row: sum(map(bool, row[0])) < 2, rows))
     keys = header.guess([cells for cells, _ in body if any(cells)]) if body else None
-    return None if keys is None else list(records_under(keys, body[0][1], body, advice))
+    return None if keys is None else list(_records_under(keys, body[0][1], body, advice))
 
 
 def read_workbook(path: Path, header: Header) -> list[Record]:
-    sheets = read_sheets(path, MOST_BYTES)
+    sheets = _sheets(path)
     headed = [name for name, rows in sheets.items() if header.find(rows) is not None]
     if len(chosen := headed or [name for name, rows in sheets.items() if rows]) == 1:
         rows = [(cells, f"{path}, sheet {chosen[0]}, row {n}") for n, cells in enumerate(sheets[chosen[0]], 1)]
@@ -218,10 +222,8 @@ def read_delimited(path: Path, header: Header) -> list[Record]:
     mark = min(starts, key=starts.__getitem__, default=likeliest)
     advice = f"Put double quotes round a value that holds {mark!r}."
     is_readable = starts or header.guess([cells for cells in opening[mark] if sum(map(bool, cells)) > 1][:1] or [[]])
-    if (
-        is_readable
-        and (records := read_grid(_rows(path, lines, starts.get(mark, 0), mark), header, advice)) is not None
-    ):
+    records = read_grid(_rows(path, lines, starts.get(mark, 0), mark), header, advice) if is_readable else None
+    if records is not None:
         return records
     first = next(line for line in lines if line.strip()).strip()[:120]
     raise InputError(f"{path} has no header with {header.expected}. Its first line is {first!r}.")

@@ -10,8 +10,6 @@ _NO_COUNT = ("", "na", "n/a", "nan", "null", "none", "-", "#n/a")
 SETTLE = "Say which mark comes before decimals, with --decimal comma or --decimal point"
 _GROUPED = re.compile(r"(?!0,)\d{1,3}(?:([,' \u00a0\u202f\u2019])\d{3})(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _DOT_GROUPED = re.compile(r"[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?")
-
-
 _NUMBER = re.compile(r"[-+]?\d[\d.,' \u00a0\u202f\u2019]*(?:[eE][-+]?\d+|%)?")
 _DECIMALS = {
     "comma": re.compile(r"-?(?:[\d.]+,(?:\d\d?|\d{4,})|0,\d+)%?"),

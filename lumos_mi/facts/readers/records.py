@@ -1,133 +1,121 @@
-"""Records, which are rows that know their place; a file's text and JSON; and rows that cannot be read."""
+"""Records, which are rows that know their place: reading their cells, and refusing or skipping bad ones."""
 
+import ast
 import json
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
+from warnings import catch_warnings
 
-from bs4 import UnicodeDammit
+from lumos_mi.core.errors import InputError
 
-from lumos_mi.core.errors import InputError, some, warn
-from lumos_mi.facts.readers.numbers import Number
-
-MOST_BYTES, MOST_CHARACTERS, MOST_DEPTH = 1 << 30, 100_000, 64
+MOST_CHARACTERS = 100_000
 Result = TypeVar("Result")
 # While facts are being loaded: whether to skip, and the problem of each row that has been skipped, by its place.
 _loading: ContextVar[tuple[bool, dict[str, str]] | None] = ContextVar("loading", default=None)
 _OFFER = "To leave such rows out, pass skip_bad=True (--skip-bad)."
-
-
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Python would keep the last of a key's values, and drop the others."""
-    if len(found := dict(pairs)) < len(pairs) and (lost := [key for key, value in pairs if value != found[key]]):
-        raise KeyError(lost[0])
-    return found
-
-
-# Numbers stay as typed: 1.50 may be an answer.
-_JSON = json.JSONDecoder(
-    object_pairs_hook=_json_object,
-    parse_int=str,
-    parse_float=Number,
-    parse_constant=lambda name: None if name == "NaN" else name,
-)
-_KEY_OR_BRACE = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}]')
+_MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[ T]00:00:00(?:\.0+)?")
+_PROSE_FIELDS = ("title", "text", "sentences", "contexts", "content", "paragraph_text", "passage_text")
+_QUOTED = "|".join(rf"{mark}(?:[^{mark}\\]|\\.)*{mark}" for mark in "'\"")
+_SPACED_LIST = re.compile(rf"\[(?:\s*(?:{_QUOTED}|-?\d+\b))+\s*\]")
+# Numbers in round brackets are a point or a loss, as in (3, 4) or (1,000), and no list.
+_STRUCTURE = re.compile(r"\[\s*(?:(?:['\"\[{]|-?\d).*)?\]|\(\s*(?:['\"{].*)?\)|\{\s*['\"].*\}", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Record:
-    """One row, under its column keys."""
+    """One row, under its column keys. Where a table lacks a column, its key is None and its cells are empty."""
 
     values: dict[str, Any]
     place: str
+
+    def having(self, values: dict[str, Any]) -> "Record":
+        return Record(self.values | values, self.place)
+
+    def cell(self, key: str | None) -> str:
+        """One value as text, or "" where there is none."""
+        return self._text(key, self.values.get(key) if key else None)
+
+    def loose_cell(self, key: str | None) -> str:
+        """`cell`, for telling what kind of table this is, which one bad row must not prevent."""
+        with suppress(InputError):
+            return self.cell(key)
+        return ""
+
+    def cells(self, key: str | None, *, keep_empty: bool = False) -> tuple[str, ...]:
+        """A list of texts: a JSON or Python list, or texts separated by "|"."""
+        value = structure(self.values.get(key)) if key else None
+        items = value if isinstance(value, list | tuple) else self.cell(key).split("|")
+        return tuple(text for item in items if (text := self._text(key, item)) or keep_empty)
+
+    def other_cells(self, used: Collection[str | None]) -> dict[str, str]:
+        """The single values that were not read as anything else."""
+        single = (key for key, value in self.values.items() if not isinstance(value, list | dict))
+        return {key: self.cell(key) for key in single if key not in used}
+
+    def _text(self, key: str | None, value: object) -> str:
+        if isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        if isinstance(value, list | dict):
+            raise InputError(f"{self.place}: {key} must be one value, not {str(value)[:60]}.")
+        if isinstance(value, bool):
+            return json.dumps(value)
+        if len(text := _stripped(value)) > MOST_CHARACTERS:
+            raise InputError(too_long(self.place, str(key), len(text)))
+        # pandas holds a date as its midnight.
+        return date[1] if (date := _MIDNIGHT.fullmatch(text)) else text
+
+
+def _stripped(value: object) -> str:
+    """pandas holds a missing cell as NaN."""
+    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value).strip()
+
+
+class _Arrays(ast.NodeTransformer):
+    """Turns array([...], dtype=object) into its list."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and node.args
+        return self.visit(node.args[0]) if is_array else node
+
+
+def structure(value: Any) -> Any:
+    """The list or object that a text spells out. Any other value stays as it is, and nothing is ever run."""
+    if not isinstance(value, str) or not _STRUCTURE.fullmatch(text := value.strip()):
+        return value
+    if _SPACED_LIST.fullmatch(text):
+        # NumPy prints a list without commas, and Python would join its texts into one.
+        text = "[" + ",".join(re.findall(rf"{_QUOTED}|-?\d+", text)) + "]"
+    # It prints a list of objects with a line break between them.
+    text = text.replace("}\n {", "}, {")
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, parse_int=str, parse_float=str)
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), catch_warnings(action="ignore"):
+        return ast.literal_eval(_Arrays().visit(ast.parse(text, mode="eval")))
+    return value
+
+
+def prose(value: object) -> str:
+    """All the text in a value, a line for each part: a passage may come as sentences, or as titled paragraphs."""
+    value = structure(value)
+    if isinstance(value, dict):
+        parts = [item for key, item in value.items() if key in _PROSE_FIELDS] or list(value.values())
+        if all(isinstance(part, list) for part in parts) and len({len(part) for part in parts}) == 1:
+            # datasets keeps a list of objects as an object of lists.
+            parts = list(zip(*parts, strict=True))
+        value = parts
+    if isinstance(value, list | tuple):
+        return "\n".join(filter(None, map(prose, value)))
+    return _stripped(value)
 
 
 def column_key(name: object) -> str:
     """A header without case, spacing or punctuation."""
     return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as handle:
-            # A pipe has no size to ask for.
-            is_huge = path.stat().st_size > MOST_BYTES or len(data := handle.read(MOST_BYTES + 1)) > MOST_BYTES
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if is_huge:
-        raise InputError(f"{path} is larger than {MOST_BYTES >> 20:,} MiB, the limit for a table. Give a part of it.")
-    return data
-
-
-def read_text(path: Path) -> str:
-    decoded = UnicodeDammit(read_bytes(path), user_encodings=["utf-8", "windows-1252"])
-    if (text := decoded.unicode_markup) is None or "\0" in text:
-        raise InputError(
-            f"{path} is not a text file. If it is compressed, unpack it. Otherwise save it as xlsx or Parquet, or as "
-            "CSV, TSV, JSON or JSON Lines in UTF-8."
-        )
-    # Nothing in the bytes tells one 8-bit encoding from another, but a reader can.
-    if not text.isascii() and not (encoding := str(decoded.original_encoding)).startswith("utf"):
-        words = dict.fromkeys(repr(word[:40]) for word in re.findall(r'[^ \t\r\n,;|"]+', text) if not word.isascii())
-        warn(f"{path} was read as {encoding}, which gives {some(words, 5)}. If that is wrong, save it as UTF-8.")
-    return text
-
-
-def read_json(path: Path) -> list[tuple[Any, int]]:
-    """Each JSON value in the file, with the line it starts on: one for JSON, many for JSON Lines."""
-    text = read_text(path)
-    values, offset, line = [], 0, 1
-    content = re.compile(r"\S")
-    while found := content.search(text, offset):
-        line += text.count("\n", offset, found.start())
-        try:
-            value, offset = _JSON.raw_decode(text, found.start())
-        except (json.JSONDecodeError, KeyError) as error:
-            if isinstance(error, KeyError):
-                at = _second_use(error.args[0], text, found.start())
-                problem = f"one object has the key {error.args[0][:80]!r} twice, with different values. Keep one."
-            else:
-                at, problem = error.pos, f"not valid JSON ({error.msg})."
-            if path.suffix.lower() == ".json":
-                line += text.count("\n", found.start(), at)
-                raise InputError(f"{path}, line {line}: {problem}") from error
-            # In JSON Lines, the next line is a row of its own.
-            reject({f"{path}, line {line}": f"{path}, line {line}: {problem}"})
-            offset = text.find("\n", found.start()) % (len(text) + 1)
-            continue
-        except RecursionError as error:
-            raise InputError(f"{path}, line {line}: the JSON is nested more than {MOST_DEPTH} deep.") from error
-        if text.count("[", found.start(), offset) + text.count("{", found.start(), offset) > MOST_DEPTH:
-            require_shallow(value, f"{path}, line {line}")
-        values.append((value, line))
-        line += text.count("\n", found.start(), offset)
-    return values
-
-
-def _second_use(key: str, text: str, start: int) -> int:
-    """Where an object repeats this key, which the decoder does not tell."""
-    uses = [0]
-    for token in _KEY_OR_BRACE.finditer(text, start):
-        if not token[1]:
-            uses = [*uses, 0] if token[0] == "{" else uses[:-1]
-        elif token[2] and json.loads(token[1]) == key:
-            uses[-1] += 1
-            if uses[-1] > 1:
-                return token.start()
-    return start
-
-
-def require_shallow(value: Any, place: str) -> None:
-    level = [value]
-    for _ in range(MOST_DEPTH + 1):
-        if not (level := [item for item in level if isinstance(item, list | dict)]):
-            return
-        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
-    raise InputError(f"{place}: the JSON is nested more than {MOST_DEPTH} deep.")
 
 
 def record_of(value: Any, place: str) -> Record:
@@ -140,9 +128,9 @@ def keys_of(records: Iterable[Record]) -> list[str]:
     return list(dict.fromkeys(key for record in records for key in record.values))
 
 
-def records_of(values: Iterable[tuple[Any, str]]) -> list[Record]:
-    """Objects with their places, as records."""
-    return each(lambda row: record_of(row.values, row.place), (Record(*placed) for placed in values))
+def first_of(keys: Iterable[str], names: Sequence[str]) -> str | None:
+    present = set(keys)
+    return next((name for name in names if name in present), None)
 
 
 def too_long(place: str, what: str, length: int | None = None) -> str:
@@ -172,7 +160,7 @@ def reject(problems: Mapping[str, str], message: str = "") -> None:
         loading[1].update({place: problem.removeprefix(f"{place}: ") for place, problem in problems.items()})
         return
     message = message or next(iter(problems.values()))
-    raise InputError(message if loading is None else f"{message} {_OFFER}")
+    raise InputError(message if loading is None else f"{message} {_OFFER}") from None
 
 
 def each(read: Callable[[Any], Result], rows: Iterable[Any]) -> list[Result]:
@@ -182,8 +170,5 @@ def each(read: Callable[[Any], Result], rows: Iterable[Any]) -> list[Result]:
         try:
             found.append(read(row))
         except InputError as error:
-            problem = str(error)
-        else:
-            continue
-        reject({row.place: problem})
+            reject({row.place: str(error)})
     return found

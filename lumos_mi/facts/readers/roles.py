@@ -1,16 +1,15 @@
 """`--column ROLE=NAME`: the user's own word on which column, or which nested field, plays which part."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from typing import Any, TypeAlias
 
 from lumos_mi.core.errors import InputError, require_choice, some, suggestion
 from lumos_mi.facts.fact import QUESTION_ALONE, SUBJECT_IDS
-from lumos_mi.facts.readers.columns import COLUMNS, DATE, TRUTH, prose
+from lumos_mi.facts.readers.columns import COLUMNS, DATE, TRUTH
 from lumos_mi.facts.readers.grids import Header
-from lumos_mi.facts.readers.literals import structure
-from lumos_mi.facts.readers.quizzes import ANSWER, LISTED, SETTLED, option_keys
-from lumos_mi.facts.readers.records import Record, column_key, each, keys_of
-from lumos_mi.facts.readers.stems import PASSAGE, QUESTION, TOPIC
+from lumos_mi.facts.readers.quizzes import ANSWER, LISTED, PASSAGE, QUESTION, SETTLED, TOPIC, option_keys
+from lumos_mi.facts.readers.records import Record, column_key, each, keys_of, prose, structure
 
 Columns: TypeAlias = Mapping[str, str | int | Sequence[str | int]]
 # A label may say which rows are true, and never outranks a named answer.
@@ -53,9 +52,8 @@ class Roles:
         for role, given in (columns or {}).items():
             require_choice("role for a column", role := column_key(role), _ROLES)
             names = list(given) if isinstance(given, list | tuple) else [given]
-            if not all(isinstance(name, str | int) for name in names) or (
-                len(names) > 1 and role not in (*_SEVERAL, *_JOINED)
-            ):
+            are_too_many = len(names) > 1 and role not in (*_SEVERAL, *_JOINED)
+            if are_too_many or not all(isinstance(name, str | int) for name in names):
                 raise InputError(f"The {role} is in one column, whose name is a text, not {str(given)[:60]}.")
             if twin := next((other for other in self._names if _ROLES[other][0] == _ROLES[role][0]), None):
                 raise InputError(f"The roles {twin} and {role} are one. Give only one of them.")
@@ -72,22 +70,20 @@ class Roles:
         """Columns that are all given by number need no header."""
         if not self._all:
             return usual
+        is_numbered = all(name.isdecimal() for name in self._all)
 
         def fits(keys: Sequence[str]) -> bool:
-            return len(keys) > 1 and all(_source(name, keys) for name in self._all)
+            # A row of data may hold the very numbers that name the columns.
+            return not is_numbered and len(keys) > 1 and all(_source(name, keys) for name in self._all)
 
         def guess(rows: Sequence[Sequence[str]]) -> list[str] | None:
-            is_numbered = all(name.isdecimal() for name in self._all)
             return [str(number) for number in range(1, max(map(len, rows)) + 1)] if is_numbered else None
 
         def lacks_subject(keys: Sequence[str]) -> bool:
             taken = {_source(name, keys) for name in self._all}
             return not usual.fits([*self.keys, *(key for key in keys if key not in taken)])
 
-        # A row of data may hold the very numbers that name the columns.
-        is_named = not all(name.isdecimal() for name in self._all)
-        expected = f"the columns {some(self._all)} (--column)"
-        return Header(fits if is_named else lambda _: False, expected, guess, lacks_subject)
+        return Header(fits, f"the columns {some(self._all)} (--column)", guess, lacks_subject)
 
     def require_served(self, served: Collection[str | None], why: str) -> None:
         """Refuse any role that had no effect. `why` says how the table was read."""
@@ -112,11 +108,8 @@ class Roles:
                     f"{records[0].place}: there is no column or field {name!r}. The columns are {some(keys, 20)}."
                     f"{suggestion(name, keys)}"
                 )
-        rivals = {
-            key
-            for role, names in self._names.items()
-            for key in (_ROLES[role] if names else _OWN.get(role, _ROLES[role]))
-        }
+        by_role = (_OWN[role] if role in _OWN and not names else _ROLES[role] for role, names in self._names.items())
+        rivals = set(chain.from_iterable(by_role))
         if "options" in rivals:
             rivals.update(option_keys(keys))
         # What is left of an answer may still be read when a field is taken from it, and an id stays an id.
@@ -126,9 +119,7 @@ class Roles:
 
     def _renamed(self, row: Record, given: Record, taken: Collection[str], rivals: Collection[str]) -> Record:
         """A column that would be taken for a role in place of the named one is kept, with "_given" after its name."""
-        values = {
-            f"{key}_given" if key in rivals else key: value for key, value in row.values.items() if key not in taken
-        }
+        values = {f"{key}_given" if key in rivals else key: own for key, own in row.values.items() if key not in taken}
         for key, role in self.keys.items():
             found = [_first_found(name, given, row) for name in self._names[role]]
             if len(found) == 1:
@@ -137,9 +128,8 @@ class Roles:
                 values[key] = prose(found)
                 values |= {QUESTION_ALONE: prose(found[-1])} if role == "question" else {}
             else:
-                values[key] = [
-                    item for part in map(structure, found) for item in (part if isinstance(part, list) else [part])
-                ]
+                parts = map(structure, found)
+                values[key] = [item for part in parts for item in (part if isinstance(part, list) else [part])]
         return Record(values, row.place)
 
 

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
@@ -12,48 +11,28 @@ import pandas as pd
 from lumos_mi.core.errors import InputError, some, suggestion, warn
 from lumos_mi.core.files import PathLike
 from lumos_mi.core.names import Decimal
-from lumos_mi.facts import cities
+from lumos_mi.facts.cities import BUILT_IN, CREDIT, SOURCE
 from lumos_mi.facts.fact import ExposureSource, Fact
 from lumos_mi.facts.factset import FactSet
-from lumos_mi.facts.readers import answer_sets, open_questions, published, quiz_layouts, quizzes, stems
-from lumos_mi.facts.readers.columns import (
-    EXPECTED,
-    Read,
-    column,
-    facts_of,
-    first_of,
-    is_fact_header,
-    require_one_column,
-    with_counts,
-    with_whole_numbers,
-)
-from lumos_mi.facts.readers.exports import rows_in_memory
+from lumos_mi.facts.readers import answer_sets, columns, published, quizzes
+from lumos_mi.facts.readers.columns import Read, column
+from lumos_mi.facts.readers.files import read_json
 from lumos_mi.facts.readers.grids import Header
-from lumos_mi.facts.readers.records import Record, each, keys_of, read_json
+from lumos_mi.facts.readers.published import BEAR_METADATA, LAMA_RELATIONS
+from lumos_mi.facts.readers.quizzes import QUESTION, TEMPLATE
+from lumos_mi.facts.readers.records import Record, each, first_of, keys_of
 from lumos_mi.facts.readers.roles import Roles
-from lumos_mi.facts.readers.stems import QUESTION, TEMPLATE
-from lumos_mi.facts.readers.tables import SUFFIXES, read_records, records_in_memory
-from lumos_mi.facts.us_cities import us_cities
+from lumos_mi.facts.readers.tables import SUFFIXES, read_records, records_in_memory, rows_in_memory
 
 FactSource: TypeAlias = PathLike | FactSet | pd.DataFrame | Iterable[Fact | Mapping[str, Any]]
-BUILT_IN = {"cities": cities.cities, "us_cities": us_cities}
-_HEADERS = (
-    is_fact_header,
-    published.is_header,
-    quizzes.is_question_header,
-    quiz_layouts.is_header,
-    open_questions.is_header,
-)
-_HEADER = Header(lambda keys: any(fits(keys) for fits in _HEADERS), EXPECTED, quiz_layouts.guess_header)
+_HEADERS = (columns.is_fact_header, published.is_header, quizzes.is_quiz_header, quizzes.is_open_header)
+_HEADER = Header(lambda keys: any(fits(keys) for fits in _HEADERS), columns.EXPECTED, published.guess_header)
 # What BEAR, LAMA and datasets keep beside their tables.
-_NOT_TABLES = (
-    published.BEAR_METADATA,
-    published.LAMA_RELATIONS,
-    "dataset_info.json",
-    "dataset_dict.json",
-    "state.json",
-)
+_NOT_TABLES = (BEAR_METADATA, LAMA_RELATIONS, "dataset_info.json", "dataset_dict.json", "state.json")
+# Where LAMA and ParaRel keep their facts.
+_FACT_FOLDERS = ("facts", "trex_lms_vocab", "TREx")
 _UNREAD = re.compile(r"(?i)(.+\.(?:csv|tsv|jsonl?|ndjson))\.(?:gz|bz2|xz|zst|zip)|.+\.(?:xls|xlsm|ods)")
+_HIDDEN = re.compile(r"\.|~\$|cache-")
 _SHARD = re.compile(r".*-\d{5}-of-\d{5}.*")
 
 
@@ -80,7 +59,7 @@ def read_source(source: FactSource, how: TableOptions, unnamed: str = "") -> Fac
         _require_no_count_column(how)
         if isinstance(source, FactSet):
             return source
-        return FactSet(BUILT_IN[source](), source, cities.SOURCE, "object", cities.CREDIT, "thirds")
+        return FactSet(BUILT_IN[source](), source, SOURCE, "object", CREDIT, "thirds")
     header = how.roles.header(_HEADER)
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
@@ -122,7 +101,7 @@ def fact_files(path: Path) -> list[Path]:
         )
     if not path.is_dir():
         return [path]
-    folder = published.fact_folder(path)
+    folder = next((path / name for name in _FACT_FOLDERS if (path / name).is_dir()), path)
     # LRE sorts its relations into one level of folders, and datasets its splits.
     for pattern in ("*", "*/*"):
         if files := _tables(folder, pattern):
@@ -133,13 +112,8 @@ def fact_files(path: Path) -> list[Path]:
 
 
 def _tables(folder: Path, pattern: str) -> list[Path]:
-    found = sorted(folder.glob(pattern))
-    named = [
-        file
-        for file in found
-        if not any(part.startswith((".", "~$", "cache-")) for part in file.relative_to(folder).parts)
-    ]
-    return [file for file in named if file.suffix.lower() in SUFFIXES and file.name not in _NOT_TABLES]
+    found = (file for file in folder.glob(pattern) if file.suffix.lower() in SUFFIXES and file.name not in _NOT_TABLES)
+    return sorted(file for file in found if not any(map(_HIDDEN.match, file.relative_to(folder).parts)))
 
 
 def _require_readable(files: Sequence[Path]) -> None:
@@ -163,27 +137,29 @@ def _read_file(path: Path, header: Header, how: TableOptions, relation: str) -> 
 
 def _from_records(records: Sequence[Record], relation: str, how: TableOptions) -> _Part:
     """A published layout says what the columns are, the user's roles overrule it, and each role must then be read."""
-    records = [row for record in records for row in quiz_layouts.rows_within(record)]
-    opened = each(lambda record: quiz_layouts.opened(published.flatten(record)), records)
-    rows = each(lambda row: quiz_layouts.with_options(row, how.roles.given), how.roles.applied(records, opened))
+    records = [row for record in records for row in published.rows_within(record)]
+    opened = each(published.opened, records)
+    rows = each(lambda row: published.with_options(row, how.roles.given), how.roles.applied(records, opened))
     if not rows:
         how.roles.served.update(how.roles.keys)
         return _Part([], "")
     rows, count = _with_counts(_as_questions(rows), how)
     keys = keys_of(rows)
-    if reader := _reader_of_questions(rows, keys):
-        read = reader.questions_of(rows, count, how.roles.given)
+    needs_passage = _needs_passage(rows, keys)
+    if quizzes.is_quiz_header(keys) and (needs_passage or quizzes.holds_quiz(rows, keys)):
+        kind, read = "a question", quizzes.quiz_of(rows, count, how.roles.given)
+    elif quizzes.is_open_header(keys) and (needs_passage or quizzes.holds_open_questions(rows, keys)):
+        kind, read = "an open question", quizzes.open_questions_of(rows, count, how.roles.given)
     else:
-        read = _facts(rows, keys, count, relation)
+        kind, read = "a fact", _facts(rows, keys, count, relation)
     # A role whose key is gone went into another column. A cut-off reads the dates later, from among the extras.
     served = {*read.keys, *how.roles.keys.keys() - set(keys), "date"}
-    kind = "a fact" if reader is None else "an open question" if reader is open_questions else "a question"
     used = [key for key in keys if key in read.keys]
     how.roles.require_served(served, f"{rows[0].place} is read as {kind}, from the columns {some(used, 12)}")
     how.roles.served.update(served)
     # `lumos-mi facts` prints questions in the columns of facts.
     were_questions = all(f.templates == (TEMPLATE,) and f.answers for f in read.facts) and "subject_aliases" in keys
-    return _Part(read.facts, count or "", reader is not None or were_questions)
+    return _Part(read.facts, count or "", kind != "a fact" or were_questions)
 
 
 def _with_counts(rows: list[Record], how: TableOptions) -> tuple[list[Record], str | None]:
@@ -192,17 +168,16 @@ def _with_counts(rows: list[Record], how: TableOptions) -> tuple[list[Record], s
     count = how.count_column or column(keys, "count")
     if count and count not in keys:
         raise InputError(f"{rows[0].place}: there is no column {count!r}. There are: {some(keys, 20)}.")
-    rows = list(with_whole_numbers(rows, column(keys, "object")))
+    rows = list(columns.with_whole_numbers(rows, column(keys, "object")))
     if count and not how.counts:
-        return [Record(row.values | {count: None}, row.place) for row in rows], count
+        return [row.having({count: None}) for row in rows], count
     if not how.count_column:
-        require_one_column(rows, "count", "--count-column ")
-    return with_counts(rows, count, how.decimal), count
+        columns.require_one_column(rows, "count")
+    return columns.with_counts(rows, count, how.decimal), count
 
 
 def _needs_passage(rows: Sequence[Record], keys: list[str]) -> bool:
-    is_worded = column(keys, "templates") or column(keys, "prompt")
-    return bool(first_of(keys, QUESTION) and not is_worded and stems.passage_keys(rows, keys))
+    return bool(first_of(keys, QUESTION) and not columns.is_worded(keys) and quizzes.passage_keys(rows, keys))
 
 
 def _as_questions(rows: list[Record]) -> list[Record]:
@@ -211,22 +186,14 @@ def _as_questions(rows: list[Record]) -> list[Record]:
     if not first_of(keys, QUESTION) or (column(keys, "subject") and not _needs_passage(rows, keys)):
         return rows
     names = {column(keys, "relation"): "relation"} if column(keys, "subject") else {}
-    if not first_of(keys, quizzes.ANSWER) and ("object" in keys or not open_questions.is_header(keys)):
+    if not first_of(keys, quizzes.ANSWER) and ("object" in keys or not quizzes.is_open_header(keys)):
         names[column(keys, "object")] = "answer"
     return [Record({names.get(key, key): value for key, value in row.values.items()}, row.place) for row in rows]
 
 
-def _reader_of_questions(rows: Sequence[Record], keys: list[str]) -> ModuleType | None:
-    needs_passage = _needs_passage(rows, keys)
-    for reader, fits in ((quizzes, quizzes.is_question_header), (open_questions, open_questions.is_header)):
-        if fits(keys) if needs_passage else reader.holds_questions(rows, keys):
-            return reader
-    return None
-
-
 def _facts(rows: Sequence[Record], keys: list[str], count: str | None, relation: str) -> Read:
     rows = answer_sets.with_lists(rows, column(keys, "answers"), column(keys, "object"))
-    read = facts_of(rows, relation, count)
+    read = columns.facts_of(rows, relation, count)
     facts = answer_sets.shared_sets(read.facts)
     answer_sets.require_not_aliases(facts, keys)
     truth = answer_sets.truth_column(rows)
