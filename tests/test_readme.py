@@ -37,6 +37,7 @@ def test_every_command_parses_and_every_link_leads_somewhere(page):
 
 
 def test_the_references_are_those_of_the_code():
+    """If not, run docs/generate.py."""
     for name, lines in runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"].items():
         assert (ROOT / "docs" / name).read_text().splitlines() == "\n".join(lines()).splitlines(), (
             "Run docs/generate.py"

@@ -94,7 +94,7 @@ class DiarySettings(Starting):
         None, "The share of the steps that go by before recalls are added.", least=0, most=0.95
     )
     checkpoints: bool | None = training(
-        None, "Keep the weights at ten points of training, and analyse each. By default, a new model's are kept."
+        None, "Keep the weights at ten points of training, and analyse each. By default, those of a new shared-names model are kept."
     )
     keep_last: bool | None = training(
         None, "Keep the last weights, and not those that validate best. With few diarists, that choice is noise."
