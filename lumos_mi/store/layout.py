@@ -1,4 +1,4 @@
-"""The HDF5 layout, as docs/store.md describes it: its version, and tables to and from datasets."""
+"""The HDF5 layout, as docs/probes.md describes it: its version, and tables to and from datasets."""
 
 import json
 from dataclasses import dataclass

@@ -170,6 +170,6 @@ def test_the_arrays_that_the_manual_says_have_checksums_do():
     with h5py.File(mi.capture(tiny_model(), toy_facts(12), behavior=True).path) as file:
         file.visititems(lambda name, item: checked.add(name) if getattr(item, "fletcher32", False) else None)
     named = {name.partition("/")[0] + "/*" if name[0] in "ae" else name for name in checked}
-    (sentence,) = (line for line in (Path(__file__).parents[2] / "docs/store.md").open() if "carry checksums" in line)
+    (sentence,) = (line for line in (Path(__file__).parents[2] / "docs/probes.md").open() if "carry checksums" in line)
     assert named == {"activations/*", "embeddings/*", "outputs/logprobs", "outputs/hit_limit"}
     assert all(f"`{name}`" in sentence for name in named)
