@@ -38,8 +38,7 @@ class Replies:
     @classmethod
     def of(cls, store: Store) -> "Replies":
         """The replies of a capture with behaviour."""
-        has_limit = "max_new_tokens" in store.meta["settings"]
-        hit_limit = store.array("outputs/hit_limit") == 1 if has_limit else np.zeros(len(store), dtype=bool)
+        hit_limit = store.array("outputs/hit_limit") == 1
         return cls.graded(store.trials, store.array("outputs/said").tolist(), hit_limit, chat=store.format.chat)
 
     @property

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -125,6 +125,46 @@ def read_record(path: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads(path.read_text(encoding="utf-8")))
     return {}
+
+
+class FileFormat(NamedTuple):
+    """A kind of file that lumos_mi saves, such as "probe", and its newest version."""
+
+    kind: str
+    version: int = 1
+
+    @property
+    def header(self) -> dict[str, Any]:
+        return {"format": f"lumos_mi.{self.kind}", "format_version": self.version}
+
+    def checked(self, header: Any, path: PathLike) -> Any:
+        """The mapping that holds a file's header, unless the file is of another kind or a newer version."""
+        if not hasattr(header, "get") or header.get("format") != self.header["format"]:
+            raise self._foreign(path)
+        if (version := header["format_version"]) > self.version:
+            raise StoreError(
+                f"{path} has format version {version}, and this lumos_mi reads up to {self.version}. Upgrade lumos_mi."
+            )
+        return header
+
+    @contextmanager
+    def opening(self, path: PathLike, *damage: type[Exception]) -> Iterator[Path]:
+        """Inside the block, a failure to read the file gets a plain message. `damage` are the reader's own errors."""
+        if not (file := as_path(path)).is_file():
+            raise StoreError(f"There is no file {path}.")
+        try:
+            yield file
+        except StoreError:
+            raise
+        except OSError as error:
+            raise StoreError(f"Cannot open {path}: {error.strerror or error}.") from error
+        except (ValueError, KeyError, TypeError, EOFError, *damage) as error:
+            raise self._foreign(path) from error
+
+    def _foreign(self, path: PathLike) -> StoreError:
+        return StoreError(
+            f"{path} is not {'an' if self.kind[0] in 'aeiou' else 'a'} {self.kind} file that lumos_mi saved."
+        )
 
 
 def digest(value: Any) -> str:

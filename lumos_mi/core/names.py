@@ -48,6 +48,11 @@ DateOrder = Literal["dmy", "mdy", "ymd"]
 Decimal = Literal["point", "comma"]
 
 
+def role_or_index(position: Any) -> Any:
+    """A position as a flag or a stored file spells it, where an index is text too."""
+    return int(position) if isinstance(position, str) and position.removeprefix("-").isdecimal() else position
+
+
 def unpooled(name: str) -> str:
     """A user's stratum or relation as tables name it, since "all" is the row that pools them."""
     return f"{ALL} (as given)" if name == ALL else name

@@ -1,6 +1,6 @@
 """Edits: changes to a model's states that hold for every run inside `with model.edit(...)`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Self, TypeAlias
@@ -10,21 +10,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lumos_mi.core.errors import InputError, require_at_least, require_choice, warn
-from lumos_mi.core.names import PROMPT_ROLES, resolve_layers
+from lumos_mi.core.errors import InputError, require_at_least, warn
+from lumos_mi.core.names import resolve_layers
 from lumos_mi.core.sites import HEADS, PATTERN, SITES, Site
 from lumos_mi.models.erasure import Eraser, concept_of, fit_eraser
 from lumos_mi.models.fingerprint import tensor_hash
 from lumos_mi.models.interventions import Read, Write, points
 from lumos_mi.models.references import References
 from lumos_mi.prompts.inputs import Given, as_prompts
-from lumos_mi.prompts.places import At, checked_places, one_each, tokens_at
+from lumos_mi.prompts.places import At, Position, as_list, checked_places, one_each, require_position, tokens_at
 from lumos_mi.prompts.rows import Format, Row
 
 Layers: TypeAlias = int | Sequence[int] | None
-Position: TypeAlias = int | str | Sequence[int]
-
-POSITIONS = ("all", "prompt", "generated", "subject", *PROMPT_ROLES)
 
 
 def _tensor(value: Any, what: str, dimensions: tuple[int, ...]) -> Tensor:
@@ -82,15 +79,9 @@ class Edit:
             if Site.named(site).parts != part and chosen is not None:
                 apart = ", ".join(f'"{name}"' for name, own in SITES.items() if own.parts == part and not own.is_cross)
                 raise InputError(f"{part.title()}s are separate only at site {apart}, not at {site}.")
-            if chosen is not None and not _listed(chosen):
+            if chosen is not None and not as_list(chosen):
                 raise InputError(f"The list of {part}s is empty, so this edit would change nothing.")
-        if isinstance(position, str):
-            require_choice("position", position, POSITIONS)
-        elif not (listed := _listed(position)) or not all(isinstance(index, Integral) for index in listed):
-            raise InputError(
-                f"A position is an index, a list of them, or one of {POSITIONS}; not {position!r}. For words of the "
-                "prompt, or a place for each text, give at=."
-            )
+        require_position(position)
         if at is not None and not (isinstance(position, str) and position == "all"):
             raise InputError("Give position= or at=, and not both.")
         places = None if at is None else checked_places(at)
@@ -149,7 +140,7 @@ class Edit:
         """
         edit, tensor = cls._make("erase", None, **where), _tensor(states, "states", (2, 3))
         concept, tensor = concept_of(labels, len(tensor)), tensor[:, None] if tensor.ndim == 2 else tensor
-        layers = _listed(edit.layer)
+        layers = as_list(edit.layer)
         if edit.layer is not None and tensor.shape[1] not in (1, len(layers)):
             tensor = tensor[:, resolve_layers(layers, tensor.shape[1])]
         erasers = [fit_eraser(own, concept) for own in tensor.unbind(1)]
@@ -197,9 +188,8 @@ class Edit:
         if self.references is None:
             return self
         rows, places = encode(self.references.prompts), self.references.at
-        theirs = replace(self, at=None if places is None else checked_places(places))
         try:
-            chosen = [list(theirs._positions(row)) for row in rows]
+            chosen = [tokens_at(row, self.position, places) for row in rows]
         except InputError as error:
             raise InputError(f"Among the reference prompts, whose places reference_at= gives: {error}") from None
         at = points((index, position) for index, own in enumerate(chosen) for position in own)
@@ -214,7 +204,7 @@ class Edit:
         """This edit on some rows, at a site of so many parts of such a size. Raises if it does not fit."""
         if self.fitted_on and (used := next((r.format for r in rows if r.format not in (None, self.fitted_on)), None)):
             warn(f"This edit was fitted on {self.fitted_on}, and may not work on {used}. {self.fitted_on.advice(used)}")
-        chosen = [list(self._positions(row)) for row in rows]
+        chosen = [tokens_at(row, self.position, self.at) for row in rows]
         at = points((index, position) for index, own in enumerate(chosen) for position in own)
         layers, mask, values, which = self._layers(n_layers), self._mask(*shape), self.values, None
         if self.erasers:
@@ -256,7 +246,7 @@ class Edit:
                 raise InputError(f"A pattern has weights for all {parts} heads side by side, as activations gives it.")
             size = self.values.shape[-1] // parts
         mask = torch.zeros(parts, size) + (self.head is None)
-        for part in () if self.head is None else _listed(self.head):
+        for part in () if self.head is None else as_list(self.head):
             if not isinstance(part, Integral) or not 0 <= int(part) < parts:
                 noun = SITES[self.site].parts
                 raise InputError(f"Unknown {noun} {part!r}: at {self.site}, the {noun}s are 0 to {parts - 1}.")
@@ -274,28 +264,10 @@ class Edit:
             raise InputError(f"This edit's values have width {values.shape[1]}, and {self.site} here has {head_width}.")
         return values * mask
 
-    def _positions(self, row: Row) -> Iterable[int]:
-        if self.at is not None:
-            return tokens_at(row, self.at[row.source] if isinstance(self.at, tuple) else self.at)  # type: ignore[arg-type]
-        length = row.prompt_length
-        if not isinstance(self.position, str):
-            if outside := [index for index in _listed(self.position) if not -length <= index < length]:
-                raise InputError(f"The prompt of {row.asked[:60]!r} has {length} tokens, so no position {outside[0]}.")
-            return sorted({index % length for index in _listed(self.position)})
-        spans = {"all": (0, len(row.ids)), "prompt": (0, length), "generated": (length, len(row.ids))}
-        if self.position == "subject":
-            return row.subject_tokens()
-        return range(*spans[self.position]) if self.position in spans else [row.position(self.position)]
-
 
 def _are_prompts(given: Any) -> bool:
-    given = (
-        list(given) if hasattr(given, "shape") and len(given.shape) == 1 and not isinstance(given, Tensor) else given
-    )
+    if hasattr(given, "shape") and len(given.shape) == 1 and not isinstance(given, Tensor):
+        given = list(given)
     while isinstance(given, list | tuple) and given:
         given = given[0]
     return isinstance(given, str | Mapping)
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Iterable) else [value]

@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lumos_mi.core.errors import InputError, ModelError, StoreError
-from lumos_mi.core.files import PathLike, as_path, atomic, plain
+from lumos_mi.core.errors import InputError, ModelError
+from lumos_mi.core.files import FileFormat, PathLike, as_path, atomic, plain
 from lumos_mi.models.engine.engine import Engine
 from lumos_mi.models.interventions import Read, points
 from lumos_mi.prompts.encoder import Encoder
@@ -29,7 +29,7 @@ _ROWS_AT_ONCE = 256
 
 # From each layer's states [point, layer, d_model] to what the last layer's are expected to be.
 Translate = Callable[[torch.Tensor], torch.Tensor]
-_FORMAT, _FORMAT_VERSION = "lumos_mi.lens", 1
+_FORMAT = FileFormat("lens")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,10 +50,8 @@ class Lens:
 
     def explore(self) -> Explorer:
         """An interactive view of each text's top token and answer by layer."""
-        frame, about = (
-            self._frame,
-            {"rank": ("The answer's rank", "rank"), "top_probability": ("The top token's probability", "value")},
-        )
+        frame = self._frame
+        about = {"rank": ("The answer's rank", "rank"), "top_probability": ("The top token's probability", "value")}
         rows = frame.groupby("text").last().filter(["prompt", "answer", "top_token", "rank", "probability"])
         rows["top_tokens_by_layer"] = frame.groupby("text")["top_token"].agg(lambda own: " ".join(map(repr, own)))
         paths = {name: Path(*about[name], by_layer(frame, name, "text")) for name in about if name in frame}
@@ -131,7 +129,7 @@ class TunedLens:
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file."""
-        about = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "meta": self.meta}
+        about = _FORMAT.header | {"meta": self.meta}
         with atomic(as_path(path)) as temporary:
             tensors = {"weights": self.weights.contiguous(), "biases": self.biases.contiguous()}
             save_file(tensors, temporary, {"about": json.dumps(plain(about))})
@@ -146,17 +144,6 @@ class TunedLens:
 
 def load_lens(path: PathLike) -> TunedLens:
     """Read a lens that `TunedLens.save` wrote."""
-    if not as_path(path).is_file():
-        raise StoreError(f"There is no file {path}.")
-    try:
-        with safe_open(as_path(path), "pt") as saved:
-            about = json.loads(saved.metadata()["about"])
-            version, tensors = (
-                about["format_version"],
-                [saved.get_tensor(name).clone() for name in ("weights", "biases")],
-            )
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise StoreError(f"{path} is not a lens that lumos_mi saved.") from error
-    if version > _FORMAT_VERSION:
-        raise StoreError(f"{path} has format version {version}, newer than this lumos_mi reads. Upgrade it.")
-    return TunedLens(tensors[0], tensors[1], about["meta"])
+    with _FORMAT.opening(path, SafetensorError) as file, safe_open(file, "pt") as saved:
+        about = _FORMAT.checked(json.loads(saved.metadata()["about"]), path)
+        return TunedLens(saved.get_tensor("weights").clone(), saved.get_tensor("biases").clone(), about["meta"])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lumos_mi.core.errors import InputError, require_at_least
 from lumos_mi.core.files import PathLike, digest
-from lumos_mi.core.names import MOST_SAMPLES, MOST_TOKENS, resolve_layers
+from lumos_mi.core.names import MOST_SAMPLES, MOST_TOKENS, PROMPT_ROLES, resolve_layers
 from lumos_mi.core.sites import SiteName
 from lumos_mi.models.attribution import DirectEffects, attribute_pair
 from lumos_mi.models.edits import Edit
@@ -76,29 +76,34 @@ class Model(RowModel):
     def _one(self, text: Given) -> Row:
         return self.encoder.encode([one_prompt(text)])[0]
 
+    def _rows(self, given: Given | Sequence[Given], what: str = "prompt") -> list[Row]:
+        rows = self.encoder.encode(as_prompts(given, what))
+        self.engine.require_texts(len(rows))
+        return rows
+
     def activations(
         self,
         texts: Given | Sequence[Given],
         site: SiteName = "resid_post",
         *,
         layers: int | Iterable[int] | None = None,
-        position: int = -1,
+        position: int | str = -1,
         at: At | None = None,
     ) -> Float[Tensor, "text layer width"]:
         """States at one token of each text, by default the last. The final norm is never applied.
 
-        `at` takes the place of `position`. It is a list with an index, a slice or some words for each text, or one of
-        those for all. Several tokens are read at their last. Heads lie side by side along the last axis.
+        `position` is an index, or a role such as "prompt_last". `at` takes its place: a list with an index, a slice
+        or some words for each text, or one of those for all. Several tokens are read at their last. Heads lie side by
+        side along the last axis.
         """
-        rows = self.encoder.encode(as_prompts(texts, "text"))
-        self.engine.require_texts(len(rows))
-        if not isinstance(position, Integral) or (at is not None and position != -1):
+        rows = self._rows(texts, "text")
+        if not (isinstance(position, Integral) or str(position) in PROMPT_ROLES) or (at is not None and position != -1):
             raise InputError(
-                f"position is one index for all texts, such as -1 for the last token, and not {position!r}. For words "
-                f"of the prompt, or a place in each text, give only at=. {EVERY_TOKEN}"
+                f"position is one token for all texts, as an index or one of {PROMPT_ROLES}, and not {position!r}. "
+                f"For words of the prompt, or a place in each text, give only at=. {EVERY_TOKEN}"
             )
-        places = zip(rows, one_each(position if at is None else at, len(rows)), strict=True)
-        chosen = points((index, tokens_at(row, place)[-1]) for index, (row, place) in enumerate(places))
+        places = None if at is None else one_each(at, len(rows))
+        chosen = points((index, tokens_at(row, position, places)[-1]) for index, row in enumerate(rows))
         read = Read(site, resolve_layers(layers, self.n_layers), chosen)
         states = self.engine.run(rows, [read], label="Activations").states[0]
         for used in {row.format for row in rows if row.format}:
@@ -155,9 +160,7 @@ class Model(RowModel):
 
     def _prompt_rows(self, prompts: Given | Sequence[Given], max_new_tokens: int) -> list[Row]:
         _require_whole("max_new_tokens", max_new_tokens, 1, MOST_TOKENS)
-        rows = self.encoder.encode(as_prompts(prompts, "prompt"))
-        self.engine.require_texts(len(rows))
-        for row in rows:
+        for row in (rows := self._rows(prompts)):
             self.encoder.require_room(row, max_new_tokens)
         return rows
 
@@ -209,11 +212,9 @@ class Model(RowModel):
         By default this is the logit lens. `lens` is a tuned one from `fit_lens`, or the path of a saved one.
         """
         tuned = self.checked_lens(lens)
-        if answers is not None:
-            return self.lens_of_rows(self._pairs(prompts, answers, space), tuned)
-        rows = self.encoder.encode(as_prompts(prompts, "prompt"))
-        self.engine.require_texts(len(rows))
-        return self.lens_of_rows(rows, tuned)
+        return self.lens_of_rows(
+            self._rows(prompts) if answers is None else self._pairs(prompts, answers, space), tuned
+        )
 
     def checked_lens(self, lens: TunedLens | PathLike | None) -> TunedLens | None:
         """The lens, read from its file if need be. It raises an error if it was fitted on other weights."""

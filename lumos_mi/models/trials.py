@@ -9,13 +9,14 @@ import numpy as np
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lumos_mi.core.names import REPLY_TOKENS
+from lumos_mi.core.names import REPLY_TOKENS, role_or_index
 from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.thoughts import USUAL_MARKS
 from lumos_mi.facts.trials import Trials
 from lumos_mi.models.engine.engine import answer_targets, row_sums
 from lumos_mi.models.interventions import Points, Read, Write, points
 from lumos_mi.models.model import Model
+from lumos_mi.prompts.places import tokens_at
 from lumos_mi.prompts.prompt import Prompt, asked_in
 from lumos_mi.prompts.rows import Row, Text
 
@@ -52,7 +53,8 @@ class EncodedTrials:
         """Points in the rows `statements + prompts`, in the order of `cells`."""
         if role == "answer_last":
             return self.options
-        return points((len(self.statements) + i, row.position(role)) for i, row in enumerate(self.prompts))
+        position = role_or_index(role)
+        return points((len(self.statements) + i, tokens_at(row, position)[0]) for i, row in enumerate(self.prompts))
 
 
 def encode_trials(
@@ -79,9 +81,7 @@ def encode_trials(
                 answers.append(row.ids[slice(*row.tokens_in(text.answer))])
             cells.append((trial, candidate))
             statements.append(replace(row, source=rows[trial], scored_from=start))
-        subjects.append(
-            trial_rows[0].ids[trial_rows[0].position("subject_first") : trial_rows[0].position("subject_last") + 1]
-        )
+        subjects.append(trial_rows[0].ids[slice(*trial_rows[0].mentions[-1])])
     prompts = [replace(row, source=rows[trial]) for trial, row in zip(asked, prompts, strict=True)]
     return EncodedTrials(statements, points(cells), prompts, asked, points(options), subjects, answers)
 

@@ -86,7 +86,7 @@ def find_circuit(settings: CircuitSettings) -> Circuit:
         clean: A list of prompts, or facts, as for `patch`.
         corrupt: A list of prompts, each of as many tokens as its clean one. Leave it out for facts.
     """
-    source = checked_pairs(settings.clean, settings.corrupt, settings)
+    source = checked_pairs(settings)
     if isinstance(source, list):
         _require_enough(len({str(pair.prompts[0]) for pair in source}))
     model, rng = as_model(settings.model), np.random.default_rng(settings.seed)

@@ -9,9 +9,10 @@ from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.trials import require_templates
 from lumos_mi.patching.metric import needs_answer
 from lumos_mi.patching.pairs import TOKEN_ROLES, find_subject
-from lumos_mi.patching.settings import Measuring, Pairing, Score
+from lumos_mi.patching.settings import KnockoutSettings, Measuring, Pairing, Score
 from lumos_mi.patching.spans import AFTER, START, Named, characters_of, named_spans, of_corrupt
-from lumos_mi.prompts.inputs import Given, as_answers, as_prompts
+from lumos_mi.prompts.inputs import Given, as_answers, as_prompts, one_prompt
+from lumos_mi.prompts.places import as_list
 from lumos_mi.prompts.prompt import set_aside
 
 Prompts = Given | Sequence[Given]
@@ -36,7 +37,7 @@ class ChosenFacts(NamedTuple):
 Source = list[OwnPair] | ChosenFacts
 
 
-def checked_facts(facts: FactSet, settings: Measuring) -> ChosenFacts:
+def _checked_facts(facts: FactSet, settings: Measuring) -> ChosenFacts:
     require_templates(facts)
     if settings.answer is not None or settings.foil is not None:
         raise InputError("Facts bring their own answers and foils: leave out answer= and foil=.")
@@ -47,29 +48,39 @@ def checked_facts(facts: FactSet, settings: Measuring) -> ChosenFacts:
     return ChosenFacts(*set_aside(facts, settings.shots, settings.seed))
 
 
-def checked_pairs(
-    clean: Prompts | FactSet, corrupt: Prompts | None, settings: Pairing, *, noise: bool = False
-) -> Source:
+def checked_prompt(settings: KnockoutSettings) -> Source:
+    """One prompt, or facts, each as both sides of a pair."""
+    if isinstance(settings.prompt, FactSet):
+        if settings.subjects is not None:
+            raise InputError("Facts bring their own subjects: leave out subjects=.")
+        return _checked_facts(settings.prompt, settings)
+    pairs = _own_pairs(settings.prompt, settings.prompt, settings)
+    one_prompt(settings.prompt)
+    subject, *others = as_list(settings.subjects) or [None]
+    if others:
+        raise InputError(f"Knockout has one prompt, and so one subject, not {1 + len(others)}.")
+    return [pair._replace(subjects=(subject, subject)) for pair in pairs]
+
+
+def checked_pairs(settings: Pairing, *, noise: bool = False) -> Source:
+    clean, corrupt = settings.clean, settings.corrupt
     if isinstance(clean, FactSet):
-        chosen = checked_facts(clean, settings)
         if corrupt is not None or settings.subjects is not None or settings.spans is not None:
             raise InputError("Facts are paired automatically: leave out the corrupt prompt, subjects= and spans=.")
-        return chosen
-    pairs = own_pairs(clean, clean if corrupt is None else corrupt, settings)
+        return _checked_facts(clean, settings)
+    pairs = _own_pairs(clean, clean if corrupt is None else corrupt, settings)
     if (corrupt is None) != noise:
         raise InputError("Give either a corrupt prompt or noise=, which are the two ways to corrupt a run.")
     if settings.spans is not None and settings.subjects is not None:
         raise InputError("Give subjects= or spans=, and not both: each is a way to align the prompts.")
-    marked = zip(
-        pairs, _subjects(settings.subjects, len(pairs), noise), named_spans(settings.spans, len(pairs)), strict=True
-    )
-    pairs = [pair._replace(subjects=subjects, spans=spans) for pair, subjects, spans in marked]
+    subjects, spans = _subjects(settings.subjects, len(pairs), noise), named_spans(settings.spans, len(pairs))
+    pairs = [pair._replace(subjects=subjects[index], spans=spans[index]) for index, pair in enumerate(pairs)]
     for pair in pairs:
         _require_mentions(pair)
     return pairs
 
 
-def own_pairs(clean: Prompts, corrupt: Prompts, settings: Measuring) -> list[OwnPair]:
+def _own_pairs(clean: Prompts, corrupt: Prompts, settings: Measuring) -> list[OwnPair]:
     """One prompt, answer or metric in place of a list serves every pair."""
     columns: dict[str, Any] = {"clean prompt": _prompts(clean), "corrupt prompt": _prompts(corrupt)}
     for name in ("answer", "foil", "metric"):
@@ -102,11 +113,11 @@ def _prompts(given: Any) -> list[Given] | tuple[Given]:
 
 
 def _subjects(given: Any, count: int, noise: bool) -> list[tuple[str | None, str | None]]:
-    names = [given] if isinstance(given, str) else [] if given is None else list(given)
+    names = [] if given is None else as_list(given)
     is_each = count > 1 and len(names) > 1 if noise else any(isinstance(own, list | tuple) for own in names)
     if is_each and len(names) != count:
         raise InputError(f"subjects has {len(names)} entries, for {counted(count, 'pair')} of prompts.")
-    each = [[own] if isinstance(own, str) else list(own) for own in names] if is_each else [names] * count
+    each = list(map(as_list, names)) if is_each else [names] * count
     if any(len(own) not in ((1,) if noise else (0, 2)) for own in each):
         both = "Give two subjects: clean, then corrupt. For lists of prompts, give a list of such pairs."
         raise InputError("Noise needs one subject to fall on." if noise else both)
@@ -127,7 +138,7 @@ def _require_mentions(pair: OwnPair) -> None:
 def checked_positions(positions: Any, source: Source) -> list[int | str] | None:
     if positions is None:
         return None
-    chosen = [positions] if isinstance(positions, int | str) else list(positions)
+    chosen = as_list(positions)
     names = list(dict.fromkeys(name for pair in source for name in pair.spans)) if isinstance(source, list) else []
     choices = [START, *names, *(AFTER + name for name in names), "prompt_last"] if names else [*TOKEN_ROLES, "subject"]
     for role in (position for position in chosen if isinstance(position, str)):

@@ -1,7 +1,6 @@
 """Attention knockout: which tokens must the last one attend to, and in which layers?"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,18 +9,16 @@ from lumos_mi.core.errors import InputError
 from lumos_mi.core.names import resolve_layers
 from lumos_mi.core.progress import track
 from lumos_mi.core.settings import takes
-from lumos_mi.facts.factset import FactSet
 from lumos_mi.models.interventions import Cut, Intervention, points
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.patching.examples import Example, examples_of
-from lumos_mi.patching.inputs import checked_facts, own_pairs
+from lumos_mi.patching.inputs import checked_prompt
 from lumos_mi.patching.metric import as_metric, for_pair
 from lumos_mi.patching.pair_run import in_chunks, window_of
 from lumos_mi.patching.pairs import Side, require_few_tokens
 from lumos_mi.patching.result import Patching
 from lumos_mi.patching.settings import KnockoutSettings, Score
-from lumos_mi.prompts.inputs import one_prompt
 
 _GROUPS = ("before_subject", "subject", "after_subject", "prompt_last")
 
@@ -33,12 +30,7 @@ def knockout(settings: KnockoutSettings) -> Patching:
     Args:
         prompt: One prompt, or facts.
     """
-    prompt, subject = settings.prompt, settings.subject
-    if isinstance(prompt, FactSet):
-        source: Any = checked_facts(prompt, settings)
-    else:
-        source = [own._replace(subjects=(subject, subject)) for own in own_pairs(prompt, prompt, settings)]
-        one_prompt(prompt)
+    source = checked_prompt(settings)
     model = as_model(settings.model)
     examples = examples_of(model, source, settings, swap=False)
     layers = resolve_layers(settings.layers, model.n_layers)
@@ -56,7 +48,7 @@ def knock_out(
     model: Model, examples: Sequence[Example], layers: Sequence[int], window: int, metric: Score, seed: int
 ) -> Patching:
     counts = (len(_key_groups(own.pair.clean)) for own in examples)
-    require_few_tokens(counts, "Knockout cuts, one at a time,", "Give subject= (--subject), to cut groups of tokens.")
+    require_few_tokens(counts, "Knockout cuts, one at a time,", "Give subjects= (--subject), to cut groups of tokens.")
     values, pairs = [], []
     for example in track(examples, "Knockout", unit="prompt"):
         side = example.pair.clean

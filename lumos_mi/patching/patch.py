@@ -36,7 +36,7 @@ def patch(settings: PatchSettings) -> Patching:
         corrupt: The prompt that lacks the answer, or a list of them. Leave it out for facts, or with `noise`.
     """
     noise = settings.noise
-    source = checked_pairs(settings.clean, settings.corrupt, settings, noise=noise is not None)
+    source = checked_pairs(settings, noise=noise is not None)
     positions = checked_positions(settings.positions, source)
 
     model = as_model(settings.model)

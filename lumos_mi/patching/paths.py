@@ -60,7 +60,7 @@ def trace_paths(settings: PathSettings) -> Paths:
         corrupt: The prompt that lacks the answer, or a list of them. Leave it out for facts.
     """
     sites = _checked_sites(settings)
-    source = checked_pairs(settings.clean, settings.corrupt, settings)
+    source = checked_pairs(settings)
     positions = checked_positions(settings.positions, source)
 
     model = as_model(settings.model)

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias
 
 from lumos_mi.core.errors import InputError
-from lumos_mi.core.names import DEFAULT_MEMORY_MB
+from lumos_mi.core.names import DEFAULT_MEMORY_MB, role_or_index
 from lumos_mi.core.settings import option
 from lumos_mi.core.sites import SITES, SiteName
 from lumos_mi.prompts.settings import Asking
@@ -22,10 +22,6 @@ SPACE = (
 )
 
 _DIRECTIONS = "Restoring clean states tests whether they suffice, and corrupting them whether they are needed."
-
-
-def _roles_and_indices(given: list[str]) -> list[int | str]:
-    return [int(position) if position.lstrip("-").isdecimal() else position for position in given]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,10 +55,10 @@ class KnockoutSettings(Windowing):
     model: Any
     prompt: Any
     _: KW_ONLY
-    subject: str | None = option(
+    subjects: str | Sequence[str] | None = option(
         None,
-        "Without one, columns are single tokens. With one, or for facts, they are groups that are cut together: the "
-        "tokens before the subject, the subject, those after it, and the last token itself.",
+        "The prompt's subject. Without one, columns are single tokens. With one, or for facts, they are groups that "
+        "are cut together: the tokens before the subject, the subject, those after it, and the last token itself.",
     )
 
 
@@ -101,7 +97,7 @@ class Sweeping(Pairing):
         "Patch only these roles, spans or indices. A head or a neuron is patched at all of them together.",
         flag="--position",
         flag_type=list[str],
-        parse=_roles_and_indices,
+        parse=lambda given: list(map(role_or_index, given)),
     )
     min_gap: float | None = option(
         None,

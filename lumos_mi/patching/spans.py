@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from numbers import Integral
 from typing import Any
 
 from lumos_mi.core.errors import InputError, counted
 from lumos_mi.facts.mentions import spans_of
 from lumos_mi.facts.templates import Span
-from lumos_mi.prompts.places import Place, tokens_at
+from lumos_mi.prompts.places import Place, is_place, tokens_at
 from lumos_mi.prompts.rows import Row
 
 # Each span's place in the clean prompt, and in the corrupt one if that was given too.
@@ -45,8 +44,7 @@ def named_spans(spans: Any, count: int) -> list[Named]:
 
 def _entry(entry: Any, name: str, index: int) -> tuple[Place, Place | None]:
     places = list(entry) if isinstance(entry, tuple | list) else [entry]
-    is_place = [isinstance(own, Integral | slice) or (isinstance(own, str) and bool(own.strip())) for own in places]
-    if len(places) not in (1, 2) or not all(is_place):
+    if len(places) not in (1, 2) or not all(map(is_place, places)):
         raise InputError(
             f"The span {name!r} of pair {index} is {entry!r}. Give words of the prompt, a token's index or a slice; "
             "or a tuple of two of those, for the clean prompt and the corrupt one."
@@ -87,8 +85,8 @@ def tokens_of(places: Mapping[str, Place], row: Row, text: str) -> tuple[tuple[s
             end,
         )
     for name in places.keys() - found.keys():
-        tokens = tokens_at(row, places[name])
-        found[name] = tokens.start, tokens.stop
+        tokens = tokens_at(row, at=places[name])
+        found[name] = tokens[0], tokens[-1] + 1
     ordered = sorted(found.items(), key=lambda item: item[1])
     for (name, (_, stop)), (other, (start, _)) in pairwise(ordered):
         if start < stop:

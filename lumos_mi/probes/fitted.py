@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from lumos_mi.core.errors import InputError, StoreError, warn
-from lumos_mi.core.files import PathLike, as_path, atomic, plain
+from lumos_mi.core.errors import InputError, warn
+from lumos_mi.core.files import FileFormat, PathLike, as_path, atomic, plain
 from lumos_mi.probes.solvers import Fits
 from lumos_mi.prompts.origins import other_format
 from lumos_mi.prompts.rows import Format
 
-_FORMAT = "lumos_mi.probe"
-_FORMAT_VERSION = 1
+_FORMAT = FileFormat("probe")
 
 
 def as_array(x: Any) -> np.ndarray:
@@ -90,7 +89,7 @@ class Probe:
         """Write an .npz archive of plain arrays."""
         if self._fits.opaque:
             raise InputError(f"{self.meta['method']} has no weights that give its scores, and saving it needs those.")
-        about = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "classes": self.classes, "meta": self.meta}
+        about = _FORMAT.header | {"classes": self.classes, "meta": self.meta}
         arrays: dict[str, Any] = {"about": json.dumps(plain(about), default=str)}
         for index, (weights, bias) in enumerate(self._fits.layers):
             arrays |= {f"weights_{index}": weights[0], f"bias_{index}": bias[0]}
@@ -100,16 +99,8 @@ class Probe:
 
 def load_probe(path: PathLike) -> Probe:
     """Read a probe that `Probe.save` wrote."""
-    file = as_path(path)
-    try:
-        with np.load(file, allow_pickle=False) as saved:
-            about = json.loads(saved["about"].item())
-            version, count = about["format_version"], sum(name.startswith("weights_") for name in saved)
-            layers = [(saved[f"weights_{i}"][None], saved[f"bias_{i}"][None]) for i in range(count)]
-    except OSError as error:
-        raise StoreError(f"Cannot open {path}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise StoreError(f"{path} is not a probe that lumos_mi saved.") from error
-    if version > _FORMAT_VERSION:
-        raise StoreError(f"{path} has format version {version}, newer than this lumos_mi reads. Upgrade it.")
-    return Probe(about["classes"], about["meta"], Fits(layers))
+    with _FORMAT.opening(path, zipfile.BadZipFile) as file, np.load(file, allow_pickle=False) as saved:
+        about = _FORMAT.checked(json.loads(saved["about"].item()), path)
+        count = sum(name.startswith("weights_") for name in saved)
+        layers = [(saved[f"weights_{i}"][None], saved[f"bias_{i}"][None]) for i in range(count)]
+        return Probe(about["classes"], about["meta"], Fits(layers))

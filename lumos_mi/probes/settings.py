@@ -33,7 +33,9 @@ class ProbeSettings(Probing):
     store: Any
     _: KW_ONLY
     site: str | None = option(None, "By default resid_post, or the file's only site.")
-    positions: str | Sequence[str] | None = option(None, "By default all that the file holds.", flag="--position")
+    positions: int | str | Sequence[int | str] | None = option(
+        None, "By default all that the file holds.", flag="--position", flag_type=list[str]
+    )
     label: Any = option(None, "Classify this column of the facts instead, or these values.", flag_type=str)
     numeric: bool | None = option(
         None, "Regress on the label as a quantity. By default, if it is numbers that are too varied to be classes."

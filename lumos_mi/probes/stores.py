@@ -24,6 +24,8 @@ from lumos_mi.probes.repeats import equal_rows, token_groups, with_near_copies
 from lumos_mi.probes.settings import ProbeSettings
 from lumos_mi.probes.sweep import ProbeSweep
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS
+from lumos_mi.prompts.places import as_list
+from lumos_mi.store.layout import LAST
 from lumos_mi.store.reader import Store, open_store
 
 Mask = Bool[np.ndarray, "row"] | None
@@ -92,14 +94,16 @@ class Prober:
             return self._trials.frame
         rows = self.store.rows
         groups = token_groups(rows)
-        if self.store.positions == ["at"]:
+        for states in self._inside.values():
             # Texts that differ only after the chosen token are the same to the model.
-            groups = linked(groups, equal_rows(self._last_layer))
+            groups = linked(groups, equal_rows(states))
         return rows.assign(group=groups)
 
     @cached_property
-    def _last_layer(self) -> Float[np.ndarray, "row 1 d_model"]:
-        return self.store.read(self.site, self.store.layers[-1])[:, None]
+    def _inside(self) -> dict[str, Float[np.ndarray, "row 1 d_model"]]:
+        """The last layer's states, at each position that may lie before a raw text's end."""
+        inside = () if self.store.holds_facts else set(self.positions) - {"prompt_last", LAST, "all"}
+        return {name: self.store.read(self.site, self.store.layers[-1], name)[:, None] for name in sorted(inside)}
 
     def _sweep(self, probe: str, position: str, parts: Sequence[Part]) -> Readout:
         def run(store: Store) -> Readout:
@@ -174,7 +178,8 @@ class Prober:
             masks = [None if mask is None else mask[rows] for mask in (train, test)]
             task_of = partial(own_task, labels[rows], method=self.method, numeric=numeric, seed=self.seed)
             task = task_of(groups := table["group"].to_numpy()[rows], *masks)
-            if position == "at" and (joined := with_near_copies(groups, self._last_layer, task)) is not groups:
+            states = self._inside.get(position)
+            if states is not None and (joined := with_near_copies(groups, states, task)) is not groups:
                 table["group"], task = joined, task_of(joined, *masks)
             part = Part(ALL, rows, task)
             readout = self._sweep("label", position, [part])
@@ -213,7 +218,7 @@ def probe(settings: ProbeSettings) -> ProbeSweep:
     site, positions, label, untrained = settings.site, settings.positions, settings.label, settings.untrained
     site = site or ("resid_post" if "resid_post" in store.sites else store.sites[0])
     require_choice("site for this store", site, store.sites)
-    chosen = [positions] if isinstance(positions, str) else list(positions or store.positions)
+    chosen = [store.position(own) for own in as_list(positions) if own is not None] or store.positions
     for position in chosen:
         require_choice("position for this store", position, store.positions)
     if untrained is not None:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from lumos_mi.core.errors import InputError
 from lumos_mi.facts.templates import SPACES
 from lumos_mi.prompts.chat import Messages, checked_messages
+from lumos_mi.prompts.places import as_list
 from lumos_mi.prompts.rows import Text
 
 # One prompt, as a user or the library gives it.
@@ -43,8 +44,7 @@ def one_prompt(given: Given) -> Given:
 
 
 def as_answers(given: str | Sequence[str]) -> list[str]:
-    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not listed:
+    if not (listed := as_list(given)):
         raise InputError("No answers were given.")
     for index, answer in enumerate(listed):
         if not isinstance(answer, str):

@@ -195,7 +195,7 @@ class Row:
         if self.subject is None:
             raise InputError(
                 f"The position {role} needs a subject, and none is known for {self.text[:60]!r}. Only facts have one. "
-                "For a prompt of your own, give the token's index, which model.tokens(prompt) shows."
+                "For a prompt of your own, give the subject's words as at=, or an index into model.tokens(prompt)."
             )
         return self.subject[0] if role == "subject_first" else self.subject[1] - 1
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache, partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import pandas as pd
 
 from lumos_mi.core.errors import InputError, require_choice
 from lumos_mi.core.files import as_path, digest, plain, slug
-from lumos_mi.core.names import ROLES, resolve_layers
+from lumos_mi.core.names import PROMPT_ROLES, ROLES, resolve_layers, role_or_index
 from lumos_mi.core.progress import notify
 from lumos_mi.core.settings import takes
 from lumos_mi.core.sites import SITES
@@ -26,11 +27,12 @@ from lumos_mi.facts.trials import Trials, make_trials
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.inputs import Given, as_prompts
-from lumos_mi.prompts.places import one_each
+from lumos_mi.prompts.places import EVERY_TOKEN, as_list, one_each
 from lumos_mi.prompts.prompt import Prompt, for_own_prompts, set_aside
 from lumos_mi.prompts.rows import Text
 from lumos_mi.prompts.settings import Asking
 from lumos_mi.store.jobs import FactJob, Job, Selection, TextJob
+from lumos_mi.store.layout import LAST
 from lumos_mi.store.reader import Store
 from lumos_mi.store.settings import CaptureSettings
 from lumos_mi.store.writer import StaleError, is_rewired, request_id, require_writable, write_store
@@ -49,10 +51,8 @@ class Planned(NamedTuple):
     def of(cls, facts: FactSet, settings: CaptureSettings) -> "Planned":
         scored, examples = set_aside(facts, settings.shots, settings.seed)
         largest = settings.max_answers if settings.behavior else None
-        wordings, options = settings.wordings, settings.options
-        return cls(
-            make_trials(scored, wordings=wordings, options=options, max_answers=largest, seed=settings.seed), examples
-        )
+        sizes = {"wordings": settings.wordings, "options": settings.options}
+        return cls(make_trials(scored, **sizes, max_answers=largest, seed=settings.seed), examples)
 
     def prompt(self, model: Model, asking: Asking) -> Prompt:
         return model.prompt(asking.chat, asking.system, asking.shots, self.examples)
@@ -96,7 +96,9 @@ def capture_trials(planned: Planned, settings: CaptureSettings) -> Store:
     trials, limit = planned.trials, settings.max_new_tokens if settings.behavior else None
     if settings.at is not None:
         raise InputError("at= is for raw texts. Facts are captured at positions= such as subject_last.")
-    positions = _names("position", settings.positions or DEFAULT_POSITIONS, ROLES)
+    if "all" in as_list(settings.positions):
+        raise InputError(f"Facts are captured at single tokens. Take their prompts as texts instead. {EVERY_TOKEN}")
+    positions = _positions(settings.positions, ROLES) or list(DEFAULT_POSITIONS)
     model, selection, request = _begin(settings, positions, len(trials.rows))
     prompt = planned.prompt(model, settings)
     job = FactJob(model, prompt, trials, selection, limit=limit, whole=settings.whole_statements)
@@ -116,12 +118,13 @@ def capture_trials(planned: Planned, settings: CaptureSettings) -> Store:
 def _capture_texts(prompts: list[Given], settings: CaptureSettings) -> Store:
     if settings.shots:
         raise InputError("Worked examples are drawn from facts. Write them into your own prompts instead.")
-    if len(positions := _names("position", settings.positions or "last", ("last", "all"))) > 1:
-        raise InputError('Raw texts are captured at "last" or at "all", which includes it.')
+    positions = _positions(settings.positions, (*PROMPT_ROLES, LAST, "all"))
+    if "all" in positions and len(positions) > 1:
+        raise InputError('The position "all" includes every other, so give it alone.')
     places = None if settings.at is None else one_each(settings.at, len(prompts))
-    if places and settings.positions:
+    if places and positions:
         raise InputError("Give positions= or at=, and not both.")
-    model, selection, request = _begin(settings, ["at"] if places else positions, len(prompts))
+    model, selection, request = _begin(settings, ["at"] if places else positions or [LAST], len(prompts))
     texts = for_own_prompts(model, prompts, settings.chat, settings.system)
     request["texts"] = {"name": "texts", "fingerprint": digest([text.text for text in texts])[:16]}
     if any(text.literal for text in texts):
@@ -132,14 +135,14 @@ def _capture_texts(prompts: list[Given], settings: CaptureSettings) -> Store:
 
 def _begin(settings: CaptureSettings, positions: list[str], count: int) -> tuple[Model, Selection, dict[str, Any]]:
     """The last checks, and then the model, the states to keep, and the start of the request."""
-    sites = _names("site", settings.sites, list(SITES))
+    if not (sites := _names("site", as_list(settings.sites), list(SITES))):
+        raise InputError("No sites were given.")
     if settings.out is not None:
         require_writable(as_path(settings.out))
     model = as_model(settings.model)
     model.engine.require_texts(count)
-    selection = Selection(
-        sites, sorted(set(resolve_layers(settings.layers, model.n_layers))), positions, settings.dtype
-    )
+    layers = sorted(set(resolve_layers(settings.layers, model.n_layers)))
+    selection = Selection(sites, layers, positions, settings.dtype)
     request = {"lumos_mi": CAPTURED_AS, "model": model.describe(), "settings": asdict(selection)}
     return model, selection, request | ({"key_heads": model.parts("k")} if {"k", "v"} & set(sites) else {})
 
@@ -163,15 +166,18 @@ def _write(job: Job, request: dict[str, Any], what: str, settings: CaptureSettin
 
 
 def _is_prompt(item: object) -> bool:
-    return isinstance(item, str | Text | list | tuple) or (
-        isinstance(item, Mapping) and {"role", "content"} <= set(item)
-    )
+    is_message = isinstance(item, Mapping) and {"role", "content"} <= set(item)
+    return is_message or isinstance(item, str | Text | list | tuple)
 
 
-def _names(what: str, given: str | Sequence[str], choices: Sequence[str]) -> list[str]:
-    names = [given] if isinstance(given, str) else list(given)
-    if not names:
-        raise InputError(f"No {what}s were given.")
+def _positions(given: Any, words: Sequence[str]) -> list[str]:
+    """As a file names them: the words in their usual order, and then the indices."""
+    listed = [] if given is None else list(map(role_or_index, as_list(given)))
+    named = _names("position", [own for own in listed if not isinstance(own, Integral)], words)
+    return named + [str(index) for index in sorted({int(own) for own in listed if isinstance(own, Integral)})]
+
+
+def _names(what: str, names: Sequence[str], choices: Sequence[str]) -> list[str]:
     for name in names:
         require_choice(what, name, choices)
     return [name for name in choices if name in names]

@@ -1,8 +1,9 @@
 """What a capture computes for one part: of facts, or of raw texts."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
 
 import h5py
 import numpy as np
@@ -11,35 +12,23 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError, StoreError
+from lumos_mi.core.names import role_or_index
 from lumos_mi.core.sites import PATTERN
 from lumos_mi.facts.replies import trial_graders
 from lumos_mi.facts.trials import Trials
 from lumos_mi.models.engine.heads import with_positions
-from lumos_mi.models.interventions import Read, points
+from lumos_mi.models.interventions import Points, Read, points
 from lumos_mi.models.model import Model
 from lumos_mi.models.trials import EncodedTrials, Said, continue_prompts, encode_trials, run_trials
 from lumos_mi.prompts.inputs import TooLongError
-from lumos_mi.prompts.places import Place, tokens_at
+from lumos_mi.prompts.places import At, tokens_at
 from lumos_mi.prompts.prompt import Prompt, asked_in
 from lumos_mi.prompts.rows import Text
 from lumos_mi.store import layout
-from lumos_mi.store.layout import Array, activations_name
+from lumos_mi.store.layout import LAST, Array, activations_name
 
 # A streamed model reads all its weights for each token, so it replies to this many trials at once.
 _STREAMED_REPLIES = 2048
-
-
-class Job(Protocol):
-    """What to compute. Its items are trials or texts, and `starts` gives each one's first row, then the end."""
-
-    arrays: list[Array]
-    starts: np.ndarray
-    is_precise: bool
-    is_streamed: bool
-
-    def compute(self, items: range, *, replies: bool = True) -> dict[str, np.ndarray]: ...
-
-    def write_tables(self, file: h5py.File) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -51,55 +40,62 @@ class Selection:
     positions: list[str]
     dtype: str
 
-    def stored(
+
+class Job(ABC):
+    """What to compute. Its items are trials or texts, and `starts` gives each one's first row, then the end."""
+
+    arrays: list[Array]
+    starts: np.ndarray
+
+    def __init__(self, model: Model, selection: Selection) -> None:
+        self._model, self._selection = model, selection
+        self.is_precise, self.is_streamed = model.engine.backend.is_precise, model.is_streamed
+        self._wanted = [(site, position) for site in selection.sites for position in selection.positions]
+        # In one file, every pattern has as many positions as the longest row.
+        self._reach = 1
+
+    @abstractmethod
+    def compute(self, items: range, *, replies: bool = True) -> dict[str, np.ndarray]: ...
+
+    @abstractmethod
+    def write_tables(self, file: h5py.File) -> None: ...
+
+    def _array(self, site: str, position: str, *rows: int) -> Array:
+        shape = len(self._selection.layers), *rows, self._model.width(site, self._reach)
+        return Array(activations_name(site, position), shape, self._selection.dtype)
+
+    def _stored(
         self, states: Float[Tensor, "point layer width"], site: str, describe: Callable[[int], str]
     ) -> Float[np.ndarray, "layer point width"]:
+        states = with_positions(states, self._model.n_heads, self._reach) if site == PATTERN else states
         with np.errstate(over="ignore"):
-            narrow = states.transpose(0, 1).numpy().astype(self.dtype)
+            narrow = states.transpose(0, 1).numpy().astype(self._selection.dtype)
         if len(lost := np.argwhere(np.isinf(narrow).any(-1))):
             layer, point = lost[0]
             raise StoreError(
-                f"{site} at layer {self.layers[layer]} reaches {states[point, layer].abs().max():.4g} for "
-                f"{describe(point)}, beyond what {self.dtype} holds. Store float32 instead."
+                f"{site} at layer {self._selection.layers[layer]} reaches {states[point, layer].abs().max():.4g} for "
+                f"{describe(point)}, beyond what {narrow.dtype} holds. Store float32 instead."
             )
         return narrow
 
 
-def _padded(model: Model, site: str, states: Float[Tensor, "point layer found"], reach: int) -> Tensor:
-    """In one file, every pattern has as many positions as the longest row."""
-    return with_positions(states, model.n_heads, reach) if site == PATTERN else states
-
-
-class FactJob:
+class FactJob(Job):
     def __init__(
         self, model: Model, prompt: Prompt, trials: Trials, selection: Selection, *, limit: int | None, whole: bool
     ) -> None:
         """With a `limit` on a reply's tokens, the model also generates. `whole` scores whole statements."""
-        self._model, self._prompt, self._trials, self._selection = model, prompt, trials, selection
-        self._limit, self._whole, self.is_precise = limit, whole, model.engine.backend.is_precise
-        self.is_streamed = model.is_streamed
+        super().__init__(model, selection)
+        self._prompt, self._trials, self._limit, self._whole = prompt, trials, limit, whole
         self._graders = trial_graders(trials, prompt.chat) if limit else []
         self._replied: dict[int, Said] = {}
         count, options = len(trials.rows), trials.n_options
         self.starts = np.arange(count + 1)
-        embedding, self._reach = model.embed([[0]]).shape[1], 1
+        embedding = model.embed([[0]]).shape[1]
         for start in range(0, count if PATTERN in selection.sites else 0, 256):
             rows = encode_trials(prompt, trials, range(start, min(start + 256, count))).statements
             self._reach = max(self._reach, *(len(row.ids) for row in rows))
         self.arrays = [
-            Array(
-                activations_name(site, position),
-                (
-                    len(selection.layers),
-                    count,
-                    *[options] * (position == "answer_last"),
-                    model.width(site, self._reach),
-                ),
-                selection.dtype,
-            )
-            for site in selection.sites
-            for position in selection.positions
-        ] + [
+            *(self._array(site, role, count, *[options] * (role == "answer_last")) for site, role in self._wanted),
             Array("outputs/logprobs", trials.candidates.shape, "float32"),
             Array("embeddings/subject", (count, embedding), "float32"),
             Array("embeddings/answer", (count, options, embedding), "float32"),
@@ -125,18 +121,15 @@ class FactJob:
         file["first_input"] = layout.storable(self._prompt.model_inputs(self._trials, [0]))
 
     def compute(self, items: range, *, replies: bool = True) -> dict[str, np.ndarray]:
-        model, selection = self._model, self._selection
+        model, out = self._model, {}
         encoded = encode_trials(self._prompt, self._trials, items, whole_statements=self._whole)
-        wanted = [(site, position) for site in selection.sites for position in selection.positions]
-        states, logprobs = run_trials(model, encoded, wanted, selection.layers)
-        out = {}
+        states, logprobs = run_trials(model, encoded, self._wanted, self._selection.layers)
         for array in self.arrays:
             shape = [len(items) if axis == array.row_axis else n for axis, n in enumerate(array.shape)]
-            out[array.name] = (
-                np.full(shape, "", object) if array.dtype == "str" else np.full(shape, np.nan, array.dtype)
-            )
+            blank, dtype = ("", "object") if array.dtype == "str" else (np.nan, array.dtype)
+            out[array.name] = np.full(shape, blank, dtype)
 
-        for (site, position), found in zip(wanted, states, strict=True):
+        for (site, position), found in zip(self._wanted, states, strict=True):
             trial, option = encoded.cells(position).T
 
             def describe(point: int, trial: np.ndarray = trial) -> str:
@@ -145,7 +138,7 @@ class FactJob:
 
             target = out[activations_name(site, position)]
             view = target if position == "answer_last" else target[:, :, None]
-            view[:, trial, option] = selection.stored(_padded(model, site, found, self._reach), site, describe)
+            view[:, trial, option] = self._stored(found, site, describe)
         out["outputs/logprobs"][tuple(encoded.candidate_cells.T)] = logprobs.numpy()
         out["embeddings/subject"][:] = model.embed(encoded.subject_tokens).numpy()
         answers = model.embed(encoded.option_tokens).numpy()
@@ -176,40 +169,41 @@ class FactJob:
         return self._replied
 
 
-class TextJob:
-    def __init__(self, model: Model, texts: Sequence[Text], selection: Selection, places: list[Place] | None) -> None:
-        self._model, self._selection, self.is_precise = model, selection, model.engine.backend.is_precise
-        self.is_streamed, self._rows = model.is_streamed, model.encoder.encode(texts)
-        (self._position,) = selection.positions
-        self._kept = [range(0 if self._position == "all" else len(r.ids) - 1, len(r.ids)) for r in self._rows]
-        if places:
-            self._kept = [tokens_at(row, place)[-1:] for row, place in zip(self._rows, places, strict=True)]
-        self._reach = max(kept.stop for kept in self._kept)
-        self.starts = np.cumsum([0, *map(len, self._kept)])
-        shape = (len(selection.layers), int(self.starts[-1]))
-        self.arrays = [
-            Array(activations_name(site, self._position), (*shape, model.width(site, self._reach)), selection.dtype)
-            for site in selection.sites
-        ]
+class TextJob(Job):
+    """A row for each text; or at "all", for each token."""
+
+    def __init__(self, model: Model, texts: Sequence[Text], selection: Selection, places: At | None) -> None:
+        super().__init__(model, selection)
+        self._rows, self._kept = model.encoder.encode(texts), {}
+        for name in selection.positions:
+            position = "prompt_last" if name == LAST else role_or_index(name)
+            kept = [tokens_at(row, position, places) for row in self._rows]
+            self._kept[name] = kept = kept if name == "all" else [tokens[-1:] for tokens in kept]
+            self._reach = max(self._reach, *(tokens[-1] + 1 for tokens in kept))
+        self.starts = np.cumsum([0, *map(len, kept)])
+        self.arrays = [self._array(site, name, int(self.starts[-1])) for site, name in self._wanted]
 
     def write_tables(self, file: h5py.File) -> None:
-        table = [
+        first, *others = self._kept.values()
+        tokens = [
             (index, position, row.ids[position], self._model.encoder.piece(row, position))
-            for index, (row, kept) in enumerate(zip(self._rows, self._kept, strict=True))
+            for index, (row, kept) in enumerate(zip(self._rows, first, strict=True))
             for position in kept
         ]
-        layout.write_table(file, "rows", pd.DataFrame(table, columns=["group", "position", "token_id", "token"]))
+        table = pd.DataFrame(tokens, columns=["group", "position", "token_id", "token"])
+        # At several positions, a row has no one token.
+        layout.write_table(file, "rows", table[["group"]] if others else table)
         file["texts"] = layout.storable([row.text for row in self._rows])
 
     def compute(self, items: range, *, replies: bool = True) -> dict[str, np.ndarray]:
-        selection, rows = self._selection, self._rows[items.start : items.stop]
-        at = points((index, position) for index, item in enumerate(items) for position in self._kept[item])
-        found = self._model.engine.run(rows, [Read(site, selection.layers, at) for site in selection.sites])
+        at = {name: points((i - items.start, p) for i in items for p in kept[i]) for name, kept in self._kept.items()}
+        reads = [Read(site, self._selection.layers, at[name]) for site, name in self._wanted]
+        found = self._model.engine.run(self._rows[items.start : items.stop], reads).states
+
+        def describe(own: Points, point: int) -> str:
+            return f"text {items[own[point, 0]]}, position {own[point, 1]}"
+
         return {
-            activations_name(site, self._position): selection.stored(
-                _padded(self._model, site, states, self._reach),
-                site,
-                lambda point: f"text {items[at[point, 0]]}, position {at[point, 1]}",
-            )
-            for site, states in zip(selection.sites, found.states, strict=True)
+            array.name: self._stored(states, read.site, partial(describe, read.at))
+            for array, read, states in zip(self.arrays, reads, found, strict=True)
         }

@@ -1,4 +1,4 @@
-"""The HDF5 layout, as docs/store.md describes it: its version, and tables to and from datasets."""
+"""The HDF5 layout, with its tables, and what the files of earlier releases lack. Nothing else knows of those."""
 
 import json
 from dataclasses import dataclass
@@ -8,11 +8,13 @@ import h5py
 import numpy as np
 import pandas as pd
 
+from lumos_mi.core.files import FileFormat
 from lumos_mi.facts.factset import from_plain, to_plain
 from lumos_mi.facts.trials import Trials
 
-FORMAT = "lumos_mi.activations"
-FORMAT_VERSION = 1
+FORMAT = FileFormat("activations")
+# The default position of raw texts, which is their prompt_last.
+LAST = "last"
 
 _JSON_COLUMNS = ("aliases", "subject_aliases", "templates", "extra")
 _CHUNK_BYTES = 1 << 20
@@ -67,6 +69,20 @@ def write_table(file: h5py.File, name: str, frame: pd.DataFrame) -> None:
 
 def read_array(dataset: h5py.Dataset) -> np.ndarray:
     return (dataset.asstr() if h5py.check_string_dtype(dataset.dtype) else dataset)[()]
+
+
+def upgraded(request: dict[str, Any]) -> dict[str, Any]:
+    """The request of a file or of its parts. The first releases recorded no part of the model's wiring."""
+    return request | {"model": {"wiring": {}} | request.get("model", {})}
+
+
+def upgraded_array(file: h5py.File, name: str) -> np.ndarray:
+    """A dataset, or what stands for it in a file from before it was stored."""
+    if name == "outputs/hit_limit" and name not in file:
+        return np.zeros(len(file["outputs/said"]), np.float32)
+    if name == "first_input" and name not in file:
+        return read_array(file["rows/prompt"])[:1]
+    return read_array(file[name])
 
 
 def read_table(file: h5py.File, name: str) -> pd.DataFrame:

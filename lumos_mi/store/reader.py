@@ -66,17 +66,11 @@ class Store:
                 raise StoreError(f"The capture to {path} has not finished. Run it again to resume it.") from None
             raise StoreError(f"Cannot open {path}: {error.strerror}.") from error
         self._close = weakref.finalize(self, self._handle.close)
-        self._stamp, self._recorded = stamp(os.fstat(self._handle.fileno())), None
+        self._stamp, self._recorded = stamp(os.fstat(self._handle.fileno())), b""
         with self._file() as file:
-            if file.attrs.get("format") != layout.FORMAT:
-                raise StoreError(f"{path} is an HDF5 file, but not one that lumos_mi wrote.")
-            if (version := file.attrs["format_version"]) > layout.FORMAT_VERSION:
-                raise StoreError(
-                    f"{path} has format version {version}, and this lumos_mi reads up to "
-                    f"{layout.FORMAT_VERSION}. Upgrade lumos_mi."
-                )
-            self.meta: dict[str, Any] = json.loads(recorded := file["meta"][()])
-            self._recorded = recorded
+            layout.FORMAT.checked(file.attrs, path)
+            self._recorded = file["meta"][()]
+        self.meta = layout.upgraded(json.loads(self._recorded))
         settings = self.meta["settings"]
         self.sites: list[str] = settings["sites"]
         self.layers: list[int] = settings["layers"]
@@ -184,7 +178,7 @@ class Store:
         )
 
     def read(
-        self, site: str, layer: int, position: str | None = None, *, option: int = 0
+        self, site: str, layer: int, position: int | str | None = None, *, option: int = 0
     ) -> Float[np.ndarray, "row d_model"]:
         """One layer's states, aligned with `rows`. A state that a row lacks is NaN.
 
@@ -196,10 +190,16 @@ class Store:
         require_choice("option", option, range(states.shape[1] if states.ndim == 3 else 1))
         return np.ascontiguousarray(states[:, option]) if states.ndim == 3 else states
 
-    def read_layer(self, site: str, layer: int, position: str | None) -> Float[np.ndarray, "row *option d_model"]:
+    def position(self, given: int | str | None) -> str:
+        """The file's own name for a position. By default, the prompt's last token if it is held, or else the first."""
+        if given in (None, "prompt_last"):
+            held = (name for name in ("prompt_last", layout.LAST) if name in self.positions)
+            return next(held, str(given or self.positions[0]))
+        return str(given)
+
+    def read_layer(self, site: str, layer: int, position: int | str | None) -> Float[np.ndarray, "row *option width"]:
         """`read`, with every option at once."""
-        if position is None:
-            position = "prompt_last" if "prompt_last" in self.positions else self.positions[0]
+        position = self.position(position)
         if isinstance(layer, int) and layer < 0:
             layer += self.meta["model"]["layers"]
         for what, value, held in (
@@ -221,7 +221,7 @@ class Store:
         return np.ascontiguousarray(block[:, np.subtract(rows, min(rows))].swapaxes(0, 1), np.float32)
 
     def to_arrays(
-        self, position: str | None = None, *, option: int = 0
+        self, position: int | str | None = None, *, option: int = 0
     ) -> dict[str, Float[np.ndarray, "row layer width"]]:
         """Every stored layer of each site at once, as `probe_layers` takes it."""
         return {
@@ -271,4 +271,4 @@ class Store:
     def array(self, name: str) -> np.ndarray:
         """A whole dataset, by its name in the layout."""
         with self._file() as file:
-            return layout.read_array(file[name])
+            return layout.upgraded_array(file, name)

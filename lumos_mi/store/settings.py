@@ -9,8 +9,6 @@ from lumos_mi.core.settings import Overwriting, PathLike, option
 from lumos_mi.core.sites import SiteName
 from lumos_mi.prompts.settings import Asking
 
-Position = Literal["subject_first", "subject_last", "prompt_last", "answer_last", "last", "all"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Answering(Asking, Overwriting):
@@ -35,11 +33,12 @@ class CaptureSettings(Scoring):
     _: KW_ONLY
     sites: SiteName | Sequence[SiteName] = option("resid_post", "Where in each block to read.", flag="--site")
     layers: int | Iterable[int] | None = option(None, "The layers to keep; by default all.", flag="--layer")
-    positions: Position | Sequence[Position] | None = option(
+    positions: int | str | Sequence[int | str] | None = option(
         None,
-        "The tokens to keep. Facts have subject_last, prompt_last and answer_last by default. Raw texts have last "
-        "by default, or all.",
+        "The tokens to keep: prompt_last, indices, or for raw texts all. Facts also have subject_first, subject_last "
+        "and answer_last. The default is each raw text's last; or subject_last, prompt_last and answer_last.",
         flag="--position",
+        flag_type=list[str],
     )
     at: Any = option(
         None,

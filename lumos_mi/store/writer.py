@@ -22,31 +22,35 @@ from lumos_mi.core.progress import notify, size_text, track
 from lumos_mi.core.version import versions
 from lumos_mi.prompts.rows import format_change
 from lumos_mi.store.jobs import Job
-from lumos_mi.store.layout import FORMAT, FORMAT_VERSION, Array, storable
+from lumos_mi.store.layout import FORMAT, Array, storable, upgraded
 from lumos_mi.store.reader import Store, parts_folder
 
-# Gives the stored values of an array for some of its rows.
-Stored = Callable[[Array, slice], np.ndarray]
 # The mean relative error that is put down to rounding, which differs by batch, number of threads and processor.
 _TOLERANCE, _HALF_TOLERANCE = 2e-3, 0.2
+_CHANGED = "the model has changed since"
 _PART_BYTES = 96 << 20
 _PART_ROWS = 256
 # A streamed model reads all its weights for each part, so its parts are this many times as large.
 _STREAMED_PARTS = 3
 
 
+def _unwired(request: dict[str, Any]) -> dict[str, Any]:
+    """The wiring is compared apart, since the same weights in another state get a file of their own."""
+    return request | {"model": {key: value for key, value in request["model"].items() if key != "wiring"}}
+
+
 def request_id(request: dict[str, Any]) -> str:
-    """The wiring is compared apart, so that a capture which does not record it can still be checked and reused."""
-    return digest(request | {"model": {key: value for key, value in request["model"].items() if key != "wiring"}})
+    return digest(_unwired(request))
 
 
 def rewiring(old: dict[str, Any], new: dict[str, Any]) -> str:
-    """How the model has been altered between two requests, for a message; or ""."""
-    before, after = old.get("model", {}).get("wiring"), new["model"]["wiring"]
-    return f"the model has changed since: {differences(before, after)}" if before and before != after else ""
+    """How the parts of the model's wiring that one request recorded differ in another, for a message; or ""."""
+    before, after = old["model"]["wiring"], new["model"]["wiring"]
+    changed = differences(before, {part: now for part, now in after.items() if part in before})
+    return changed and f"{_CHANGED}: {changed}"
 
 
-def drift(job: Job, items: Iterable[int], stored: Stored) -> str:
+def drift(job: Job, items: Iterable[int], stored: Callable[[Array, slice], np.ndarray]) -> str:
     """Compute some items again, and say where they differ from what is stored; or ""."""
     for item in sorted(set(items)):
         fresh, rows = job.compute(range(item, item + 1), replies=False), slice(*job.starts[item : item + 2])
@@ -54,9 +58,7 @@ def drift(job: Job, items: Iterable[int], stored: Stored) -> str:
             old, new = (np.nan_to_num(values.astype(float)) for values in (stored(array, rows), fresh[array.name]))
             error = np.linalg.norm(new - old, axis=-1) / np.maximum(np.linalg.norm(old, axis=-1), 1e-6)
             if not error.mean() <= (_TOLERANCE if job.is_precise else _HALF_TOLERANCE):
-                return (
-                    f"the model has changed since: {array.name} of row {rows.start} now differs by {error.mean():.1%}"
-                )
+                return f"{_CHANGED}: {array.name} of row {rows.start} now differs by {error.mean():.1%}"
     return ""
 
 
@@ -116,7 +118,7 @@ def _is_someone_elses(path: Path) -> bool:
         if not path.stat().st_size or not h5py.is_hdf5(path):
             return bool(path.stat().st_size)
         with path.open("rb") as handle, h5py.File(handle, "r") as file:
-            return bool(file.attrs.get("format") != FORMAT)
+            return bool(file.attrs.get("format") != FORMAT.header["format"])
     return False
 
 
@@ -129,8 +131,7 @@ def _reused(path: Path, job: Job, request: dict[str, Any]) -> Store:
     with ExitStack() as unless_reused:
         unless_reused.enter_context(store)
         if store.meta["request_id"] != request_id(request):
-            old = store.meta | {"model": {"wiring": request["model"]["wiring"]} | store.meta["model"]}
-            changed = format_change(old, request) or differences(old, request)
+            changed = format_change(store.meta, request) or differences(store.meta, _unwired(request))
             raise StoreError(f"{path} holds a different capture ({changed}). {advice}")
         last = len(job.starts) - 2
         if changed := rewiring(store.meta, request) or drift(job, (0, last // 2, last), store.stored):
@@ -164,13 +165,16 @@ def _cuts(job: Job) -> list[range]:
 def _claim(folder: Path, job: Job, request: dict[str, Any], overwrite: bool) -> dict[Path, range]:
     """Each part's file and items. With `overwrite`, only parts that were themselves made with it are kept."""
     record, name = folder / "request.json", request_id(request)[:16]
-    old, parts = read_record(record), {folder / f"{name}-{cut.start}-{cut.stop}.npz": cut for cut in _cuts(job)}
+    old = upgraded(read_record(record))
+    parts = {folder / f"{name}-{cut.start}-{cut.stop}.npz": cut for cut in _cuts(job)}
     advice = "Finish that one, choose another path, or pass overwrite=True (--overwrite) to discard it."
     is_another = any(not file.name.startswith(name) for file in folder.glob("*.npz"))
     if overwrite and (is_another or not old.get("overwrite") or _stale(job, old, request, parts)):
         _clear(folder)
     elif is_another:
-        raise StoreError(f"{folder} holds part of a different capture ({differences(old, request)}). {advice}")
+        raise StoreError(
+            f"{folder} holds part of a different capture ({differences(old, _unwired(request))}). {advice}"
+        )
     elif not overwrite and (changed := _stale(job, old, request, parts)):
         raise StaleError(f"{folder} holds part of a different capture ({changed}). {advice}")
     for leftover in folder.glob(".*.tmp"):
@@ -213,7 +217,7 @@ def _require_space(folder: Path, needed: int) -> None:
 def _assemble(job: Job, request: dict[str, Any], parts: dict[Path, range], path: Path) -> None:
     # Through a Python file, a full disk is an ordinary OSError and no file lock is involved.
     with path.open("w+b") as handle, h5py.File(handle, "w", rdcc_nbytes=0) as file:
-        file.attrs["format"], file.attrs["format_version"] = FORMAT, FORMAT_VERSION
+        file.attrs.update(FORMAT.header)
         file["meta"] = json.dumps(request | {"request_id": request_id(request), "versions": versions()})
         job.write_tables(file)
         datasets = {array: array.create(file, _PART_ROWS) for array in job.arrays}

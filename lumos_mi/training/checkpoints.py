@@ -1,4 +1,7 @@
-"""What training leaves on disk: a checkpoint while it runs, and an ordinary Hugging Face folder at the end."""
+"""What training leaves on disk: a checkpoint while it runs, and an ordinary Hugging Face folder at the end.
+
+Nothing else knows what earlier releases left.
+"""
 
 import json
 import shutil
@@ -13,7 +16,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from lumos_mi.core.errors import StoreError, warn
-from lumos_mi.core.files import atomic, write_json
+from lumos_mi.core.files import atomic, digest, write_json
+from lumos_mi.models.fingerprint import parameter_hashes
 
 FORMAT_VERSION = 1
 _RECORD, _SNAPSHOTS = "training.json", "snapshots"
@@ -28,6 +32,12 @@ class Progress:
     step: int = 0
     history: History = field(default_factory=list)
     best: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
+def key_of(hf: Any, examples: Any, recipe: dict[str, Any], is_validated: bool, *options: Any) -> str:
+    """What names a training. The options count only if one is used, so a checkpoint from before them still resumes."""
+    used = options if any(options) else ()
+    return digest([parameter_hashes(hf), hf.config.model_type, examples, recipe, not is_validated, *used])
 
 
 def checkpoint_path(folder: Path) -> Path:

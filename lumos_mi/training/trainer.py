@@ -13,10 +13,8 @@ import torch
 from accelerate import Accelerator, PartialState
 
 from lumos_mi.core.errors import InputError, LumosError, require_at_least
-from lumos_mi.core.files import digest
 from lumos_mi.core.progress import notify, track
 from lumos_mi.models.devices import AUTO, choose_device
-from lumos_mi.models.fingerprint import parameter_hashes
 from lumos_mi.training import checkpoints
 from lumos_mi.training.batches import Example, Mix
 from lumos_mi.training.update import SummedLoss, Updater
@@ -96,9 +94,7 @@ def train(
     With `staged`, a newly trained model is saved there instead, and `folder` stays as it is.
     Under `accelerate launch`, processes share each batch, so their number does not change the result.
     """
-    # A plain training keeps the key that it has in users' saved checkpoints.
-    extras = [mix, snapshots] if mix or snapshots else []
-    key = digest([parameter_hashes(hf), hf.config.model_type, examples, asdict(recipe), validate is None, *extras])
+    key = checkpoints.key_of(hf, examples, asdict(recipe), validate is not None, mix, snapshots)
     target = staged or folder
     if (history := checkpoints.finished(target if target.exists() else folder, key)) is not None:
         notify(f"Reusing the model that was trained for {folder}.")
@@ -125,9 +121,8 @@ def train(
     next_save, stretch = time.monotonic() + CHECKPOINT_SECONDS, math.ceil(steps / _RECORDS)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         for step, batch in batches:
-            torch.manual_seed(
-                int(np.random.default_rng([recipe.seed, step, accelerator.process_index]).integers(2**62))
-            )
+            rng = np.random.default_rng([recipe.seed, step, accelerator.process_index])
+            torch.manual_seed(int(rng.integers(2**62)))
             for group in optimizer.param_groups:
                 group["lr"] = recipe.rate(step, steps)
             loss = updater.step(batch)

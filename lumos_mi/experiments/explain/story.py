@@ -16,6 +16,7 @@ from lumos_mi.patching.pair_run import PatchGrid, embedding_deviation
 from lumos_mi.patching.pairs import align
 from lumos_mi.patching.patch import patch_examples
 from lumos_mi.prompts.prompt import Asked, Prompt
+from lumos_mi.runs.migrations import upgraded_request
 from lumos_mi.store.writer import rewiring
 from lumos_mi.views.figure import Figure, literal, new_figure, tidy
 from lumos_mi.views.heatmap import draw_heatmap, patching_grid
@@ -84,7 +85,7 @@ def tell(
     model = None if model is None else as_model(model)
     if model is not None and (now := model.describe())["fingerprint"] != request["model"]["fingerprint"]:
         raise InputError(f"This run was made with other weights: {request['model']['name']}'s.")
-    if model is not None and (changed := rewiring(request, {"model": now})):
+    if model is not None and (changed := rewiring(upgraded_request(request, {}, now), {"model": now})):
         raise InputError(f"The new panels would not agree with the run, because {changed}. Leave model= out.")
     facts = tables["per_diagnosis"]
     found = facts[facts["subject"] == subject]

@@ -37,7 +37,7 @@ def keywords_of(settings: PatchSettings, method: str, corrupt: str | None) -> di
     elif corrupt or settings.noise or settings.positions or len(settings.subjects or ()) > 1:
         raise InputError("Knockout has one prompt and at most one --subject: no --corrupt, --noise or --position.")
     else:
-        keywords = settings.chosen(KnockoutSettings) | {"subject": next(iter(settings.subjects or ()), None)}
+        keywords = settings.chosen(KnockoutSettings)
     usual = {name: value for name, value in vars(Asking()).items() if name != "seed"}
     usual |= dict.fromkeys(("spans", "neurons", "space"))
     return {name: value for name, value in keywords.items() if name not in usual or value != usual[name]}

@@ -45,6 +45,6 @@ def _example(store: Store) -> pd.DataFrame:
     row = store.rows.iloc[0]
     if not store.holds_facts:
         return pd.DataFrame([{"model_input": row["text"]}])
-    text = store.array("first_input")[0] if store.has("first_input") else row["prompt"]
+    text = store.array("first_input")[0]
     found = {"model_input": text, "object": row["object"], "options": store.trials.listed_options(0)}
     return pd.DataFrame([found | ({"said": store.array("outputs/said")[0]} if store.has("outputs/said") else {})])
