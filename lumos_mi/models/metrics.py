@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lumos_mi.core.errors import InputError
 from lumos_mi.models.engine.engine import Engine, answer_targets
-from lumos_mi.models.engine.taps import Place
+from lumos_mi.models.engine.taps import Stop
 from lumos_mi.models.interventions import Points, points
 from lumos_mi.prompts.rows import Row
 
@@ -20,7 +20,7 @@ class Metric(ABC):
     """A function of the states at the points `at`. They are the last layer's output, unless `place` names another."""
 
     at: Points
-    place: Place | None = None
+    place: Stop | None = None
 
     @abstractmethod
     def of(self, engine: Engine, states: Float[Tensor, "run point width"]) -> Float[Tensor, "run ..."]: ...
@@ -31,7 +31,7 @@ class States(Metric):
     """The states themselves."""
 
     at: Points
-    place: Place | None = None
+    place: Stop | None = None
 
     def of(self, engine: Engine, states: Float[Tensor, "run point width"]) -> Float[Tensor, "run point width"]:
         return states
@@ -94,7 +94,8 @@ class AnswerScores(Metric):
     def of(self, engine: Engine, states: Float[Tensor, "run point d_model"]) -> Float[Tensor, "run row"]:
         runs, count = states.shape[:2]
         which = (np.arange(runs)[:, None] * count + self._which).ravel()
-        return self._sums(engine.logprobs(states.flatten(0, 1), which, np.tile(self._tokens, runs)).view(runs, -1))
+        found = engine.shrinking(lambda: engine.logprobs(states.flatten(0, 1), which, np.tile(self._tokens, runs)))
+        return self._sums(found.view(runs, -1))
 
     def _sums(self, by_token: Float[Tensor, "run target"]) -> Float[Tensor, "run row"]:
         sums = by_token.new_zeros(len(by_token), self._count, dtype=torch.float64)

@@ -227,6 +227,8 @@ class Model(RowModel):
         """Attention patterns, over `tokens(text)`."""
         engine, rows = self.engine, [self._one(text)]
         engine.require_texts(1)
+        engine.backend.require_tokens(rows[0].ids)
+        engine.backend.require_room_for_patterns(len(rows[0].ids))
         (batch,) = stacks([rows[0].ids], 1)
         taps = taps_for(batch, engine.edit_writes(rows))
         taps.wanted[engine.last_place].append(batch.slots[0, -1:])

@@ -44,9 +44,8 @@ class References:
             states = [torch.stack([own for own in states if len(own) == count]).mean(0) for count in counts]
             prompts = [()] * len(counts)
         starts = np.cumsum([0, *map(len, states)]).tolist()
-        return replace(self, sources=list(zip(prompts, map(len, states), starts, strict=False))), torch.cat(
-            list(states)
-        )
+        sources = list(zip(prompts, map(len, states), starts, strict=False))
+        return replace(self, sources=sources), torch.cat(list(states))
 
     def which(self, row: Row, count: int) -> Int[np.ndarray, "token"]:
         """The table's row for each of a text's `count` tokens. A draw depends on the prompt and the seed alone."""

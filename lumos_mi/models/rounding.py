@@ -14,7 +14,7 @@ from lumos_mi.core.errors import warn
 from lumos_mi.models.backends.base import Backend, Passive
 from lumos_mi.models.engine.engine import Engine
 from lumos_mi.models.engine.threads import Turn
-from lumos_mi.models.interventions import Read, points
+from lumos_mi.models.interventions import points
 from lumos_mi.models.loading.streaming import Weights, set_weights
 from lumos_mi.prompts.rows import Row
 
@@ -53,7 +53,7 @@ def rounding_error(engine: Engine, rows: Sequence[Row]) -> RoundingError:
     at = points((index, position) for index, span in enumerate(spans) for position in span)
 
     def run() -> tuple[Float[Tensor, "point d_model"], Float[Tensor, "point vocab"]]:
-        states = engine.run(rows, [Read("resid_post", [engine.n_layers - 1], at)]).states[0][:, 0]
+        states = engine.final_states(rows, at)
         with engine.backend.running():
             return states, engine.backend.unembed(states).float().log_softmax(-1).cpu()
 
@@ -87,7 +87,7 @@ def _units(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]
 def _in_float32(backend: Backend) -> Iterator[None]:
     """Each unit has float32 weights while it runs. They are read from the model's files, if those still match it."""
     files, held = backend.files, dict[nn.Module, Weights]()
-    if files is not None and not backend.is_streamed and not files.are_unchanged():
+    if files is not None and not backend.is_streamed and files.changed():
         warn("The model's files have changed since it was loaded, so its error leaves out the rounding of the weights.")
         files = None
     # A tied weight is in the files under its first name.

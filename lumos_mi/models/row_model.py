@@ -18,7 +18,7 @@ from lumos_mi.models.components import Components
 from lumos_mi.models.edits import Edit
 from lumos_mi.models.engine.baseline import Baseline
 from lumos_mi.models.engine.engine import Engine, answer_targets
-from lumos_mi.models.engine.generation import Finished, generate
+from lumos_mi.models.engine.generation import IsFinished, generate
 from lumos_mi.models.interventions import Intervention, Read, Write
 from lumos_mi.models.lens import Lens, Translate, logit_lens
 from lumos_mi.models.metrics import Metric
@@ -157,7 +157,7 @@ class RowModel:
             return found.to("cpu", self.engine.result_dtype).reshape(*states.shape[:-1], -1)
 
     def continue_rows(
-        self, rows: Sequence[Row], most: int, finished: Finished, writes: Sequence[Write] = (), **how: Any
+        self, rows: Sequence[Row], most: int, finished: IsFinished, writes: Sequence[Write] = (), **how: Any
     ) -> list[list[int]]:
         """Each row's next tokens: `most` of them, or until `finished(row, tokens so far)`. `how` is `generate`'s."""
         return generate(self.engine, rows, most, finished, writes, **how)

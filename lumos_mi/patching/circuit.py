@@ -16,7 +16,7 @@ from lumos_mi.core.stats import ratio
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.patching.edges import EdgeRun, Edges, Graph, graph_of
-from lumos_mi.patching.examples import Example, examples_of, one_to_one
+from lumos_mi.patching.examples import PatchExample, examples_of, one_to_one
 from lumos_mi.patching.inputs import checked_pairs
 from lumos_mi.patching.pairs import pair_groups, require_few_tokens
 from lumos_mi.patching.settings import CircuitSettings
@@ -104,10 +104,8 @@ def find_circuit(settings: CircuitSettings) -> Circuit:
     fitting, held = ([examples[index] for index in np.flatnonzero(mask)] for mask in (~is_held, is_held))
 
     with model.memory_budget(settings.memory_mb):
-        each = (
-            EdgeRun(model, graph, own).scores(settings.steps) for own in track(fitting, "Scoring edges", unit="pair")
-        )
-        scores = np.asarray(sum(each)) / len(fitting)
+        runs = (EdgeRun(model, graph, own) for own in track(fitting, "Scoring edges", unit="pair"))
+        scores = np.asarray(sum(run.scores(settings.steps) for run in runs)) / len(fitting)
         circuit, sizes, fitted = _smallest(model, graph, scores, fitting, groups[~is_held], settings)
         kinds = {"random edges": graph.random_edges, "shuffled heads": graph.shuffled_heads}
         rivals = [(name, draw(circuit, rng)) for name, draw in kinds.items() for _ in range(settings.controls)]
@@ -138,7 +136,7 @@ def _smallest(
     model: Model,
     graph: Graph,
     scores: Float[np.ndarray, "receiver sender"],
-    fitting: Sequence[Example],
+    fitting: Sequence[PatchExample],
     groups: Int[np.ndarray, "pair"],
     settings: CircuitSettings,
 ) -> tuple[Edges, pd.DataFrame, Float[np.ndarray, "pair column"]]:
@@ -158,7 +156,12 @@ def _smallest(
 
 
 def _measure(
-    model: Model, graph: Graph, examples: Sequence[Example], circuits: Sequence[Edges], memory_mb: float, label: str
+    model: Model,
+    graph: Graph,
+    examples: Sequence[PatchExample],
+    circuits: Sequence[Edges],
+    memory_mb: float,
+    label: str,
 ) -> Float[np.ndarray, "pair 2+circuit"]:
     """Each pair's clean score, its corrupt score, and its score under each circuit."""
     runs = (EdgeRun(model, graph, example) for example in track(examples, label, unit="pair"))

@@ -15,7 +15,7 @@ from lumos_mi.core.sites import HEAD_INPUTS, HEADS
 from lumos_mi.models.interventions import Intervention, Read, Write
 from lumos_mi.models.metrics import States
 from lumos_mi.models.model import Model
-from lumos_mi.patching.examples import Example
+from lumos_mi.patching.examples import PatchExample
 from lumos_mi.patching.metric import as_metric, for_pair
 from lumos_mi.patching.token_map import Moved
 
@@ -142,7 +142,7 @@ def graph_of(model: Model) -> Graph:
 class EdgeRun:
     """A pair's two runs. An edge is ablated by giving its receiver what its sender adds in the corrupt run."""
 
-    def __init__(self, model: Model, graph: Graph, example: Example) -> None:
+    def __init__(self, model: Model, graph: Graph, example: PatchExample) -> None:
         pair, layers = example.pair, range(model.n_layers)
         self._model, self._graph, self._side, self._moved = model, graph, pair.corrupt, Moved.of(pair, restoring=True)
         self._score = for_pair(model, example.metric, pair.clean)
@@ -188,12 +188,8 @@ class EdgeRun:
                 for site, gradient in zip(HEAD_INPUTS, gradients, strict=False):
                     project = partial(components.project_each, layer, site)
                     score(graph.rows(layer, site), project, stream[:, layer], gradient[:, layer])
-                score(
-                    graph.rows(layer, "mlp"),
-                    partial(components.mlp, layer),
-                    mlp_input[:, layer],
-                    gradients[3][:, layer],
-                )
+                mlp = partial(components.mlp, layer)
+                score(graph.rows(layer, "mlp"), mlp, mlp_input[:, layer], gradients[3][:, layer])
         found[-1] = (changes @ gradients[3][:, -1].unflatten(0, (steps, count)).mean(0).flatten()).cpu()
         return np.where(graph.possible, found.double().numpy(), 0)
 

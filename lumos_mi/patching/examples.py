@@ -82,7 +82,7 @@ def fact_pairs(model: Model, prompt: Prompt, facts: FactSet, seed: int, *, swap:
 
 
 @dataclass(frozen=True)
-class Example:
+class PatchExample:
     pair: Pair
     about: dict[str, Any]
     metric: Score = "logprob"
@@ -93,7 +93,7 @@ class Example:
         return self.about | {"clean": clean, "corrupt": corrupt, "flagged": flagged}
 
 
-def examples_of(model: Model, source: Source, settings: Measuring, *, swap: bool) -> list[Example]:
+def examples_of(model: Model, source: Source, settings: Measuring, *, swap: bool) -> list[PatchExample]:
     """Every pair is aligned here, so that a bad one is refused before any is run."""
     if isinstance(source, ChosenFacts):
         metric: Any = settings.metric
@@ -111,7 +111,7 @@ def examples_of(model: Model, source: Source, settings: Measuring, *, swap: bool
     return [replace(own, about=own.about | {"group": group}) for own, group in zip(examples, subjects, strict=True)]
 
 
-def _own_example(model: Model, own: OwnPair, settings: Measuring) -> Example:
+def _own_example(model: Model, own: OwnPair, settings: Measuring) -> PatchExample:
     prompts = for_own_prompts(model, own.prompts, settings.chat, settings.system)
     answers = [text for text in (own.answer, own.foil) if text is not None]
     clean, corrupt = (
@@ -129,10 +129,10 @@ def _own_example(model: Model, own: OwnPair, settings: Measuring) -> Example:
         as_metric(model, own.metric, clean)
     about = {"clean_prompt": prompts[0].text, "corrupt_prompt": prompts[1].text}
     about |= {"object": own.answer or "", "foil": own.foil or ""}
-    return Example(align(model, clean, corrupt), about, own.metric)
+    return PatchExample(align(model, clean, corrupt), about, own.metric)
 
 
-def one_to_one(model: Model, examples: Sequence[Example], source: Source, reason: str) -> list[Example]:
+def one_to_one(model: Model, examples: Sequence[PatchExample], source: Source, reason: str) -> list[PatchExample]:
     """The pairs whose tokens match one for one. Other pairs of facts are left out, and a user's own are refused."""
     kept, need = [own for own in examples if own.pair.is_one_to_one], f"{reason}, so a pair's tokens must line up"
     if len(kept) < len(examples) and not (kept and isinstance(source, ChosenFacts)):
@@ -146,7 +146,7 @@ def one_to_one(model: Model, examples: Sequence[Example], source: Source, reason
 
 def fact_examples(
     model: Model, prompt: Prompt, facts: FactSet, count: int | None, seed: int, *, swap: bool, answered: bool
-) -> list[Example]:
+) -> list[PatchExample]:
     """Up to `count` pairs. With `answered`, only facts for which the model says the answer."""
     found = fact_pairs(model, prompt, facts, seed, swap=swap)
     groups = dict(zip((fact.subject for fact in facts), subject_groups(facts).tolist(), strict=True))
@@ -155,13 +155,13 @@ def fact_examples(
         about = {key: getattr(paired.fact, key) for key in ("subject", "relation", "object")}
         about["stratum"] = unpooled(paired.fact.stratum)
         about |= {"partner": paired.partner.subject, "foil": paired.partner.object} if paired.partner else {}
-        examples.append(Example(paired.pair, about | {"group": groups[paired.fact.subject]}))
+        examples.append(PatchExample(paired.pair, about | {"group": groups[paired.fact.subject]}))
     return examples
 
 
 def _required_examples(
     model: Model, facts: FactSet, shown: tuple[Fact, ...], settings: Measuring, *, swap: bool
-) -> list[Example]:
+) -> list[PatchExample]:
     """`fact_examples`, with an error if there are none and a warning if there are too few."""
     prompt = model.prompt(settings.chat, settings.system, settings.shots, shown)
     count, answered = settings.pairs, settings.answered

@@ -1,6 +1,6 @@
 """The prompts, answers and spans that a user gives, checked and paired up before any model loads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lumos_mi.core.errors import InputError, counted, require_choice
@@ -14,8 +14,6 @@ from lumos_mi.patching.spans import AFTER, START, Named, characters_of, named_sp
 from lumos_mi.prompts.inputs import Given, as_answers, as_prompts, one_prompt
 from lumos_mi.prompts.places import as_list
 from lumos_mi.prompts.prompt import set_aside
-
-Prompts = Given | Sequence[Given]
 
 
 class OwnPair(NamedTuple):
@@ -80,7 +78,7 @@ def checked_pairs(settings: Pairing, *, noise: bool = False) -> Source:
     return pairs
 
 
-def _own_pairs(clean: Prompts, corrupt: Prompts, settings: Measuring) -> list[OwnPair]:
+def _own_pairs(clean: Any, corrupt: Any, settings: Measuring) -> list[OwnPair]:
     """One prompt, answer or metric in place of a list serves every pair."""
     columns: dict[str, Any] = {"clean prompt": _prompts(clean), "corrupt prompt": _prompts(corrupt)}
     for name in ("answer", "foil", "metric"):

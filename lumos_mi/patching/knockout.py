@@ -12,7 +12,7 @@ from lumos_mi.core.settings import takes
 from lumos_mi.models.interventions import Cut, Intervention, points
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
-from lumos_mi.patching.examples import Example, examples_of
+from lumos_mi.patching.examples import PatchExample, examples_of
 from lumos_mi.patching.inputs import checked_prompt
 from lumos_mi.patching.metric import as_metric, for_pair
 from lumos_mi.patching.pair_run import in_chunks, window_of
@@ -45,7 +45,7 @@ def _key_groups(side: Side) -> list[list[int]]:
 
 
 def knock_out(
-    model: Model, examples: Sequence[Example], layers: Sequence[int], window: int, metric: Score, seed: int
+    model: Model, examples: Sequence[PatchExample], layers: Sequence[int], window: int, metric: Score, seed: int
 ) -> Patching:
     counts = (len(_key_groups(own.pair.clean)) for own in examples)
     require_few_tokens(counts, "Knockout cuts, one at a time,", "Give subjects= (--subject), to cut groups of tokens.")

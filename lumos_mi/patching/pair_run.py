@@ -150,9 +150,7 @@ class PairRun:
     def exact(self, chosen: Bool[np.ndarray, "layer column"] | None = None) -> Float[np.ndarray, "layer column"]:
         """The score after each real patch, or only the chosen ones, averaged over the draws."""
         cells = np.argwhere(self.live if chosen is None else self.live & chosen)
-        values = np.where(self.covered if chosen is None else chosen, self._unpatched, np.nan) * np.ones(
-            self.live.shape
-        )
+        values = np.full(self.live.shape, np.where(self.covered if chosen is None else chosen, self._unpatched, np.nan))
         for chunk in in_chunks(cells, self.target.prompt.prompt_length):
             scores = [
                 self._run.measure([self._cell(draw, states, *cell) for cell in chunk], draw.metric)
@@ -171,7 +169,7 @@ class PairRun:
     def attribution(self) -> Float[np.ndarray, "layer column"]:
         """Every patch to first order: the change of state, times the score's gradient in the target run."""
         model, grid, targets = self._model, self._grid, [target for _, target in self._moved]
-        values = np.where(self.covered, self._unpatched, np.nan) * np.ones(self.live.shape)
+        values = np.full(self.live.shape, np.where(self.covered, self._unpatched, np.nan))
         for draw, source in zip(self._draws if targets else (), self._run.states, strict=False):
             at, which = self._at(draw.target, targets)
             with torch.enable_grad():

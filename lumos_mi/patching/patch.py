@@ -15,7 +15,7 @@ from lumos_mi.core.settings import takes
 from lumos_mi.core.sites import PATTERN
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
-from lumos_mi.patching.examples import Example, examples_of, one_to_one
+from lumos_mi.patching.examples import PatchExample, examples_of, one_to_one
 from lumos_mi.patching.inputs import ChosenFacts, checked_pairs, checked_positions
 from lumos_mi.patching.pair_run import PairRun, PatchGrid, embedding_deviation
 from lumos_mi.patching.pairs import TOKEN_ROLES, Side, require_few_tokens
@@ -68,7 +68,7 @@ def _checked_neurons(given: Sequence[int] | None, count: int) -> list[int] | Non
 
 def patch_examples(
     model: Model,
-    examples: Sequence[Example],
+    examples: Sequence[PatchExample],
     grid: PatchGrid,
     seed: int,
     *,

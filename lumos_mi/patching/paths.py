@@ -20,7 +20,7 @@ from lumos_mi.models.components import Components
 from lumos_mi.models.interventions import Intervention, Read, Write
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
-from lumos_mi.patching.examples import Example, examples_of
+from lumos_mi.patching.examples import PatchExample, examples_of
 from lumos_mi.patching.inputs import checked_pairs, checked_positions
 from lumos_mi.patching.metric import as_metric, for_pair
 from lumos_mi.patching.pairs import require_few_tokens
@@ -113,7 +113,11 @@ def _receivers(model: Model, sites: Sequence[str], heads: Sequence[tuple[int, in
 
 
 def _trace(
-    model: Model, example: Example, receivers: Receivers, positions: Sequence[int | str] | None, settings: PathSettings
+    model: Model,
+    example: PatchExample,
+    receivers: Receivers,
+    positions: Sequence[int | str] | None,
+    settings: PathSettings,
 ) -> tuple[Float[np.ndarray, "layer head+1"], float, float]:
     """One pair's score under each sender's patch, and its clean and corrupt scores."""
     pair, score = example.pair, for_pair(model, example.metric, example.pair.clean)

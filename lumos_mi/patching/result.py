@@ -89,11 +89,8 @@ class Patching:
     def _measures(self) -> dict[str, Float[np.ndarray, "example layer column"]]:
         clean, corrupt, flagged = (self.pairs[c].to_numpy()[:, None, None] for c in ("clean", "corrupt", "flagged"))
         effect = self.examples - corrupt if self.settings["direction"] == "restore" else clean - self.examples
-        return {
-            "score": self.examples,
-            "effect": effect,
-            "normalized": effect / np.where(flagged, np.nan, clean - corrupt),
-        }
+        normalized = effect / np.where(flagged, np.nan, clean - corrupt)
+        return {"score": self.examples, "effect": effect, "normalized": normalized}
 
     def to_frame(self, *, per_example: bool = False) -> pd.DataFrame:
         """A row per layer and column, with 95% intervals that resample subjects or prompts; or one per pair too."""

@@ -80,10 +80,8 @@ def tokens_of(places: Mapping[str, Place], row: Row, text: str) -> tuple[tuple[s
     for name, (start, stop) in characters_of(places, text).items():
         first, end = row.tokens_in((start, stop))
         # The space before a word is usually part of its first token, and belongs to the span even where it is not.
-        found[name] = (
-            first - (first > 0 and row.offsets[first - 1] == (start - 1, start) and text[start - 1] == " "),
-            end,
-        )
+        has_space = first > 0 and row.offsets[first - 1] == (start - 1, start) and text[start - 1] == " "
+        found[name] = first - has_space, end
     for name in places.keys() - found.keys():
         tokens = tokens_at(row, at=places[name])
         found[name] = tokens[0], tokens[-1] + 1

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 
 from lumos_mi.core.errors import InputError, require_at_least, some
 from lumos_mi.core.folds import assign_folds, codes, text_groups
 from lumos_mi.core.masks import chosen_indices
 from lumos_mi.core.names import ALL
 from lumos_mi.facts.trials import FOLDS
-from lumos_mi.probes.crossval import Splits
+from lumos_mi.probes.crossval import Codes, Mask, Splits
 from lumos_mi.probes.estimators import require_method
 from lumos_mi.probes.fitted import as_array
 from lumos_mi.probes.readout import Part, probe_each_layer
@@ -68,19 +68,14 @@ def probe_layers(
     return ProbeSweep.of([readout], pd.DataFrame({"group": clusters}), {"method": method, "seed": seed}, notes)
 
 
-def _given_groups(groups: Any, count: int) -> Int[np.ndarray, "row"]:
+def _given_groups(groups: Any, count: int) -> Codes:
     if groups is None:
         return np.arange(count)
     names = per_row(groups, count, "groups").tolist()
     return text_groups(names) if all(isinstance(name, str) for name in names) else codes(names)
 
 
-def _unshared(
-    groups: Int[np.ndarray, "row"],
-    is_shared: Bool[np.ndarray, "row"],
-    train: Bool[np.ndarray, "row"] | None,
-    test: Bool[np.ndarray, "row"] | None,
-) -> Bool[np.ndarray, "row"]:
+def _unshared(groups: Codes, is_shared: Bool[np.ndarray, "row"], train: Mask, test: Mask) -> Bool[np.ndarray, "row"]:
     """The rows to train on, less those that another group holds too."""
     trainable = Splits.of(np.zeros_like(groups), groups, train, test).trainable & ~is_shared
     if len(set(groups[trainable])) < FOLDS:
@@ -100,7 +95,7 @@ def per_row(values: Any, count: int, name: str) -> np.ndarray:
     return array
 
 
-def row_mask(chosen: Any, count: int, name: str) -> Bool[np.ndarray, "row"] | None:
+def row_mask(chosen: Any, count: int, name: str) -> Mask:
     if chosen is None:
         return None
     mask = np.zeros(count, dtype=bool)
@@ -111,14 +106,7 @@ def row_mask(chosen: Any, count: int, name: str) -> Bool[np.ndarray, "row"] | No
 
 
 def own_task(
-    labels: np.ndarray,
-    groups: Int[np.ndarray, "row"],
-    train: Bool[np.ndarray, "row"] | None,
-    test: Bool[np.ndarray, "row"] | None,
-    *,
-    method: Any,
-    numeric: bool | None,
-    seed: int,
+    labels: np.ndarray, groups: Codes, train: Mask, test: Mask, *, method: Any, numeric: bool | None, seed: int
 ) -> Classification:
     """The user's labels as classes, or as a quantity with folds that are balanced by its fifths."""
     odd = next((label for label in labels if not isinstance(label, Real) or not np.isfinite(float(label))), None)
@@ -136,13 +124,7 @@ def own_task(
     return Regression(numbers, values.tolist(), groups, splits, seed)
 
 
-def _balanced_splits(
-    numbers: Int[np.ndarray, "row"],
-    groups: Int[np.ndarray, "row"],
-    train: Bool[np.ndarray, "row"] | None,
-    test: Bool[np.ndarray, "row"] | None,
-    seed: int,
-) -> Splits:
+def _balanced_splits(numbers: Codes, groups: Codes, train: Mask, test: Mask, seed: int) -> Splits:
     require_at_least("The seed", seed, 0)
     trainable = Splits.of(np.zeros(len(numbers), dtype=int), groups, train, test).trainable
     if (found := len(set(groups[trainable]))) < FOLDS:
@@ -153,23 +135,15 @@ def _balanced_splits(
     return Splits.of(assign_folds(groups, [np.where(trainable, numbers + 1, 0)], FOLDS, seed), groups, train, test)
 
 
-def label_task(
-    labels: np.ndarray,
-    groups: Int[np.ndarray, "row"],
-    train: Bool[np.ndarray, "row"] | None,
-    test: Bool[np.ndarray, "row"] | None,
-    *,
-    seed: int,
-) -> Classification:
+def label_task(labels: np.ndarray, groups: Codes, train: Mask, test: Mask, *, seed: int) -> Classification:
     """A classification with folds of its own, balanced by label."""
     numbers, classes = pd.factorize(pd.Series(labels), sort=True)
     splits = _balanced_splits(numbers, groups, train, test, seed)
     trainable = splits.trainable
     if len(classes) < 2:
         raise InputError(f"A probe needs at least 2 classes, and every label is {classes[0]!r}.")
-    counts = (
-        pd.Series(groups[trainable]).groupby(numbers[trainable]).nunique().reindex(range(len(classes)), fill_value=0)
-    )
+    counts = pd.Series(groups[trainable]).groupby(numbers[trainable]).nunique()
+    counts = counts.reindex(range(len(classes)), fill_value=0)
     if small := [f"{classes[i]!r} has {n}" for i, n in counts.items() if n < FEWEST_PER_CLASS]:
         raise InputError(
             f"Each class needs at least {FEWEST_PER_CLASS} training rows from different groups: {some(small)}. "

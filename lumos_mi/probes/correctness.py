@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from lumos_mi.core.names import ALL
 from lumos_mi.probes.arrays import label_task
-from lumos_mi.probes.crossval import choose_penalty
+from lumos_mi.probes.crossval import Codes, Mask, choose_penalty
 from lumos_mi.probes.readout import Part, ReadLayer, Readout, probe_each_layer
 
 FEWEST_OF_EACH = 10
@@ -33,20 +33,12 @@ class Correctness:
         held = np.concatenate([predict((fold,), items)[0, penalty] for fold, items in folds]) @ _RIGHT_LESS_WRONG
         ((weights, bias),) = solver.fit((), task.targets(solver.training_rows(()))[:1])[0].layers
         spread = held.std() + 1e-12
-        return (
-            layer,
-            weights[penalty] @ _RIGHT_LESS_WRONG / spread,
-            (bias[penalty] @ _RIGHT_LESS_WRONG - held.mean()) / spread,
-        )
+        direction, offset = weights[penalty] @ _RIGHT_LESS_WRONG, bias[penalty] @ _RIGHT_LESS_WRONG - held.mean()
+        return layer, direction / spread, offset / spread
 
 
 def probe_correctness(
-    read: ReadLayer,
-    layers: list[int],
-    right: Bool[np.ndarray, "answer"],
-    groups: Int[np.ndarray, "answer"],
-    seed: int,
-    fit: Bool[np.ndarray, "answer"] | None = None,
+    read: ReadLayer, layers: list[int], right: Bool[np.ndarray, "answer"], groups: Codes, seed: int, fit: Mask = None
 ) -> Correctness | None:
     """It learns from the answers in `fit`, by default all, and scores every one. None if they are too few.
 

@@ -13,6 +13,10 @@ from lumos_mi.core.stats import top_hits
 Predict = Callable[[Sequence[int], Int[np.ndarray, "item"]], Float[np.ndarray, "labelling candidate item choice"]]
 # From scores and the right choices to what each item earns.
 Earn = Callable[[Float[np.ndarray, "*batch item choice"], Int[np.ndarray, "item"]], Float[np.ndarray, "*batch item"]]
+# Some of the items, if any were chosen.
+Mask = Bool[np.ndarray, "item"] | None
+# A number for each item, such as its group or its fold.
+Codes = Int[np.ndarray, "item"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,13 +28,7 @@ class Splits:
     tested: Bool[np.ndarray, "item"]
 
     @classmethod
-    def of(
-        cls,
-        folds: Int[np.ndarray, "item"],
-        groups: Int[np.ndarray, "item"],
-        train: Bool[np.ndarray, "item"] | None = None,
-        test: Bool[np.ndarray, "item"] | None = None,
-    ) -> "Splits":
+    def of(cls, folds: Codes, groups: Codes, train: Mask = None, test: Mask = None) -> "Splits":
         """Cross-validation, trained on `train` items only; or, given `test`, one split."""
         everything = np.ones(len(folds), dtype=bool)
         if test is None:

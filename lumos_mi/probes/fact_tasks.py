@@ -2,22 +2,20 @@
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.folds import codes
 from lumos_mi.core.names import ALL
 from lumos_mi.facts.trials import FOLDS, Trials
-from lumos_mi.probes.crossval import Splits
+from lumos_mi.probes.crossval import Mask, Splits
 from lumos_mi.probes.readout import Part
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Ranking, with_singles_pooled
 
 _FEWEST_TRAINED = 2 * FOLDS
 
 
-def trial_splits(
-    trials: Trials, train: Bool[np.ndarray, "row"] | None = None, test: Bool[np.ndarray, "row"] | None = None
-) -> Splits:
+def trial_splits(trials: Trials, train: Mask = None, test: Mask = None) -> Splits:
     """The trials' own folds, for which their options are balanced. Raises if there is too little to probe."""
     groups = trials.rows["group"].to_numpy()
     splits = Splits.of(trials.rows["fold"].to_numpy(), groups, train, test)
@@ -50,9 +48,8 @@ def answer_part(trials: Trials, name: str, rows: Int[np.ndarray, "n"], splits: S
     if len(classes) < 2 or not splits.tested[rows].any():
         return None
     labels, names = np.searchsorted(classes, objects[rows]), [trials.names[index] for index in classes]
-    return Part(
-        name, rows, Classification(labels, names, trials.rows["group"].to_numpy()[rows], splits.take(rows), seed)
-    )
+    groups = trials.rows["group"].to_numpy()[rows]
+    return Part(name, rows, Classification(labels, names, groups, splits.take(rows), seed))
 
 
 def answer_parts(trials: Trials, splits: Splits, seed: int | None) -> list[Part]:

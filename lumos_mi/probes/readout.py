@@ -56,10 +56,10 @@ class Readout:
         rows = self.parts[index].rows
         return self.scores[index][np.arange(len(rows)), self.chosen[rows]]
 
-    def add_control(self, name: str, score: Callable[[Part], Float[np.ndarray, "item choice"]]) -> None:
+    def add_control(self, name: str, scores: dict[Part, Float[np.ndarray, "item choice"]]) -> None:
         earned = np.full((len(self.hits), 1), np.nan)
         for part in self.parts:
-            earned[part.rows, 0] = part.task.earn(score(part), part.task.right[0])
+            earned[part.rows, 0] = part.task.earn(scores[part], part.task.right[0])
         self.controls[name] = earned
 
 

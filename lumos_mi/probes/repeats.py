@@ -10,6 +10,7 @@ from sklearn.metrics import euclidean_distances
 
 from lumos_mi.core.folds import MOST_SPELLINGS, codes, linked, text_groups
 from lumos_mi.facts.trials import FOLDS
+from lumos_mi.probes.crossval import Codes
 from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Regression
 
 _SKETCH_WIDTH, _WIDE_SKETCH = 16, 64
@@ -20,7 +21,7 @@ _CLEAR_GAP, _GAP = 3, 1.4
 _SAMPLE, _FEWEST_COPIES = 200, 10
 
 
-def equal_rows(x: Float[np.ndarray, "row layer d_model"]) -> Int[np.ndarray, "row"]:
+def equal_rows(x: Float[np.ndarray, "row layer d_model"]) -> Codes:
     """A number that rows share if they are equal but for rounding."""
     points, index = np.unique(_sketch(x, _SKETCH_WIDTH), axis=0, return_inverse=True)
     typical = np.median(np.linalg.norm(points - points.mean(0), axis=1))
@@ -55,9 +56,7 @@ def _neighbourhoods(tree: KDTree, radius: float, most: int) -> Int[np.ndarray, "
     return leaders
 
 
-def with_equal_rows(
-    groups: Int[np.ndarray, "row"], equal: Int[np.ndarray, "row"]
-) -> tuple[Int[np.ndarray, "row"], Bool[np.ndarray, "row"]]:
+def with_equal_rows(groups: Codes, equal: Codes) -> tuple[Codes, Bool[np.ndarray, "row"]]:
     """Groups that are joined where they hold equal rows, and the rows that are still in several, so not to train on.
 
     Texts that open alike share their first states, which would chain them all into one group. Then only groups that
@@ -69,13 +68,11 @@ def with_equal_rows(
     return joined, pd.Series(joined).groupby(equal).transform("nunique").to_numpy() > 1
 
 
-def _is_chained(joined: Int[np.ndarray, "row"], groups: Int[np.ndarray, "row"]) -> bool:
+def _is_chained(joined: Codes, groups: Codes) -> bool:
     return bool(np.bincount(joined).max() > max(np.bincount(groups).max(), len(groups) / FOLDS))
 
 
-def with_near_copies(
-    groups: Int[np.ndarray, "row"], x: Float[np.ndarray, "row layer d_model"], task: Classification
-) -> Int[np.ndarray, "row"]:
+def with_near_copies(groups: Codes, x: Float[np.ndarray, "row layer d_model"], task: Classification) -> Codes:
     """Groups that are joined where they share a cluster of rows that stands apart from all others.
 
     bfloat16 can move a copy a third of the way to other rows, so no radius finds copies. Comparing every pair is slow,
@@ -112,7 +109,7 @@ def _clusters(
     return apart <= inner.max(1, initial=-1, where=is_edge, keepdims=True)
 
 
-def token_groups(rows: pd.DataFrame) -> Int[np.ndarray, "row"]:
+def token_groups(rows: pd.DataFrame) -> Codes:
     """The groups of a store of raw texts: texts that are the same, or that are stored whole and mostly the same."""
     texts = rows["group"].to_numpy()
     same = text_groups(rows["text"].tolist())

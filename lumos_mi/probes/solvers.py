@@ -18,7 +18,7 @@ from sklearn.utils.validation import has_fit_parameter
 from threadpoolctl import ThreadpoolController
 
 from lumos_mi.core.errors import LumosError
-from lumos_mi.probes.estimators import Estimated
+from lumos_mi.probes.estimators import Estimated, Features
 
 # Below this size, an eigendecomposition costs less than the calls that would replace it.
 _SMALLEST = 64
@@ -102,7 +102,7 @@ class Fits:
     layers: Sequence[tuple[Float[np.ndarray, "candidate in out"], Float[np.ndarray, "candidate out"]]]
     opaque: Callable[[np.ndarray], np.ndarray] | None = None
 
-    def __call__(self, x: Float[np.ndarray, "row d_model"]) -> Float[np.ndarray, "candidate row output"]:
+    def __call__(self, x: Features) -> Float[np.ndarray, "candidate row output"]:
         (weights, bias), *rest = self.layers
         flat = (self.opaque(x) if self.opaque else x) @ rearrange(weights, "candidate i o -> i (candidate o)")
         scores = rearrange(flat, "row (candidate o) -> candidate row o", candidate=len(weights)) + bias[:, None]
@@ -119,7 +119,7 @@ class Solver:
 
     def __init__(
         self,
-        x: Float[np.ndarray, "row d_model"],
+        x: Features,
         folds: Int[np.ndarray, "row"],
         trainable: Bool[np.ndarray, "row"],
         method: Any,
@@ -151,9 +151,7 @@ class Solver:
         with blas().limit(limits=1 if self._method == "logistic" else None):
             return [self._raw(self._other(scaler.transform(x), t), scaler.mean_, inverse) for t in targets]
 
-    def _users(
-        self, z: Float[np.ndarray, "row d_model"], target: Target, mean: np.ndarray, inverse: np.ndarray
-    ) -> Fits:
+    def _users(self, z: Features, target: Target, mean: np.ndarray, inverse: np.ndarray) -> Fits:
         """The user's estimator, as an affine map if it is one."""
         origin = self._origin + mean
         with blas().limit(limits=1):
@@ -209,7 +207,7 @@ class Solver:
             for target_weights, bias in zip(np.split(weights, edges, axis=2), np.split(y_mean, edges), strict=True)
         ]
 
-    def _other(self, z: Float[np.ndarray, "row d_model"], target: Target) -> Fits:
+    def _other(self, z: Features, target: Target) -> Fits:
         weights = np.ones(len(z)) if target.weights is None else target.weights
         present = np.unique(target.labels[weights > 0])
         if len(present) < 2:
@@ -226,7 +224,7 @@ class Solver:
         return Fits([*layers[:-1], _outputs(*layers[-1], present, target)])
 
 
-def _converged(estimator: Any, z: Float[np.ndarray, "row d_model"], target: Target) -> Any:
+def _converged(estimator: Any, z: Features, target: Target) -> Any:
     weights = {} if target.weights is None else {"sample_weight": target.weights}
     if weights and not has_fit_parameter(estimator, "sample_weight"):
         raise LumosError("An MLP truth probe weights its rows, which needs scikit-learn 1.7. Upgrade, or use ridge.")

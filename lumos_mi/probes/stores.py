@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from lumos_mi.core.errors import InputError, require_choice
 from lumos_mi.core.folds import linked
@@ -17,6 +17,7 @@ from lumos_mi.core.stats import margins
 from lumos_mi.facts.trials import Trials, with_subjects_whole
 from lumos_mi.probes.arrays import own_task, per_row, row_mask
 from lumos_mi.probes.controls import ridge_features, spelling_controls
+from lumos_mi.probes.crossval import Mask
 from lumos_mi.probes.estimators import require_method
 from lumos_mi.probes.fact_tasks import answer_parts, on_candidates, relation_rows, trial_splits, truth_part
 from lumos_mi.probes.readout import Part, Readout, probe_each_layer
@@ -27,8 +28,6 @@ from lumos_mi.probes.tasks import FEWEST_PER_CLASS
 from lumos_mi.prompts.places import as_list
 from lumos_mi.store.layout import LAST
 from lumos_mi.store.reader import Store, open_store
-
-Mask = Bool[np.ndarray, "row"] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,8 +145,8 @@ class Prober:
         spelling, spelled = spelling_controls(trials, splits, parts)
         for position in prompt_positions if parts else ():
             readout = self._sweep("answer", position, parts)
-            readout.add_control("embedding", embedded.__getitem__)
-            readout.add_control("spelling", spelled.__getitem__)
+            readout.add_control("embedding", embedded)
+            readout.add_control("spelling", spelled)
             readouts.append(readout)
             for index, part in enumerate(parts if position == "prompt_last" else ()):
                 if len(part.rows) == len(relation_rows(trials)[part.name]):
@@ -158,8 +157,8 @@ class Prober:
             readout = self._sweep("truth", "answer_last", [part])
             # The subject's embedding is the same for every option; its product with the answer's is not.
             products = subjects[:, None] * self.store.array("embeddings/answer")
-            readout.add_control("embedding", self._from_embeddings(products, [part]).__getitem__)
-            readout.add_control("spelling", lambda p: np.where(trials.is_option, spelling, np.nan)[p.rows, options])
+            readout.add_control("embedding", self._from_embeddings(products, [part]))
+            readout.add_control("spelling", {part: np.where(trials.is_option, spelling, np.nan)[part.rows, options]})
             readouts.append(readout)
             truth[part.rows, options] = readout.nested_scores(0)
         if not readouts:
@@ -186,8 +185,8 @@ class Prober:
             if self.store.holds_facts:
                 embedded = self._from_embeddings(self.store.array("embeddings/subject"), [part])
                 spelled = task.held_out(ridge_features(table["subject"].to_numpy()[rows]), scale=False)
-                readout.add_control("embedding", embedded.__getitem__)
-                readout.add_control("spelling", {part: spelled.scores[0]}.__getitem__)
+                readout.add_control("embedding", embedded)
+                readout.add_control("spelling", {part: spelled.scores[0]})
             readouts.append(readout)
         return self._result(readouts)
 

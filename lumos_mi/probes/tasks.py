@@ -10,7 +10,7 @@ from scipy.sparse import issparse
 
 from lumos_mi.core.folds import codes
 from lumos_mi.core.stats import top_hits
-from lumos_mi.probes.crossval import HeldOut, Predict, Splits, choose_penalty, cross_validate
+from lumos_mi.probes.crossval import Codes, HeldOut, Predict, Splits, choose_penalty, cross_validate
 from lumos_mi.probes.solvers import Fits, Solver, Target
 from lumos_mi.probes.sparse_ridge import SparseRidge
 
@@ -65,14 +65,7 @@ class Task(ABC):
 class Classification(Task):
     """States are [item, d_model]. Sparse features always get an unscaled ridge."""
 
-    def __init__(
-        self,
-        labels: Int[np.ndarray, "item"],
-        classes: Sequence[Any],
-        groups: Int[np.ndarray, "item"],
-        splits: Splits,
-        seed: int | None,
-    ) -> None:
+    def __init__(self, labels: Codes, classes: Sequence[Any], groups: Codes, splits: Splits, seed: int | None) -> None:
         """Without a seed there is no shuffled control."""
         self.splits, self.choices = splits, list(classes)
         self.right = labels[None]
@@ -132,9 +125,7 @@ def with_singles_pooled(objects: Int[np.ndarray, "item option"]) -> Int[np.ndarr
 class Ranking(Task):
     """States are [item, option, d_model], and option 0 is the true one."""
 
-    def __init__(
-        self, objects: Int[np.ndarray, "item option"], units: Int[np.ndarray, "item"], splits: Splits, seed: int | None
-    ) -> None:
+    def __init__(self, objects: Int[np.ndarray, "item option"], units: Codes, splits: Splits, seed: int | None) -> None:
         """`objects` numbers each option's object within its relation, and is -1 where there is no option.
 
         Items of one unit, the wordings of a fact, share their shuffled label.

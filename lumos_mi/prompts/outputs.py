@@ -17,7 +17,7 @@ class Outputs:
         self, encoder: Encoder, rows: Sequence[Row], ends: Iterable[int], also_ending: Iterable[int] = ()
     ) -> None:
         """A token of `also_ending` ends a turn too, unless it helps to mark a thought."""
-        self._encoder, self._rows = encoder, rows
+        self._rows = rows
         self._in_chat = [bool(row.format and row.format.chat) for row in rows]
         self._stops = encoder.endings.texts if any(self._in_chat) else ()
         self._marks = encoder.template.thought_marks if any(self._in_chat) else USUAL_MARKS

@@ -167,14 +167,10 @@ class Store:
         """Each row's candidate answers, with their log-probabilities. Candidate 0 is the true one."""
         trials = self.trials
         row, candidate = np.nonzero(trials.candidates >= 0)
-        return pd.DataFrame(
-            {
-                "row": row,
-                "candidate": candidate,
-                "answer": np.array(trials.names, dtype=object)[trials.candidates[row, candidate]],
-                "is_option": trials.is_option[row, candidate],
-                "logprob": self.array("outputs/logprobs")[row, candidate],
-            }
+        return pd.DataFrame({"row": row, "candidate": candidate}).assign(
+            answer=np.array(trials.names, dtype=object)[trials.candidates[row, candidate]],
+            is_option=trials.is_option[row, candidate],
+            logprob=self.array("outputs/logprobs")[row, candidate],
         )
 
     def read(
@@ -202,12 +198,8 @@ class Store:
         position = self.position(position)
         if isinstance(layer, int) and layer < 0:
             layer += self.meta["model"]["layers"]
-        for what, value, held in (
-            ("site", site, self.sites),
-            ("layer", layer, self.layers),
-            ("position", position, self.positions),
-        ):
-            if value not in held:
+        for what, value in (("site", site), ("layer", layer), ("position", position)):
+            if value not in (held := getattr(self, f"{what}s")):
                 raise InputError(f"{self.path} has no {what} {value!r}. It holds {some(held, 64)}.")
         with self._file() as file:
             states = np.asarray(file[layout.activations_name(site, position)][self.layers.index(layer)], np.float32)

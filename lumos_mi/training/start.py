@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,11 +23,10 @@ _MOST_PARAMETERS = 2_000_000_000
 _COPYING_DEVIATION = 0.07
 
 
-def _decoder(kind: Any, layers: int, width: int, **more: Any) -> Any:
-    heads = width // _HEAD_WIDTH
-    return kind(
-        hidden_size=width, num_hidden_layers=layers, num_attention_heads=heads, max_position_embeddings=_CONTEXT, **more
-    )
+def _decoder(kind: Any, mlp: str, ratio: int, layers: int, width: int, **more: Any) -> Any:
+    """`mlp` is the config's name for the MLP's width, which is `ratio` times the stream's."""
+    size = {"hidden_size": width, "num_attention_heads": width // _HEAD_WIDTH, mlp: ratio * width}
+    return kind(num_hidden_layers=layers, max_position_embeddings=_CONTEXT, **size, **more)
 
 
 def _t5(layers: int, width: int, **tokens: Any) -> Any:
@@ -36,11 +36,9 @@ def _t5(layers: int, width: int, **tokens: Any) -> Any:
 
 
 ARCHITECTURES: dict[str, Callable[..., Any]] = {
-    "olmo2": lambda layers, width, **more: _decoder(tf.Olmo2Config, layers, width, intermediate_size=3 * width, **more),
-    "neox": lambda layers, width, **more: _decoder(
-        tf.GPTNeoXConfig, layers, width, intermediate_size=4 * width, **more
-    ),
-    "opt": lambda layers, width, **more: _decoder(tf.OPTConfig, layers, width, ffn_dim=4 * width, dropout=0.0, **more),
+    "olmo2": partial(_decoder, tf.Olmo2Config, "intermediate_size", 3),
+    "neox": partial(_decoder, tf.GPTNeoXConfig, "intermediate_size", 4),
+    "opt": partial(_decoder, tf.OPTConfig, "ffn_dim", 4, dropout=0.0),
     "t5": _t5,
 }
 

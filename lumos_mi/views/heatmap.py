@@ -21,15 +21,14 @@ def draw_heatmap(
     columns: Sequence[str],
     legend: str,
     *,
-    centre: float = 0,
     reach: float = 0,
 ) -> None:
-    """Layers run across and columns down. White is `centre`, and grey has no value. `reach` fixes the scale."""
-    finite = np.abs(values[np.isfinite(values)] - centre)
+    """Layers run across and columns down. White is zero, and grey has no value. `reach` fixes the scale."""
+    finite = np.abs(values[np.isfinite(values)])
     reach = reach or (finite.max() if finite.size and finite.max() > 0 else 1)
     axes.set_facecolor("0.85")
     edges = np.arange(len(layers) + 1) - 0.5, np.arange(len(columns) + 1) - 0.5
-    mesh = axes.pcolormesh(*edges, values.T, cmap="RdBu", vmin=centre - reach, vmax=centre + reach)
+    mesh = axes.pcolormesh(*edges, values.T, cmap="RdBu", vmin=-reach, vmax=reach)
     axes.invert_yaxis()
     axes.set_yticks(range(len(columns)), [literal(column) for column in columns])
     ticks = [int(t) for t in MaxNLocator(12, integer=True).tick_values(0, len(layers)) if 0 <= t < len(layers)]
@@ -42,17 +41,11 @@ def draw_heatmap(
 
 
 def plot_heatmap(
-    values: Float[np.ndarray, "layer column"],
-    layers: Sequence[int],
-    columns: Sequence[str],
-    title: str,
-    legend: str,
-    *,
-    centre: float = 0,
+    values: Float[np.ndarray, "layer column"], layers: Sequence[int], columns: Sequence[str], title: str, legend: str
 ) -> Figure:
     figure = new_figure(6.4, max(2.6, 1.1 + 0.22 * len(columns)))
     axes = figure.subplots()
-    draw_heatmap(axes, values, layers, columns, legend, centre=centre)
+    draw_heatmap(axes, values, layers, columns, legend)
     axes.set_title("\n".join(textwrap.wrap(literal(title), 80)), fontsize=9)
     return figure
 

@@ -10,7 +10,7 @@ from lumos_mi.core.errors import InputError, ModelError, require_texts, some, su
 from lumos_mi.core.text import comparable
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
-from lumos_mi.patching.examples import Example, fact_side
+from lumos_mi.patching.examples import PatchExample, fact_side
 from lumos_mi.patching.knockout import knock_out
 from lumos_mi.patching.pair_run import PatchGrid, embedding_deviation
 from lumos_mi.patching.pairs import align
@@ -108,7 +108,7 @@ def tell(
 
 def _live_evidence(model: Model, prompt: Prompt, fact: Any) -> dict[str, pd.DataFrame]:
     side = fact_side(prompt, Asked(fact["template"], fact["subject"], fact["relation"]), [fact["object"]])
-    examples, layers = [Example(align(model, side, side), {})], range(model.n_layers)
+    examples, layers = [PatchExample(align(model, side, side), {})], range(model.n_layers)
     grid = PatchGrid("resid_post", layers, noise=3 * embedding_deviation(model), draws=5)
     found = {
         "lens": model.lens_of_rows(side.rows).to_frame(),

@@ -29,7 +29,7 @@ from lumos_mi.facts.factset import FactSet
 from lumos_mi.facts.templates import subject_comes_first
 from lumos_mi.facts.trials import Trials, chosen_templates, commonest_said
 from lumos_mi.models.model import Model
-from lumos_mi.patching.examples import Example, fact_side
+from lumos_mi.patching.examples import PatchExample, fact_side
 from lumos_mi.patching.knockout import knock_out
 from lumos_mi.patching.pairs import align
 from lumos_mi.probes.stores import answer_scores
@@ -304,7 +304,7 @@ def _knockouts(model: Model, prompt: Prompt, diagnosed: pd.DataFrame, seed: int)
             r.subject: fact_side(prompt, Asked(r.template, r.subject, r.relation), [r.object])
             for r in facts.itertuples()
         }
-        if examples := [Example(align(model, side, side), {"subject": name}) for name, side in sides.items()]:
+        if examples := [PatchExample(align(model, side, side), {"subject": name}) for name, side in sides.items()]:
             result = knock_out(model, examples, range(model.n_layers), knockout_window(model), "logprob", seed)
             cells = where(result.to_frame(), role="subject").assign(diagnosis=diagnosis)
             frames.append(cells[["diagnosis", "layer", "effect", "effect_low", "effect_high", "n"]])

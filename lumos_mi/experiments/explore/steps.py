@@ -97,15 +97,9 @@ def _data(model: Model, prompt: Given, corrupt: Given | None, settings: ExploreS
     if settings.answer is not None:
         (answered,) = model.encode([text], [settings.answer], settings.space)
         target = answered.ids[answered.prompt_length]
-    data: Data = {
-        "kind": "prompt",
-        "prompt": _editable(prompt),
-        "answer": settings.answer or "",
-        "off": [],
-        "notes": notes,
-    }
+    data: Data = {"kind": "prompt", "prompt": _editable(prompt), "answer": settings.answer or "", "off": []}
     data |= {"tokens": [model.label(token) for token in row.ids[first:]], "target": model.label(target)}
-    data["reply"] = model.decode([token for token in made if token not in ends], after=row.ids)
+    data |= {"reply": model.decode([token for token in made if token not in ends], after=row.ids), "notes": notes}
     lens, likeliest = _lens(model, row, first, target, settings.lens)
     rival = _rival(model, target, likeliest)
     data |= lens | _heads(model, text, row, first, (target, rival), settings, notes)

@@ -39,6 +39,7 @@ class Backend(ABC):
         encoder_layers: How many of the layers are an encoder's.
         separator: The tokens that part an encoder-decoder's input from its output.
         files: Where the weights were read from, if that is known.
+        wrappers: Another library's modules round `hf`.
         widened_by: The thread that is running a half-precision model in float32, to measure its error.
     """
 
@@ -49,6 +50,7 @@ class Backend(ABC):
     widened_by: threading.Thread | None = None
     is_streamed = False
     unembeds_in_float32 = True
+    wrappers: Sequence[nn.Module] = ()
 
     def __init__(self, hf: Any) -> None:
         self.hf = hf
@@ -247,7 +249,7 @@ class Backend(ABC):
     @contextmanager
     def prepared(self) -> Iterator[None]:
         """Evaluation mode, without gradients or compiled code. Each module gets its own mode back."""
-        training = [module for module in self.hf.modules() if module.training]
+        training = [module for module in (*self.wrappers, *self.hf.modules()) if module.training]
         had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
         try:
             # cuDNN's attention makes a new plan for each shape, and nearly every batch has a shape of its own.

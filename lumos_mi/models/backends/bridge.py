@@ -2,8 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,13 +11,13 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from lumos_mi.core.errors import LumosError, ModelError
-from lumos_mi.core.sites import SITES
+from lumos_mi.core.sites import PATTERN, SITES
 from lumos_mi.models.backends.base import Backend, user_hooks
 from lumos_mi.models.engine.packing import Batch
-from lumos_mi.models.engine.taps import Place, Taps
+from lumos_mi.models.engine.taps import Stop, Taps
 from lumos_mi.models.engine.threads import Turn
 from lumos_mi.models.families import missing_sites, native_sites
-from lumos_mi.models.fingerprint import fingerprint, identify, parameter_hashes
+from lumos_mi.models.fingerprint import fingerprint, identify
 
 # TransformerLens has an attention of its own, which these settings never reach. Half precision could hide that.
 _ASSUMED = {"scale_attn_weights": True, "is_causal": True}
@@ -79,6 +78,7 @@ class BridgeBackend(Backend):
         """`original` is the user's model, of which the bridge has a copy."""
         super().__init__(bridge.original_model)
         self.bridge, self._original = bridge, original and weakref.ref(original)
+        self.wrappers = [bridge]
         # On some families, TransformerLens needs hooks of its own.
         self.built_with: set[int] = set()
         for setting, assumed in _ASSUMED.items():
@@ -87,7 +87,7 @@ class BridgeBackend(Backend):
         self.missing = missing_sites(self.config, parallel=bridge.cfg.parallel_attn_mlp) | native_sites()
 
     def forward(self, batch: Batch, taps: Taps) -> None:
-        def visit(place: Place, tensor: Tensor, hook: Any) -> Tensor:
+        def visit(place: Stop, tensor: Tensor, hook: Any) -> Tensor:
             return taps.visit(*place, tensor)
 
         stops = taps.stops()
@@ -108,15 +108,12 @@ class BridgeBackend(Backend):
         return self.bridge.adapter.apply_output_logits_transform(states[0])
 
     def attention(self, batch: Batch, taps: Taps) -> Float[Tensor, "layer head query key"]:
-        self.require_tokens(batch.ids[0])
-        self.require_room_for_patterns(batch.ids.size)
         patterns = []
 
         def keep(pattern: Tensor, hook: Any) -> None:
             patterns.append(pattern[0].cpu())
 
-        names = [f"blocks.{layer}.attn.hook_pattern" for layer in range(self.config.num_hidden_layers)]
-        with self.bridge.hooks(fwd_hooks=[(name, keep) for name in names]):
+        with self.bridge.hooks(fwd_hooks=[(SITES[PATTERN].hook_name(layer), keep) for layer in range(self.n_layers)]):
             self.forward(batch, taps)
         if not patterns:
             raise self.cannot("read attention patterns on this architecture")
@@ -124,16 +121,6 @@ class BridgeBackend(Backend):
 
     def plain_logits(self, ids: Int[Tensor, "1 token"]) -> Float[Tensor, "token vocab"]:
         return self.bridge(ids.to(self.device))[0]
-
-    @contextmanager
-    def prepared(self) -> Iterator[None]:
-        training = self.bridge.training
-        try:
-            self.bridge.training = False
-            with super().prepared():
-                yield
-        finally:
-            self.bridge.training = training
 
     def require_hooks_heard(self) -> None:
         if self._original and (original := self._original()):
@@ -145,10 +132,10 @@ class BridgeBackend(Backend):
 
     def weights(self) -> dict[str, Any]:
         """The fingerprint covers transformers' own parameters, so that it agrees with the other backends."""
-        with Turn(), torch.device("meta"):
-            bare = type(self.hf)(self.hf.config)
         with Turn():
-            hashes = parameter_hashes(self.hf)
+            hashes = self.parameter_hashes()
+            with torch.device("meta"):
+                bare = type(self.hf)(self.hf.config)
         return {
             "parameters": sum(parameter.numel() for parameter in bare.parameters()),
             **identify({name: hashes.get(name, "") for name, _ in bare.named_parameters(remove_duplicate=False)}),

@@ -21,7 +21,7 @@ from lumos_mi.models.engine.heads import unfused, watching_pattern, with_results
 from lumos_mi.models.engine.kernels import fast_linear
 from lumos_mi.models.engine.packing import Batch
 from lumos_mi.models.engine.precision import is_plain_linear
-from lumos_mi.models.engine.taps import Place, Taps
+from lumos_mi.models.engine.taps import Stop, Taps
 from lumos_mi.models.engine.threads import Turn
 from lumos_mi.models.families import family_of, steady_length
 
@@ -43,7 +43,7 @@ class Hook(partial[Any]):
         return super().__call__(*args, **kwargs) if threading.current_thread() is self._thread else None
 
 
-def attach(module: nn.Module, place: Place, visit: Callable[[Place, Tensor], Tensor]) -> RemovableHandle:
+def attach(module: nn.Module, place: Stop, visit: Callable[[Stop, Tensor], Tensor]) -> RemovableHandle:
     """Pass a site's state, which is the module's input or its output, through `visit`."""
 
     def before(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -151,8 +151,6 @@ class NativeBackend(Backend):
         return finite_logits(nn.functional.linear(normed, head.weight[tokens], bias), states)
 
     def attention(self, batch: Batch, taps: Taps) -> Float[Tensor, "layer head query key"]:
-        self.require_tokens(batch.ids[0])
-        self.require_room_for_patterns(batch.ids.size)
         for layer in range(self.n_layers):
             taps.wanted[layer, PATTERN].append(batch.slots[0])
         self.forward(batch, taps)
@@ -171,12 +169,12 @@ class NativeBackend(Backend):
             if stop and taps.visits[-1] == stops[-1]:
                 raise Finished
 
-        def visit(place: Place, tensor: Tensor) -> Tensor:
+        def visit(place: Stop, tensor: Tensor) -> Tensor:
             tensor = taps.visit(*place, tensor)
             done()
             return tensor
 
-        def visit_fused(place: Place, tensor: Tensor) -> Tensor:
+        def visit_fused(place: Stop, tensor: Tensor) -> Tensor:
             index, groups = HEAD_INPUTS.index(place[1]), self.family.fused_groups(heads)
             old = unfused(tensor, groups)[..., index, :]
             if (new := visit(place, old)) is not old:

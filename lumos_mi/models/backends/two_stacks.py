@@ -20,7 +20,7 @@ from lumos_mi.core.sites import PATTERN, RESULT, SITES
 from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.backends.native import Finished, Hook, attach, without_stray_hooks
 from lumos_mi.models.engine.packing import Batch
-from lumos_mi.models.engine.taps import Change, Place, Taps
+from lumos_mi.models.engine.taps import Change, Stop, Taps
 from lumos_mi.models.interventions import Points
 from lumos_mi.prompts.rows import Row
 
@@ -76,7 +76,7 @@ class TwoStackBackend(Backend):
         def stack_of(layer: int) -> _Stack:
             return encoder if layer < self.encoder_layers else decoder
 
-        def visit(place: Place, own: Tensor) -> Tensor:
+        def visit(place: Stop, own: Tensor) -> Tensor:
             stack, is_residual = stack_of(place[0]), SITES[place[1]].is_residual
             rest = stream if is_residual else own.new_zeros(*ids.shape, own.shape[-1])
             own = stack.taken(taps.visit(*place, stack.placed(own, rest)))
@@ -84,7 +84,7 @@ class TwoStackBackend(Backend):
                 raise Finished
             return own
 
-        def absent(place: Place, module: nn.Module, args: tuple[Any, ...]) -> None:
+        def absent(place: Stop, module: nn.Module, args: tuple[Any, ...]) -> None:
             width = self.config.num_heads * self.config.d_kv if SITES[place[1]].parts else self.config.d_model
             visit(place, args[0].new_zeros(*args[0].shape[:2], width))
 

@@ -52,7 +52,7 @@ class Baseline:
         if is_few and isinstance(backend, NativeBackend) and backend.replay_trusted and backend.can_pack(depth):
             written = [*engine.edit_writes(rows), *writes]
             with self._running():
-                self._replay = engine.shrinking(lambda: Replay(engine, backend, rows, reads, written))
+                self._replay = engine.shrinking(lambda: Replay(engine, rows, reads, written))
             self.states = self._replay.states
         elif gradients:
             raise self._needs_replay("take gradients for attribution patching")
@@ -61,10 +61,10 @@ class Baseline:
 
     def measure(self, interventions: Sequence[Intervention], metric: Metric) -> Float[Tensor, "intervention ..."]:
         """The metric under each intervention. `Intervention()` changes nothing."""
-        engine = self._engine
+        engine, place = self._engine, metric.place or self._engine.last_place
         with self._running():
-            if self._replay is not None:
-                states = self._replay.states_under(interventions, metric.at, metric.place or engine.last_place)
+            if (replay := self._replay) is not None:
+                states = engine.shrinking(lambda: replay.states_under(interventions, metric.at, place))
             elif any(intervention.cuts for intervention in interventions):
                 raise self._needs_replay("knock out attention")
             else:

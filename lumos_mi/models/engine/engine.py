@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Outputs:
+class Computed:
     """One tensor per read, and one log-probability per target, on the CPU in fp32 or better."""
 
     states: list[Float[Tensor, "point layer width"]]
@@ -168,29 +168,23 @@ class Engine:
         writes: Sequence[Write] = (),
         *,
         label: str | None = None,
-    ) -> Outputs:
+    ) -> Computed:
         """Run the rows, under the active edits and then `writes`. With a `label`, a long run shows progress."""
         self.admit(rows)
         with self.backend.running():
-            return self.shrinking(lambda: self._run(rows, reads, targets, writes, label))
+            return self.shrinking(lambda: self._run(rows, reads, targets or answer_targets([]), writes, label))
+
+    def final_states(self, rows: Sequence[Row], at: Points, writes: Sequence[Write] = ()) -> Float[Tensor, "n d_model"]:
+        """The last layer's output at some points."""
+        return self.run(rows, [Read("resid_post", [self.n_layers - 1], at)], writes=writes).states[0][:, 0]
 
     def _run(
-        self,
-        rows: Sequence[Row],
-        reads: Sequence[Read],
-        targets: Targets | None,
-        writes: Sequence[Write],
-        label: str | None,
-    ) -> Outputs:
+        self, rows: Sequence[Row], reads: Sequence[Read], targets: Targets, writes: Sequence[Write], label: str | None
+    ) -> Computed:
         writes = [*self.edit_writes(rows), *writes]
-        targets = targets or Targets(points([]), np.zeros(0, dtype=int))
         self.backend.require_predictions(rows, targets.at)
-        states = [
-            torch.empty(
-                (len(read.at), len(read.layers), self.width(read.site, _reach(read.at))), dtype=self.result_dtype
-            )
-            for read in reads
-        ]
+        shapes = ((len(read.at), len(read.layers), self.width(read.site, _reach(read.at))) for read in reads)
+        states = [torch.empty(shape, dtype=self.result_dtype) for shape in shapes]
         logprobs = torch.empty(len(targets.at), dtype=self.result_dtype)
         batches = self.batches(rows, np.concatenate([targets.at, *(read.at for read in reads)]), writes)
 
@@ -214,10 +208,10 @@ class Engine:
             scored, slots = batch.locate(targets.at)
             if len(scored):
                 final, which = taps.found[self.last_place].pop(), np.unique(slots, return_inverse=True)[1]
-                logprobs[scored] = self._logprobs(final, which, targets.tokens[scored])
+                logprobs[scored] = self.logprobs(final, which, targets.tokens[scored])
         if len(bad := np.flatnonzero(~logprobs.isfinite().numpy())):
             raise self.not_finite("log-probabilities", rows[targets.at[bad[0], 0]])
-        return Outputs(states, logprobs)
+        return Computed(states, logprobs)
 
     def batches(self, rows: Sequence[Row], needed: Points, writes: Sequence[Write]) -> Iterator[Batch]:
         """Batches that reach every needed point. Trees drop whatever comes after a row's last one."""
@@ -233,11 +227,6 @@ class Engine:
         self, states: Float[Tensor, "n d_model"], which: Int[np.ndarray, "target"], tokens: Int[np.ndarray, "target"]
     ) -> Float[Tensor, "target"]:
         """The log-probability of each token after `states[which]`. Call it while the backend is running."""
-        return self.shrinking(lambda: self._logprobs(states, which, tokens))
-
-    def _logprobs(
-        self, states: Float[Tensor, "n d_model"], which: Int[np.ndarray, "target"], tokens: Int[np.ndarray, "target"]
-    ) -> Float[Tensor, "target"]:
         found = torch.empty(len(tokens), dtype=self.result_dtype)
         step = self.unembed_rows
         for start in range(0, len(states), step):

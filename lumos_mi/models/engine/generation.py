@@ -17,11 +17,11 @@ from lumos_mi.models.engine.engine import Engine, taps_for
 from lumos_mi.models.engine.kernels import pack_weights
 from lumos_mi.models.engine.packing import Batch, common_opening, trees
 from lumos_mi.models.engine.sparse_attention import Sight, attending_sparsely
-from lumos_mi.models.engine.taps import Place
-from lumos_mi.models.interventions import Read, Write, points
+from lumos_mi.models.engine.taps import Stop
+from lumos_mi.models.interventions import Write, points
 from lumos_mi.prompts.rows import Row
 
-Finished = Callable[[int, Sequence[int]], bool]
+IsFinished = Callable[[int, Sequence[int]], bool]
 # Given rows, how many tokens each has made so far, and their logits.
 Choose = Callable[[Sequence[int], Sequence[int], Float[Tensor, "row vocab"]], list[int]]
 # Rows that are expected to make this many tokens join a few at a time.
@@ -59,7 +59,7 @@ class Growing:
     Every tree opens with the same `opening` nodes, the stem. The first tree computes them, and they stay in the cache.
     """
 
-    def __init__(self, backend: NativeBackend, writes: Sequence[Write], last: Place, opening: int) -> None:
+    def __init__(self, backend: NativeBackend, writes: Sequence[Write], last: Stop, opening: int) -> None:
         self._backend, self._writes, self._last, self._opening = backend, writes, last, opening
         self.stem_length = 0
         self._is_sparse = backend.attends_in_bands
@@ -131,7 +131,7 @@ def generate(
     engine: Engine,
     rows: Sequence[Row],
     most: int,
-    finished: Finished,
+    finished: IsFinished,
     writes: Sequence[Write] = (),
     *,
     cache: bool = True,
@@ -172,8 +172,7 @@ def generate(
         while active:
             longer = [row.extended(tokens) for row, tokens in zip(rows, made, strict=True)]
             ends = points((row, len(longer[row].ids) - 1) for row in active)
-            final = engine.run(longer, [Read("resid_post", [engine.n_layers - 1], ends)], writes=writes)
-            active = [active[i] for i in advance(active, final.states[0][:, 0])]
+            active = [active[i] for i in advance(active, engine.final_states(longer, ends, writes))]
         return made
 
     with engine.backend.running():
@@ -215,10 +214,8 @@ def _grow(
     while tree is not None or len(growing.rows):
         joining = None
         if tree is not None:
-            needed = (
-                growing.keys_in_use() + tree.ids.size - growing.stem_length + still_to_come([*growing.rows, *tree.rows])
-            )
-            if needed <= cap or not len(growing.rows):
+            needed = growing.keys_in_use() + tree.ids.size - growing.stem_length
+            if needed + still_to_come([*growing.rows, *tree.rows]) <= cap or not len(growing.rows):
                 joining, tree = tree, None
         states = growing.step(joining)
         active = growing.rows.tolist()

@@ -19,7 +19,7 @@ from lumos_mi.models.backends.native import Finished, Hook, NativeBackend
 from lumos_mi.models.devices import stacked
 from lumos_mi.models.engine.engine import Engine, taps_for
 from lumos_mi.models.engine.packing import trees
-from lumos_mi.models.engine.taps import Place, Taps
+from lumos_mi.models.engine.taps import Stop, Taps
 from lumos_mi.models.interventions import Intervention, Points, Read, Write
 from lumos_mi.prompts.rows import Row
 
@@ -45,17 +45,14 @@ def spared(mlp: nn.Module, needed: Int[Tensor, "node"] | None) -> Iterator[None]
     """Run the MLP only on the nodes that are `needed`, and GPT-2's GELU as one operation instead of eight."""
     with ExitStack() as hooks:
         for activation in (own for own in mlp.children() if type(own) is NewGELUActivation):
-            hooks.enter_context(
-                _given_less(activation, lambda x: x[:0], lambda x, _: nn.functional.gelu(x, approximate="tanh"))
-            )
+            gelu = _given_less(activation, lambda x: x[:0], lambda x, _: nn.functional.gelu(x, approximate="tanh"))
+            hooks.enter_context(gelu)
         if needed is not None:
-            hooks.enter_context(
-                _given_less(
-                    mlp,
-                    lambda x: x.index_select(1, needed.to(x.device)),
-                    lambda x, output: torch.zeros_like(x).to(output).index_copy(1, needed.to(output.device), output),
-                )
-            )
+
+            def put_back(x: Tensor, output: Tensor) -> Tensor:
+                return torch.zeros_like(x).to(output).index_copy(1, needed.to(output.device), output)
+
+            hooks.enter_context(_given_less(mlp, lambda x: x.index_select(1, needed.to(x.device)), put_back))
         yield
 
 
@@ -73,14 +70,9 @@ class _FrozenCache:
 class Replay:
     """Some rows, run once. Make and use it while the backend is running. `states` has the reads, on one device."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        backend: NativeBackend,
-        rows: Sequence[Row],
-        reads: Sequence[Read],
-        writes: Sequence[Write],
-    ) -> None:
+    def __init__(self, engine: Engine, rows: Sequence[Row], reads: Sequence[Read], writes: Sequence[Write]) -> None:
+        backend = engine.backend
+        assert isinstance(backend, NativeBackend)
         self._engine, self._backend = engine, backend
         (self._tree,) = trees([row.ids for row in rows], writes, cap=sum(len(row.ids) for row in rows))
         assert self._tree.sees is not None and self._tree.depth is not None
@@ -113,15 +105,8 @@ class Replay:
             for read, states in zip(reads, found, strict=True)
         ]
 
-    def states_under(
-        self, cells: Sequence[Intervention], at: Points, place: Place
-    ) -> Float[Tensor, "cell point width"]:
+    def states_under(self, cells: Sequence[Intervention], at: Points, place: Stop) -> Float[Tensor, "cell point width"]:
         """The states at some points of one place, under each intervention, which is a cell of a sweep."""
-        return self._engine.shrinking(lambda: self._states_under(cells, at, place))
-
-    def _states_under(
-        self, cells: Sequence[Intervention], at: Points, place: Place
-    ) -> Float[Tensor, "cell point width"]:
         count, wanted = place[0] + 1, self._tree.locate(at)[1]
         located = [[(write, *self._tree.locate(write.at)) for write in cell.writes] for cell in cells]
         # The layer from which each cell must recompute each node; `count` means never.
@@ -158,9 +143,8 @@ class Replay:
                 chunks[-1].append(int(cell))
                 room = max(room - sizes[cell], 0)
         for chunk in chunks:
-            states, index = self._recompute(
-                joins[chunk], [located[cell] for cell in chunk], [cuts[cell] for cell in chunk], place, wanted
-            )
+            own_writes, own_cuts = [located[cell] for cell in chunk], [cuts[cell] for cell in chunk]
+            states, index = self._recompute(joins[chunk], own_writes, own_cuts, place, wanted)
             in_chunk, point = np.nonzero(index >= 0)
             out[np.array(chunk)[in_chunk], point] = self._engine.trimmed(place[1], at, states).to(out)
         return out
@@ -170,7 +154,7 @@ class Replay:
         joins: Int[np.ndarray, "cell node"],
         located: list[list[tuple[Write, np.ndarray, np.ndarray]]],
         cuts: list[list[tuple[int, np.ndarray, np.ndarray]]],
-        place: Place,
+        place: Stop,
         wanted: Int[np.ndarray, "point"],
     ) -> tuple[Float[Tensor, "found width"], Int[np.ndarray, "cell point"]]:
         """Run some cells' copies of their nodes as one sequence, which grows as each copy's layer comes.
@@ -220,7 +204,7 @@ class Replay:
                 hidden = backend.blocks[layer](hidden[None], **arguments)[0]
         return taps.found[place][0], index[:, wanted]
 
-    def _spared(self, layer: int, taps: Taps, place: Place) -> AbstractContextManager[None]:
+    def _spared(self, layer: int, taps: Taps, place: Stop) -> AbstractContextManager[None]:
         """In the last layer, a node that is not read matters only for its keys and values."""
         if not (mlp := self._backend.family.neurons.rpartition(".")[0]):
             return nullcontext()

@@ -15,7 +15,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
-Place = tuple[int, str]
+# A layer and a site.
+Stop = tuple[int, str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,13 +49,13 @@ class Taps:
         `key_depths` is the position in its text of each key that attention meets, where that is not its index.
         """
         self._order, self.key_depths = sites, key_depths
-        self.changes: dict[Place, list[Change]] = defaultdict(list)
-        self.wanted: dict[Place, list[Int[np.ndarray, "n"]]] = defaultdict(list)
-        self.found: dict[Place, list[Float[Tensor, "n width"]]] = {}
-        self.visits: list[Place] = []
+        self.changes: dict[Stop, list[Change]] = defaultdict(list)
+        self.wanted: dict[Stop, list[Int[np.ndarray, "n"]]] = defaultdict(list)
+        self.found: dict[Stop, list[Float[Tensor, "n width"]]] = {}
+        self.visits: list[Stop] = []
         self._block_input: Float[Tensor, "slot width"] | None = None
 
-    def stops(self) -> list[Place]:
+    def stops(self) -> list[Stop]:
         """The (layer, site) places to visit, in the order of execution."""
         places = {*self.changes, *self.wanted}
         mids = {place for place in places if place[1] == "resid_mid"}
@@ -84,12 +85,12 @@ class Taps:
             states = states if new is old else states + (new - old)
         return tensor if states is flat else states.reshape(tensor.shape)
 
-    def touched(self, place: Place) -> Int[np.ndarray, "n"]:
+    def touched(self, place: Stop) -> Int[np.ndarray, "n"]:
         """The slots that are read or written at a place, ascending."""
         changed = [change.slots for change in self.changes.get(place, ())]
         return np.unique(np.concatenate([*changed, *self.wanted.get(place, ())]))
 
-    def derive(self, place: Place, states: Float[Tensor, "n width"]) -> Float[Tensor, "n width"] | None:
+    def derive(self, place: Stop, states: Float[Tensor, "n width"]) -> Float[Tensor, "n width"] | None:
         """Visit a site whose states were worked out for the `touched` slots alone. Returns how they changed."""
         self.visits.append(place)
         slots, own = self.touched(place), Taps(self._order)
@@ -99,7 +100,7 @@ class Taps:
         self.found |= own.found
         return None if new is states else new - states
 
-    def _tap(self, place: Place, states: Float[Tensor, "slot width"]) -> Float[Tensor, "slot width"]:
+    def _tap(self, place: Stop, states: Float[Tensor, "slot width"]) -> Float[Tensor, "slot width"]:
         if changes := self.changes.get(place):
             states = states.clone()
             for change in changes:

@@ -80,9 +80,9 @@ def _check_two_stacks(engine: Engine, ids: list[int]) -> None:
     whole = (*ids, *backend.separator, *ids)
     at = points((0, position) for position in range(len(ids) + 1, len(whole)))
     row = Row(whole, "the check made on loading", (), len(whole))
-    (states,) = engine.run([row], [Read("resid_post", [engine.n_layers - 1], at)]).states
+    states = engine.final_states([row], at)
     with backend.running():
-        plain, ours = backend.plain_logits(torch.tensor([whole])), backend.unembed(states[:, 0])
+        plain, ours = backend.plain_logits(torch.tensor([whole])), backend.unembed(states)
     if not backend.agree(ours, plain):
         raise ModelError("The last layer's states do not unembed to this T5's own logits, so scores would be wrong.")
 
@@ -91,7 +91,7 @@ def _replays(engine: Engine, row: Row, tolerance: float) -> bool:
     """Whether a patch in the first layer gives the same last states by replay as by an ordinary pass."""
     at = points((0, position) for position in range(len(row.ids)))
     write = Write("resid_pre", 0, at[1:2], keep=0.5)
-    plain = engine.run([row], [Read("resid_post", [engine.n_layers - 1], at)], writes=[write]).states[0][:, 0]
+    plain = engine.final_states([row], at, [write])
     try:
         (replayed,) = Baseline(engine, [row], (), (), False).measure([Intervention([write])], States(at))
     except (TypeError, AttributeError):

@@ -103,9 +103,33 @@ def load_model(
         if any(value is not None for value in given):
             raise ModelError("This model is already set up. To wrap its weights anew, pass model.hf.")
         return model
+    if remote and (backend not in (None, "nnsight") or device or dtype or not isinstance(model, str | os.PathLike)):
+        raise ModelError("A remote model is given by name and runs through nnsight. Its host sets device and dtype.")
     # Weights that were made in inference mode could never be used with gradients.
     with Turn(), torch.inference_mode(False):
-        runner, name, tokenizer = _backend_for(model, revision, device, dtype, stream, backend, tokenizer, remote)
+        adapter = None
+        if isinstance(model, str | os.PathLike):
+            name, asked = _locate(os.fspath(model)), Placement(device, _dtype(dtype), stream)
+            if revision is not None and not remote and Path(name).is_dir():
+                raise ModelError(f"{name} is a folder, which has no revisions: leave out revision={revision!r}.")
+            with explained(name, revision):
+                adapter = find_adapter(name, revision)
+            runner = (
+                _remote(name, revision, remote, adapter) if remote else _load(name, revision, asked, backend, adapter)
+            )
+        else:
+            runner = _adopt(model := unwrapped(model), backend)
+            name = runner.hf.name_or_path or type(runner.hf).__name__
+            _require_as_loaded(runner, device, dtype)
+            require_room_to_unmap(runner.hf)
+            unmap(runner.hf)
+            tokenizer = _own_tokenizer(model, runner) if tokenizer is None else tokenizer
+        if tokenizer is None:
+            tokenizer = _adapters_tokenizer(adapter, runner.config) if adapter else _tokenizer(name, revision)
+        elif isinstance(tokenizer, str | os.PathLike):
+            tokenizer = _tokenizer(_locate(os.fspath(tokenizer)), None)
+        if not remote and runner.device.type == "cpu" and not is_native(runner.dtype):
+            warn(f"The model is {runner.dtype} on a CPU that has no instructions for it, so it is slower than float32.")
         context = getattr(runner.config, "max_position_embeddings", None)
         encoder = Encoder(tokenizer, bos, context, runner.separator, arguments)
         check_tokenizer(tokenizer, runner.config)
@@ -114,57 +138,6 @@ def load_model(
         check_model(engine, [token for token in ids if token < runner.config.vocab_size][: min(8, context or 8)])
     engine.note_rows([], anew=True)
     return Model(engine, encoder, name, revision)
-
-
-def _backend_for(
-    model: Any,
-    revision: str | None,
-    device: str | torch.device | None,
-    dtype: str | torch.dtype | None,
-    stream: bool | None,
-    backend: str | None,
-    tokenizer: Any,
-    remote: bool | str,
-) -> tuple[Backend, str, Any]:
-    """With the model's name, and its tokenizer."""
-    runner: Backend
-    adapter = None
-    if remote:
-        if backend not in (None, "nnsight") or device or dtype or not isinstance(model, str | os.PathLike):
-            raise ModelError(
-                "A remote model is given by name and runs through nnsight. Its host sets device and dtype."
-            )
-        name = _locate(os.fspath(model))
-        with explained(name, revision):
-            if find_adapter(name, revision):
-                raise ModelError(f"{name} holds an adapter, which a remote model would run without.")
-            _require_supported(AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False), "nnsight")
-        runner = RemoteBackend(build_remote(name, revision, _tokenizer(name, revision)), remote)
-    elif isinstance(model, str | os.PathLike):
-        name = _locate(os.fspath(model))
-        asked = Placement(device, _dtype(dtype), stream)
-        if revision is not None and Path(name).is_dir():
-            raise ModelError(f"{name} is a folder, which has no revisions: leave out revision={revision!r}.")
-        with explained(name, revision):
-            adapter = find_adapter(name, revision)
-        runner = _load(name, revision, asked, backend, adapter)
-    else:
-        runner = _adopt(model := unwrapped(model), backend)
-        name = runner.hf.name_or_path or type(runner.hf).__name__
-        _require_as_loaded(runner, device, dtype)
-        require_room_to_unmap(runner.hf)
-        unmap(runner.hf)
-        if tokenizer is None:
-            tokenizer = _own_tokenizer(model, runner)
-        if tokenizer is None and not runner.hf.name_or_path:
-            raise ModelError("This model has no name to find its tokenizer by. Pass one as tokenizer=.")
-    if tokenizer is None:
-        tokenizer = _adapters_tokenizer(adapter, runner.config) if adapter else _tokenizer(name, revision)
-    elif isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _tokenizer(_locate(os.fspath(tokenizer)), None)
-    if not remote and runner.device.type == "cpu" and not is_native(runner.dtype):
-        warn(f"The model is {runner.dtype} on a CPU that has no instructions for it, so it is slower than float32.")
-    return runner, name, tokenizer
 
 
 def as_model(model: Any) -> Model:
@@ -192,18 +165,30 @@ def _dtype(dtype: str | torch.dtype | None) -> torch.dtype:
     return getattr(torch, name)
 
 
+def _config(name: str, revision: str | None, backend: str | None) -> Any:
+    with explained(name, revision):
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    _require_supported(config, backend)
+    return config
+
+
+def _remote(name: str, revision: str | None, remote: bool | str, adapter: Adapter | None) -> Backend:
+    if adapter:
+        raise ModelError(f"{name} holds an adapter, which a remote model would run without.")
+    _config(name, revision, "nnsight")
+    return RemoteBackend(build_remote(name, revision, _tokenizer(name, revision)), remote)
+
+
 def _load(name: str, revision: str | None, asked: Placement, backend: str | None, adapter: Adapter | None) -> Backend:
     if adapter:
         notify(f"{name} holds an adapter, which goes on the model in {adapter.base}.")
         name, revision = adapter.base, adapter.base_revision
+    config = _config(name, revision, backend)
+    if config.is_encoder_decoder or backend not in (None, "native"):
+        if asked.stream:
+            raise ModelError("Only a decoder-only model on the native backend can be streamed.")
+        asked = asked._replace(stream=False)
     with explained(name, revision):
-        _require_supported(
-            config := AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False), backend
-        )
-        if config.is_encoder_decoder or backend not in (None, "native"):
-            if asked.stream:
-                raise ModelError("Only a decoder-only model on the native backend can be streamed.")
-            asked = asked._replace(stream=False)
         hf, files = load_weights(name, revision, config, asked, adapter)
     if adapter:
         with explained(adapter.name, adapter.revision):
@@ -238,7 +223,8 @@ def _tokenizer(name: str, revision: str | None, **given: Any) -> Any:
 
 def _own_tokenizer(model: Any, runner: Backend) -> Any:
     """TransformerLens turns BOS on in its tokenizer, so the original says what raw texts start with."""
-    held = getattr(model, "tokenizer", None)
+    if (held := getattr(model, "tokenizer", None)) is None and not runner.hf.name_or_path:
+        raise ModelError("This model has no name to find its tokenizer by. Pass one as tokenizer=.")
     if held is not None and isinstance(runner, BridgeBackend) and held.name_or_path:
         with suppress(ModelError):
             original = _tokenizer(held.name_or_path, None)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
+from transformers import GenerationConfig
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import ADAPTER_CONFIG_NAME
 
@@ -19,7 +19,7 @@ from lumos_mi.core.progress import notify, size_text
 from lumos_mi.models.backends.streamed import StreamedBackend
 from lumos_mi.models.devices import AUTO, choose_device, devices_like, fits, free_memory
 from lumos_mi.models.loading.adapters import Adapter
-from lumos_mi.models.loading.streaming import bare_model, without_weights
+from lumos_mi.models.loading.streaming import auto_class, bare_model, without_weights
 from lumos_mi.models.loading.weight_files import WeightFiles, require_fitting, unused_within, weight_paths
 
 
@@ -118,10 +118,6 @@ def load_weights(
     return hf, files
 
 
-def _kind(config: Any) -> Any:
-    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-
-
 def _are_pickles(paths: list[Path]) -> bool:
     return any(path.suffix != ".safetensors" for path in paths)
 
@@ -162,7 +158,7 @@ def _whole(
         hf.name_or_path = hf.config.name_or_path = name
         _with_generation_config(hf, name, revision)
     else:
-        hf, report = _kind(config).from_pretrained(name, revision=revision, trust_remote_code=False, **how)
+        hf, report = auto_class(config).from_pretrained(name, revision=revision, trust_remote_code=False, **how)
     if device == AUTO:
         weakref.finalize(hf, spill.cleanup)
     # A quantiser leaves the scales that it has no use for.

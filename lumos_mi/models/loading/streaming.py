@@ -84,9 +84,8 @@ class OnDisk(nn.Parameter):
                 f"{size_text(self.nbytes)}, and {size_text(room)} are free."
             )
         with torch.inference_mode(False), torch.no_grad():
-            values = (
-                self.files.read(self.stored_as, self.dtype, self.place) if self.shares is None else self.shares.data
-            )
+            shared = self.shares
+            values = self.files.read(self.stored_as, self.dtype, self.place) if shared is None else shared.data
             torch.utils.swap_tensors(self, nn.Parameter(values, self.requires_grad))
 
 
@@ -100,11 +99,14 @@ def _empty(like: Tensor, device: torch.device | str) -> nn.Parameter:
     return nn.Parameter(torch.empty(like.shape, dtype=like.dtype, device=device), requires_grad=False)
 
 
+def auto_class(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
 def bare_model(config: Any) -> Any:
     """The model's modules, with no values at all."""
-    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     with torch.device("meta"):
-        return kind.from_config(copy.deepcopy(config), trust_remote_code=False)
+        return auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=False)
 
 
 def without_weights(config: Any, dtype: torch.dtype) -> Any:

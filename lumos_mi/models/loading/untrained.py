@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 import torch
-import transformers as tf
 from accelerate import dispatch_model, infer_auto_device_map
 
 from lumos_mi.core.errors import ModelError
@@ -12,6 +11,7 @@ from lumos_mi.core.progress import notify, size_text
 from lumos_mi.models.devices import devices_like, fits, free_memory
 from lumos_mi.models.engine.threads import Turn
 from lumos_mi.models.loading.load import load_model
+from lumos_mi.models.loading.streaming import auto_class
 from lumos_mi.models.model import Model
 
 # Of a device's free memory, the share that a spread model's weights may take.
@@ -19,10 +19,9 @@ _FOR_WEIGHTS = 0.8
 
 
 def random_weights(config: Any, seed: int, dtype: torch.dtype = torch.float32) -> Any:
-    kind = tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM
     with Turn(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return kind.from_config(config, dtype=dtype)
+        return auto_class(config).from_config(config, dtype=dtype)
 
 
 def untrained_twin(model: Model, seed: int) -> Model:

@@ -94,13 +94,12 @@ class WeightFiles:
             return stamp(file.stat()) == self._stamps[file]
         return False
 
-    def are_unchanged(self) -> bool:
-        return all(map(self._is_unchanged, self._stamps))
+    def changed(self) -> list[Path]:
+        return [file for file in self._stamps if not self._is_unchanged(file)]
 
     def require_unchanged(self) -> None:
-        for file in self._stamps:
-            if not self._is_unchanged(file):
-                raise _changed(file)
+        if changed := self.changed():
+            raise _changed(changed[0])
 
     @contextmanager
     def _open(self, file: Path) -> Iterator[BufferedReader]:

@@ -11,7 +11,7 @@ MOST_COLUMNS, MOST_VALUES = 128, 500_000
 _AXES = ("span", "sender", "role", "position", "head", "neuron")
 
 
-def patching_data(cells: pd.DataFrame, per_pair: pd.DataFrame, pairs: pd.DataFrame) -> Data:
+def patching_view(cells: pd.DataFrame, per_pair: pd.DataFrame, pairs: pd.DataFrame) -> Explorer:
     """From `to_frame()`, `to_frame(per_example=True)` and the table of pairs."""
     axis, notes = next(name for name in _AXES if name in cells), []
     sizes = cells["effect"].abs().groupby(cells[axis], sort=False).max()
@@ -23,12 +23,10 @@ def patching_data(cells: pd.DataFrame, per_pair: pd.DataFrame, pairs: pd.DataFra
         pairs = pairs.sample(most, random_state=0).sort_index()
     layers, keys = cells["layer"].unique().tolist(), pd.MultiIndex.from_frame(cells[["layer", axis]])
     first = cells[cells["layer"] == layers[0]]
-    names = (
-        first["token"] if "token" in first else first[axis].map(lambda n: n if isinstance(n, str) else f"{axis} {n}")
-    )
+    names = first.get("token", first[axis].map(lambda n: n if isinstance(n, str) else f"{axis} {n}"))
     scores = per_pair.pivot(index=["layer", axis], columns="pair", values="score").reindex(keys, columns=pairs.index)
     measures = cells.filter(regex="^(score|effect|normalized)(_low|_high)?$")
-    return {
+    data: Data = {
         "kind": "patching",
         "notes": notes,
         "title": patching_title(cells),
@@ -40,7 +38,4 @@ def patching_data(cells: pd.DataFrame, per_pair: pd.DataFrame, pairs: pd.DataFra
         "pairs": plain(pairs.replace({np.nan: None})),
         "scores": rounded(scores, 4),
     }
-
-
-def patching_view(cells: pd.DataFrame, per_pair: pd.DataFrame, pairs: pd.DataFrame) -> Explorer:
-    return Explorer(patching_title(cells), patching_data(cells, per_pair, pairs))
+    return Explorer(data["title"], data)

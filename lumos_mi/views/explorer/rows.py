@@ -84,16 +84,13 @@ def rows_view(
 def probed_view(curves: pd.DataFrame, nested: pd.DataFrame, every_layer: pd.DataFrame | None = None) -> Explorer:
     """One probe's held-out rows: at the layer that was chosen without each, and at every layer where that is known."""
     known = "subject text object label predicted correct margin layer stratum relation prompt exposure"
-    rows = nested.set_index("row", drop=False).filter(
-        ["row", *known.split()] if "subject" not in nested else known.split()
-    )
+    rows = nested.set_index("row", drop=False).filter(known.split() if "subject" in nested else ["row", *known.split()])
     rows = rows.assign(correct=as_verdicts(rows["correct"])) if "correct" in rows else rows
     paths = {}
     if every_layer is not None:
-        name, kind = ("margin", "margin") if "margin" in every_layer else ("predicted", "value")
-        paths[name] = Path(
-            "the probe" if name == "margin" else "The probe's estimate", kind, by_layer(every_layer, name)
-        )
+        name = "margin" if "margin" in every_layer else "predicted"
+        title, kind = ("the probe", "margin") if name == "margin" else ("The probe's estimate", "value")
+        paths[name] = Path(title, kind, by_layer(every_layer, name))
     more: Data = {"curves": curve_data(curves, f"The probe's held-out {measure_of(curves)}", "margin")}
     return rows_view(
         "A probe, row by row", "row", rows, filters=["stratum", "relation", "correct"], paths=paths, **more
