@@ -30,7 +30,7 @@ def write_7b(folder: Path, layers: int) -> None:
     from safetensors.torch import save_file
     from transformers import AutoTokenizer, Olmo2Config
 
-    from lumos_mi.models.loading.streaming import without_weights
+    from lumos_mi.models.backends.streamed import without_weights
 
     shape = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 100352}
     config = Olmo2Config(**shape, num_hidden_layers=layers, max_position_embeddings=4096, eos_token_id=100257)

@@ -31,8 +31,8 @@ from .models.loading.load import load_model as load_model
 from .models.model import Model as Model
 from .patching.circuit import Circuit as Circuit
 from .patching.circuit import find_circuit as find_circuit
-from .patching.knockout import knockout as knockout
 from .patching.metric import metric as metric
+from .patching.patch import knockout as knockout
 from .patching.patch import patch as patch
 from .patching.paths import Paths as Paths
 from .patching.paths import trace_paths as trace_paths

@@ -22,8 +22,7 @@ from lumos_mi.prompts.rows import Row
 from lumos_mi.views.curves import plot_divergence, plot_lens
 from lumos_mi.views.explorer.rows import Path, by_layer, rows_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, display
-from lumos_mi.views.placing import Size, drawn
+from lumos_mi.views.figure import Figure, Size, display, drawn
 
 _ROWS_AT_ONCE = 256
 

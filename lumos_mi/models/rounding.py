@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from lumos_mi.core.errors import warn
 from lumos_mi.models.backends.base import Backend, Passive
+from lumos_mi.models.backends.streamed import Weights, set_weights
 from lumos_mi.models.engine.engine import Engine
 from lumos_mi.models.engine.threads import Turn
 from lumos_mi.models.interventions import points
-from lumos_mi.models.loading.streaming import Weights, set_weights
 from lumos_mi.prompts.rows import Row
 
 # Of a long answer, only this many tokens are compared.

@@ -13,8 +13,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from lumos_mi.core.errors import ModelError
 from lumos_mi.facts.fact import Fact
-from lumos_mi.models.attribution import direct_effects
-from lumos_mi.models.components import Components
+from lumos_mi.models.attribution import Components, direct_effects
 from lumos_mi.models.edits import Edit
 from lumos_mi.models.engine.baseline import Baseline
 from lumos_mi.models.engine.engine import Engine, answer_targets
@@ -22,28 +21,13 @@ from lumos_mi.models.engine.generation import IsFinished, generate
 from lumos_mi.models.interventions import Intervention, Read, Write
 from lumos_mi.models.lens import Lens, Translate, logit_lens
 from lumos_mi.models.metrics import Metric
-from lumos_mi.prompts.encoder import Encoder
+from lumos_mi.prompts.encoder import Encoder, Outputs
 from lumos_mi.prompts.inputs import Given
-from lumos_mi.prompts.outputs import Outputs
 from lumos_mi.prompts.prompt import Prompt
 from lumos_mi.prompts.rows import Row
 
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 _STRAY = re.compile("[\udc80-\udcff]")
-
-
-def token_label(tokenizer: Any, token: int) -> str:
-    """The token's text. Bytes that are no whole character are written in hexadecimal, as ⟨E4⟩."""
-    if (name := tokenizer.convert_ids_to_tokens(token)) is None:
-        return f"⟨unused {token}⟩"
-    if byte := re.fullmatch("<0x([89A-F].)>", name):
-        return f"⟨{byte[1]}⟩"
-    text = str(tokenizer.decode([token], clean_up_tokenization_spaces=False))
-    if "\ufffd" in text and set(name) <= _BYTES.keys():
-        text = bytes(map(_BYTES.__getitem__, name)).decode(errors="surrogateescape")
-        return _STRAY.sub(lambda match: f"⟨{ord(match[0]) - 0xDC00:02X}⟩", text)
-    # SentencePiece drops the space of a token that comes first.
-    return f" {text}" if name.startswith("▁") and not text.startswith(" ") else text
 
 
 class RowModel:
@@ -88,8 +72,18 @@ class RowModel:
         return self.encoder.pieces(row)
 
     def label(self, token: int) -> str:
-        """One token's own text, with the bytes of a partial character in hexadecimal."""
-        return token_label(self.encoder.tokenizer, token)
+        """One token's own text, with bytes that are no whole character in hexadecimal, as ⟨E4⟩."""
+        tokenizer = self.encoder.tokenizer
+        if (name := tokenizer.convert_ids_to_tokens(token)) is None:
+            return f"⟨unused {token}⟩"
+        if byte := re.fullmatch("<0x([89A-F].)>", name):
+            return f"⟨{byte[1]}⟩"
+        text = str(tokenizer.decode([token], clean_up_tokenization_spaces=False))
+        if "\ufffd" in text and set(name) <= _BYTES.keys():
+            text = bytes(map(_BYTES.__getitem__, name)).decode(errors="surrogateescape")
+            return _STRAY.sub(lambda match: f"⟨{ord(match[0]) - 0xDC00:02X}⟩", text)
+        # SentencePiece drops the space of a token that comes first.
+        return f" {text}" if name.startswith("▁") and not text.startswith(" ") else text
 
     def room(self, row: Row, needed: int = 0) -> int:
         """How many more tokens the context holds after the row. It raises an error if that is less than `needed`."""

@@ -16,13 +16,11 @@ from lumos_mi.core.stats import ratio
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.patching.edges import EdgeRun, Edges, Graph, graph_of
-from lumos_mi.patching.examples import PatchExample, examples_of, one_to_one
-from lumos_mi.patching.inputs import checked_pairs
+from lumos_mi.patching.examples import PatchExample, checked_pairs, examples_of, one_to_one
 from lumos_mi.patching.pairs import pair_groups, require_few_tokens
 from lumos_mi.patching.settings import CircuitSettings
 from lumos_mi.views.curves import plot_faithfulness
-from lumos_mi.views.figure import Figure, display
-from lumos_mi.views.placing import Size, drawn
+from lumos_mi.views.figure import Figure, Size, display, drawn
 
 _FEWEST_PAIRS = 4
 _SIZES_AT_ONCE = 4

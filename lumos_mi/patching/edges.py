@@ -17,7 +17,7 @@ from lumos_mi.models.metrics import States
 from lumos_mi.models.model import Model
 from lumos_mi.patching.examples import PatchExample
 from lumos_mi.patching.metric import as_metric, for_pair
-from lumos_mi.patching.token_map import Moved
+from lumos_mi.patching.pairs import Moved
 
 Edges = Bool[np.ndarray, "receiver sender"]
 

@@ -16,17 +16,15 @@ from lumos_mi.core.names import resolve_layers
 from lumos_mi.core.progress import track
 from lumos_mi.core.settings import takes
 from lumos_mi.core.sites import HEADS
-from lumos_mi.models.components import Components
+from lumos_mi.models.attribution import Components
 from lumos_mi.models.interventions import Intervention, Read, Write
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
-from lumos_mi.patching.examples import PatchExample, examples_of
-from lumos_mi.patching.inputs import checked_pairs, checked_positions
+from lumos_mi.patching.examples import PatchExample, checked_pairs, checked_positions, examples_of
 from lumos_mi.patching.metric import as_metric, for_pair
-from lumos_mi.patching.pairs import require_few_tokens
+from lumos_mi.patching.pairs import Moved, require_few_tokens
 from lumos_mi.patching.result import Patching, warn_of_weak_pairs
 from lumos_mi.patching.settings import PathSettings
-from lumos_mi.patching.token_map import Moved
 
 # The heads that receive at each layer and site.
 Receivers = dict[tuple[int, str], list[int]]

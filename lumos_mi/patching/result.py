@@ -14,9 +14,8 @@ from lumos_mi.patching.pairs import pair_groups
 from lumos_mi.prompts.rows import Row
 from lumos_mi.views.explorer.patching import patching_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, display
+from lumos_mi.views.figure import Figure, Size, display, drawn
 from lumos_mi.views.heatmap import plot_patching
-from lumos_mi.views.placing import Size, drawn
 
 
 def _mean(values: Float[np.ndarray, "example layer column"]) -> Float[np.ndarray, "layer column"]:

@@ -13,14 +13,13 @@ from lumos_mi.core.folds import assign_folds, codes, text_groups
 from lumos_mi.core.masks import chosen_indices
 from lumos_mi.core.names import ALL
 from lumos_mi.facts.trials import FOLDS
-from lumos_mi.probes.crossval import Codes, Mask, Splits
 from lumos_mi.probes.estimators import require_method
 from lumos_mi.probes.fitted import as_array
 from lumos_mi.probes.readout import Part, probe_each_layer
 from lumos_mi.probes.repeats import equal_rows, with_equal_rows, with_near_copies
 from lumos_mi.probes.settings import ProbeMethod
 from lumos_mi.probes.sweep import ProbeSweep
-from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Regression
+from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Codes, Mask, Regression, Splits
 
 
 def probe_layers(

@@ -13,7 +13,6 @@ from sklearn.feature_extraction.text import HashingVectorizer
 from lumos_mi.core.progress import track
 from lumos_mi.core.text import comparable
 from lumos_mi.facts.trials import Trials
-from lumos_mi.probes.crossval import Splits, cross_validate
 from lumos_mi.probes.fact_tasks import (
     answer_part,
     answer_parts,
@@ -23,6 +22,7 @@ from lumos_mi.probes.fact_tasks import (
     truth_part,
 )
 from lumos_mi.probes.readout import Part
+from lumos_mi.probes.tasks import Splits, cross_validate
 
 # How much a name's likeness to the answer may count, beside a classifier's standardised score.
 _LIKENESS_WEIGHTS = np.array([0.0, 1.0, 3.0, 10.0, 30.0])

@@ -7,8 +7,8 @@ from jaxtyping import Bool, Float
 
 from lumos_mi.core.names import ALL
 from lumos_mi.probes.arrays import label_task
-from lumos_mi.probes.crossval import Codes, Mask, choose_penalty
 from lumos_mi.probes.readout import Part, ReadLayer, Readout, probe_each_layer
+from lumos_mi.probes.tasks import Codes, Mask, choose_penalty
 
 FEWEST_OF_EACH = 10
 _RIGHT_LESS_WRONG = np.array([-1.0, 1.0])

@@ -8,9 +8,8 @@ from lumos_mi.core.errors import InputError
 from lumos_mi.core.folds import codes
 from lumos_mi.core.names import ALL
 from lumos_mi.facts.trials import FOLDS, Trials
-from lumos_mi.probes.crossval import Mask, Splits
 from lumos_mi.probes.readout import Part
-from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Ranking, with_singles_pooled
+from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Mask, Ranking, Splits, with_singles_pooled
 
 _FEWEST_TRAINED = 2 * FOLDS
 

@@ -10,8 +10,7 @@ from sklearn.metrics import euclidean_distances
 
 from lumos_mi.core.folds import MOST_SPELLINGS, codes, linked, text_groups
 from lumos_mi.facts.trials import FOLDS
-from lumos_mi.probes.crossval import Codes
-from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Regression
+from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Classification, Codes, Regression
 
 _SKETCH_WIDTH, _WIDE_SKETCH = 16, 64
 # As shares of the distance between typical rows: what another batch's rounding does in full and in half precision.

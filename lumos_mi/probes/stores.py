@@ -17,14 +17,13 @@ from lumos_mi.core.stats import margins
 from lumos_mi.facts.trials import Trials, with_subjects_whole
 from lumos_mi.probes.arrays import own_task, per_row, row_mask
 from lumos_mi.probes.controls import ridge_features, spelling_controls
-from lumos_mi.probes.crossval import Mask
 from lumos_mi.probes.estimators import require_method
 from lumos_mi.probes.fact_tasks import answer_parts, on_candidates, relation_rows, trial_splits, truth_part
 from lumos_mi.probes.readout import Part, Readout, probe_each_layer
 from lumos_mi.probes.repeats import equal_rows, token_groups, with_near_copies
 from lumos_mi.probes.settings import ProbeSettings
 from lumos_mi.probes.sweep import ProbeSweep
-from lumos_mi.probes.tasks import FEWEST_PER_CLASS
+from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Mask
 from lumos_mi.prompts.places import as_list
 from lumos_mi.store.layout import LAST
 from lumos_mi.store.reader import Store, open_store

@@ -1,27 +1,152 @@
-"""The result of a layer sweep."""
+"""The result of a layer sweep: held-out accuracy as tidy tables, overall and by stratum and relation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float, Int
 
-from lumos_mi.core.claims import Claim, Claims
+from lumos_mi.core.claims import FEWEST_SUBJECTS, Claim, Claims
 from lumos_mi.core.errors import InputError, require_choice, some
-from lumos_mi.core.names import ALL
-from lumos_mi.core.stats import top_hits
+from lumos_mi.core.names import ALL, UNKNOWN, compared_strata, ordered_strata, unpooled
+from lumos_mi.core.stats import Estimate, estimate, exact, means, rates, resample_means, top_hits
 from lumos_mi.probes.fitted import Probe
 from lumos_mi.probes.readout import Readout
-from lumos_mi.probes.tables import tabulate
 from lumos_mi.probes.tasks import Ranking
 from lumos_mi.views.curves import plot_curves
 from lumos_mi.views.explorer.rows import probed_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, display
-from lumos_mi.views.placing import Size, drawn
+from lumos_mi.views.figure import Figure, Size, display, drawn
 
+Table = list[dict[str, Any]]
+Onset = tuple[dict[str, Any], Int[np.ndarray, "resample"], int]
 _LAYER_COLUMNS = ("onset", "low", "high", "half_peak")
+
+
+def _first_of_two(above: Bool[np.ndarray, "*batch layer"]) -> Int[np.ndarray, "*batch"]:
+    """The index of the first of two consecutive layers that are above, or the number of layers for never."""
+    count = above.shape[-1]
+    starts = np.where(above[..., :-1] & above[..., 1:], np.arange(count - 1), count)
+    return starts.min(-1, initial=count)
+
+
+def onset(
+    gain: Float[np.ndarray, "row layer"], clusters: Int[np.ndarray, "row"], layers: Sequence[int], seed: int
+) -> tuple[dict[str, Any], Int[np.ndarray, "resample"]]:
+    """The first of two consecutive layers whose simultaneous 95% band lies above zero.
+
+    None means never. `half_peak` is the first layer to reach half the peak gain, where there is an onset.
+    Each resample's onset comes too, with never counted as one layer past the last.
+    """
+    mean, resampled = gain.mean(0), resample_means(gain, clusters, seed)
+    # Rows that all agree have no spread; one row's worth keeps a handful of them from proving anything.
+    spread = np.maximum(resampled.std(0), 1 / len(np.unique(clusters)))
+    reach = spread * max(np.quantile((np.abs(resampled - mean) / spread).max(1), 0.95), 1.96)
+    index, indices = int(_first_of_two(mean > reach)), _first_of_two(resampled > reach)
+    named = [*layers, None]
+    found = {
+        "onset": named[index],
+        "low": named[min(index, int(np.quantile(indices, 0.025, method="lower")))],
+        "high": named[max(index, int(np.quantile(indices, 0.975, method="higher")))],
+        "never": float((indices == len(layers)).mean()),
+        "half_peak": layers[int(np.argmax(mean >= mean.max() / 2))] if index < len(layers) else None,
+        "n": len(gain),
+    }
+    return found, np.array([*layers, layers[-1] + 1])[indices]
+
+
+def _slices(readout: Readout, rows: pd.DataFrame) -> Iterator[tuple[str, str, Int[np.ndarray, "n"]]]:
+    tested = rows[readout.chosen >= 0]
+    yield ALL, ALL, tested.index.to_numpy()
+    if "stratum" in rows and set(rows["stratum"]) != {UNKNOWN}:
+        for stratum in ordered_strata(tested["stratum"]):
+            yield stratum, ALL, tested.index[tested["stratum"] == stratum].to_numpy()
+    if "relation" in rows and rows["relation"].nunique() > 1:
+        for relation, relation_rows in tested.groupby("relation", sort=False):
+            yield ALL, unpooled(relation), relation_rows.index.to_numpy()
+
+
+def tabulate(readout: Readout, rows: pd.DataFrame, claims: Claims) -> tuple[Table, Table, Table, Table]:
+    """The curves, the nested estimates, the onsets, and the differences between the strata's onsets."""
+    curves: Table = []
+    summary: Table = []
+    onsets: Table = []
+    by_stratum: dict[str, Onset] = {}
+    groups, layers, seed = rows["group"].to_numpy(), readout.layers, claims.seed
+    controls = {name: values for name, values in readout.controls.items() if name != "chance"}
+    slices = list(_slices(readout, rows))
+    sizes = [len(set(groups[members])) for stratum, _, members in slices if stratum not in (ALL, UNKNOWN)]
+    # A smaller stratum gets no onset, rather than cutting the others down to its size.
+    equal_size = min((size for size in sizes if size >= FEWEST_SUBJECTS), default=0)
+    strongest = _strongest(readout, slices[0][2])
+    measure, averaged = ("r2", means) if readout.is_numeric else ("accuracy", rates)
+
+    for stratum, relation, members in slices:
+        key = {"probe": readout.probe, "position": readout.position, "stratum": stratum, "relation": relation}
+        blocks = [readout.nested[:, None], readout.hits, *controls.values()]
+        found = iter(averaged(np.hstack([block[members] for block in blocks]), groups[members], seed))
+        (nested,), by_layer, *by_control = ([next(found) for _ in block.T] for block in blocks)
+        chance = exact(readout.controls["chance"][members, 0]).value
+        usual = layers[int(np.bincount(readout.chosen[members]).argmax())]
+        # Each control at the probe's own layer, where it has layers.
+        rivals = {name: own[members, readout.chosen[members] % own.shape[1]] for name, own in readout.controls.items()}
+        here = claims.at(**key)
+        is_sound = here.beats("probe_beats_controls", readout.nested[members], rivals, groups[members], found=nested)
+        summary.append(key | _columns(nested, measure) | {"chance": chance, "layer": usual, "beats_controls": is_sound})
+        for index, layer in enumerate(layers):
+            row = key | {"layer": layer} | _columns(by_layer[index], measure) | {"chance": chance}
+            for name, estimates in zip(controls, by_control, strict=True):
+                row |= estimates[index % len(estimates)].columns(name)
+            curves.append(row)
+
+        if stratum != ALL:
+            distinct = np.unique(groups[members])
+            if len(distinct) < max(equal_size, FEWEST_SUBJECTS):
+                continue
+            kept = np.random.default_rng(seed).permutation(distinct)[: equal_size or None]
+            members = members[np.isin(groups[members], kept)]
+        for against, control in (("chance", "chance"), ("strongest", strongest)):
+            gain = readout.hits[members] - readout.controls[control][members]
+            first, drawn = onset(gain, groups[members], layers, seed)
+            needs = {"a probe that beats its controls": is_sound, "two layers above them": first["onset"] is not None}
+            layer_found, count = estimate(first, "onset"), len(set(groups[members]))
+            claimed = against == "strongest" and here.test("separable", layer_found, {}, n=count, needs=needs)
+            onsets.append(key | {"against": against, "control": control} | first | {"claimed": claimed})
+        if relation == ALL:
+            by_stratum[stratum] = onsets[-1], drawn, count
+    return curves, summary, onsets, list(_contrasts(by_stratum, layers[-1] + 1, claims))
+
+
+def _contrasts(onsets: dict[str, Onset], never: int, claims: Claims) -> Iterator[dict[str, Any]]:
+    """Each stratum's onset against the strongest control, less the least exposed stratum's."""
+    names = compared_strata(onsets)
+    for name in names[1:]:
+        (upper, upper_drawn, upper_count), (lower, lower_drawn, lower_count) = onsets[name], onsets[names[0]]
+        gaps, key = upper_drawn - lower_drawn, {"probe": upper["probe"], "position": upper["position"]}
+        low, high = np.quantile(gaps, 0.025, method="lower"), np.quantile(gaps, 0.975, method="higher")
+        later, earlier = (never if own["onset"] is None else own["onset"] for own in (lower, upper))
+        gap = Estimate(earlier - later, min(low, earlier - later), max(high, earlier - later), 0)
+        here = claims.at(**key, stratum=names[0], between=f"{names[0]} - {name}")
+        than, count = "" if name == names[-1] else f"_than_{name}", min(upper_count, lower_count)
+        claimed = here.test(f"deeper{than}", gap.times(-1), n=count, needs={"an onset": upper["claimed"]})
+        if gap.value > 0:
+            claimed = here.test(f"shallower{than}", gap, n=count, needs={"an onset": lower["claimed"]})
+        if min(earlier, later) < never:
+            value = gap.value if max(earlier, later) < never else np.nan
+            bounds = {"low": float(np.fmin(low, value)), "high": float(np.fmax(high, value))}
+            row = key | {"between": f"{name} - {names[0]}", "value": value} | bounds
+            yield row | {"n": upper["n"] + lower["n"], "claimed": claimed}
+
+
+def _columns(found: Estimate, measure: str) -> dict[str, Any]:
+    return {measure: found.value, "low": found.low, "high": found.high, "n": found.n}
+
+
+def _strongest(readout: Readout, rows: Int[np.ndarray, "n"]) -> str:
+    """One control for all strata, so that their onsets compare."""
+    return max(readout.controls, key=lambda name: readout.controls[name][rows].mean())
 
 
 @dataclass(frozen=True, eq=False, repr=False)

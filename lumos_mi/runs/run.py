@@ -17,8 +17,7 @@ from lumos_mi.runs.words import compact
 from lumos_mi.views.explorer.patching import patching_view
 from lumos_mi.views.explorer.rows import rows_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, display
-from lumos_mi.views.placing import Size, drawn
+from lumos_mi.views.figure import Figure, Size, display, drawn
 
 _COMMIT_SECONDS = 30
 _MOST_CHOICES = 12

@@ -1,4 +1,4 @@
-"""What all figures share: colours, literal text, and output for notebooks, pages and papers."""
+"""What all figures share: colours, literal text, the user's own size or axes, and output for pages and papers."""
 
 import base64
 import html
@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import matplotlib as mpl
 import numpy as np
@@ -22,6 +22,7 @@ from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
+from lumos_mi.core.errors import InputError
 from lumos_mi.core.files import atomic
 from lumos_mi.core.names import ALL, SEEN, UNKNOWN, UNSEEN, ordered_strata
 from lumos_mi.core.text import as_typed
@@ -32,6 +33,8 @@ _STRATUM_COLOURS |= {"tail": "#D55E00", "torso": "#009E73", "head": "#0072B2", "
 _STRATUM_COLOURS |= dict.fromkeys(("unseen", "zero", "never_seen"), "#CC79A7")
 # Text in a PDF stays editable, as publishers ask, and an SVG comes out the same each time.
 _OUTPUT: Any = {"pdf.fonttype": 42, "ps.fonttype": 42, "svg.hashsalt": "lumos_mi"}
+# Width and height, in inches.
+Size: TypeAlias = tuple[float, float] | None
 
 
 @cache
@@ -205,3 +208,76 @@ def display(figure: Figure | None, table: pd.DataFrame | None = None, notes: Ite
     if table is not None:
         parts.append(table.to_html(index=False, float_format="{:.3f}".format, na_rep=""))
     return as_typed("".join(parts + [f"<p>{html.escape(note)}</p>" for note in notes]))
+
+
+class _Guest(Figure):
+    """Stands in for a new figure. One panel is the user's axes themselves, and several share out their place."""
+
+    def __init__(self, host: Axes) -> None:
+        super().__init__()
+        self._host = host
+
+    def add_gridspec(self, nrows: int = 1, ncols: int = 1, **options: Any) -> Any:
+        if (place := self._host.get_subplotspec()) is None:
+            raise InputError("This figure has several panels, so ax must be a subplot, as plt.subplots makes them.")
+        self._host.set_axis_off()
+        return place.subgridspec(nrows, ncols, **{name: own for name, own in options.items() if name != "figure"})
+
+    def subplots(self, nrows: int = 1, ncols: int = 1, **options: Any) -> Any:
+        if nrows * ncols > 1:
+            return super().subplots(nrows, ncols, **options)
+        return self._host if options.get("squeeze", True) else np.array([[self._host]])
+
+    def add_subplot(self, *place: Any, **options: Any) -> Any:
+        if place in ((), (1, 1, 1)):
+            return self._host
+        spec = place[0] if len(place) == 1 else self.add_gridspec(*place[:2])[place[2] - 1]
+        return self._host.figure.add_subplot(spec, **options)
+
+    def legend(self, *marks: Any, **options: Any) -> Any:
+        return self._host.legend(*marks, **options | {"loc": "upper center", "bbox_to_anchor": (0.5, -0.18)})
+
+    def suptitle(self, t: str, **options: Any) -> Any:
+        return self._host.set_title(t, pad=20, fontsize=options.get("fontsize"))
+
+
+def drawn(draw: Callable[[], Figure], ax: Any, size: Size) -> Figure:
+    """What `plot` returns: a new figure, or else the one that holds `ax`."""
+    if size is not None and not (np.shape(size) == (2,) and all(isinstance(n, int | float) and n > 0 for n in size)):
+        raise InputError(f"size is a width and a height in inches, such as (3.3, 2.5), and not {size!r}.")
+    if ax is not None and not isinstance(ax, Axes):
+        raise InputError(f"ax must be one matplotlib Axes, not a {type(ax).__name__}. Several panels share it.")
+    made: list[Figure] = []
+
+    def noted(own: Figure) -> Figure:
+        made.append(own)
+        return own
+
+    with figures_from(noted):
+        figure: Any = draw()
+    if ax is not None:
+        # `draw` may make several figures and choose one, so the first drawing shows which to take in.
+        is_wanted = iter([own is figure for own in made])
+        with figures_from(lambda own: _Guest(ax) if next(is_wanted) else own):
+            draw()
+        figure = ax.figure.figure
+        add_fallback_fonts(figure)
+    if size is not None:
+        figure.set_size_inches(size)
+        if ax is None:
+            _fit(figure)
+    return figure
+
+
+def _fit(figure: Figure) -> None:
+    """Wrap the labels, and give the legend fewer columns, so that a small figure cuts neither off."""
+    add_fallback_fonts(figure)
+    for axes in figure.axes:
+        for label in (axes.title, axes.xaxis.label, axes.yaxis.label):
+            label.set_wrap(True)
+    for legend in list(figure.legends):
+        entries = dict(zip((text.get_text() for text in legend.get_texts()), legend.legend_handles, strict=True))
+        for columns in range(len(entries) - 1, 0, -1):
+            if legend.get_window_extent().width > figure.bbox.width:
+                legend.remove()
+                legend = legend_below(figure, columns, entries).legends[-1]

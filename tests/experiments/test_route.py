@@ -14,9 +14,8 @@ from lumos_mi.experiments.explain.erasure import best_read_layer
 from lumos_mi.experiments.explain.heads import _Swaps, find_carriers
 from lumos_mi.patching.examples import fact_pairs
 from lumos_mi.patching.pairs import align, text_side
-from lumos_mi.probes.crossval import Splits
 from lumos_mi.probes.readout import Part
-from lumos_mi.probes.tasks import Classification
+from lumos_mi.probes.tasks import Classification, Splits
 from tests.patching.oracle import lead, states_of, touching
 from tests.support import blocks_of, tiny_model, toy_facts
 

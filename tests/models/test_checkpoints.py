@@ -453,7 +453,7 @@ def test_a_change_that_memory_cannot_hold_is_refused(monkeypatch):
     model = mi.load_model(beside_an_adapter(tiny_hf("llama")), stream=True)
     model.hf.state_dict(), model.describe(), scores(model)
     assert all(weight.is_meta == ("lora" not in name) for name, weight in blocks_of(model.hf).named_parameters())
-    monkeypatch.setattr("lumos_mi.models.loading.streaming.free_memory", lambda _: 1000)
+    monkeypatch.setattr("lumos_mi.models.backends.streamed.free_memory", lambda _: 1000)
     with pytest.raises(mi.LumosError, match="must stay in memory"):
         blocks_of(model.hf)[0].input_layernorm.weight.data.zero_()
 

@@ -10,7 +10,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import lumos_mi as mi
-from lumos_mi.models.loading.streaming import Stream
+from lumos_mi.models.backends.streamed import Stream
 from tests.models.test_elsewhere import PAIR, assert_alike
 from tests.support import (
     FAMILIES,

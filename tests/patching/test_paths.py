@@ -8,8 +8,7 @@ import torch
 
 import lumos_mi as mi
 from lumos_mi.patching.edges import EdgeRun, graph_of
-from lumos_mi.patching.examples import examples_of
-from lumos_mi.patching.inputs import checked_pairs
+from lumos_mi.patching.examples import checked_pairs, examples_of
 from lumos_mi.patching.settings import Pairing
 from tests.patching.oracle import head_part, head_results, patched_path, setting, states_of, touching
 from tests.support import blocks_of, plain_score, tiny_model, toy_facts

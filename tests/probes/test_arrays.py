@@ -11,10 +11,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import lumos_mi as mi
-from lumos_mi.probes.crossval import Splits, best
 from lumos_mi.probes.solvers import PENALTIES, Solver, Target, solve_shifted
-from lumos_mi.probes.tables import onset
-from lumos_mi.probes.tasks import Classification
+from lumos_mi.probes.sweep import onset
+from lumos_mi.probes.tasks import Classification, Splits, best
 
 
 def planted(rows=240, layers=6, width=24, start=3, classes=4, strength=1.0, seed=0):

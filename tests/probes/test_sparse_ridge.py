@@ -7,8 +7,7 @@ from sklearn.linear_model import Ridge
 
 from lumos_mi.facts.invented import invent_names
 from lumos_mi.probes import controls
-from lumos_mi.probes.solvers import PENALTIES, Solver, Target
-from lumos_mi.probes.sparse_ridge import SparseRidge, conjugate_gradients
+from lumos_mi.probes.solvers import PENALTIES, Solver, SparseRidge, Target, conjugate_gradients
 
 
 @given(st.integers(0, 10**6), st.integers(1, 60), st.integers(1, 60))

@@ -19,8 +19,7 @@ import lumos_mi as mi
 from lumos_mi.training import start, trainer
 from lumos_mi.training.batches import Example, Mix, collate, of_like_length
 from lumos_mi.training.checkpoints import through_snapshots
-from lumos_mi.training.trainer import Recipe, train
-from lumos_mi.training.update import SummedLoss
+from lumos_mi.training.trainer import Recipe, SummedLoss, train
 from tests.support import child_path, tiny_hf, tiny_tokenizer
 
 _rng = np.random.default_rng(0)

@@ -11,10 +11,9 @@ from lumos_mi.core.text import comparable
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
 from lumos_mi.patching.examples import PatchExample, fact_side
-from lumos_mi.patching.knockout import knock_out
 from lumos_mi.patching.pair_run import PatchGrid, embedding_deviation
 from lumos_mi.patching.pairs import align
-from lumos_mi.patching.patch import patch_examples
+from lumos_mi.patching.patch import knock_out, patch_examples
 from lumos_mi.prompts.prompt import Asked, Prompt
 from lumos_mi.runs.migrations import upgraded_request
 from lumos_mi.store.writer import rewiring

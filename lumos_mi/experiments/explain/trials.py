@@ -30,8 +30,8 @@ from lumos_mi.facts.templates import subject_comes_first
 from lumos_mi.facts.trials import Trials, chosen_templates, commonest_said
 from lumos_mi.models.model import Model
 from lumos_mi.patching.examples import PatchExample, fact_side
-from lumos_mi.patching.knockout import knock_out
 from lumos_mi.patching.pairs import align
+from lumos_mi.patching.patch import knock_out
 from lumos_mi.probes.stores import answer_scores
 from lumos_mi.prompts.prompt import Asked, Prompt
 from lumos_mi.runs.words import where

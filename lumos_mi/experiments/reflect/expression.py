@@ -17,9 +17,8 @@ from lumos_mi.experiments.reflect.letters import Lettered, centred, path_table
 from lumos_mi.experiments.reflect.settings import ReflectSettings
 from lumos_mi.facts.trials import FOLDS
 from lumos_mi.models.model import Model
-from lumos_mi.probes.crossval import Splits
 from lumos_mi.probes.readout import Part, Readout, probe_each_layer
-from lumos_mi.probes.tasks import Classification, PairedRanking, Ranking, with_singles_pooled
+from lumos_mi.probes.tasks import Classification, PairedRanking, Ranking, Splits, with_singles_pooled
 from lumos_mi.runs.work import Work
 from lumos_mi.store.capture import capture
 

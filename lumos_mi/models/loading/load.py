@@ -16,19 +16,26 @@ from lumos_mi.core.progress import notify
 from lumos_mi.models.backends.base import Backend
 from lumos_mi.models.backends.bridge import BridgeBackend, bridged
 from lumos_mi.models.backends.native import NativeBackend
-from lumos_mi.models.backends.remote import RemoteBackend, build_remote
 from lumos_mi.models.backends.streamed import streamed_backend
-from lumos_mi.models.backends.traced import TracedBackend, build_envoy
+from lumos_mi.models.backends.traced import RemoteBackend, TracedBackend, build_envoy, build_remote
 from lumos_mi.models.backends.two_stacks import TwoStackBackend
 from lumos_mi.models.engine.engine import Engine
 from lumos_mi.models.engine.kernels import is_native
 from lumos_mi.models.engine.threads import Turn
 from lumos_mi.models.families import family_of
-from lumos_mi.models.loading.adapters import Adapter, add_adapter, find_adapter, require_within_layers
 from lumos_mi.models.loading.aliases import ALIASES, resolve_alias
 from lumos_mi.models.loading.checks import check_model, check_tokenizer
 from lumos_mi.models.loading.failures import explained, reason
-from lumos_mi.models.loading.pretrained import Placement, load_weights, require_room_to_unmap, unmap
+from lumos_mi.models.loading.pretrained import (
+    Adapter,
+    Placement,
+    add_adapter,
+    find_adapter,
+    load_weights,
+    require_room_to_unmap,
+    require_within_layers,
+    unmap,
+)
 from lumos_mi.models.loading.weight_files import found_file
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.chat import template_arguments

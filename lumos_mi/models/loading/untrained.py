@@ -8,10 +8,10 @@ from accelerate import dispatch_model, infer_auto_device_map
 
 from lumos_mi.core.errors import ModelError
 from lumos_mi.core.progress import notify, size_text
+from lumos_mi.models.backends.streamed import auto_class
 from lumos_mi.models.devices import devices_like, fits, free_memory
 from lumos_mi.models.engine.threads import Turn
 from lumos_mi.models.loading.load import load_model
-from lumos_mi.models.loading.streaming import auto_class
 from lumos_mi.models.model import Model
 
 # Of a device's free memory, the share that a spread model's weights may take.
