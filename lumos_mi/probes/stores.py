@@ -100,7 +100,7 @@ class Prober:
     @cached_property
     def _inside(self) -> dict[str, Float[np.ndarray, "row 1 d_model"]]:
         """The last layer's states, at each position that may lie before a raw text's end."""
-        inside = () if self.store.holds_facts else set(self.positions) - {"prompt_last", LAST, "all"}
+        inside = set(() if self.store.holds_facts else self.positions) - {"prompt_last", LAST, "all"}
         return {name: self.store.read(self.site, self.store.layers[-1], name)[:, None] for name in sorted(inside)}
 
     def _sweep(self, probe: str, position: str, parts: Sequence[Part]) -> Readout:

@@ -51,8 +51,9 @@ class Planned(NamedTuple):
     def of(cls, facts: FactSet, settings: CaptureSettings) -> "Planned":
         scored, examples = set_aside(facts, settings.shots, settings.seed)
         largest = settings.max_answers if settings.behavior else None
-        sizes = {"wordings": settings.wordings, "options": settings.options}
-        return cls(make_trials(scored, **sizes, max_answers=largest, seed=settings.seed), examples)
+        wordings, options = settings.wordings, settings.options
+        trials = make_trials(scored, wordings=wordings, options=options, max_answers=largest, seed=settings.seed)
+        return cls(trials, examples)
 
     def prompt(self, model: Model, asking: Asking) -> Prompt:
         return model.prompt(asking.chat, asking.system, asking.shots, self.examples)

@@ -174,7 +174,8 @@ class TextJob(Job):
 
     def __init__(self, model: Model, texts: Sequence[Text], selection: Selection, places: At | None) -> None:
         super().__init__(model, selection)
-        self._rows, self._kept = model.encoder.encode(texts), {}
+        self._rows = model.encoder.encode(texts)
+        self._kept: dict[str, list[Sequence[int]]] = {}
         for name in selection.positions:
             position = "prompt_last" if name == LAST else role_or_index(name)
             kept = [tokens_at(row, position, places) for row in self._rows]
