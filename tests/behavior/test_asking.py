@@ -22,6 +22,7 @@ from lumos_mi.prompts.prompt import plain_dialogue
 from lumos_mi.runs.words import one
 from lumos_mi.training.start import new_model, new_tokenizer
 from tests.support import plain_score, spelling_letters, tiny_model, toy_facts
+from tests.views.quick import without_layout
 
 QUESTIONS = mi.make_questions(toy_facts(24))
 TEMPLATE = (
@@ -164,6 +165,7 @@ def test_the_letter_rung_follows_the_option_and_not_its_place():
     assert set(expected) == {0, 0.25, 1}
 
 
+@without_layout
 def test_a_model_that_always_says_a_is_at_chance_throughout(tmp_path):
     model = lettered(always_a=True)
     run = mi.reflect(model, QUESTIONS, tmp_path / "run", samples=8, verdicts="A,B")
@@ -174,7 +176,7 @@ def test_a_model_that_always_says_a_is_at_chance_throughout(tmp_path):
     assert reflection[["balanced_accuracy", "auroc"]].to_numpy() == pytest.approx(0.5, abs=1e-5)
     assert (reflection["accuracy"] == reflection["answer_accuracy"]).all()
     assert "not shown to be better than guessing" in run.findings[0]
-    assert "it calls 100% of them correct" in run.findings[1]
+    assert "calls 100% of them correct" in run.findings[1]
     assert "common and rare, not seen and unseen" in (tmp_path / "run/report.html").read_text()
     (row, *_) = json.loads((tmp_path / "run/results.json").read_text())["reflection"]
     assert {"stratum", "mode", "accuracy", "balanced_accuracy", "auroc", "confidence", "ece", "n"} <= set(row)
@@ -206,6 +208,7 @@ def test_users_text_stays_text_in_prompts_tables_and_figures():
     assert (run.path / "figures/reflection.png").stat().st_size > 1000
 
 
+@without_layout
 def test_a_stopped_run_resumes_to_the_same_answers(tmp_path, monkeypatch):
     model, settings, calls = (
         shared(),
@@ -239,6 +242,7 @@ def test_unique_answers_are_not_called_common_and_questions_have_no_surfacing_ga
     assert set(run.to_frame("gaps")["gap"]) == {"retrieval", "expression", "hidden_knowledge"}
 
 
+@without_layout
 def test_a_model_that_never_answers_is_reported_as_unparsed(tmp_path):
     model = lettered()
     model.hf.get_output_embeddings().weight.data[:] = 0

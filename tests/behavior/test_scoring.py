@@ -9,6 +9,7 @@ from sklearn.calibration import calibration_curve
 
 from lumos_mi.behavior.parsing import parse_choice
 from lumos_mi.core import metrics
+from lumos_mi.core.claims import Claims
 from lumos_mi.core.stats import bootstrap
 from lumos_mi.experiments.reflect.tables import per_question, tabulate
 from lumos_mi.probes.correctness import probe_correctness
@@ -93,7 +94,7 @@ def answers(chosen, exposure, mode="zero_shot", **columns):
 
 
 def tables_of(frame):
-    return tabulate(frame, per_question(frame), 0)
+    return tabulate(frame, per_question(frame), Claims())
 
 
 def test_a_worked_example_of_behaviour_and_states():

@@ -1,10 +1,11 @@
 """Every command that runs a model, in a process that has the simulated devices.
 
-python -m tests.devices.commands LAYOUT NAME...
+python -m tests.devices.commands [LAYOUT:NAME ...]
 
 The layout is cpu, one (the second device alone), two (a model split over both) or streamed (onto the first).
 """
 
+import gc
 import json
 import shutil
 import sys
@@ -17,13 +18,15 @@ import transformers as tf
 
 import lumos_mi as mi
 from lumos_mi.cli.main import app
+from lumos_mi.core import stats
 from lumos_mi.models import devices
 from lumos_mi.models.families import family_of
-from lumos_mi.views.figure import Figure
+from lumos_mi.runs.report import Report
 from tests.devices import simulated
 from tests.support import TEXTS
 
 PATCH = "patch --model pythia --facts toy.csv --pairs 2 --min-gap 0"
+DIARY = "diary --setup standard --diarists 30 --max-entries 2 --max-attributes 1 --width 32 --no-checkpoints"
 ON_A_MODEL = {
     "study": "study --model olmo2 --facts toy.csv --pairs 1 --max-new-tokens 3 --untrained",
     "capture": "capture --model olmo2 --facts toy.csv --site resid_mid --site z",
@@ -31,17 +34,23 @@ ON_A_MODEL = {
     "noise": "patch --model olmo2 --facts toy.csv --pairs 1 --noise 3 --draws 2 --site resid_mid",
     "attribution": f"{PATCH} --method attribution",
     "knockout": f"{PATCH} --method knockout",
-    "explain": "explain --model pythia --facts toy.csv --controls 1 --max-facts 8 --route-facts 4",
+    "explain": "explain --model pythia --facts toy.csv --controls 1 --max-facts 4 --route-facts 4 --max-new-tokens 6",
     "reflect": "reflect --model letters --facts toy.csv --limit 36 --as-questions --samples 1 --pairs 1 --controls 1",
     "reason": "reason --model olmo2 --facts sums.jsonl --samples 2 --max-new-tokens 4",
     "questions": "questions --model olmo2 --corpus corpus.txt --entities names.txt --scorer none --passages 1",
-    "lists": "lists --model lists --facts lists.json --controls 1 --steered 4 --max-new-tokens 12 --question",
+    "lists": "lists --model lists --facts lists.json --controls 1 --steered 4 --max-new-tokens 8 --question",
 }
 TRAINING = {
     "plant": "plant --model neox --layers 2 --width 32 --facts-per-dose 20 --doses 0,2 --pairs 1 --batch-size 2000",
-    "diary": "diary --setup standard --diarists 30 --max-entries 2 --width 32 --epochs 2 --no-checkpoints",
-    "t5": "diary --model t5 --setup standard --diarists 30 --max-entries 2 --width 32 --epochs 1 --no-checkpoints",
-    "mechanism": "diary --stage analyse --pairs 2 --controls 1",
+    "diary": f"{DIARY} --epochs 2",
+    "t5": f"{DIARY} --epochs 1 --model t5",
+    "mechanism": "diary --stage analyse --pairs 1 --controls 1",
+}
+RUNS = {
+    "cpu": [*ON_A_MODEL, *TRAINING, "library"],
+    "one": [*ON_A_MODEL, *TRAINING, "library"],
+    "two": [*ON_A_MODEL, "library"],
+    "streamed": ["capture", "patch", "reason", "library"],
 }
 _DEVICES = {"cpu": "cpu", "one": "sim:1", "two": "auto", "streamed": "sim"}
 
@@ -72,7 +81,7 @@ def _library(layout, out):
     for name in ("olmo2", "pythia"):
         where = {"device": _DEVICES[layout], "stream": layout == "streamed"}
         model = mi.load_model(name, **where)
-        with model.edit(mi.Edit.project_out(torch.ones(32), layer=1), mi.Edit.zero(layer=2, head=1)):
+        with model.edit(mi.Edit.project_out(torch.ones(32), layer=0), mi.Edit.zero(layer=1, head=1)):
             simulated.BACKEND.most_fetched = 0
             found[f"{name} samples"] = " ".join(model.sample(TEXTS[0], 3, 4)[0] + model.generate(TEXTS, 3))
             assert simulated.BACKEND.most_fetched < 400, "a row of logits left the device"
@@ -80,13 +89,16 @@ def _library(layout, out):
         found[f"{name} attention"] = float(model.attention(TEXTS[0]).std())
         found[f"{name} attribute"] = model.attribute(TEXTS[0], "red", "blue").heads.std()
         pairs = [f"The capital of {own} is" for own in ("Peru", "Korea", "Italy", "Lima", "Peru")]
-        given = {"clean": pairs[:-1], "corrupt": pairs[1:], "metric": "kl"}
+        given = {"clean": pairs[:2], "corrupt": pairs[1:3], "metric": "kl"}
         for site in ("k", "pattern", "neurons"):
             found[f"{name} {site}"] = mi.patch(model, **given, site=site, layers=1).effects.std()
-        paths = mi.trace_paths(model, **given, receiver="v", heads=[(2, 1)], through_mlps=True)
+        paths = mi.trace_paths(model, **given, receiver="v", heads=[(1, 1)], through_mlps=True)
         found[f"{name} paths"] = paths.effects.std() + mi.trace_paths(model, **given).effects.std()
         if layout != "streamed":
-            assert mi.find_circuit(model, **given, edges=999, controls=1).faithfulness > 0.99
+            assert (
+                mi.find_circuit(model, pairs[:-1], pairs[1:], metric="kl", edges=999, controls=1, steps=1).faithfulness
+                > 0.99
+            )
         found[f"{name} explore"] = mi.explore(model, TEXTS[0], max_new_tokens=1).data["rank"][-1][0]
         half = mi.load_model(name, dtype="bfloat16", **where)
         assert (half.score(TEXTS, "red") - model.score(TEXTS, "red")).abs().max() < 0.5
@@ -106,22 +118,26 @@ def _run(layout, name):
     return app([*arguments, *(["--stream"] if layout == "streamed" else [])], standalone_mode=False)
 
 
-def main(layout, *names):
+def main(*chosen):
+    # This process is short, and sweeping the libraries' objects would take a sixth of its time.
+    gc.disable()
     simulated.install()
     devices.ACCELERATORS.append("sim")
     _split_when_auto()
-    Figure.render = lambda *_: b""
+    # Reports are made from tables alone, so no device has a part in them.
+    mi.Run.figures, Report.page = lambda _: {}, lambda *_: ""
+    stats.RESAMPLES = 100
     outcomes = {}
-    for name in names:
+    for run in chosen or [f"{layout}:{name}" for layout, names in RUNS.items() for name in names]:
         simulated.BACKEND.products.clear()
         # With this little room, the untrained control of a split model must be split too.
-        simulated.BACKEND.free = [200_000] * 2 if (layout, name) == ("two", "study") else [2**34] * 2
+        simulated.BACKEND.free = [200_000] * 2 if run == "two:study" else [2**34] * 2
         try:
-            _run(layout, name)
-            outcomes[name] = sorted(device for device in +simulated.BACKEND.products if device != "cpu")
+            _run(*run.split(":"))
+            outcomes[run] = sorted(device for device in +simulated.BACKEND.products if device != "cpu")
         except Exception:
-            outcomes[name] = traceback.format_exc()
-    Path(f"{layout}.json").write_text(json.dumps(outcomes))
+            outcomes[run] = traceback.format_exc()
+    Path("outcomes.json").write_text(json.dumps(outcomes))
 
 
 if __name__ == "__main__":

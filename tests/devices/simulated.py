@@ -6,6 +6,7 @@ a process of its own.
 
 import sys
 from collections import Counter
+from functools import cache
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -13,8 +14,18 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
-_MOVES = (aten.copy_, aten._to_copy)
-_TAKE_CPU_INDICES = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+_MOVES, _PRODUCTS = {aten.copy_, aten._to_copy}, {aten.mm, aten.addmm}
+_TAKE_CPU_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+
+
+@cache
+def _place(index):
+    return torch.device("sim", index)
+
+
+@cache
+def _writes(func):
+    return any(own.alias_info and own.alias_info.is_write for own in func._schema.returns)
 
 
 def _leaves(values):
@@ -61,7 +72,7 @@ class OnDevice(torch.Tensor):
         if held.dtype == torch.float64:
             raise TypeError("This device has no float64.")
         layout = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
-        tensor = cls._make_wrapper_subclass(cls, held.shape, device=torch.device("sim", device.index or 0), **layout)
+        tensor = cls._make_wrapper_subclass(cls, held.shape, device=_place(device.index or 0), **layout)
         tensor.held = held
         return tensor
 
@@ -85,13 +96,17 @@ class OnDevice(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         kwargs, kind = kwargs or {}, func.overloadpacket
+        if func.is_view and kind is not aten.to and not kwargs:
+            # Most operations are views, which have one operand and compute nothing.
+            return _mapped(lambda own: cls(own, args[0].device), func(args[0].held, *args[1:]))
         operands = _leaves([*((args[0], *args[2:]) if kind in _TAKE_CPU_INDICES else args), *kwargs.values()])
         places = {own.device for own in operands if isinstance(own, torch.Tensor) and (own.ndim or not own.is_cpu)}
         places |= {own.device for own in _leaves(args) if isinstance(own, cls)}
         if len(places) > 1 and kind not in _MOVES:
             raise RuntimeError(f"Expected all tensors to be on the same device, but {func} got {places}.")
         place = kwargs.get("device") or (args[0].device if kind in _MOVES else next(iter(places)))
-        BACKEND.products[str(place)] += kind in (aten.mm, aten.addmm)
+        if kind in _PRODUCTS:
+            BACKEND.products[str(place)] += 1
         if kind is aten._to_copy and place == CPU:
             BACKEND.most_fetched = max(BACKEND.most_fetched, args[0].numel())
 
@@ -106,9 +121,7 @@ class OnDevice(torch.Tensor):
         if "out" in kwargs:
             # A factory such as arange resizes the empty tensor that it is given.
             torch.Tensor.data.__set__(kwargs["out"], result)
-        if result is None or not any(own.alias_info for own in func._schema.returns):
-            return result
-        return return_and_correct_aliasing(func, args, kwargs, result)
+        return return_and_correct_aliasing(func, args, kwargs, result) if _writes(func) else result
 
 
 def install():

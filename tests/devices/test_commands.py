@@ -4,24 +4,25 @@ import json
 import os
 import subprocess
 import sys
-from functools import cache
 
 import pandas as pd
 import pytest
 
 import lumos_mi as mi
-from tests.devices.commands import ON_A_MODEL, TRAINING
+from tests.devices.commands import RUNS
 from tests.experiments.test_lists import teach_lists
-from tests.support import assert_states_close, child_path, spelling_letters, tiny_chat_model, tiny_model, toy_rows
+from tests.support import (
+    assert_states_close,
+    blocks_of,
+    child_path,
+    spelling_letters,
+    tiny_chat_model,
+    tiny_model,
+    toy_rows,
+)
 
 pytestmark = pytest.mark.slow
 
-RUNS = {
-    "cpu": [*ON_A_MODEL, *TRAINING, "library"],
-    "one": [*ON_A_MODEL, *TRAINING, "library"],
-    "two": [*ON_A_MODEL, "library"],
-    "streamed": ["capture", "patch", "reason", "library"],
-}
 USED = {"one": ["sim:1"], "two": ["sim:0", "sim:1"], "streamed": ["sim:0"]}
 
 
@@ -31,6 +32,9 @@ def prepare(folder):
         "pythia": tiny_model("pythia"),
         "letters": spelling_letters(),
     }.items():
+        # Two blocks can be split over two devices, and every operation there is simulated in Python.
+        del blocks_of(model.hf)[2:]
+        model.hf.config.num_hidden_layers = 2
         model.hf.save_pretrained(folder / name)
         model.tokenizer.save_pretrained(folder / name)
     pd.DataFrame(toy_rows(48)).to_csv(folder / "toy.csv", index=False)
@@ -48,16 +52,10 @@ def prepare(folder):
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     prepare(folder := tmp_path_factory.mktemp("devices"))
-
-    @cache
-    def of(layout):
-        command = [sys.executable, "-m", "tests.devices.commands", layout, *RUNS[layout]]
-        environment = os.environ | {"PYTHONPATH": child_path()}
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return json.loads((folder / f"{layout}.json").read_text())
-
-    return folder, of
+    command, environment = [sys.executable, "-m", "tests.devices.commands"], os.environ | {"PYTHONPATH": child_path()}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return folder, json.loads((folder / "outcomes.json").read_text())
 
 
 def main_table(folder, name):
@@ -72,10 +70,10 @@ def main_table(folder, name):
 
 @pytest.mark.parametrize(("layout", "name"), [(layout, name) for layout in USED for name in RUNS[layout]])
 def test_a_command_on_simulated_devices(outcomes, layout, name):
-    folder, of = outcomes
-    assert of("cpu")[name] == [], of("cpu")[name]
+    folder, used = outcomes
+    assert used[f"cpu:{name}"] == [], used[f"cpu:{name}"]
     # The untrained control takes whichever device has most room.
-    assert of(layout)[name] == (USED["two"] if name == "study" else USED[layout]), of(layout)[name]
+    assert used[f"{layout}:{name}"] == USED["two" if name == "study" else layout], used[f"{layout}:{name}"]
     if name == "capture":
         found, expected = (mi.open_store(folder / own / "capture.h5").to_arrays() for own in (layout, "cpu"))
         for site in ("resid_mid", "z"):

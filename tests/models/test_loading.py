@@ -66,12 +66,14 @@ def test_the_revision_reaches_the_hub_for_weights_and_tokenizer(monkeypatch):
         auto = getattr(transformers, name)
 
         class Spy:
+            from_config = getattr(auto, "from_config", None)
+
             @staticmethod
             def from_pretrained(*args, revision, auto=auto, **keywords):
                 asked.append(revision)
                 return auto.from_pretrained(*args, **keywords)
 
-        monkeypatch.setattr(f"lumos_mi.models.{'pretrained' if 'Model' in name else 'loading'}.{name}", Spy)
+        monkeypatch.setattr(f"lumos_mi.models.{'backends.streamed' if 'Model' in name else 'loading.load'}.{name}", Spy)
     assert mi.load_model("pythia-14m", revision="step1000").describe()["revision"] == "step1000"
     assert asked == ["step1000"] * 3
 

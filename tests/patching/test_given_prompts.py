@@ -55,7 +55,7 @@ def test_a_long_prompt_is_refused_with_the_way_to_narrow_it():
         (lambda: mi.patch(model, clean, corrupt, **given), "positions="),
         (lambda: mi.patch(model, clean, subjects="Peru", noise=3, **given), "positions="),
         (lambda: mi.trace_paths(model, clean, corrupt, receiver="q", heads=[(2, 0)], **given), "positions="),
-        (lambda: mi.knockout(model, clean, answer="red"), "subject="),
+        (lambda: mi.knockout(model, clean, answer="red"), "subjects="),
         (lambda: mi.find_circuit(model, [own + clean for own in "abcd"], f"a{corrupt}", answer="red"), "Shorten"),
         (lambda: mi.explore(model, clean, corrupt), "second prompt"),
     ):

@@ -57,8 +57,8 @@ def test_paths_take_facts_and_refuse_bad_receivers():
 
 
 def edge_run(model, answer="South Korea"):
-    settings = Pairing(answer=answer)
-    (example,) = examples_of(model, checked_pairs(CLEAN, CORRUPT, settings), settings, swap=True)
+    settings = Pairing(model, CLEAN, CORRUPT, answer=answer)
+    (example,) = examples_of(model, checked_pairs(settings), settings, swap=True)
     return graph_of(model), EdgeRun(model, graph_of(model), example)
 
 

@@ -52,7 +52,7 @@ def test_corrupting_windows_on_every_backend(site, backend):
 
 @pytest.mark.parametrize("site", ["resid_pre", "resid_post", "attn_out", "mlp_out", "z"])
 def test_real_pythia_equals_brute_force(pythia, site):
-    clean, corrupt = "The city Seoul is the capital of", "The city Paris is the capital of"
+    clean, corrupt = "The city Seoul is in", "The city Paris is in"
     found = mi.patch(pythia, clean, corrupt, answer="South Korea", foil="France", site=site)
     expected = brute_force(pythia.hf, *ids(pythia, clean, corrupt, " South Korea", " France"), site)
     np.testing.assert_allclose(found.values, expected, atol=0.02, rtol=0)
@@ -244,7 +244,7 @@ def test_knockout_equals_a_mask_set_by_hand(request, which):
     np.testing.assert_allclose(
         found.values, [[cut_by_hand([n], [p]) for p in range(7)] for n in layers], atol=tolerance
     )
-    found = mi.knockout(model, text, answer="South Africa", foil="Italy", subject="South Korea", window=3)
+    found = mi.knockout(model, text, answer="South Africa", foil="Italy", subjects="South Korea", window=3)
     groups = [[0, 1, 2], [3, 4], [5], [6]]
     expected = [[cut_by_hand(layers[max(0, n - 1) : n + 2], keys) for keys in groups] for n in layers]
     np.testing.assert_allclose(found.values, expected, atol=tolerance)

@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 import lumos_mi as mi
-from lumos_mi.experiments.probe.steps import Overwriting, ProbeSettings, probe_run
+from lumos_mi.experiments.probe.steps import probe_run
 from tests.support import meaningless_facts, name_vectors, rewrite_store, tiny_model, toy_facts, toy_rows
 
 
@@ -67,7 +67,7 @@ def test_numeric_labels_are_regressed_on():
 
 def test_the_command_reports_a_numeric_column(tmp_path):
     mi.capture(tiny_model(), toy_facts(), "a.h5", positions="prompt_last").close()
-    run = probe_run("a.h5", tmp_path / "out", ProbeSettings(label="exposure"), Overwriting(), save_probes=True)
+    run = probe_run("a.h5", out=tmp_path / "out", label="exposure", save_probes=True)
     assert "of the variance" in run.findings[-1] and "spelling" in run.to_frame()
     assert run.explore().data["columns"]["label"] == list(range(72))
 

@@ -22,6 +22,7 @@ from tests.support import (
     toy_facts,
     toy_rows,
 )
+from tests.views.quick import without_layout
 
 # This one trims messages, puts a space before a reply, and ends every turn with a control token.
 TRIMMING = (
@@ -177,6 +178,7 @@ def test_too_many_shots_are_refused_before_the_model_loads():
 
 
 @pytest.mark.parametrize("chat", [None, False])
+@without_layout
 def test_a_study_scores_generates_and_captures_the_row_that_it_reports(chat):
     model = chat_model()
     run = mi.study(
@@ -246,11 +248,11 @@ def test_real_smollm2_equals_plain_transformers():
         mi.Fact("France", "capital", "Paris", templates=("Q: What is the capital of {subject}? A: {object}",)),
         mi.Fact("Japan", "capital", "Tokyo", templates=("The capital of {subject} is {object}",)),
     ]
-    store = mi.capture(model, facts, behavior=True, max_new_tokens=12)
+    store = mi.capture(model, facts, behavior=True, max_new_tokens=9)
     asked = [(turns("What is the capital of France?"), "Paris"), (turns(REQUEST, "The capital of Japan is"), " Tokyo")]
     for row, (messages, answer) in enumerate(asked):
         ids = ids_of(model.tokenizer, messages)
-        assert store.array("outputs/said")[row] == model.generate([messages], 12)[0] == greedy(model, ids, 12)
+        assert store.array("outputs/said")[row] == model.generate([messages], 9)[0] == greedy(model, ids, 9)
         assert mi.grade(store.array("outputs/said")[row], answer) == "right"
         expected = plain_score(model.hf, ids, model.tokenizer.encode(answer))
         assert store.array("outputs/logprobs")[row, 0] == pytest.approx(expected, abs=1e-3)

@@ -79,7 +79,7 @@ def test_swaps_edits_and_knockouts_take_every_mention():
         with model.edit(mi.Edit.zero(layer=0, position=position)):
             edited.append(mi.capture(model, facts).scores["logprob"][0])
     assert edited[0] == edited[1]
-    groups = mi.knockout(model, TWICE, subject="Paris", answer="Peru").to_frame().dropna(subset="score")["role"]
+    groups = mi.knockout(model, TWICE, subjects="Paris", answer="Peru").to_frame().dropna(subset="score")["role"]
     assert set(groups) == {"subject", "after_subject", "prompt_last"}
 
 
@@ -126,7 +126,7 @@ LIST = ["a", "b"]
         lambda model: mi.patch(model, "a", "b", answer=LIST),
         lambda model: mi.patch(model, "a", "b", answer="a", site=["z"]),
         lambda model: mi.patch(model, "a", subjects=[LIST], answer="a", noise=1),
-        lambda model: mi.knockout(model, "a b", subject=LIST, answer="a"),
+        lambda model: mi.knockout(model, "a b", subjects=[LIST], answer="a"),
         lambda model: mi.study(model, toy_facts(), LIST),
         lambda model: mi.study(model, toy_facts(), method=["ridge"]),
         lambda model: mi.explain(model, toy_facts(), stratum=["rare"]),

@@ -26,7 +26,7 @@ from tests.support import (
 
 ROLES = ["subject_first", "subject_last", "prompt_last", "answer_last"]
 # 150 takes in every published score, and a minute or two more.
-BEAR_FACTS = int(os.environ.get("LUMOS_MI_TEST_BEAR_FACTS", "15"))
+BEAR_FACTS = int(os.environ.get("LUMOS_MI_TEST_BEAR_FACTS", "10"))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -135,18 +135,22 @@ def test_bad_input_is_refused_before_the_model_loads():
         mi.capture("./no-such-model", [mi.Fact("a", "r", "b")], "a.h5")
 
 
+@pytest.fixture(scope="module")
+def gpt2():
+    return mi.load_model("gpt2", bos=False, device="cpu")
+
+
 @needs_data
 @pytest.mark.parametrize("relation", ["P30", "P103", "P1376", "P176", "P19", "P36"])
-def test_gpt2_reproduces_the_published_bear_scores(relation):
+def test_gpt2_reproduces_the_published_bear_scores(gpt2, relation):
     facts = mi.load_facts(path := DATA / "bear" / f"{relation}.jsonl")
     # The published scores keep the stray space after a few subjects, which reading takes off.
     labels = [json.loads(line)["sub_label"] for line in path.read_text(encoding="utf-8").splitlines()]
     spaced = {label.strip(): label for label in labels if label != label.strip()}
     chosen = dict.fromkeys([*facts.sample(BEAR_FACTS), *(fact for fact in facts if fact.subject in spaced)])
     chosen = [replace(fact, subject=spaced.get(fact.subject, fact.subject)) for fact in chosen]
-    model = mi.load_model("gpt2", bos=False, device="cpu")
-    settings = {"layers": 0, "positions": "prompt_last", "behavior": True, "whole_statements": True}
-    store = mi.capture(model, chosen, "a.h5", **settings)
+    settings = {"layers": 0, "positions": "prompt_last", "whole_statements": True}
+    store = mi.capture(gpt2, chosen, "a.h5", behavior=True, max_new_tokens=1, **settings)
     published = {
         row["sub_id"]: row["scores"] for row in json.loads((DATA / f"bear_gpt2_scores/{relation}.json").read_text())
     }

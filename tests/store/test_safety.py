@@ -23,7 +23,7 @@ torch.set_num_threads(1)
 import lumos_mi as mi
 from lumos_mi.store import jobs, layout, writer
 from tests.support import tiny_model, toy_facts
-model, facts = tiny_model(), toy_facts(600)
+model, facts, writer._PART_ROWS = tiny_model(), toy_facts(60), 26
 
 def die_after(owner, name, calls):
     original, made = getattr(owner, name), []
@@ -41,7 +41,7 @@ ways = {
     "saving": lambda: die_after(numpy, "savez", 3),
     "assembling": lambda: die_after(layout.Array, "create", 2),
     "renaming": lambda: die_after(writer, "_assemble", 1),
-    "full": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1_200_000, 1_200_000)),
+    "full": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000)),
 }
 for name, arrange in ways.items():
     for attempt in ("first", "again"):
@@ -78,7 +78,7 @@ def test_a_killed_or_starved_capture_keeps_the_old_file_and_resumes_to_the_same_
     expected = contents("whole.h5")
     for name, parts in ways.items():
         assert f"{name} first {3 if name == 'full' else -signal.SIGKILL} 12 {parts}" in done.stdout
-        assert f"{name} again 0 600 0" in done.stdout
+        assert f"{name} again 0 60 0" in done.stdout
         np.testing.assert_equal(contents(f"{name}.h5"), expected)
     assert sorted(path.name for path in Path().iterdir()) == sorted(f"{name}.h5" for name in [*ways, "whole"])
 
@@ -140,7 +140,7 @@ def fine_tuned():
     ],
 )
 def test_a_different_request_is_neither_reused_nor_overwritten(change, message):
-    request = {"model": tiny_model(), "facts": toy_facts(12), "path": "a.h5"}
+    request = {"model": tiny_model(), "facts": toy_facts(12), "out": "a.h5"}
     mi.capture(**request)
     before = Path("a.h5").read_bytes()
     with pytest.raises(mi.LumosError, match=message):

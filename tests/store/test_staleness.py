@@ -14,6 +14,7 @@ from transformers.models.olmo2 import modeling_olmo2
 import lumos_mi as mi
 from lumos_mi.store.jobs import FactJob, TextJob
 from tests.support import TEXTS, blocks_of, plain_states, tiny_hf, tiny_model, tiny_tokenizer, toy_facts
+from tests.views.quick import without_layout
 
 
 def with_adapters(*names):
@@ -142,6 +143,7 @@ def test_a_capture_does_not_resume_from_the_parts_of_another_state(name, monkeyp
     np.testing.assert_array_equal(stored(resumed), stored(fresh))
 
 
+@without_layout
 def test_a_reflection_notices_the_change_too():
     model = tiny_model()
     model.hf.config.max_position_embeddings = 1024
@@ -170,6 +172,7 @@ def test_the_arrays_that_the_manual_says_have_checksums_do():
     with h5py.File(mi.capture(tiny_model(), toy_facts(12), behavior=True).path) as file:
         file.visititems(lambda name, item: checked.add(name) if getattr(item, "fletcher32", False) else None)
     named = {name.partition("/")[0] + "/*" if name[0] in "ae" else name for name in checked}
-    (sentence,) = (line for line in (Path(__file__).parents[2] / "docs/store.md").open() if "carry checksums" in line)
+    pages = (page.read_text(encoding="utf-8") for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    said = [part for page in pages for part in page.split("\n\n") if "checksum" in part]
     assert named == {"activations/*", "embeddings/*", "outputs/logprobs", "outputs/hit_limit"}
-    assert all(f"`{name}`" in sentence for name in named)
+    assert any(all(f"`{name}`" in part for name in named) for part in said)

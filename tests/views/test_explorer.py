@@ -19,6 +19,7 @@ import lumos_mi as mi
 from tests.patching.oracle import states_of
 from tests.support import plain_states, tiny_chat_model, tiny_hf, tiny_model, tiny_tokenizer, toy_facts, toy_rows
 from tests.views.browser import cells, chromium, needs_browser, opened, terms
+from tests.views.quick import without_layout
 
 pytestmark = [needs_browser, pytest.mark.slow, pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")]
 
@@ -66,6 +67,7 @@ def test_a_prompt(browser):
         assert [float(value) for _, value in shown] == pytest.approx(sorted(effects.ravel())[::-1], abs=0.006)
         page.get_by_label("head 1.2").click()
         page.locator(".token").nth(3).hover()
+        expect(page.locator(".reading")).to_contain_text(f"{model.tokens(CLEAN)[3].replace(' ', '·')} attends")
         weights = states_of(model.hf, model.tokenizer.encode(CLEAN), "pattern")[1][3].view(4, -1)[2]
         token, weight = page.locator(".reading").text_content().split("most to ")[1].split(",")[0].split()
         assert token == model.tokens(CLEAN)[weights.argmax()].replace(" ", "·")
@@ -157,6 +159,7 @@ def check_pairs(view, run):
     assert shown == pytest.approx(dict(zip(expected["subject"], expected["effect"], strict=True)), abs=0.006)
 
 
+@without_layout
 def test_a_report_leads_to_facts_and_pairs(browser):
     rows = toy_rows()
     rows[5]["subject"] = HOSTILE
@@ -241,6 +244,7 @@ def test_a_recall_has_the_stop_margin_at_each_boundary(browser):
         ]
 
 
+@without_layout
 def test_two_conditions_are_paired(browser):
     model, facts = tiny_chat_model(), toy_facts()
     plain = mi.study(model, facts, "plain", pairs=0, chat=False)
@@ -293,6 +297,7 @@ def lab(tmp_path):
         server.terminate()
 
 
+@without_layout
 def test_views_in_a_running_jupyterlab(browser, lab):
     tiny_hf("olmo2").save_pretrained("tiny")
     tiny_tokenizer().save_pretrained("tiny")

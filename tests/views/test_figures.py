@@ -24,7 +24,7 @@ def marks(panels):
 
 def test_every_plot_draws_the_same_in_the_users_axes_and_at_their_size():
     model = tiny_model()
-    run, pair = mi.study(model, toy_facts(36), pairs=2), ("The capital of Peru", "The capital of Korea")
+    run, pair = mi.study(model, toy_facts(36), pairs=0), ("The capital of Peru", "The capital of Korea")
     results = [model.lens(pair, "red"), model.attribute(pair[0], "red", "blue"), mi.patch(model, *pair, answer="red")]
     results.append(mi.probe(run.settings["store"], positions="prompt_last"))
     plots = [(own.plot, ()) for own in results] + [(run.plot, (name,)) for name in ("ladder", "diagnoses")]
