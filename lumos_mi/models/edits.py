@@ -1,30 +1,87 @@
 """Edits: changes to a model's states that hold for every run inside `with model.edit(...)`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Integral
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from lumos_mi.core.errors import InputError, require_at_least, require_choice, warn
-from lumos_mi.core.names import PROMPT_ROLES, resolve_layers
+from lumos_mi.core.errors import InputError, require_at_least, some, warn
+from lumos_mi.core.names import resolve_layers
 from lumos_mi.core.sites import HEADS, PATTERN, SITES, Site
 from lumos_mi.models.erasure import Eraser, concept_of, fit_eraser
 from lumos_mi.models.fingerprint import tensor_hash
 from lumos_mi.models.interventions import Read, Write, points
-from lumos_mi.models.references import References
+from lumos_mi.models.sampling import stream
 from lumos_mi.prompts.inputs import Given, as_prompts
-from lumos_mi.prompts.places import At, checked_places, one_each, tokens_at
+from lumos_mi.prompts.places import At, Position, as_list, checked_places, one_each, require_position, tokens_at
 from lumos_mi.prompts.rows import Format, Row
 
 Layers: TypeAlias = int | Sequence[int] | None
-Position: TypeAlias = int | str | Sequence[int]
 
-POSITIONS = ("all", "prompt", "generated", "subject", *PROMPT_ROLES)
+
+@dataclass(frozen=True, eq=False)
+class References:
+    """The edit's tokens are chosen in each of `prompts` as in a text, and the two sets of tokens pair up in order.
+
+    Attributes:
+        sources: Once the states are read, what a text may draw on: the tokens of its prompt, if it is one prompt; how
+            many states it has; and where they start in the table.
+    """
+
+    prompts: Sequence[Given]
+    at: At | None
+    kind: Literal["mean", "mean by position", "resample"]
+    seed: int = 0
+    sources: Sequence[tuple[tuple[int, ...], int, int]] = field(default=(), repr=False)
+
+    def tabled(
+        self, rows: Sequence[Row], states: Sequence[Float[Tensor, "token layer width"]]
+    ) -> tuple["References", Float[Tensor, "state layer width"]]:
+        """From each prompt's states at its chosen tokens."""
+        if self.kind == "mean":
+            return self, torch.cat(list(states)).mean(0, keepdim=True)
+        prompts = [row.prompt.ids for row in rows]
+        if self.kind == "mean by position":
+            counts = sorted({len(own) for own in states})
+            states = [torch.stack([own for own in states if len(own) == count]).mean(0) for count in counts]
+            prompts = [()] * len(counts)
+        starts = np.cumsum([0, *map(len, states)]).tolist()
+        sources = list(zip(prompts, map(len, states), starts, strict=False))
+        return replace(self, sources=sources), torch.cat(list(states))
+
+    def which(self, row: Row, count: int) -> Int[np.ndarray, "token"]:
+        """The table's row for each of a text's `count` tokens. A draw depends on the prompt and the seed alone."""
+        if self.kind == "mean":
+            return np.zeros(count, dtype=int)
+        starts, own = self._alike.get(count, ([], {}))
+        taken = own.get(row.prompt.ids, [])
+        if len(starts) == len(taken):
+            raise InputError(
+                f"This edit falls on {count} tokens of {row.asked[:60]!r}, and needs another prompt with as many, "
+                "since a text never draws its own. Its "
+                f"reference prompts have {some(sorted({size for _, size, _ in self.sources}))}. Add prompts of that "
+                "length, or choose fewer tokens with position= or at=."
+            )
+        drawn = int(stream(self.seed, 0, row.prompt.ids).integers(len(starts) - len(taken)))
+        for index in taken:
+            drawn += index <= drawn
+        return starts[drawn] + np.arange(count)
+
+    @cached_property
+    def _alike(self) -> dict[int, tuple[list[int], dict[tuple[int, ...], list[int]]]]:
+        """For each number of states: the starts of the sources that have so many, and which are each prompt's own."""
+        alike: dict[int, tuple[list[int], dict[tuple[int, ...], list[int]]]] = {}
+        for ids, size, start in self.sources:
+            starts, own = alike.setdefault(size, ([], {}))
+            own.setdefault(ids, []).append(len(starts))
+            starts.append(start)
+        return alike
 
 
 def _tensor(value: Any, what: str, dimensions: tuple[int, ...]) -> Tensor:
@@ -82,15 +139,9 @@ class Edit:
             if Site.named(site).parts != part and chosen is not None:
                 apart = ", ".join(f'"{name}"' for name, own in SITES.items() if own.parts == part and not own.is_cross)
                 raise InputError(f"{part.title()}s are separate only at site {apart}, not at {site}.")
-            if chosen is not None and not _listed(chosen):
+            if chosen is not None and not as_list(chosen):
                 raise InputError(f"The list of {part}s is empty, so this edit would change nothing.")
-        if isinstance(position, str):
-            require_choice("position", position, POSITIONS)
-        elif not (listed := _listed(position)) or not all(isinstance(index, Integral) for index in listed):
-            raise InputError(
-                f"A position is an index, a list of them, or one of {POSITIONS}; not {position!r}. For words of the "
-                "prompt, or a place for each text, give at=."
-            )
+        require_position(position)
         if at is not None and not (isinstance(position, str) and position == "all"):
             raise InputError("Give position= or at=, and not both.")
         places = None if at is None else checked_places(at)
@@ -149,7 +200,7 @@ class Edit:
         """
         edit, tensor = cls._make("erase", None, **where), _tensor(states, "states", (2, 3))
         concept, tensor = concept_of(labels, len(tensor)), tensor[:, None] if tensor.ndim == 2 else tensor
-        layers = _listed(edit.layer)
+        layers = as_list(edit.layer)
         if edit.layer is not None and tensor.shape[1] not in (1, len(layers)):
             tensor = tensor[:, resolve_layers(layers, tensor.shape[1])]
         erasers = [fit_eraser(own, concept) for own in tensor.unbind(1)]
@@ -197,9 +248,8 @@ class Edit:
         if self.references is None:
             return self
         rows, places = encode(self.references.prompts), self.references.at
-        theirs = replace(self, at=None if places is None else checked_places(places))
         try:
-            chosen = [list(theirs._positions(row)) for row in rows]
+            chosen = [tokens_at(row, self.position, places) for row in rows]
         except InputError as error:
             raise InputError(f"Among the reference prompts, whose places reference_at= gives: {error}") from None
         at = points((index, position) for index, own in enumerate(chosen) for position in own)
@@ -214,7 +264,7 @@ class Edit:
         """This edit on some rows, at a site of so many parts of such a size. Raises if it does not fit."""
         if self.fitted_on and (used := next((r.format for r in rows if r.format not in (None, self.fitted_on)), None)):
             warn(f"This edit was fitted on {self.fitted_on}, and may not work on {used}. {self.fitted_on.advice(used)}")
-        chosen = [list(self._positions(row)) for row in rows]
+        chosen = [tokens_at(row, self.position, self.at) for row in rows]
         at = points((index, position) for index, own in enumerate(chosen) for position in own)
         layers, mask, values, which = self._layers(n_layers), self._mask(*shape), self.values, None
         if self.erasers:
@@ -256,7 +306,7 @@ class Edit:
                 raise InputError(f"A pattern has weights for all {parts} heads side by side, as activations gives it.")
             size = self.values.shape[-1] // parts
         mask = torch.zeros(parts, size) + (self.head is None)
-        for part in () if self.head is None else _listed(self.head):
+        for part in () if self.head is None else as_list(self.head):
             if not isinstance(part, Integral) or not 0 <= int(part) < parts:
                 noun = SITES[self.site].parts
                 raise InputError(f"Unknown {noun} {part!r}: at {self.site}, the {noun}s are 0 to {parts - 1}.")
@@ -274,28 +324,10 @@ class Edit:
             raise InputError(f"This edit's values have width {values.shape[1]}, and {self.site} here has {head_width}.")
         return values * mask
 
-    def _positions(self, row: Row) -> Iterable[int]:
-        if self.at is not None:
-            return tokens_at(row, self.at[row.source] if isinstance(self.at, tuple) else self.at)  # type: ignore[arg-type]
-        length = row.prompt_length
-        if not isinstance(self.position, str):
-            if outside := [index for index in _listed(self.position) if not -length <= index < length]:
-                raise InputError(f"The prompt of {row.asked[:60]!r} has {length} tokens, so no position {outside[0]}.")
-            return sorted({index % length for index in _listed(self.position)})
-        spans = {"all": (0, len(row.ids)), "prompt": (0, length), "generated": (length, len(row.ids))}
-        if self.position == "subject":
-            return row.subject_tokens()
-        return range(*spans[self.position]) if self.position in spans else [row.position(self.position)]
-
 
 def _are_prompts(given: Any) -> bool:
-    given = (
-        list(given) if hasattr(given, "shape") and len(given.shape) == 1 and not isinstance(given, Tensor) else given
-    )
+    if hasattr(given, "shape") and len(given.shape) == 1 and not isinstance(given, Tensor):
+        given = list(given)
     while isinstance(given, list | tuple) and given:
         given = given[0]
     return isinstance(given, str | Mapping)
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Iterable) else [value]

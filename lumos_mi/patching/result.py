@@ -14,9 +14,8 @@ from lumos_mi.patching.pairs import pair_groups
 from lumos_mi.prompts.rows import Row
 from lumos_mi.views.explorer.patching import patching_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, display
+from lumos_mi.views.figure import Figure, Size, display, drawn
 from lumos_mi.views.heatmap import plot_patching
-from lumos_mi.views.placing import Size, drawn
 
 
 def _mean(values: Float[np.ndarray, "example layer column"]) -> Float[np.ndarray, "layer column"]:
@@ -89,11 +88,8 @@ class Patching:
     def _measures(self) -> dict[str, Float[np.ndarray, "example layer column"]]:
         clean, corrupt, flagged = (self.pairs[c].to_numpy()[:, None, None] for c in ("clean", "corrupt", "flagged"))
         effect = self.examples - corrupt if self.settings["direction"] == "restore" else clean - self.examples
-        return {
-            "score": self.examples,
-            "effect": effect,
-            "normalized": effect / np.where(flagged, np.nan, clean - corrupt),
-        }
+        normalized = effect / np.where(flagged, np.nan, clean - corrupt)
+        return {"score": self.examples, "effect": effect, "normalized": normalized}
 
     def to_frame(self, *, per_example: bool = False) -> pd.DataFrame:
         """A row per layer and column, with 95% intervals that resample subjects or prompts; or one per pair too."""

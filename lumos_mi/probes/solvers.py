@@ -18,7 +18,7 @@ from sklearn.utils.validation import has_fit_parameter
 from threadpoolctl import ThreadpoolController
 
 from lumos_mi.core.errors import LumosError
-from lumos_mi.probes.estimators import Estimated
+from lumos_mi.probes.estimators import Estimated, Features
 
 # Below this size, an eigendecomposition costs less than the calls that would replace it.
 _SMALLEST = 64
@@ -29,6 +29,12 @@ _BLOCK = 64
 PENALTIES = np.logspace(2, -3, 11)
 _LOGISTIC_C = (1e-3, 1e-2, 1e-1, 1.0)
 _NEVER = -1e30
+# For sparse features: the residual, relative to the target, at which a penalty's solution is taken as found.
+_TOLERANCE = 1e-4
+# The smallest penalties would need several times as many steps, and more as the rows grow. They are left approximate.
+_MOST_STEPS = 80
+
+Columns = Float[np.ndarray, "row output"]
 
 
 @cache
@@ -102,7 +108,7 @@ class Fits:
     layers: Sequence[tuple[Float[np.ndarray, "candidate in out"], Float[np.ndarray, "candidate out"]]]
     opaque: Callable[[np.ndarray], np.ndarray] | None = None
 
-    def __call__(self, x: Float[np.ndarray, "row d_model"]) -> Float[np.ndarray, "candidate row output"]:
+    def __call__(self, x: Features) -> Float[np.ndarray, "candidate row output"]:
         (weights, bias), *rest = self.layers
         flat = (self.opaque(x) if self.opaque else x) @ rearrange(weights, "candidate i o -> i (candidate o)")
         scores = rearrange(flat, "row (candidate o) -> candidate row o", candidate=len(weights)) + bias[:, None]
@@ -119,7 +125,7 @@ class Solver:
 
     def __init__(
         self,
-        x: Float[np.ndarray, "row d_model"],
+        x: Features,
         folds: Int[np.ndarray, "row"],
         trainable: Bool[np.ndarray, "row"],
         method: Any,
@@ -151,9 +157,7 @@ class Solver:
         with blas().limit(limits=1 if self._method == "logistic" else None):
             return [self._raw(self._other(scaler.transform(x), t), scaler.mean_, inverse) for t in targets]
 
-    def _users(
-        self, z: Float[np.ndarray, "row d_model"], target: Target, mean: np.ndarray, inverse: np.ndarray
-    ) -> Fits:
+    def _users(self, z: Features, target: Target, mean: np.ndarray, inverse: np.ndarray) -> Fits:
         """The user's estimator, as an affine map if it is one."""
         origin = self._origin + mean
         with blas().limit(limits=1):
@@ -209,7 +213,7 @@ class Solver:
             for target_weights, bias in zip(np.split(weights, edges, axis=2), np.split(y_mean, edges), strict=True)
         ]
 
-    def _other(self, z: Float[np.ndarray, "row d_model"], target: Target) -> Fits:
+    def _other(self, z: Features, target: Target) -> Fits:
         weights = np.ones(len(z)) if target.weights is None else target.weights
         present = np.unique(target.labels[weights > 0])
         if len(present) < 2:
@@ -226,7 +230,7 @@ class Solver:
         return Fits([*layers[:-1], _outputs(*layers[-1], present, target)])
 
 
-def _converged(estimator: Any, z: Float[np.ndarray, "row d_model"], target: Target) -> Any:
+def _converged(estimator: Any, z: Features, target: Target) -> Any:
     weights = {} if target.weights is None else {"sample_weight": target.weights}
     if weights and not has_fit_parameter(estimator, "sample_weight"):
         raise LumosError("An MLP truth probe weights its rows, which needs scikit-learn 1.7. Upgrade, or use ridge.")
@@ -253,3 +257,68 @@ def _outputs(
     every_bias = np.full((len(bias), target.outputs), _NEVER)
     every_weight[..., present], every_bias[:, present] = weights, bias
     return every_weight, every_bias
+
+
+class SparseRidge(Solver):
+    """Ridge on sparse features, such as n-grams, in a time that is linear in the rows.
+
+    It gives the fits of `Solver` with `scale=False`, had the features been rotated to a column for each name.
+    """
+
+    def __init__(self, x: Any, folds: Int[np.ndarray, "row"], trainable: Bool[np.ndarray, "row"]) -> None:
+        self._x = x.tocsr()
+        self._rows = {int(f): np.flatnonzero(trainable & (folds == f)) for f in np.unique(folds[trainable])}
+        self._distinct = len(np.unique(self._x @ np.random.default_rng(0).random(x.shape[1])))
+
+    def fit(self, held: Collection[int], targets: Sequence[Target]) -> list[Fits]:
+        x = self._x[self.training_rows(held)]
+        across, mean = x.T.tocsr(), np.asarray(x.mean(0))[0]
+        spread = (x.data @ x.data - x.shape[0] * mean @ mean) / self._distinct
+        penalties = PENALTIES * (spread if spread > 1e-12 else 1)
+
+        def gram(columns: Columns) -> Columns:
+            """That of the centred features, on centred columns."""
+            product = x @ (across @ columns)
+            return product - product.mean(0)
+
+        found = []
+        for y in (target.matrix() for target in targets):
+            solved = conjugate_gradients(gram, y - y.mean(0), penalties, _MOST_STEPS)
+            weights = np.stack([across @ own for own in solved])
+            found.append(Fits([(weights, y.mean(0) - mean @ weights)]))
+        return found
+
+
+def conjugate_gradients(
+    gram: Callable[[Columns], Columns], right: Columns, penalties: Float[np.ndarray, "penalty"], most_steps: int
+) -> Float[np.ndarray, "penalty row output"]:
+    """Solve (G + penalty I) x = right for falling penalties, with one product by G in each step for them all.
+
+    Each system's residual is a multiple, `ratio`, of that of the last and hardest (Jegerlehner, hep-lat/9612014).
+    """
+    shifts = (penalties - penalties[-1])[:, None]
+    solutions, directions = np.zeros((len(shifts), *right.shape)), np.tile(right, (len(shifts), 1, 1))
+    residual, size = right.copy(), np.einsum("ij,ij->j", right, right)
+    enough = _TOLERANCE**2 * size
+    ratio, last_ratio = np.ones((2, len(shifts), right.shape[1]))
+    last_step, turn, first = np.ones_like(size), np.zeros_like(size), 0
+    for _ in range(most_steps):
+        if not (is_open := size > enough).any():
+            break
+        # The larger penalties are done sooner.
+        while (ratio[first] ** 2 * size <= enough).all():
+            first += 1
+        product = gram(directions[-1]) + penalties[-1] * directions[-1]
+        step = np.divide(size, np.einsum("ij,ij->j", directions[-1], product), out=np.ones_like(size), where=is_open)
+        residual -= (step * is_open) * product
+        size, last_size = np.einsum("ij,ij->j", residual, residual), size
+        next_turn = np.divide(size, last_size, out=np.zeros_like(size), where=is_open)
+        for index in range(first, len(shifts)):
+            slowing = step * turn * (1 - ratio[index] / last_ratio[index]) / last_step
+            shrink = np.where(is_open, 1 / (1 + shifts[index] * step + slowing), 1)
+            last_ratio[index], ratio[index] = ratio[index], np.maximum(ratio[index] * shrink, 1e-100)
+            solutions[index] += (step * shrink * is_open) * directions[index]
+            directions[index] *= next_turn * shrink**2
+            directions[index] += ratio[index] * residual
+        last_step, turn = step, next_turn
+    return solutions

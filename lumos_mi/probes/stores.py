@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from lumos_mi.core.errors import InputError, require_choice
 from lumos_mi.core.folds import linked
@@ -23,10 +23,10 @@ from lumos_mi.probes.readout import Part, Readout, probe_each_layer
 from lumos_mi.probes.repeats import equal_rows, token_groups, with_near_copies
 from lumos_mi.probes.settings import ProbeSettings
 from lumos_mi.probes.sweep import ProbeSweep
-from lumos_mi.probes.tasks import FEWEST_PER_CLASS
+from lumos_mi.probes.tasks import FEWEST_PER_CLASS, Mask
+from lumos_mi.prompts.places import as_list
+from lumos_mi.store.layout import LAST
 from lumos_mi.store.reader import Store, open_store
-
-Mask = Bool[np.ndarray, "row"] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,14 +92,16 @@ class Prober:
             return self._trials.frame
         rows = self.store.rows
         groups = token_groups(rows)
-        if self.store.positions == ["at"]:
+        for states in self._inside.values():
             # Texts that differ only after the chosen token are the same to the model.
-            groups = linked(groups, equal_rows(self._last_layer))
+            groups = linked(groups, equal_rows(states))
         return rows.assign(group=groups)
 
     @cached_property
-    def _last_layer(self) -> Float[np.ndarray, "row 1 d_model"]:
-        return self.store.read(self.site, self.store.layers[-1])[:, None]
+    def _inside(self) -> dict[str, Float[np.ndarray, "row 1 d_model"]]:
+        """The last layer's states, at each position that may lie before a raw text's end."""
+        inside = set(() if self.store.holds_facts else self.positions) - {"prompt_last", LAST, "all"}
+        return {name: self.store.read(self.site, self.store.layers[-1], name)[:, None] for name in sorted(inside)}
 
     def _sweep(self, probe: str, position: str, parts: Sequence[Part]) -> Readout:
         def run(store: Store) -> Readout:
@@ -142,8 +144,8 @@ class Prober:
         spelling, spelled = spelling_controls(trials, splits, parts)
         for position in prompt_positions if parts else ():
             readout = self._sweep("answer", position, parts)
-            readout.add_control("embedding", embedded.__getitem__)
-            readout.add_control("spelling", spelled.__getitem__)
+            readout.add_control("embedding", embedded)
+            readout.add_control("spelling", spelled)
             readouts.append(readout)
             for index, part in enumerate(parts if position == "prompt_last" else ()):
                 if len(part.rows) == len(relation_rows(trials)[part.name]):
@@ -154,8 +156,8 @@ class Prober:
             readout = self._sweep("truth", "answer_last", [part])
             # The subject's embedding is the same for every option; its product with the answer's is not.
             products = subjects[:, None] * self.store.array("embeddings/answer")
-            readout.add_control("embedding", self._from_embeddings(products, [part]).__getitem__)
-            readout.add_control("spelling", lambda p: np.where(trials.is_option, spelling, np.nan)[p.rows, options])
+            readout.add_control("embedding", self._from_embeddings(products, [part]))
+            readout.add_control("spelling", {part: np.where(trials.is_option, spelling, np.nan)[part.rows, options]})
             readouts.append(readout)
             truth[part.rows, options] = readout.nested_scores(0)
         if not readouts:
@@ -174,15 +176,16 @@ class Prober:
             masks = [None if mask is None else mask[rows] for mask in (train, test)]
             task_of = partial(own_task, labels[rows], method=self.method, numeric=numeric, seed=self.seed)
             task = task_of(groups := table["group"].to_numpy()[rows], *masks)
-            if position == "at" and (joined := with_near_copies(groups, self._last_layer, task)) is not groups:
+            states = self._inside.get(position)
+            if states is not None and (joined := with_near_copies(groups, states, task)) is not groups:
                 table["group"], task = joined, task_of(joined, *masks)
             part = Part(ALL, rows, task)
             readout = self._sweep("label", position, [part])
             if self.store.holds_facts:
                 embedded = self._from_embeddings(self.store.array("embeddings/subject"), [part])
                 spelled = task.held_out(ridge_features(table["subject"].to_numpy()[rows]), scale=False)
-                readout.add_control("embedding", embedded.__getitem__)
-                readout.add_control("spelling", {part: spelled.scores[0]}.__getitem__)
+                readout.add_control("embedding", embedded)
+                readout.add_control("spelling", {part: spelled.scores[0]})
             readouts.append(readout)
         return self._result(readouts)
 
@@ -213,7 +216,7 @@ def probe(settings: ProbeSettings) -> ProbeSweep:
     site, positions, label, untrained = settings.site, settings.positions, settings.label, settings.untrained
     site = site or ("resid_post" if "resid_post" in store.sites else store.sites[0])
     require_choice("site for this store", site, store.sites)
-    chosen = [positions] if isinstance(positions, str) else list(positions or store.positions)
+    chosen = [store.position(own) for own in as_list(positions) if own is not None] or store.positions
     for position in chosen:
         require_choice("position for this store", position, store.positions)
     if untrained is not None:

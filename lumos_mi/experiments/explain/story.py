@@ -10,12 +10,12 @@ from lumos_mi.core.errors import InputError, ModelError, require_texts, some, su
 from lumos_mi.core.text import comparable
 from lumos_mi.models.loading.load import as_model
 from lumos_mi.models.model import Model
-from lumos_mi.patching.examples import Example, fact_side
-from lumos_mi.patching.knockout import knock_out
+from lumos_mi.patching.examples import PatchExample, fact_side
 from lumos_mi.patching.pair_run import PatchGrid, embedding_deviation
 from lumos_mi.patching.pairs import align
-from lumos_mi.patching.patch import patch_examples
+from lumos_mi.patching.patch import knock_out, patch_examples
 from lumos_mi.prompts.prompt import Asked, Prompt
+from lumos_mi.runs.migrations import upgraded_request
 from lumos_mi.store.writer import rewiring
 from lumos_mi.views.figure import Figure, literal, new_figure, tidy
 from lumos_mi.views.heatmap import draw_heatmap, patching_grid
@@ -84,7 +84,7 @@ def tell(
     model = None if model is None else as_model(model)
     if model is not None and (now := model.describe())["fingerprint"] != request["model"]["fingerprint"]:
         raise InputError(f"This run was made with other weights: {request['model']['name']}'s.")
-    if model is not None and (changed := rewiring(request, {"model": now})):
+    if model is not None and (changed := rewiring(upgraded_request(request, {}, now), {"model": now})):
         raise InputError(f"The new panels would not agree with the run, because {changed}. Leave model= out.")
     facts = tables["per_diagnosis"]
     found = facts[facts["subject"] == subject]
@@ -107,7 +107,7 @@ def tell(
 
 def _live_evidence(model: Model, prompt: Prompt, fact: Any) -> dict[str, pd.DataFrame]:
     side = fact_side(prompt, Asked(fact["template"], fact["subject"], fact["relation"]), [fact["object"]])
-    examples, layers = [Example(align(model, side, side), {})], range(model.n_layers)
+    examples, layers = [PatchExample(align(model, side, side), {})], range(model.n_layers)
     grid = PatchGrid("resid_post", layers, noise=3 * embedding_deviation(model), draws=5)
     found = {
         "lens": model.lens_of_rows(side.rows).to_frame(),

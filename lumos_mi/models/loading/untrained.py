@@ -4,11 +4,11 @@ import copy
 from typing import Any
 
 import torch
-import transformers as tf
 from accelerate import dispatch_model, infer_auto_device_map
 
 from lumos_mi.core.errors import ModelError
 from lumos_mi.core.progress import notify, size_text
+from lumos_mi.models.backends.streamed import auto_class
 from lumos_mi.models.devices import devices_like, fits, free_memory
 from lumos_mi.models.engine.threads import Turn
 from lumos_mi.models.loading.load import load_model
@@ -19,10 +19,9 @@ _FOR_WEIGHTS = 0.8
 
 
 def random_weights(config: Any, seed: int, dtype: torch.dtype = torch.float32) -> Any:
-    kind = tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM
     with Turn(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return kind.from_config(config, dtype=dtype)
+        return auto_class(config).from_config(config, dtype=dtype)
 
 
 def untrained_twin(model: Model, seed: int) -> Model:
