@@ -87,17 +87,14 @@ def signal_rows(rows: pd.DataFrame, states: States, claims: Claims) -> list[dict
     signals = {"position": _usual_share(rows, seed), "decision": rows["margin"].to_numpy(), "probe": probe.scores}
     table = []
     for among, within in (("all", None), ("same_position", codes(rows["kind"].tolist()))):
-        named = [name for name in signals if within is None or name != "position"]
+        named = {name: own for name, own in signals.items() if within is None or name != "position"}
 
-        def scores(weights: Weights, within: Any = within, named: list[str] = named) -> dict[str, metrics.Scores]:
-            return {name: metrics.auroc(weights, is_last, signals[name], within) for name in named}
-
-        def gains(weights: Weights, scores: Any = scores) -> dict[str, metrics.Scores]:
-            found = scores(weights)
+        def gains(weights: Weights, within: Any = within, named: Any = named) -> dict[str, metrics.Scores]:
+            found = {name: metrics.auroc(weights, is_last, own, within) for name, own in named.items()}
             return {name: found["probe"] - value for name, value in found.items() if name != "probe"}
 
         gained = bootstrap(gains, subjects, seed, bounds=(-1, 1))
-        for name, auroc in bootstrap(scores, subjects, seed, bounds=(0, 1)).items():
+        for name, auroc in metrics.aurocs(is_last, named, subjects, seed, within).items():
             row = {"among": among, "signal": name, "n": auroc.n, "boundaries": len(rows)} | auroc.columns("auroc")
             table.append(row | (gained[name].columns("probe_gain") if name in gained else {}))
             claims.at(among=among, signal=name).test("tells_the_end", auroc, {"chance": 0.5})

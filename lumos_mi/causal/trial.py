@@ -90,7 +90,6 @@ def evaluate_edits(settings: EvaluateSettings) -> Claim:
     The claim's value is the mean change in the measure. It must beat no edit, and every control.
 
     Args:
-        model: A model, or anything that `load_model` takes.
         facts: Anything that `load_facts` takes. Each is asked in its first wording.
         edits: The candidates, as a list or a dict by label. Each is an `Edit`, or a list of them that go together.
             Or a function from the fitting facts to such candidates, so that nothing is fitted on a scored subject.

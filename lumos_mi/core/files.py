@@ -152,13 +152,14 @@ class FileFormat(NamedTuple):
         """Inside the block, a failure to read the file gets a plain message. `damage` are the reader's own errors."""
         if not (file := as_path(path)).is_file():
             raise StoreError(f"There is no file {path}.")
+        damage += (ValueError, KeyError, TypeError, EOFError)
         try:
             yield file
         except StoreError:
             raise
         except OSError as error:
             raise StoreError(f"Cannot open {path}: {error.strerror or error}.") from error
-        except (ValueError, KeyError, TypeError, EOFError, *damage) as error:
+        except damage as error:
             raise self._foreign(path) from error
 
     def _foreign(self, path: PathLike) -> StoreError:

@@ -1,5 +1,8 @@
 """Scores of verdicts and of probabilities, under many weightings of the rows at once. Undefined ones are NaN."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array
@@ -86,3 +89,15 @@ def contrasts(
         return {name: mean(weights * is_upper, own) - mean(weights * ~is_upper, own) for name, own in columns.items()}
 
     return bootstrap(differences, clusters, seed, bounds=(-1, 1))
+
+
+def aurocs(
+    labels: Labels, signals: Mapping[str, Any], clusters: Int[np.ndarray, "row"], seed: int, within: Any = None
+) -> dict[str, Estimate]:
+    """Each signal's `auroc`, with its interval."""
+    scores = {name: np.asarray(own, dtype=float) for name, own in signals.items()}
+
+    def statistics(weights: Weights) -> dict[str, Scores]:
+        return {name: auroc(weights, labels, own, within) for name, own in scores.items()}
+
+    return bootstrap(statistics, clusters, seed, bounds=(0, 1))

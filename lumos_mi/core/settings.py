@@ -17,6 +17,12 @@ PathLike = str | os.PathLike[str]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Given = TypeVar("Given", bound="Settings")
+# A function's docstring describes its other inputs, or these where they differ.
+_INPUTS = {
+    "model": "A model, or anything that `load_model` takes.",
+    "facts": "Anything that `load_facts` takes.",
+    "out": "The run folder, where the same call resumes. Without one, the results are only returned.",
+}
 
 
 class Option(NamedTuple):
@@ -155,8 +161,11 @@ def takes(kind: Callable[Arguments, Given]) -> Callable[[Callable[[Given], Resul
             return function(kind(*arguments, **keywords))
 
         signature = inspect.signature(kind).replace(return_annotation=inspect.signature(function).return_annotation)
-        described = (f"\n    {own.name}: {own.metadata['option'].help}" for own in cast(Settings, kind).declared())
-        called.__doc__ = inspect.cleandoc(function.__doc__ or "") + "".join(described)
+        about, _, own = inspect.cleandoc(function.__doc__ or "").partition("\n\nArgs:")
+        meanings = _INPUTS | {each.name: each.metadata["option"].help for each in cast(Settings, kind).declared()}
+        names = (name for name in signature.parameters if name in meanings and f" {name}: " not in own)
+        listed = (f"\n    {name}: {meanings[name]}" for name in names)
+        called.__doc__ = f"{about}\n\nArgs:{own}{''.join(listed)}"
         # pdoc would document the wrapped function, which has none of the keywords.
         del called.__wrapped__
         vars(called).update(__signature__=signature, settings=kind)

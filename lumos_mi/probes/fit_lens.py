@@ -67,7 +67,6 @@ def fit_lens(settings: LensSettings) -> TunedLens:
     A tenth of the texts choose among the maps that were tried, and another tenth measure the result.
 
     Args:
-        model: A model, or anything that `load_model` takes.
         texts: Texts or chats like those that the lens will read. A few hundred paragraphs are enough.
     """
     texts = as_prompts(settings.texts, "text")

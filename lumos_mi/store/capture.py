@@ -67,7 +67,6 @@ def capture(settings: CaptureSettings) -> Store:
     finished file is always computed anew.
 
     Args:
-        model: A model, or anything that `load_model` takes.
         facts: Anything that `load_facts` takes, or a list of prompts: raw texts, or lists of messages.
         out: By default a file in activations/, named after the request.
     """

@@ -148,9 +148,7 @@ def plot_steering(steering: pd.DataFrame) -> Figure:
 
 
 def plot_components(components: pd.DataFrame) -> Figure:
-    setups = components.groupby("setup", sort=False)
-    figure = new_figure(1, 1)
-    for axes, (setup, rows) in zip(figure.subplots(1, len(setups), squeeze=False)[0], setups, strict=True):
+    for setup, rows, (axes,) in _rows(figure := new_figure(1, 1), components, 1):
         rows = rows.loc[rows[list(_VARIABLES)].max(axis=1).fillna(0).nlargest(12).index.sort_values()]
         for shift, (variable, colour) in enumerate(_VARIABLES.items()):
             axes.barh(np.arange(len(rows)) + 0.2 * shift - 0.3, rows[variable], 0.2, color=colour, label=variable)
@@ -158,14 +156,12 @@ def plot_components(components: pd.DataFrame) -> Figure:
         axes.set_yticks(range(len(rows)), labels)
         axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1], ylim=(len(rows) - 0.5, -0.5))
         tidy(axes, f"{setup}: the components whose swaps matter most", "share of decisions that flip", legend=True)
-    figure.set_size_inches(6 * len(setups), 4.2)
+    figure.set_size_inches(6, 4.2 * components["setup"].nunique())
     return figure
 
 
 def plot_over_training(followed: pd.DataFrame) -> Figure:
-    setups = followed.groupby("setup", sort=False)
-    figure = new_figure(5.5 * len(setups), 3.2)
-    for axes, (setup, rows) in zip(figure.subplots(1, len(setups), squeeze=False)[0], setups, strict=True):
+    for setup, rows, (axes,) in _rows(figure := new_figure(1, 1), followed, 1):
         for name, label in _CURVES.items():
             band(axes, rows["step"], rows, name, label=label)
         axes.set_ylim(0, 1.02)

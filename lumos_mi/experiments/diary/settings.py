@@ -95,7 +95,7 @@ class DiarySettings(Starting):
     )
     checkpoints: bool | None = training(
         None,
-        "Keep the weights at ten points of training, and analyse each. By default, those of a new shared-names model are kept.",
+        "Keep and analyse the weights at ten points of training; by default, for a new shared-names model.",
     )
     keep_last: bool | None = training(
         None, "Keep the last weights, and not those that validate best. With few diarists, that choice is noise."

@@ -28,9 +28,7 @@ def explain(settings: ExplainSettings, work: Work) -> Steps:
     activations/, where a study's capture of the first is reused. The repair is for the prompt format that was used.
 
     Args:
-        model: A model, or anything that `load_model` takes.
         facts: Anything that `load_facts` takes, but for questions without options.
-        out: The run folder. Without one, the results are only returned.
     """
     if (facts := as_facts(settings.facts)).is_open:
         raise InputError(f"The questions in {facts.name} have no options, and a diagnosis needs wrong answers to test.")

@@ -34,7 +34,6 @@ def explore(settings: ExploreSettings) -> Explorer:
     """Look inside the model on one prompt, by pointing. In a running notebook, you can change it or switch heads off.
 
     Args:
-        model: A model, or anything that `load_model` takes.
         prompt: A text, or a list of messages.
         corrupt: A second prompt, which adds a map of patches from the first into it.
     """

@@ -146,7 +146,6 @@ def query_infinigram(settings: InfinigramSettings, work: Work) -> Steps:
 
     Args:
         index: An index's name, or "auto" for the one that fits `model`.
-        out: The run folder. Without one, the results are only returned.
     """
     require_texts(index=settings.index)
     require_local(index=settings.index)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from heapq import heappop, heappush
 from itertools import zip_longest
 from typing import Any
@@ -14,7 +14,7 @@ from scipy.special import expit
 from lumos_mi.core import metrics
 from lumos_mi.core.claims import Claims
 from lumos_mi.core.folds import codes
-from lumos_mi.core.stats import Weights, bootstrap, means, rate_columns, wide
+from lumos_mi.core.stats import means, rate_columns, wide
 from lumos_mi.experiments.lists.roster import Key, Roster, keys_of
 from lumos_mi.experiments.lists.scoring import RIGHT, WRONG, Reply, by_relation, running_scores, subjects
 from lumos_mi.experiments.lists.writing import BULLET
@@ -91,11 +91,6 @@ def ask(model: Model, prompt: Prompt, asked: Sequence[tuple[Reply, str]]) -> lis
     return list(zip(expit(yes - no).tolist(), logprobs.tolist(), strict=True))
 
 
-def _aurocs(rows: pd.DataFrame, weights: Weights) -> dict[str, metrics.Scores]:
-    is_member, relations = rows["is_member"].to_numpy(), codes(rows["relation"].tolist())
-    return {f"{name}_auroc": metrics.auroc(weights, is_member, rows[name].to_numpy(), relations) for name in _SIGNALS}
-
-
 def knowledge_rows(asked: pd.DataFrame, claims: Claims) -> list[dict[str, Any]]:
     """Missing members against their foils, within relations."""
     paired, table, seed = asked[asked["is_paired"]], [], claims.seed
@@ -104,7 +99,8 @@ def knowledge_rows(asked: pd.DataFrame, claims: Claims) -> list[dict[str, Any]]:
         shares = {"yes_to_missing": says_yes.where(is_member), "yes_to_foil": says_yes.where(~is_member)}
         row = {"relation": relation, "n": rows["list"].nunique(), "missing": is_member.sum()}
         row |= rate_columns(shares, subjects(rows), seed)
-        aurocs = bootstrap(partial(_aurocs, rows), subjects(rows), seed, bounds=(0, 1))
+        signals = {f"{name}_auroc": rows[name] for name in _SIGNALS}
+        aurocs = metrics.aurocs(is_member.to_numpy(), signals, subjects(rows), seed, codes(rows["relation"]))
         claims.at(relation=relation).test("knows_what_it_left_out", aurocs["p_yes_auroc"], {"chance": 0.5})
         table.append(row | wide(aurocs))
     return table

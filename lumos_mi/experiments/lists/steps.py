@@ -28,10 +28,8 @@ def lists(settings: ListsSettings, work: Work) -> Steps:
     """Ask for every member of each set, score the lists, and analyse where and why the model stops.
 
     Args:
-        model: A model, or anything that `load_model` takes.
         facts: Subjects with their objects: a file, LM-KBC's folder, a data frame, or a list of dicts such as
             {"subject": "Haiti", "objects": ["Dominican Republic"], "question": "Which countries border {subject}?"}.
-        out: The run folder. Replies are saved there as they come, so the same call resumes.
     """
     read = read_lists(settings.facts, settings)
     scored, examples = chosen(read, settings.limit, settings.shots, settings.seed)

@@ -32,7 +32,6 @@ def report(settings: OwnSettings, work: Work) -> Steps:
 
     Args:
         claims: From `evaluate_edits`, `Claim.paired` or a probe sweep.
-        out: The run folder. Without one, the run is only returned.
     """
     claims, tables = [settings.claims] if isinstance(settings.claims, Claim) else settings.claims, settings.tables or {}
     if not isinstance(claims, Sequence) or not all(isinstance(claim, Claim) for claim in claims):

@@ -40,10 +40,8 @@ def reason(settings: ReasonSettings, work: Work) -> Steps:
     """Solve arithmetic word problems, and measure pass@k, consistency and self-verification.
 
     Args:
-        model: A model, or anything that `load_model` takes.
         facts: Questions whose answers are numbers, or solutions that end in "#### 18". To compare two sets, give
             `load_facts(seen=..., unseen=...)`.
-        out: The run folder. Solutions are saved there as they come, so the same call resumes.
     """
     given = as_facts(settings.facts)
     answers = checked_answers(given)

@@ -14,8 +14,8 @@ from lumos_mi.behavior.answers import Drawing, answer, require_room
 from lumos_mi.behavior.prompts import Prompter, Question, posed
 from lumos_mi.behavior.verdicts import judge
 from lumos_mi.behavior.wordings import Wording
-from lumos_mi.core.errors import InputError, ModelError, StoreError, differences, warn
-from lumos_mi.core.files import PathLike, as_path, read_record, write_json
+from lumos_mi.core.errors import InputError, ModelError, differences, warn
+from lumos_mi.core.files import FileFormat, PathLike, as_path, read_record, write_json
 from lumos_mi.diagnosis.error_detection import sureness
 from lumos_mi.facts.fact import changed
 from lumos_mi.facts.factset import FactSet
@@ -25,7 +25,7 @@ from lumos_mi.models.model import Model
 from lumos_mi.probes.correctness import Correctness
 from lumos_mi.prompts.prompt import Prompt
 
-_FORMAT, _FORMAT_VERSION = "lumos_mi.detector", 1
+_FORMAT = FileFormat("detector")
 _IDENTITY = ("fingerprint", "tokenizer_fingerprint", "edits")
 
 
@@ -122,18 +122,14 @@ class Detector:
     def save(self, path: PathLike) -> None:
         """Write a JSON file, which `load_detector` reads."""
         values = {name.lstrip("_"): value for name, value in vars(self).items()}
-        write_json(as_path(path), {"format": _FORMAT, "format_version": _FORMAT_VERSION} | values)
+        write_json(as_path(path), _FORMAT.header | values)
 
 
 def load_detector(path: PathLike) -> Detector:
-    """Read a detector that `Detector.save` wrote."""
-    if not as_path(path).is_file():
-        raise StoreError(f"There is no file {path}. For a run folder, use load_run(folder).detector().")
-    saved, names = read_record(as_path(path)), ("layer", "weights", "of_confidence", "bias", "request")
-    if saved.get("format") != _FORMAT or not saved.keys() >= {"format_version", *names}:
-        raise StoreError(f"{path} is not a detector that lumos_mi saved.")
-    if saved["format_version"] > _FORMAT_VERSION:
-        raise StoreError(f"{path} has format version {saved['format_version']}, newer than this lumos_mi reads.")
+    """Read a detector that `Detector.save` wrote. For a run folder, use `load_run(folder).detector()`."""
+    with _FORMAT.opening(path) as file:
+        saved = _FORMAT.checked(read_record(file), path)
+        fitted = [saved[name] for name in ("layer", "weights", "of_confidence", "bias", "request")]
     if failed := bool(saved.get("failed")):
         warn(f"The run that {path} came from did not show that this detector predicts errors.")
-    return replace(Detector(*(saved[name] for name in names)), _failed=failed)
+    return replace(Detector(*fitted), _failed=failed)

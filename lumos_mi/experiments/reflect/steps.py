@@ -41,9 +41,7 @@ def reflect(settings: ReflectSettings, work: Work) -> Steps:
     """Ask questions, score the model as its own judge, predict its errors, and measure and repair the expression gap.
 
     Args:
-        model: A model, or anything that `load_model` takes.
         facts: Questions, with or without options; or facts, which become questions with four options.
-        out: The run folder. Answers are saved there as they come, so the same call resumes.
     """
     drawings, given = _drawings(settings), as_facts(settings.facts)
     _require_askable(given, drawings)

@@ -194,13 +194,10 @@ def _chain_of_thought(judged: pd.DataFrame, claims: Claims, *, knows: bool) -> R
 
 def _exposure_auroc(questions: pd.DataFrame, seed: int) -> Rows:
     """How well each signal tells the exposed side from the other."""
-
-    def scores(weights: Weights, c: dict[str, np.ndarray]) -> dict[str, metrics.Scores]:
-        exposed = np.isin(c["exposure"], [side for side, _ in SIDES])
-        return {name: metrics.auroc(weights, exposed, c[name]) for name in ("confidence", "consistency", "p_correct")}
-
-    sided = questions[~questions["exposure"].isin(OUTSIDE)]
-    found = _estimates(scores, sided, seed, _SHARE) if sided["exposure"].nunique() == 2 else {}
+    if (sided := questions[~questions["exposure"].isin(OUTSIDE)])["exposure"].nunique() != 2:
+        return []
+    exposed = sided["exposure"].isin([side for side, _ in SIDES]).to_numpy()
+    found = metrics.aurocs(exposed, sided[["confidence", "consistency", "p_correct"]], sided["group"].to_numpy(), seed)
     return [
         {"signal": name} | auroc._asdict() | {"n": sided[name].notna().sum()}
         for name, auroc in found.items()

@@ -56,9 +56,7 @@ def study(settings: StudySettings, work: Work) -> Steps:
     """Capture, probe, climb the gap ladder, patch a sample, and write the report.
 
     Args:
-        model: A model, or anything that `load_model` takes.
         facts: Anything that `load_facts` takes. Questions without options are only asked and graded.
-        out: The run folder. Without one, the results are only returned.
     """
     facts = as_facts(settings.facts)
     planned = plan(facts, settings)
