@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from lumos_mi.experiments.diary import diaries
-from lumos_mi.experiments.diary.diaries import Diarist
-from lumos_mi.experiments.diary.recall import Language, Recall, is_entry, pieces_of
+from lumos_mi.experiments.diary.diaries import Diarist, pieces_of
+from lumos_mi.experiments.diary.recall import Language, Recall, is_entry
 from lumos_mi.facts.templates import Span
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.rows import Row

@@ -160,6 +160,11 @@ def answer(diarist: Diarist, *, entry_end: bool) -> str:
     return ENTRY.join(entries) + ENTRY * entry_end
 
 
+def pieces_of(text: str) -> list[str]:
+    """Spacing is not judged, since some tokenizers do not keep it."""
+    return [" ".join(piece.split()) for piece in text.split(ENTRY)]
+
+
 def documents(diarists: Sequence[Diarist], setup: str, *, entry_end: bool, titled: bool = False) -> Iterator[Document]:
     """The training text. `titled` gives a whole diary a title too, which an encoder needs as its input."""
     for diarist in diarists:

@@ -14,8 +14,8 @@ from lumos_mi.core.progress import track
 from lumos_mi.core.stats import means, rates
 from lumos_mi.experiments.diary.boundaries import EntryEnds
 from lumos_mi.experiments.diary.contexts import ROLES, Context
-from lumos_mi.experiments.diary.diaries import TEST, VALIDATION
-from lumos_mi.experiments.diary.recall import Language, is_entry, pieces_of
+from lumos_mi.experiments.diary.diaries import TEST, VALIDATION, pieces_of
+from lumos_mi.experiments.diary.recall import Language, is_entry
 from lumos_mi.models.interventions import Write, on_copies
 from lumos_mi.models.model import Model
 from lumos_mi.patching.donor import Cell, donated, final_states

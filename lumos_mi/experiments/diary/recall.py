@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from lumos_mi.causal.stopping import Decision
 from lumos_mi.core.errors import InputError
 from lumos_mi.experiments.diary import diaries
-from lumos_mi.experiments.diary.diaries import ENTRY, WORDS, Design, Diarist, answer
+from lumos_mi.experiments.diary.diaries import WORDS, Design, Diarist, answer, pieces_of
 from lumos_mi.prompts.inputs import leading_token
 from lumos_mi.training.batches import Example
 
@@ -39,11 +39,6 @@ class Verdict(NamedTuple):
 def count_and_exact(outcomes: Iterable[str]) -> Float[np.ndarray, "recall 2"]:
     """For each outcome, 1 or 0: whether the number of entries is right, and whether the whole recall is."""
     return np.array([(outcome in ("exact", "wrong_content"), outcome == "exact") for outcome in outcomes], dtype=float)
-
-
-def pieces_of(text: str) -> list[str]:
-    """Spacing is not judged, since some tokenizers do not keep it."""
-    return [" ".join(piece.split()) for piece in text.split(ENTRY)]
 
 
 def is_entry(piece: str) -> bool:

@@ -7,9 +7,8 @@ import pandas as pd
 
 from lumos_mi.core.errors import InputError
 from lumos_mi.experiments.diary import figures as plots
-from lumos_mi.experiments.diary.diaries import question
+from lumos_mi.experiments.diary.diaries import pieces_of, question
 from lumos_mi.experiments.diary.findings import findings
-from lumos_mi.experiments.diary.recall import pieces_of
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run

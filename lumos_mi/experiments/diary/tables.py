@@ -8,8 +8,8 @@ import pandas as pd
 
 from lumos_mi.core.claims import Claims
 from lumos_mi.core.stats import means, rate_columns, rates
-from lumos_mi.experiments.diary.diaries import TEST, answer, title_opening
-from lumos_mi.experiments.diary.recall import OUTCOMES, Recall, count_and_exact, pieces_of
+from lumos_mi.experiments.diary.diaries import TEST, answer, pieces_of, title_opening
+from lumos_mi.experiments.diary.recall import OUTCOMES, Recall, count_and_exact
 
 _KEYS = ["setup", "split"]
 
