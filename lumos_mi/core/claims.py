@@ -8,12 +8,13 @@ its interval is stretched by half, which is about three standard errors.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from statistics import NormalDist
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
+from lumos_mi.core.errors import require_choice
 from lumos_mi.core.names import ALL
 from lumos_mi.core.stats import Estimate, means, rates
 
@@ -57,6 +58,7 @@ class Claim:
     @classmethod
     def of(cls, name: str, found: Estimate, controls: Mapping[str, float], side: Side = "above", **more: Any) -> Self:
         """An estimate against fixed bars, such as zero or chance. `found.n` must count subjects, unless `n` does."""
+        require_choice("side", side, get_args(Side))
         bars = {control: float(bar) for control, bar in controls.items()}
         is_below = side == "below" or (side == "either" and found.value < min(bars.values()))
         leads = {control: found.less(bar).times(-1 if is_below else 1) for control, bar in bars.items()}
@@ -74,6 +76,7 @@ class Claim:
         **more: Any,
     ) -> Self:
         """A mean over rows against controls on the same rows. A group is one subject. `found` is the mean, if known."""
+        require_choice("side", side, ("above", "below"))
         own = np.asarray(values, dtype=float)[:, None]
         rivals = np.column_stack([np.broadcast_to(np.asarray(each, float), len(own)) for each in controls.values()])
         are_shares = not (np.abs(np.c_[own, rivals] - 0.5) > 0.5).any()
