@@ -40,6 +40,8 @@ def report(settings: OwnSettings, work: Work) -> Steps:
     for name, table in tables.items():
         if name in (*NOT_TABLES, *SHARED_ROWS) or not isinstance(table, pd.DataFrame):
             raise InputError(f"The table {name!r} must be a data frame, under a name that no run uses for itself.")
+    # A saved table has no index, so one that labels the rows becomes columns.
+    tables = {name: table.reset_index(drop=not any(table.index.names)) for name, table in tables.items()}
     work.claims.tested += claims
     findings, saved = list(map(str, claims)), digest([work.claims.to_frame(), dict(tables)])[:16]
     work.open(settings.out, title=settings.title, findings=findings, results=saved)
