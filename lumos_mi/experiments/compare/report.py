@@ -108,10 +108,13 @@ def findings(results: Results) -> Iterator[str]:
         runs, pooled = (where(comparison, stratum=name, measure=measure) for name in (stratum, ALL))
         runs, scope = (runs, "") if runs["run"].nunique() >= pooled["run"].nunique() else (pooled, ", on all facts,")
         ends = runs[runs["x"].isin([runs["x"].min(), runs["x"].max()])]
-        cells = [f"{_cell(row) if row['claimed'] else 'not shown'} for {row['run']}" for _, row in ends.iterrows()]
+        cells = [
+            some([f"{_cell(row) if row['claimed'] else 'not shown'} for {row['run']}" for _, row in end.iterrows()], 3)
+            for _, end in ends.groupby("x")
+        ]
         if cells:
             words = _MEANINGS.get(measure, f'The score "{measure.replace("_", " ")}"')
-            yield f"{words}{scope} is {some(cells, 6)}."
+            yield f"{words}{scope} is {'. At the other end it is '.join(cells)}."
 
 
 def _diary_findings(comparison: pd.DataFrame) -> Iterator[str]:
@@ -121,7 +124,7 @@ def _diary_findings(comparison: pd.DataFrame) -> Iterator[str]:
             f"{_cell(row)} for {row['model']} with {row['parameters']:,} parameters (name only {named[row['run']]:.2f})"
             for _, row in where(rows, measure="count_accuracy").iterrows()
         ]
-        yield f"Count accuracy on test diarists ({stratum}) is {some(cells, 6, '; ')}."
+        yield f"Count accuracy on test diarists ({stratum}) is {some(cells, 6, '. It is ')}."
 
 
 def _cell(row: Any) -> str:

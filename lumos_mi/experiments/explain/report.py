@@ -60,8 +60,8 @@ def _repair_findings(results: Results, stratum: str) -> Iterator[str]:
         else ("No repair is shown to help. The best candidate is")
     )
     yield (
-        f"{opening} {_TREATMENTS[best['repair']]}. On {facts_in(stratum, best['n'])} that were held out, saying goes "
-        f"from {best['before']:.0%} to {best['after']:.0%}. The strongest control reaches {repair['control']:.0%}."
+        f"{opening} {_TREATMENTS[best['repair']]}. On {facts_in(stratum, best['n'])} of held-out subjects, saying "
+        f"goes from {best['before']:.0%} to {best['after']:.0%}. The strongest control reaches {repair['control']:.0%}."
     )
     prompted = one(results["repairs"], repair="few_shot_prompt", stratum=stratum)
     gain = f"a gain of {in_points(prompted, 'gain')}" if prompted["claimed"] else "which is not shown to help"

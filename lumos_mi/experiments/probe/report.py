@@ -70,7 +70,7 @@ def findings(results: Results) -> Iterator[str]:
             f"explains {share(row, 'r2')} of the variance" if "r2" in row else f"gets {share(row, 'accuracy')} right"
         )
         yield (
-            f"On {facts_in(row['stratum'], row['n'])} that were held out, the probe {score}. That "
+            f"On {facts_in(row['stratum'], row['n'])} of held-out subjects, the probe {score}. That "
             f"{shown_to(row['beats_controls'], 'beat')} chance ({row['chance']:.0%}) and the other controls."
         )
 

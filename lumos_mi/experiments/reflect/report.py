@@ -70,7 +70,7 @@ def _judging(results: Results, rows: list[Any]) -> str:
         f"{facts_in(row['stratum'])} (AUROC {row['auroc']:.2f}{'' if index else ', where 0.5 is chance'})"
         for index, row in enumerate(scored)
     ]
-    return f"{opening} {both(clauses)}. {sentence(verdicts_clause(one(results['reflection'], stratum=ALL)))}"
+    return f"{opening} {'. It '.join(clauses)}. {sentence(verdicts_clause(one(results['reflection'], stratum=ALL)))}"
 
 
 def _reasoning(results: Results) -> str:
@@ -79,7 +79,7 @@ def _reasoning(results: Results) -> str:
         for name, words in _CHANGES.items()
         if (row := results.claim(f"reasoning_changes_{name}", stratum=ALL, claimed=True)) is not None
     ]
-    effect = both(moved) or "is not shown to change its confidence, its accuracy or its calibration"
+    effect = ". It ".join(moved) or "is not shown to change its confidence, its accuracy or its calibration"
     count = one(results["chain_of_thought"], stratum=ALL)["n"]
     return f"On {counted(count, 'question')} answered both ways, reasoning first {effect}."
 
