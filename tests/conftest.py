@@ -1,4 +1,8 @@
+import json
+import math
 import os
+from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -8,6 +12,19 @@ os.environ["MPLBACKEND"] = "Agg"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.experiments.wording")
+
+# How long each test file takes. `make test-seconds` measures it again.
+SECONDS = Path(__file__).with_name("seconds.json")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--record-seconds", action="store_true", help=f"Write each file's seconds to {SECONDS.name}.")
+
+
+def pytest_configure(config):
+    # As --no-loadscope-reorder. xdist would otherwise start with the files that have the most tests.
+    config.option.loadscopereorder = False
 
 
 @pytest.fixture(autouse=True)
@@ -15,11 +32,14 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(autouse=True)
-def _blank_figure_files(request, monkeypatch):
-    """Figures are still built and laid out. Only tests marked `renders` pay for their PDF, PNG and SVG."""
-    if "renders" not in request.keywords:
-        monkeypatch.setattr("lumos_mi.views.figure.Figure.render", lambda *_: b"")
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Figures are always built. Only tests marked `renders` pay for a report's layout, PDF, PNG and SVG."""
+    with pytest.MonkeyPatch.context() as patched:
+        if "renders" not in item.keywords:
+            patched.setattr("lumos_mi.views.figure.Figure.render", lambda *_: b"")
+            patched.setattr("lumos_mi.runs.work.settled", lambda figure: figure)
+        return (yield)
 
 
 @pytest.fixture(scope="session")
@@ -31,10 +51,26 @@ def pythia():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if "pythia" in item.fixturenames:
             item.add_marker("slow")
+    if hasattr(config, "workerinput"):
+        # With the longest files first, the workers finish together. A new file may be long.
+        seconds = json.loads(SECONDS.read_text())
+        items.sort(key=lambda item: -seconds.get(item.nodeid.partition("::")[0], math.inf))
+
+
+def pytest_sessionfinish(session):
+    """Files that were not run keep their old figures."""
+    config, measured = session.config, Counter()
+    if config.option.record_seconds and not hasattr(config, "workerinput"):
+        for reports in config.pluginmanager.get_plugin("terminalreporter").stats.values():
+            for report in (own for own in reports if isinstance(own, pytest.TestReport)):
+                measured[report.nodeid.partition("::")[0]] += report.duration
+        seconds = json.loads(SECONDS.read_text()) | measured
+        kept = {name: round(seconds[name]) for name in sorted(seconds) if (config.rootpath / name).exists()}
+        SECONDS.write_text(json.dumps(kept, indent=0) + "\n")
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -1,0 +1,96 @@
+"""Checks that a run's findings are readable, and that they only word its table `claims`."""
+
+import re
+from dataclasses import replace
+
+from bs4 import BeautifulSoup
+
+from lumos_mi.runs.registry import report_of
+from lumos_mi.runs.report import Results
+from lumos_mi.runs.words import where
+from lumos_mi.views.figure import settled
+
+COLUMNS = ["name", "stratum", "value", "low", "high", "control", "n", "claimed"]
+MOST_WORDS = 40
+# The words that state a result, by the name of the claim that must hold for them.
+WORDS = {
+    "separable": r"become separable",
+    "deeper|shallower": r"The difference is reliable",
+    "says_differs|accuracy_differs": r"The difference is \d",
+    "holds_back_its_answer": r"This surfacing gap is",
+    "retrieval_gap": r"This retrieval gap is",
+    "expression_gap": r"This expression gap is",
+    "hidden_knowledge": r"There is evidence of hidden knowledge",
+    "probe_beats_controls": r"That beats chance",
+    "patch_effect": r"the score most in layer \d+, by \S+ \(95% interval",
+    "borne_out": r'bears out "',
+    "repair": r"A repair that never sees the answer helps",
+    "repair_gains": r"a gain of",
+    "heads_carry": r"A set of \d+ heads is shown",
+    "different_heads": r"use partly different heads",
+    "erasure_lowers_saying": r", lowers saying",
+    "answers_beat_guessing": r"reliably better than guessing",
+    "judges_itself": r"tells right ones from wrong ones",
+    "predicts_errors": r"best predicted by",
+    "adds_to_confidence": r"A probe adds to",
+    "letter_repair": r"An edit that never sees the answer",
+    "counts_entries": r"That beats guessing",
+    "carries_count": r"The count is looked up|The count reaches",
+    "carries_decision": r"compares the count with",
+    "obeys_written_count": r"That beats the best random direction",
+    "patch_flips": r"from another diarist changes",
+    "knows_what_it_left_out": r"It tells the two apart",
+    "tells_the_end": r"a probe tells whether something|to stop tells it",
+    "forcing_beats_luck": r"That beats luck",
+    "steering_changes_length": r"items to a list, more than any random",
+    r"\w+_changes": r"That is a change of",
+}
+
+
+def claimed(run, **place):
+    """The names of the claims that hold."""
+    return set(where(run.tables["claims"], claimed=True, **place)["name"])
+
+
+def stated(run):
+    """The keys of WORDS that the findings state."""
+    return {name for name, words in WORDS.items() if re.search(words, " ".join(run.findings))}
+
+
+def assert_short(findings):
+    for finding in findings:
+        assert finding.endswith(".") and not re.search(r"\b[nN]a[nN]\b|<NA>", finding), finding
+        for sentence in re.split(r"(?<=\.) (?=[A-Z\d])", finding):
+            assert len(sentence.split()) <= MOST_WORDS, sentence
+
+
+def assert_worded(run):
+    """Short sentences, which state nothing that the table `claims` does not claim."""
+    assert list(run.to_frame("claims"))[: len(COLUMNS)] == COLUMNS
+    assert_short(run.findings)
+    for key in stated(run):
+        assert any(re.fullmatch(key, name) for name in claimed(run)), f"{key} is stated, and is not claimed"
+
+
+def assert_readable(run, *, lays_out=True):
+    """At most five findings, no missing number in any sentence of the page, and no empty panel. Gives the page."""
+    assert_worded(run)
+    assert 1 <= len(run.findings) <= 5
+    figures = {name: settled(figure) if lays_out else figure for name, figure in run.figures().items()}
+    page = BeautifulSoup(report_of(run.command).page(run.results, figures, run.findings, run.notes), "html.parser")
+    for sentence in page.select("p, li, dd"):
+        assert not re.search(r"(?i)\bnan\b|<NA>|\bNone\b", sentence.text.replace("none", "")), sentence.text
+    assert all(axes.has_data() for figure in figures.values() for axes in figure.axes)
+    return page
+
+
+def reworded(run, **tables):
+    """The run with some tables replaced, and the findings that follow from them."""
+    run = replace(run, tables=run.tables | tables)
+    return replace(run, findings=tuple(report_of(run.command).findings(run.results)))
+
+
+def results_of(command, tables, claims, **request):
+    """Tables and a ledger of claims as a report reads them, without a run."""
+    settings = {"request": {"command": command, **request}}
+    return Results(tables | {"claims": claims.to_frame()}, settings, report_of(command).headings)
