@@ -8,12 +8,15 @@ import typer
 
 import lumos_mi as mi
 from lumos_mi.cli.main import app
+from lumos_mi.experiments.explain.result import DiagnosedRun, ExplainRun
+from lumos_mi.experiments.reflect.result import ReflectRun
 
 RECORD = Path(__file__).with_name("interface.txt")
 
 # The methods, properties and attributes that the docs show.
 MEMBERS = {
     mi.Circuit: "edges faithfulness heads pairs plot scores to_frame",
+    mi.Claim: "against claimed control controls high leads low n name of paired to_latex to_row value verdict where",
     mi.Detector: "ask layer save",
     mi.DirectEffects: "embedding heads mlps plot rest to_frame tokens total",
     mi.Edit: "add erase mean project_out replace resample zero",
@@ -27,9 +30,12 @@ MEMBERS = {
     mi.Paths: "mlps",
     mi.Probe: "bias classes directions format meta predict save scores",
     mi.ProbeSweep: "accuracy contrasts explore fit fit_all held_out notes onsets plot r2 summary to_frame",
-    mi.Run: "detector explore figures findings notes plot repair settings story tables to_frame",
+    mi.Run: "explore figures findings notes plot settings tables to_frame to_latex",
     mi.Store: "close facts format layers meta positions read rows scores sites to_activation_cache to_arrays",
     mi.TunedLens: "plot save to_frame",
+    DiagnosedRun: "story",
+    ExplainRun: "repair story",
+    ReflectRun: "detector",
 }
 
 

@@ -1,14 +1,16 @@
-"""Version 1 of each format, written here without lumos_mi. A later format adds tests, and changes none of these."""
+"""Each version of each format, written here without lumos_mi. A later one adds tests, and changes none of these."""
 
 import json
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
 
 import lumos_mi as mi
 
 COUNT = 30
+COLUMNS = ["name", "stratum", "value", "low", "high", "control", "n", "claimed"]
 OBJECTS = ["NA", "007", "Łódź"]
 TRUE = np.arange(COUNT) % 3
 SUBJECTS = [f"Name {index}" for index in range(COUNT)]
@@ -102,3 +104,19 @@ def test_a_run_folder():
     assert run.findings == ("Half.",)
     assert run.to_frame()["value"].tolist() == [0.5]
     assert run.to_frame("per_fact").to_numpy().tolist() == [["=SUM(A1)", "007", 1], ["Łódź", "NA", 0]]
+    assert run.to_frame("claims").empty and set(COLUMNS) <= set(run.to_frame("claims"))
+
+
+def test_a_run_folder_of_version_2():
+    results = {"format_version": 2, "command": "study", "findings": [], "notes": []}
+    results["files"] = {"claims": {"text_columns": ["name", "stratum"]}}
+    Path("old").mkdir()
+    Path("old/results.json").write_text(json.dumps(results))
+    Path("old/settings.json").write_text(json.dumps({"request": {"command": "study"}}))
+    Path("old/claims.csv").write_text(f"{','.join(COLUMNS)}\ndeeper,0,2,1,3,,40,True\ndeeper,NA,0,0,0,0,4,False\n")
+    claims = mi.load_run("old").to_frame("claims")
+    assert claims[["stratum", "n", "claimed"]].to_numpy().tolist() == [["0", 40, True], ["NA", 4, False]]
+
+    Path("old/results.json").write_text(json.dumps(results | {"format_version": 3}))
+    with pytest.raises(mi.LumosError, match="written by a newer lumos_mi"):
+        mi.load_run("old")

@@ -1,6 +1,9 @@
 """What each release really wrote still opens, draws, compares and resumes. `freeze.py` says how it was made."""
 
 import json
+import os
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -12,6 +15,7 @@ from safetensors import safe_open
 
 import lumos_mi as mi
 from tests.promises.freeze import COMMANDS, PLANT, RELEASED, SUBJECTS, ramp, run, write_inputs
+from tests.support import child_path
 
 pytestmark = pytest.mark.slow
 each_release = pytest.mark.parametrize("commit", COMMANDS)
@@ -27,6 +31,7 @@ def test_a_run_folder_opens_whole_and_draws(commit, name):
     unpack(commit)
     stored, found = json.loads(Path(name, "results.json").read_text()), mi.load_run(name)
     assert list(found.findings) == stored["findings"] and list(found.notes) == stored["notes"]
+    assert stored["format_version"] == 1 and found.to_frame("claims").empty
     tables = {key: pd.DataFrame(rows) for key, rows in stored.items() if isinstance(rows, list)}
     tables |= {key: pd.read_csv(Path(name, f"{key}.csv")) for key in stored["files"]}
     for key in tables.keys() - {"findings", "notes"}:
@@ -35,6 +40,22 @@ def test_a_run_folder_opens_whole_and_draws(commit, name):
         np.testing.assert_allclose(found.to_frame(key)[list(numbers)].apply(pd.to_numeric), numbers, err_msg=key)
     assert all(figure.axes for figure in found.figures().values())
     found.explore().save("view.html")
+
+
+WITHOUT_TORCH = """
+import sys, lumos_mi as mi
+for name in sys.argv[1:]:
+    run = mi.load_run(name)
+    run.figures(), run.explore(), run.to_latex()
+    assert "torch" not in sys.modules, name
+"""
+
+
+def test_a_run_opens_and_draws_without_torch():
+    unpack("21ecfa5")
+    command = [sys.executable, "-c", WITHOUT_TORCH, *COMMANDS["21ecfa5"].keys() - {"again"}]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": child_path()})
+    assert done.returncode == 0, done.stderr
 
 
 @each_release
@@ -61,6 +82,7 @@ def test_a_study_is_compared_with_a_new_one_and_run_again_in_its_folder(commit):
     assert len(mi.compare(["study", "new"]).to_frame("paired"))
     run(COMMANDS[commit]["study"], "study")
     new = mi.load_run("study")
+    assert json.loads(Path("study/results.json").read_text())["format_version"] == 2 and len(new.to_frame("claims"))
     np.testing.assert_allclose(new.to_frame("per_fact")["logprob"], old.to_frame("per_fact")["logprob"], atol=1e-4)
 
 
