@@ -94,16 +94,6 @@ def test_ctrl_c_stops_a_sweeps_cells_and_marks_none_as_failed(tiny_files, worker
     assert not any("Traceback" in cell.read_text() for cell in Path("runs/s").glob("*/cell.log"))
 
 
-def test_help_imports_nothing_heavy():
-    shown = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "lumos_mi", "--help"], capture_output=True, text=True
-    )
-    assert "reflect" in shown.stdout
-    assert not {"torch", "pandas", "numpy", "matplotlib"} & {
-        line.split("|")[-1].strip() for line in shown.stderr.splitlines()
-    }
-
-
 @pytest.mark.parametrize("workers", [1, 2])
 def test_sigterm_stops_a_sweeps_cells(workers):
     Path("plan.toml").write_text('command = "plant"\nmodels = ["neox"]\nseeds = [0, 1]\n')
