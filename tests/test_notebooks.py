@@ -12,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 import lumos_mi as mi
 from lumos_mi.facts.replies import Grader
+from tests.experiments.wording import assert_worded
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 SMALL = {"LIMIT": 96, "PAIRS": 3, "CONTROLS": 1}
@@ -200,4 +201,5 @@ def test_notebook_gives_the_right_values(path):
     if path.stem != "06_circuits":
         assert (notebook.run.path / "report.html").is_file()
         assert "<img" in notebook.run._repr_html_()
+        assert_worded(notebook.run)
     CHECKS[path.stem](notebook)

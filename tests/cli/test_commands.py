@@ -37,13 +37,13 @@ def test_facts_prints_json_lines_that_read_back(run):
 def test_capture_then_probe(run):
     path = run("capture --model tiny --facts toy.csv --site mlp_out --layer 0 --layer -1").strip()
     assert mi.open_store(path).layers == [0, 2]
-    assert "facts that it was not trained on, the probe gets" in run(f"probe {path} --out probed --save-probes")
+    assert "facts of held-out subjects, the probe gets" in run(f"probe {path} --out probed --save-probes")
     assert set(mi.load_run("probed").to_frame()["layer"]) == {0, 2}
     assert mi.load_probe("probed/probes/answer-prompt_last-colour.npz").meta["site"] == "mlp_out"
 
 
 def test_study(run):
-    printed = run("study --model tiny --facts toy.csv --limit 60 --pairs 2")
+    printed = run("study --model tiny --facts toy.csv --limit 60 --pairs 2 --max-new-tokens 2")
     assert printed.splitlines()[0] == mi.load_run("runs/tiny-toy").findings[0]
 
 
@@ -88,7 +88,8 @@ def test_patch(run, flags, axis, finding):
 
 @pytest.mark.renders
 def test_explain(run):
-    assert "No repair is shown to help" in run("explain --model tiny --facts toy.csv --controls 1 --route-facts 4")
+    printed = run("explain --model tiny --facts toy.csv --controls 1 --route-facts 4 --max-new-tokens 4")
+    assert "No repair is shown to help" in printed
     assert mi.load_run("runs/tiny-toy-explain").repair()
 
 

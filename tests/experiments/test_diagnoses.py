@@ -8,6 +8,7 @@ import torch
 
 import lumos_mi as mi
 from lumos_mi.behavior.replies import Replies
+from lumos_mi.core.claims import Claims
 from lumos_mi.core.names import DIAGNOSES
 from lumos_mi.core.stats import margins
 from lumos_mi.diagnosis.diagnoses import diagnose
@@ -16,6 +17,7 @@ from lumos_mi.experiments.explain.report import findings
 from lumos_mi.facts.load import load_facts
 from lumos_mi.facts.trials import make_trials
 from lumos_mi.probes.stores import Trajectory
+from tests.experiments.wording import results_of
 from tests.support import meaningless_facts, plain_states, tiny_model, toy_rows
 
 LAYERS = 8
@@ -27,11 +29,11 @@ def leads_of(draw):
     return Margins(draw("output")[:, -1], draw("corrected")[:, -1], draw("lens"), subject, last)
 
 
-def diagnosed(trials, leads, right=False, own=""):
+def diagnosed(trials, leads, right=False, own="", claims=None):
     count = len(trials.rows)
     outcome = np.where(np.broadcast_to(right, count), "right", "wrong").astype(object)
     replies = Replies(np.full(count, "", object), outcome, np.broadcast_to(own, count).astype(object))
-    return diagnose(trials, leads, replies, 0)
+    return diagnose(trials, leads, replies, claims or Claims())
 
 
 def test_each_pattern_of_evidence_gets_its_diagnosis():
@@ -82,10 +84,13 @@ def test_a_model_with_nothing_beyond_its_output_is_not_said_to_hold_its_unsaid_a
 
     picks = output[:, 0].argmax(1)
     said = np.array([trials.answers(row)[pick] for row, pick in enumerate(picks)])
-    tables = diagnosed(trials, leads_of(draw), picks == 0, said)
+    tables = diagnosed(trials, leads_of(draw), picks == 0, said, claims := Claims())
     pooled = tables["detected"].set_index("stratum").loc["all"]
     assert pooled["excess_low"] > 0, "the runner-up passes more often than a random option"
-    assert list(findings(tables, {"request": {"settings": {"stratum": "all"}}})) == [
+    results = results_of("explain", tables, claims, settings={"stratum": "all"})
+    assert results.claim("found_inside", stratum="all")["value"] == pooled["excess"]
+    assert not results.holds("found_inside")
+    assert list(findings(results)) == [
         f"Of the {pooled['n']} facts that it does not say, it gives a wrong answer for every one."
     ]
 

@@ -10,13 +10,16 @@ import pytest
 import torch
 
 import lumos_mi as mi
-from lumos_mi.experiments.diary import components, contexts, mechanism_report, set_count
+from lumos_mi.core.claims import Claims
+from lumos_mi.core.stats import Estimate
+from lumos_mi.experiments.diary import components, contexts, findings, set_count
 from lumos_mi.experiments.diary.benchmark import Benchmark
 from lumos_mi.experiments.diary.diaries import generate, phrases, vocabulary
 from lumos_mi.experiments.diary.recall import Language
 from lumos_mi.experiments.diary.stored_count import name_only_counts
 from lumos_mi.training import start
 from tests.experiments.test_diary_stopping import random_model
+from tests.experiments.wording import assert_short, assert_worded, results_of
 from tests.support import blocks_of
 
 SMALL = {"diarists": 40, "max_entries": 2, "layers": 2, "epochs": 1, "setups": "standard", "pairs": 1, "controls": 1}
@@ -142,15 +145,30 @@ def test_a_count_is_written_in_free_generation_as_plain_hooks_would_write_it(mon
     assert found[0].ids != found[1].ids
 
 
+def account_of(rows):
+    """The findings on components whose shares are known to within a tenth."""
+    claims = Claims()
+    for row in rows:
+        here = claims.at(**{name: row[name] for name in ("place", "layer", "component")})
+        for column in ("reads_count", *components.VARIABLES[:-1]):
+            name, bar = (column, 0.25) if column == "reads_count" else (f"carries_{column}", row["control"])
+            here.test(name, Estimate(row[column], row[column] - 0.1, row[column] + 0.1, row["n"]), {"control": bar})
+    claims.at(asked_for="fewer").beats("obeys_written_count", np.ones(24), {"random": 1}, np.arange(24))
+    tables = {
+        "components": rows,
+        "set_count": [{"asked_for": "fewer", "place": "names", "obeyed": 1, "control_high": 1, "n": 24}],
+        "failures": [{"early": 0, "late": 0}],
+    }
+    results = results_of("diary", {name: pd.DataFrame(own) for name, own in tables.items()}, claims)
+    assert_short(found := list(findings._mechanism(results)))
+    assert "is not shown to beat the best random direction" in found[-1]
+    return found[:-1]
+
+
 def test_the_account_names_only_components_that_beat_their_control():
     def row(place, layer, component, **shares):
         values = dict.fromkeys(("reads_count", *components.VARIABLES), 0.0) | shares
-        lows = {
-            f"{name}_{end}": value + reach
-            for name, value in values.items()
-            for end, reach in (("low", -0.1), ("high", 0.1))
-        }
-        return {"place": place, "layer": layer, "component": component, "n": 24} | values | lows
+        return {"place": place, "layer": layer, "component": component, "n": 24} | values
 
     rows = [
         row("names", 0, "attention", count=0.9, reads_count=0.25),
@@ -160,12 +178,12 @@ def test_the_account_names_only_components_that_beat_their_control():
         row("boundary", 1, "attention", count=0.9),
         row("boundary", 1, "MLP", decision=0.9),
     ]
-    lookup, carrying, comparing = mechanism_report.findings({"components": pd.DataFrame(rows)}, 0.25)
+    lookup, carrying, comparing = account_of(rows)
     assert "MLP of layer 0, at the name's last token" in lookup and "MLP of layer 1 compares" in comparing
     assert "head 2 alone flips 80%" in carrying and "number" not in carrying
-    assert list(mechanism_report.findings({"components": pd.DataFrame(rows[:2])}, 0.25)) == [
+    assert account_of(rows[:2]) == [
         "No single MLP is shown to look the count up.",
-        "No single attention layer is shown to bring the count or the entry's number to the end of an entry.",
+        "No single attention layer is shown to bring the count or the number to an entry's end.",
     ]
 
 
@@ -174,16 +192,19 @@ def test_a_folder_that_records_no_schedule_goes_on_with_the_laptop_preset(monkey
         released.setattr(Benchmark, "record", lambda own: {k: v for k, v in asdict(own).items() if k != "schedule"})
         mi.diary(out="out", preset="laptop", stage="train", width=32, **SMALL)
     weights = Path("out/model-standard/model.safetensors").stat().st_mtime_ns
-    assert mi.diary(out="out", width=32, **SMALL).settings["request"]["design"]["name_sharing"] == 1
+    for asked in ({"preset": "laptop", "width": 32, **SMALL}, {"stage": "train"}):
+        assert mi.diary(out="out", **asked).settings["request"]["design"]["name_sharing"] == 1
     assert Path("out/model-standard/model.safetensors").stat().st_mtime_ns == weights
-    with pytest.raises(mi.LumosError, match="holds a different run"):
-        mi.diary(out="out", preset="laptop", width=32, equal_exposure=True, **SMALL)
+    for other in ({}, {"preset": "laptop", "equal_exposure": True}):
+        with pytest.raises(mi.LumosError, match="holds a different run"):
+            mi.diary(out="out", width=32, **SMALL | other)
 
 
 def test_diary_runs_are_compared_by_size_unless_their_worlds_differ():
     changes = {"a": {"width": 32}, "b": {"width": 64, "diarists": 50}, "c": {"width": 32, "name_sharing": 1}}
     runs = [mi.diary(out=name, checkpoints=False, **SMALL | changed) for name, changed in changes.items()]
-    table = mi.compare(runs[:2], "both").to_frame().query("measure == 'name_only_count_accuracy'")
+    assert_worded(compared := mi.compare(runs[:2], "both"))
+    table = compared.to_frame().query("measure == 'name_only_count_accuracy'")
     assert table["value"].tolist() == [
         run.to_frame().set_index("split")["name_only_count_accuracy"]["test"] for run in runs[:2]
     ]

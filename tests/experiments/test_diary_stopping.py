@@ -9,11 +9,15 @@ import pytest
 import torch
 
 import lumos_mi as mi
-from lumos_mi.experiments.diary import boundaries, contexts, diaries, interventions
+from lumos_mi.core.claims import Claims
+from lumos_mi.experiments.diary import boundaries, contexts, diaries, interventions, stopping
 from lumos_mi.experiments.diary.diaries import Design, generate
 from lumos_mi.experiments.diary.recall import Language, recall
 from lumos_mi.experiments.diary.stored_count import recall_counted
+from lumos_mi.patching.donor import final_states
 from lumos_mi.training import start
+from lumos_mi.views.figure import settled
+from tests.experiments.wording import assert_worded, claimed, stated
 from tests.support import blocks_of, plain_states
 
 
@@ -66,7 +70,8 @@ def test_patches_equal_plain_hooks(entry_end):
             with torch.no_grad(), block.register_forward_hook(patch):
                 logits = model.hf(torch.tensor([target.row_to(2).ids])).logits[0, -1]
             expected.append((logits[language.stop] - logits[language.go_on]).item())
-    assert interventions._margins(model, language, target, 2, writes)[1:].tolist() == pytest.approx(expected, abs=1e-5)
+    margins = language.decision.margins(model, final_states(model, target.row_to(2), writes))
+    assert margins[1:].tolist() == pytest.approx(expected, abs=1e-5)
     covered = sorted(p for role in contexts.ROLES[2:] for span in target.spans(role, 1) for p in range(*span))
     assert covered == list(range(target.entries[0].name[1], target.entries[0].boundary + 1))
 
@@ -91,25 +96,36 @@ def test_probes_find_a_planted_gap_and_gain_nothing_from_position():
     knowing = position + 6 * np.einsum("r,l,d->rld", rows["is_last"], [0, 1], np.eye(8)[0])
     lens = rng.normal(size=(len(rows), 2))
     states = {"name": position, "title": position, "boundary": knowing}
-    tables = boundaries.probe_tables(
-        boundaries.EntryEnds([], rows.assign(margin=lens[:, -1]), states, lens, lens[:, :1]), 4, 0
-    )
+    found = boundaries.EntryEnds([], rows.assign(margin=lens[:, -1]), states, lens, lens[:, :1])
+    tables = boundaries.probe_tables(found, 4, claims := Claims(), whole_recalls=True)
+    assert [(claim.name, claim.claimed) for claim in claims.tested] == [("holds_more_than_it_uses", True)] * 2
     probes = pd.DataFrame(tables["stop_probes"]).query("position != 'boundary'")
     assert (probes["low"] < probes["chance"]).all() and set(probes["n"]) == {120 + 90 + 60}
     gaps = pd.DataFrame(tables["stop_gaps"])
     assert (gaps["encoded"] > 0.95).all() and (gaps[["gap_low", "gap_beyond_margin_low"]] > 0.2).all(axis=None)
 
 
-@pytest.mark.renders
-def test_a_run_in_stages_on_a_model_that_learns():
+def test_a_run_in_stages_on_a_model_that_learns(monkeypatch):
     size = {"diarists": 120, "max_entries": 3, "max_attributes": 1, "validation": 0.2, "test": 0.25, "layers": 2}
     size |= {"preset": "laptop", "width": 64, "epochs": 50, "batch_size": 16, "checkpoints": True}
     mi.diary(out="out", stage="generate", setups="simplified", **size)
     assert not Path("out/model-simplified").exists()
-    mi.diary(out="out", stage="train")
+    validation = mi.diary(out="out", stage="train").to_frame("training").set_index("step")["validation"].dropna()
+    first, kept, snapshots = validation.index[0], validation[::-1].idxmax(), []
+
+    def two_snapshots(*given, every=stopping.through_snapshots):
+        """Analysing all ten would take a third of the test."""
+        return (step for step in every(*given) if snapshots.append(step) or step in (first, kept))
+
+    monkeypatch.setattr(stopping, "through_snapshots", two_snapshots)
     run = mi.diary(out="out", stage="analyse", pairs=4, controls=2)
     scores = pd.DataFrame(json.loads(Path("out/results.json").read_text())["recall"]).set_index("split")
     assert scores["count_accuracy"]["test"] > 0.7 and scores["exact_match"]["never_seen"] < 0.2
+    assert_worded(run)
+    assert "counts_entries" in claimed(run) & stated(run)
+    carried = run.to_frame("claims").query("name == 'carries_count'")
+    components = run.to_frame("components")[["count", "control"]].to_numpy()
+    np.testing.assert_array_equal(carried[["value", "control"]], components)
     validated = scores.loc["validation", ["exact_match", "count_accuracy"]].mean()
     assert validated == pytest.approx(run.to_frame("training")["validation"].max())
     copied = run.to_frame("stop_patching").query("role == 'boundary' and layer == 1")
@@ -118,7 +134,8 @@ def test_a_run_in_stages_on_a_model_that_learns():
     assert steered.iloc[0] < steered.iloc[3] < steered.iloc[-1]
     assert scores["name_only_count_accuracy"].notna().all()
     followed, final = run.to_frame("over_training").set_index("step"), run.to_frame("failures").iloc[0]
-    kept = run.to_frame("training").dropna(subset="validation").set_index("step")["validation"][::-1].idxmax()
+    assert snapshots == list(validation.index) and list(followed.index) == [first, kept]
+    assert {"components", "over_training"} <= {name for name, figure in run.figures().items() if settled(figure).axes}
     assert followed["count_accuracy"].iloc[0] < 0.6 and final["count_accuracy"] == scores["count_accuracy"]["test"]
     assert followed.loc[kept, "count_accuracy"] == final["count_accuracy"]
     assert mi.diary(out="out", stage="evaluate").findings == run.findings and "<img" in run._repr_html_()
@@ -144,5 +161,5 @@ def test_an_untaught_model_gets_no_credit_and_still_gets_a_report(model):
     run = mi.diary(
         model, "out", diarists=30, max_entries=2, layers=2, width=32, epochs=1, entry_end=False, setups="standard"
     )
-    assert not run.to_frame()["exact_match"].any() and run.notes
+    assert not run.to_frame()["exact_match"].any() and run.notes and not claimed(run) | stated(run)
     assert mi.load_run("out").to_frame("per_diarist")["recalled"].equals(run.to_frame("per_diarist")["recalled"])

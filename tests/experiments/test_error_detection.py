@@ -18,12 +18,14 @@ from lumos_mi.behavior.mars import mars_score
 from lumos_mi.behavior.parsing import meanings
 from lumos_mi.behavior.prompts import Prompter, Question
 from lumos_mi.behavior.wordings import Wording
+from lumos_mi.core.claims import Claims
 from lumos_mi.core.metrics import auroc
 from lumos_mi.diagnosis.error_detection import detection_tables
-from lumos_mi.experiments.reflect.detection_report import detection_finding
+from lumos_mi.experiments.reflect.detection_report import finding
 from lumos_mi.experiments.study import errors
 from lumos_mi.runs.words import one, where
 from lumos_mi.training.start import new_model, new_tokenizer
+from tests.experiments.wording import assert_short, assert_worded, claimed, results_of
 from tests.support import plain_score, tiny_chat_model, tiny_model, tiny_tokenizer, toy_facts
 
 THINGS = ["".join(parts) for parts in product("bdfgkl", "aeiou", "mnprst")]
@@ -38,6 +40,10 @@ def test_an_auroc_within_relations_counts_only_their_own_pairs(rows):
     assert found == pytest.approx(np.mean(pairs) if pairs else np.nan, nan_ok=True)
 
 
+def detected(answers, *, knows=True):
+    return results_of("study", detection_tables(answers, claims := Claims(), knows=knows), claims)
+
+
 def test_knowing_which_relation_is_easy_is_not_self_knowledge():
     rng, easy = np.random.default_rng(0), np.arange(600) % 2
     right = rng.random(600) < 0.15 + 0.7 * easy
@@ -46,13 +52,14 @@ def test_knowing_which_relation_is_easy_is_not_self_knowledge():
     answers = answers.assign(
         confidence=0.2 + 0.5 * easy + 0.1 * rng.random(600), probe=2.0 * right + rng.normal(size=600)
     )
-    tables = detection_tables(answers, 0, knows=True)
+    tables = detected(answers)
     found = tables["error_detection"].set_index("signal")
     assert roc_auc_score(right, answers["confidence"]) > 0.8 > 0.6 > found["auroc"]["confidence"]
     assert list(found.index[found["claimed"]]) == ["probe", "probe_and_confidence"]
-    assert "perhaps" not in next(detection_finding(tables))
+    assert tables.holds("adds_to_confidence", among="same_answer", signal="probe_and_confidence")
+    assert "A probe adds to plain confidence" in (text := next(finding(tables))) and "only by learning" not in text
     assert found["adds_to_confidence"]["probe_and_confidence"]
-    assert not detection_tables(answers, 0, knows=False)["error_detection"]["claimed"].any()
+    assert not any(detected(answers, knows=False)[name]["claimed"].any() for name in ("error_detection", "claims"))
     half, whole = (one(tables["coverage"], signal="probe", wanted=share) for share in (0.5, 1.0))
     assert half["value"] == pytest.approx(right[answers["probe"] > answers["probe"].median()].mean(), abs=0.02)
     assert (whole["coverage"], whole["value"]) == (1, right.mean())
@@ -66,11 +73,13 @@ def test_a_probe_that_only_knows_which_answers_tend_to_be_right_is_found_out():
         confidence=rng.random(600),
         probe=2.0 * is_safe + rng.normal(scale=0.3, size=600),
     )
-    tables = detection_tables(answers, 0, knows=True)
+    tables = detected(answers)
     found, same = (tables[name].set_index("signal")["auroc"] for name in ("error_detection", "same_answer"))
     assert found["answer_alone"] == pytest.approx(roc_auc_score(right, is_safe), abs=0.04)
     assert found["probe"] > 0.8 > 0.6 > same["probe"]
-    assert "perhaps only by learning which answers" in next(detection_finding(tables))
+    assert tables.holds("adds_to_confidence", among="all") and not tables.holds("predicts_errors", among="same_answer")
+    assert_short([text := next(finding(tables))])
+    assert "may do so only by learning which answers" in text
 
 
 def test_answers_that_mean_the_same_count_as_one():
@@ -112,7 +121,8 @@ def test_a_saved_detector_abstains_on_new_questions_that_would_be_wrong():
     found = where(run.to_frame("error_detection"), stratum="all").set_index("signal")
     assert found["auroc"]["probe"] > 0.95
     assert found["auroc"]["exposure"] == 0.5
-    assert not found["claimed"].any(), "it only ever gives the commonest answer"
+    assert_worded(run)
+    assert not found["claimed"].any() and not claimed(run), "it only ever gives the commonest answer"
     assert one(run.to_frame("transfer"), fitted_on="seen", scored_on="unseen")["auroc"] > 0.9
 
     with pytest.warns(mi.LumosWarning, match="did not show that this detector predicts"):

@@ -11,7 +11,10 @@ from lumos_mi.causal.runner import FactRunner
 from lumos_mi.experiments.explain.treatments import donor_wording
 from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.trials import make_trials
+from tests.experiments.wording import assert_worded, claimed
 from tests.support import meaningless_facts, tiny_model, toy_facts, toy_rows
+
+TOKENS = 6
 
 
 @pytest.fixture(scope="module")
@@ -21,14 +24,14 @@ def cities():
 
 def said(model, facts, wording):
     prompts = [fact.templates[wording].replace("{subject}", fact.subject).removesuffix(" {object}") for fact in facts]
-    texts = model.generate(prompts, 48)
+    texts = model.generate(prompts, TOKENS)
     return np.array([Grader(f, f.templates[wording]).says(text) for f, text in zip(facts, texts, strict=True)])
 
 
 def test_the_saved_repair_does_what_the_report_says(cities):
     model = mi.load_model("pythia-70m", bos=True, device="cpu")
-    mi.explain(model, cities, "out", controls=2, stratum="all", route_facts=0)
-    run = mi.load_run("out")
+    mi.explain(model, cities, "out", controls=1, stratum="all", route_facts=0, max_new_tokens=TOKENS)
+    assert_worded(run := mi.load_run("out"))
     fields = {"diagnosis", "intervention", "before", "after", "control_mean", "control_high", "n"}
     assert fields <= set(json.loads(Path("out/results.json").read_text())["interventions"][0])
 
@@ -43,6 +46,9 @@ def test_the_saved_repair_does_what_the_report_says(cities):
     assert (outcomes["before"] == before).all() and (outcomes[best["repair"]] == after).all()
     assert (best["before"], best["after"]) == pytest.approx((before.mean(), after.mean()))
     assert best["after"] > best["before"] and best["repair"] != "donor_wording"
+    claim = run.to_frame("claims").query("name == 'repair'").iloc[0]
+    assert (claim["value"], claim["n"]) == pytest.approx((after.mean(), len(held)))
+    assert claim["claimed"] == any("A repair that never sees the answer helps" in text for text in run.findings)
     cells = run.to_frame().query("diagnosis != 'all'")
     means = outcomes.groupby("diagnosis").mean()
     assert cells["after"].tolist() == pytest.approx(
@@ -63,13 +69,13 @@ def test_a_donor_at_the_last_layer_copies_the_answer_and_a_wrong_donor_does_not(
     cities = cities.filter(stratum="common")
     model, items = mi.load_model("pythia-160m", bos=True, device="cpu"), np.arange(len(cities))
     asked = [f"Q: Which country is the city of {fact.subject} in? A:" for fact in cities]
-    lines = (text.lstrip().partition("\n")[0] for text in model.generate(asked, 48))
+    lines = (text.lstrip().partition("\n")[0] for text in model.generate(asked, TOKENS))
     replied = [
         mi.grade(text, [f.object, *f.aliases], f.answers, question=q)
         for text, f, q in zip(lines, cities, asked, strict=True)
     ]
     has_donor = np.any([*(said(model, cities, wording) for wording in (1, 3, 4)), np.array(replied) == "right"], axis=0)
-    runner = FactRunner(model, model.prompt(None), make_trials(cities))
+    runner = FactRunner(model, model.prompt(None), make_trials(cities), limit=TOKENS)
     donor = donor_wording(runner, items)
     (real,), wrong = donor.make(11, 1, None), donor.make(11, 1, np.random.default_rng(0))
     assert ((real.which >= 0) == has_donor).all() and has_donor.sum() >= 10
@@ -87,9 +93,12 @@ def test_a_donor_at_the_last_layer_copies_the_answer_and_a_wrong_donor_does_not(
     ],
 )
 def test_olmo2s_architecture_awkward_facts_and_other_backends(backend, facts, notes):
-    run = mi.explain(tiny_model(backend=backend), facts(), "out", controls=1, max_facts=8, route_facts=4)
+    run = mi.explain(
+        tiny_model(backend=backend), facts(), "out", controls=1, max_facts=8, route_facts=4, max_new_tokens=4
+    )
+    assert_worded(run)
     assert all(any(note in text for text in run.notes) for note in notes)
-    assert set(run.to_frame("verdicts")["verdict"]) == {"too few facts"}
+    assert set(run.to_frame("verdicts")["verdict"]) == {"too few facts"} and not claimed(run)
 
 
 def test_too_few_facts_are_refused_before_the_model_loads():

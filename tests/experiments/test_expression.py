@@ -7,6 +7,7 @@ from lumos_mi.behavior.prompts import Prompter, posed
 from lumos_mi.experiments.reflect.letters import Lettered, _shifts
 from lumos_mi.runs.words import one, where
 from lumos_mi.store.reader import Store
+from tests.experiments.wording import assert_worded, claimed, stated
 from tests.support import blocks_of, meaningless_facts, plain_states, spelling_letters
 
 QUESTIONS = mi.make_questions(meaningless_facts(100))
@@ -46,7 +47,8 @@ def test_a_planted_gap_is_found_split_and_repaired(monkeypatch):
     assert repair["gap_closed"] > 0.9 > repair["best_random"]
     assert repair["wrong_donor"] < 0.4
     assert repair["n"] == 80, "the first fold is for fitting"
-    assert "expression gap: " in run.findings[-1] and "never sees the answer" in run.findings[-1]
+    assert_worded(run)
+    assert {"expression_gap", "letter_repair"} <= claimed(run, stratum="all") & stated(run)
     assert {"expression", "letter_path"} <= set(mi.load_run("run").figures())
 
 
@@ -70,7 +72,9 @@ def test_options_that_give_themselves_away_make_no_gap():
     assert min(rungs["probe"], rungs["options_alone"]) > 0.85
     assert not run.to_frame("expression_gap")["claimed"].any()
     assert not run.to_frame("letter_repair")["claimed"].any()
-    assert one(mi.study(model, rows, pairs=0).to_frame(), rung="probe", subset="all")["value"] > 0.85
+    assert not {"expression_gap", "letter_repair"} & (claimed(run) | stated(run))
+    ladder = mi.study(model, rows, pairs=0, max_new_tokens=2).to_frame()
+    assert one(ladder, rung="probe", subset="all")["value"] > 0.85
 
 
 def test_option_states_and_patches_equal_plain_transformers():

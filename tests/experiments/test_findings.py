@@ -1,7 +1,6 @@
 """Findings claim nothing of a model that knows nothing, and every report can word null, empty and one-row tables."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -14,10 +13,10 @@ from typer.testing import CliRunner
 
 import lumos_mi as mi
 from lumos_mi.cli.main import app
-from lumos_mi.experiments.diary import report as diary
-from lumos_mi.runs.page import render
-from lumos_mi.runs.report import report_of
+from lumos_mi.core.claims import Claims
+from lumos_mi.core.stats import Estimate
 from lumos_mi.runs.words import one
+from tests.experiments.wording import assert_readable, assert_worded, claimed, reworded, stated
 from tests.support import (
     meaningless_facts,
     name_vectors,
@@ -30,29 +29,6 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
-CLAIMS = re.compile(
-    r"become separable|a difference of|yet tests| gap: |There is evidence|bears out \"|A repair that|a gain of"
-    r"|best predicted|it tells right"
-)
-
-
-def claims(run):
-    return [text for text in run.findings if CLAIMS.search(text)]
-
-
-def assert_readable(run):
-    """At most five findings of one sentence each, no missing number in any sentence, and no empty panel."""
-    assert 1 <= len(run.findings) <= 5
-    assert all(text.endswith(".") and not re.search(r"[a-z%)]\. [A-Z]", text) for text in run.findings)
-    figures = run.figures()
-    page = BeautifulSoup(
-        render(report_of(run.command).page(run.tables, figures, run.settings), run.findings, run.notes, run.settings),
-        "html.parser",
-    )
-    for sentence in page.select("p, li, dd"):
-        assert not re.search(r"(?i)\bnan\b|<NA>|\bNone\b", sentence.text.replace("none", "")), sentence.text
-    assert all(axes.has_data() for figure in figures.values() for axes in figure.axes)
-    return page
 
 
 def test_over_twenty_random_models_at_most_one_run_claims_anything():
@@ -61,15 +37,22 @@ def test_over_twenty_random_models_at_most_one_run_claims_anything():
         object=["California", "Florida", "Ohio", "Texas"], stratum=["rare", "common"]
     )
     facts = facts.filter(lambda fact: fact.object == "Texas" or len(fact.subject) % 2)
-    runs = [mi.study(tiny_model(seed=seed), facts, seed=seed, pairs=0) for seed in range(20)]
-    assert sum(bool(claims(run)) for run in runs) <= 1
+    runs = []
+    for seed in range(20):
+        # A random model takes long to finish a reply that never has the answer, so it is given one.
+        model, asking = tiny_model(seed=seed), {"seed": seed, "max_new_tokens": 1}
+        mi.capture(model, facts, "a.h5", behavior=True, overwrite=True, **asking).close()
+        rewrite_store("a.h5", said=[" the same"] * len(facts)).close()
+        runs.append(study_as_planted(model, facts, **asking))
+        assert_worded(runs[-1])
+    assert sum(bool(claimed(run)) for run in runs) <= 1, [claimed(run) for run in runs]
     gaps = pd.concat(run.to_frame("gaps").query("subset == 'all'") for run in runs)
     assert (gaps["low"] > 0).sum() > 20, "an interval alone would have claimed these"
 
 
 def test_planted_knowledge_is_claimed_and_its_strata_are_told_apart():
     model, facts, rng = tiny_model(), meaningless_facts(360), np.random.default_rng(0)
-    with mi.capture(model, facts, "a.h5", behavior=True) as store:
+    with mi.capture(model, facts, "a.h5", behavior=True, max_new_tokens=1) as store:
         rows = store.rows
     is_common = (rows["stratum"] == "common").to_numpy()
     logprobs = rng.normal(size=(360, 6)) + 6 * (np.arange(6) == 0)
@@ -79,14 +62,17 @@ def test_planted_knowledge_is_claimed_and_its_strata_are_told_apart():
         return rng.normal(size=(*names.shape, 32)) + (is_common | (layer > 0))[:, None, None] * name_vectors(names)
 
     rewrite_store("a.h5", states=states, logprobs=logprobs, said=np.where(right, " " + rows["object"], " the").tolist())
-    run = study_as_planted(model, facts)
+    run = study_as_planted(model, facts, max_new_tokens=1)
     page = assert_readable(run)
+    assert {"separable", "deeper", "says_differs", "holds_back_its_answer"} <= claimed(run)
+    deeper = one(run.to_frame("claims"), name="deeper", position="prompt_last")
+    assert deeper[["stratum", "between", "value", "n", "claimed"]].tolist() == ["rare", "rare - common", 1, 120, True]
     assert re.match(
-        r"Common facts become separable at layer 0 .* rare facts at layer 1,.* is reliable", run.findings[0]
+        r"Common facts become separable at layer 0 .* rare facts at layer 1\. .* is reliable", run.findings[0]
     )
     rare, common = right[rows["stratum"] == "rare"].mean(), right[is_common].mean()
-    assert f"{common:.0%} of 120 common facts and {rare:.0%} of 120 rare facts, a difference of" in run.findings[1]
-    assert "no answer for every one" in run.findings[2] and "surfacing gap: " in run.findings[3]
+    assert f"{common:.0%} of 120 common facts and {rare:.0%} of 120 rare facts. The difference is" in run.findings[1]
+    assert "no answer for every one" in run.findings[2] and "This surfacing gap is" in run.findings[3]
     says = one(run.to_frame("contrasts"), rung="says", between="common - rare")
     reach = 1.96 * np.sqrt((rare * (1 - rare) + common * (1 - common)) / 120)
     assert says[["low", "value", "high"]].tolist() == pytest.approx(common - rare + reach * np.arange(-1, 2), abs=0.015)
@@ -98,13 +84,14 @@ def test_planted_knowledge_is_claimed_and_its_strata_are_told_apart():
 def test_a_small_stratum_that_is_all_wrong_gets_no_narrow_interval(common):
     rows = [row | {"stratum": "common" if row["count"] < common else "rare"} for row in toy_rows(48)]
     model, index = tiny_model(), np.arange(48)
-    with mi.capture(model, rows, "a.h5", behavior=True) as store:
+    with mi.capture(model, rows, "a.h5", behavior=True, max_new_tokens=1) as store:
         said = np.where((index >= common) & (index % 6 > 0), " " + store.rows["object"], " the")
     rewrite_store("a.h5", said=said.tolist()).close()
-    run = study_as_planted(model, rows)
+    run = study_as_planted(model, rows, max_new_tokens=1)
     says = one(run.to_frame("contrasts"), rung="says", between="common - rare")
     assert says["high"] - says["value"] >= stats.binomtest(0, common).proportion_ci(method="wilson").high
-    assert says["claimed"] == ("a difference of" in run.findings[1]) == (common == 12)
+    assert says["claimed"] == ("says_differs" in claimed(run)) == (common == 12)
+    assert ("The difference is" in run.findings[1]) == (common == 12)
 
 
 def test_replies_are_counted_apart_and_cut_off_ones_feed_no_gap():
@@ -131,14 +118,14 @@ def test_a_stratum_or_relation_named_all_stays_apart_from_the_pool():
         row | {"stratum": ["all", "some"][n // 24], "relation": ["all", "r"][n % 2]}
         for n, row in enumerate(toy_rows(48))
     ]
-    run = mi.study(tiny_model(), rows, pairs=0)
+    run = mi.study(tiny_model(), rows, pairs=0, max_new_tokens=2)
     expected = {"all (as given)": 24, "some": 24, "all": 48}
     for table in (
         run.to_frame().query("rung == 'picks' and subset == 'all' and options == 3"),
         run.to_frame("probes").query("relation == 'all' and probe == 'truth'"),
     ):
         assert sorted(zip(table["stratum"], table["n"], strict=True)) == sorted(expected.items())
-    behaviour = mi.reflect(tiny_chat_model(), rows, samples=0).to_frame("behaviour")
+    behaviour = mi.reflect(tiny_chat_model(), rows, samples=0, option_probe="none").to_frame("behaviour")
     assert dict(zip(behaviour["stratum"], behaviour["n"], strict=True)) == expected
     assert len(mi.load_facts(rows).filter(stratum="all")) == 24
 
@@ -149,12 +136,15 @@ NULL_RUNS = {
     "one open question": lambda: mi.study(tiny_model(), OPEN, "out"),
     "every reply cut off": lambda: mi.study(tiny_chat_model(), OPEN, "out", max_new_tokens=1),
     "cut off, with options": lambda: mi.study(tiny_chat_model(), toy_facts(30), "out", max_new_tokens=1, pairs=1),
-    "a stratum of one": lambda: mi.study(tiny_model(), LONERS, "out", pairs=1),
+    "a stratum of one": lambda: mi.study(tiny_model(), LONERS, "out", pairs=1, max_new_tokens=4),
     "no prompts": lambda: mi.study(
         tiny_model(), mi.load_facts(toy_rows(30), templates="{object} suits {subject}."), "out"
     ),
-    "no answer probe": lambda: mi.study(tiny_model(), meaningless_facts(30, 30), "out", pairs=0),
-    "explain": lambda: mi.explain(tiny_model(), toy_facts(), "out", controls=1, max_facts=1),
+    "no answer probe": lambda: mi.study(tiny_model(), meaningless_facts(30, 30), "out", pairs=0, max_new_tokens=4),
+    # The token limit leaves one of the eight facts to test on.
+    "explain": lambda: mi.explain(
+        tiny_model(), toy_facts(), "out", controls=1, max_facts=8, route_facts=4, max_new_tokens=4
+    ),
     "one open question, judged": lambda: mi.reflect(tiny_chat_model(), OPEN, "out", samples=1),
     "one problem": lambda: mi.reason(
         tiny_chat_model(), [OPEN[0] | {"answer": "4"}], "out", samples=1, max_new_tokens=1
@@ -168,8 +158,9 @@ NULL_RUNS = {
 @pytest.mark.parametrize("name", NULL_RUNS)
 def test_null_and_tiny_runs_are_worded(name):
     run = NULL_RUNS[name]()
-    assert assert_readable(run).select_one("#section-1 pre") and not claims(run)
-    assert_readable(mi.load_run("out") if run.command != "reflect" else run)
+    assert assert_readable(run).select_one("#section-1 pre") and not claimed(run)
+    assert_readable(saved := mi.load_run("out"), lays_out=False)
+    assert reworded(saved).findings == run.findings
 
 
 @pytest.mark.parametrize(
@@ -190,25 +181,27 @@ def test_patches_and_probes_of_a_random_model_claim_nothing(command):
     loading = ["--model", "./tiny"] if command.startswith("patch") else []
     assert CliRunner().invoke(app, [*command.split(), *loading, "--out", "out"], catch_exceptions=False).exit_code == 0
     run = mi.load_run("out")
-    assert_readable(run) if run.command == "probe" else None
+    assert_readable(run)
     shown = BeautifulSoup(Path("out/report.html").read_text(), "html.parser").select_one("#section-1 pre").text
     assert ("<|user|>" in shown) == ("--no-chat" not in command)
     located = [text for text in run.findings if text.startswith("At ") and "this one prompt" not in text]
-    assert len(run.findings) <= 5 and not claims(run) and not located and "nan" not in " ".join(run.findings)
+    assert not claimed(run) and not located
 
 
 def test_a_diary_that_learned_nothing_is_worded_whatever_its_tables_hold():
     run = mi.diary(out="out", diarists=60, max_entries=3, layers=2, width=32, epochs=1, setups="standard", controls=1)
     assert_readable(run)
-    assert "says nothing about how it decides" in run.findings[-1]
-    learned = run.tables["recall"].assign(count_accuracy=1.0, count_accuracy_low=0.99)
-    patches = pd.DataFrame(
-        {"setup": "standard", "aim": "stop_early", "role": "name", "layer": [0, 1], "n": np.int64(1), "flipped": 0.0}
-        | {"flipped_low": 0.0, "flipped_high": 0.8, "control": 0.0, "control_low": 0.0, "control_high": 0.8}
-    )
-    for rows in (0, 1, 2):
-        tables = run.tables | {"recall": learned, "stop_patching": patches[:rows]}
-        findings = tuple(diary.findings(tables, run.settings))
-        assert any("not shown to change when it stops" in text for text in findings) == bool(rows)
-        assert any("with 1 pair, no patch" in text for text in diary.details(tables)) == bool(rows)
-        assert_readable(replace(run, findings=findings))
+    assert "says nothing about how it decides" in run.findings[-1] and not claimed(run)
+    about = {"setup": "standard", "context": "self_generated", "aim": "stop_early", "role": "name"}
+    patches = pd.DataFrame(about | {"layer": [0, 1]})
+    for layers, pairs in ((0, 1), (1, 1), (2, 1), (2, 30)):
+        claims = Claims()
+        claims.at(setup="standard").test("counts_entries", Estimate(1, 0.99, 1, 40), {"chance": 1 / 3})
+        for layer in range(layers):
+            claims.at(**about, layer=layer).beats("patch_flips", np.full(pairs, layer), {"alike": 0}, np.arange(pairs))
+        learned = reworded(run, claims=claims.to_frame(), stop_patching=patches[:layers])
+        assert_worded(learned)
+        assert stated(learned) == claimed(learned) == {"counts_entries", *["patch_flips"] * (pairs == 30)}
+        text = " ".join(learned.findings)
+        assert ("not shown to change when it stops" in text) == (layers > 0 and pairs == 1)
+        assert ("changes when it stops, from layer 1 on" in text) == (pairs == 30)

@@ -1,14 +1,17 @@
 """Interventions against plain transformers, their controls, and the verdicts."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
-from lumos_mi.experiments.explain.search import Tuned, tune
 
 from lumos_mi.causal.runner import FactRunner, Step
+from lumos_mi.causal.trial import Trial
+from lumos_mi.core.claims import Claims
 from lumos_mi.experiments.explain import treatments as interventions
 from lumos_mi.experiments.explain.treatments import Treatment, draw_shots
-from lumos_mi.experiments.explain.trials import Baseline, Split, Trial, repair_row, verdict_row
+from lumos_mi.experiments.explain.trials import Scored, Split, Unrepaired, _try, repair_row
 from lumos_mi.facts.trials import make_trials
 from tests.patching.oracle import touching
 from tests.support import COLOURS, plain_score, plain_states, tiny_model, toy_facts
@@ -29,14 +32,14 @@ def test_each_fact_gets_its_own_step_and_no_other_rows(runner):
     model, encode = runner.model, runner.model.tokenizer.encode
     values, which = 3 * torch.randn(3, 32, generator=torch.Generator().manual_seed(0)), np.arange(72) % 4 - 1
     setting = [Step("resid_post", 1, 1.0, values, which)]
-    plain, stepped = runner.probability(ITEMS, [[], setting])
+    plain, stepped = runner.logprob(ITEMS, [[], setting])
     for index, (item, picks) in enumerate(zip(ITEMS, runner.picks(ITEMS, setting), strict=True)):
         prompt, answers = [0, *encode(runner.trials.rows["prompt"][item])], runner.trials.answers(item)
-        assert np.log(plain[index]) == pytest.approx(plain_score(model.hf, prompt, encode(" " + answers[0])), abs=1e-3)
+        assert plain[index] == pytest.approx(plain_score(model.hf, prompt, encode(" " + answers[0])), abs=1e-3)
         vector, last = values[which[item]] * (which[item] >= 0), len(prompt) - 1
         with touching(model.hf, "resid_post", 1, lambda x, at=last, vector=vector: x[at].add_(vector)):
             scores = [plain_score(model.hf, prompt, encode(" " + answer)) for answer in answers]
-        assert (np.log(stepped[index]), picks) == (pytest.approx(scores[0], abs=1e-3), np.argmax(scores) == 0)
+        assert (stepped[index], picks) == (pytest.approx(scores[0], abs=1e-3), np.argmax(scores) == 0)
 
 
 def test_the_few_shot_direction_is_the_mean_difference_and_controls_match_its_norm(runner):
@@ -71,7 +74,7 @@ def test_the_few_shot_direction_is_the_mean_difference_and_controls_match_its_no
 def test_the_answer_set_direction_raises_the_answers_together(runner):
     found = interventions.answer_set_direction(runner, ITEMS)
     others = np.setdiff1d(np.arange(72), ITEMS)
-    before, after = runner.probability(others, [[], found.make(2, 0.25, None)])
+    before, after = np.exp(runner.logprob(others, [[], found.make(2, 0.25, None)]))
     assert after.mean() > 1.2 * before.mean()
 
 
@@ -91,11 +94,14 @@ def test_every_control_gets_the_whole_search(runner):
         return [Step("resid_post", layer, 1.0, strength * torch.tensor(vector)[None])]
 
     grid = [(0, 1), (1, 3), (2, 3), (2, 0)]
-    tuned = tune(runner, Treatment("nothing", "", grid, make), ITEMS, 6, 0)
-    assert tuned.gain == pytest.approx(0, abs=1e-7)
-    for number, chosen in enumerate(tuned.controls, 1):
+    # In place of scores, this runner gives back the changes that were chosen.
+    telling = SimpleNamespace(logprob=runner.logprob, says=lambda _, chosen: chosen)
+    split, settings = SimpleNamespace(searched=ITEMS, scored=None), SimpleNamespace(seed=0, controls=6)
+    trial = _try(Treatment("nothing", "", grid, make), telling, split, settings)
+    assert trial.searched == pytest.approx([0] * 4, abs=1e-7) and len(trial.results) == 7
+    for number, chosen in enumerate(trial.results[1:], 1):
         tried = [make(*point, np.random.default_rng([0, number, *b"nothing"])) for point in grid]
-        *each, own = runner.probability(ITEMS, [*tried, chosen]).mean(1)
+        *each, own = np.exp(runner.logprob(ITEMS, [*tried, chosen])).mean(1)
         assert own == pytest.approx(max(each), rel=1e-3)
 
 
@@ -118,15 +124,17 @@ def test_fitting_and_scored_facts_share_no_subject(runner):
 )
 def test_verdicts(count, own, others, control, verdict):
     diagnoses, draws = np.where(np.arange(200) < count, "outvoted", "unclear"), np.random.default_rng(0).random(200)
-    tuned = Tuned(Treatment("x", "outvoted", [], None), 0, 1, 0, [], [])
-    trial = Trial(tuned, 1.0 * (draws < np.where(diagnoses == "outvoted", own, others)), 1.0 * (draws < control)[None])
-    assert verdict_row(trial, np.zeros(200), diagnoses, np.arange(200), 0, knows=True)["verdict"] == verdict
-    assert verdict_row(trial, np.zeros(200), diagnoses, np.arange(200), 0, knows=False)["verdict"] != "borne out"
+    results = 1.0 * np.array([draws < np.where(diagnoses == "outvoted", own, others), draws < control])
+    scored, treatment = Scored(np.zeros(200), diagnoses, np.arange(200)), Treatment("x", "outvoted", [], None)
+    trial, claims = Trial((0, 1), [], np.zeros(1), results), Claims()
+    assert scored.verdict(treatment, trial, claims, knows=True)["verdict"] == verdict
+    assert (claims.tested[-1].name, claims.tested[-1].claimed) == ("borne_out", verdict == "borne out")
+    assert scored.verdict(treatment, trial, claims, knows=False)["verdict"] != "borne out"
 
 
 def test_a_repairs_share_of_each_gap_and_its_harm():
     index = np.arange(100)
-    base = Baseline(says=1.0 * (index < 20), picks=1.0 * (index < 60), probe=1.0 * (index < 61), groups=index)
+    base = Unrepaired(says=1.0 * (index < 20), picks=1.0 * (index < 60), probe=1.0 * (index < 61), groups=index)
     row = repair_row(base, 1.0 * ((index >= 5) & (index < 45)), base.picks, index >= 0, 0)
     assert (row["after"], row["harm"], row["surfacing_closed"]) == pytest.approx((0.4, 0.25, 0.5))
     assert np.isnan(row["retrieval_closed"]), "one fact in a hundred is no gap to take a share of"

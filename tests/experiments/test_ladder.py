@@ -11,6 +11,7 @@ from lumos_mi.core.stats import top_hits
 from lumos_mi.experiments.study.ladder import matched_options
 from lumos_mi.facts.trials import make_trials
 from lumos_mi.runs.words import one
+from tests.experiments.wording import assert_worded, claimed, stated
 from tests.support import meaningless_facts, name_vectors, rewrite_store, study_as_planted, tiny_model
 
 ROWS = 360
@@ -18,7 +19,7 @@ ROWS = 360
 
 def planted_study(*, in_states, in_outputs, bias=0.0, instead=None):
     model, facts, rng = tiny_model(), meaningless_facts(ROWS), np.random.default_rng(0)
-    with mi.capture(model, facts, "a.h5", behavior=True) as store:
+    with mi.capture(model, facts, "a.h5", behavior=True, max_new_tokens=1) as store:
         candidates, objects = store.trials.candidates, store.rows["object"]
     logprobs = rng.normal(size=candidates.shape) + in_outputs * (np.arange(6) == 0) + bias * (candidates == 0)
     said = [f" the {name}." if row % 4 == 0 else instead or f" {name}dish" for row, name in enumerate(objects)]
@@ -27,7 +28,8 @@ def planted_study(*, in_states, in_outputs, bias=0.0, instead=None):
         return rng.normal(size=(*names.shape, 32)) + in_states * name_vectors(names)
 
     rewrite_store("a.h5", states=states, logprobs=logprobs, said=said)
-    return study_as_planted(model, facts), logprobs
+    assert_worded(run := study_as_planted(model, facts, max_new_tokens=1))
+    return run, logprobs
 
 
 def cell(run, table, **values):
@@ -45,13 +47,17 @@ def test_knowledge_in_the_states_alone_is_hidden():
     assert set(run.to_frame("gaps").query("gap == 'hidden_knowledge'")["subset"]) == {"all"}
     assert cell(run, "gaps", gap="retrieval")["value"] == pytest.approx(1 - picks, abs=0.01)
     assert cell(run, "gaps", gap="hidden_knowledge")["low"] > 0.6
-    assert any(finding.startswith("There is evidence of hidden knowledge") for finding in run.findings)
+    assert {"hidden_knowledge", "retrieval_gap"} <= claimed(run, stratum="all") & stated(run)
+    claim, gap = cell(run, "claims", name="hidden_knowledge"), cell(run, "gaps", gap="hidden_knowledge")
+    assert claim[["value", "low", "high", "n"]].tolist() == gap[["value", "low", "high", "n"]].tolist()
+    assert cell(run, "gaps", gap="retrieval")["claimed"] and gap["claimed"]
 
 
 def test_a_biased_output_is_a_retrieval_gap_but_hides_nothing():
     run, _ = planted_study(in_states=1, in_outputs=8, bias=30)
     assert cell(run, "gaps", gap="retrieval")["low"] > 0.3
     assert cell(run, "ladder", rung="picks_corrected")["value"] > 0.99
+    assert "retrieval_gap" in claimed(run) and "hidden_knowledge" not in claimed(run)
     assert any("no evidence of hidden knowledge" in finding for finding in run.findings)
 
 
@@ -60,7 +66,8 @@ def test_a_wrong_answer_from_outside_the_set_is_no_surfacing_gap(instead, is_cla
     run, _ = planted_study(in_states=0, in_outputs=30, instead=instead)
     gap = cell(run, "gaps", gap="surfacing", options=6)
     assert (gap["value"], gap["other_answers"], gap["claimed"]) == (0.75, 0 if is_claimed else 0.75, is_claimed)
-    assert ("(surfacing gap: " in run.findings[3]) == is_claimed
+    assert "surfacing_gap" in claimed(run) and ("holds_back_its_answer" in claimed(run)) == is_claimed
+    assert ("This surfacing gap is" in run.findings[3]) == is_claimed
     assert ("replies with another answer" in run.findings[3]) != is_claimed
 
 
@@ -71,6 +78,9 @@ def test_with_nothing_planted_every_rung_is_at_chance():
     assert any("no evidence of hidden knowledge" in finding for finding in run.findings)
     assert "the data show no layer" in run.findings[0]
     assert not any(run.to_frame(name)["claimed"].any() for name in ("gaps", "onsets", "contrasts", "detected"))
+    # A quarter of the replies are still planted as right, in words of their own.
+    assert claimed(run) <= {"says_beats_guessing", "predicts_errors", "adds_to_confidence"} and not stated(run)
+    assert {"deeper", "found_inside", "hidden_knowledge"} <= set(run.to_frame("claims")["name"])
 
 
 @pytest.mark.parametrize("max_answers", [0, 100])

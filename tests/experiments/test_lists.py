@@ -14,6 +14,7 @@ from sklearn.metrics import roc_auc_score
 import lumos_mi as mi
 from lumos_mi.causal.steering import stop_direction
 from lumos_mi.causal.stopping import signal_rows
+from lumos_mi.core.claims import Claims
 from lumos_mi.experiments.lists import deciding, left_out
 from lumos_mi.experiments.lists.reading import TrueList, chosen, read_lists
 from lumos_mi.experiments.lists.roster import Roster, _keys, loose
@@ -24,6 +25,7 @@ from lumos_mi.facts.invented import invent_names
 from lumos_mi.training import start
 from lumos_mi.training.batches import Example
 from lumos_mi.training.trainer import Recipe, train
+from tests.experiments.wording import assert_worded, claimed, stated
 from tests.support import DATA, blocks_of, needs_data, tiny_chat_model
 
 QUESTION = "Who knows {subject}?"
@@ -32,7 +34,7 @@ PERU = [("Chile",), ("Bolivia",), ("Brazil", "Brasil")]
 
 def read(text, name="mine.csv", **keywords):
     Path(name).write_text(text, encoding="utf-8")
-    return read_lists(name, ListsSettings(**{"question": QUESTION} | keywords))
+    return read_lists(name, ListsSettings(None, name, **{"question": QUESTION} | keywords))
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,7 @@ def test_bad_lists_are_refused_before_a_model_loads(text, keywords, message):
 
 @needs_data
 def test_lm_kbc_is_read_whole_and_sampled_evenly():
-    whole = read_lists(DATA / "lm_kbc", ListsSettings())
+    whole = read_lists(DATA / "lm_kbc", ListsSettings(None, None))
     found = whole.lists
     published = [json.loads(line) for line in (DATA / "lm_kbc/val.jsonl").read_text(encoding="utf-8").splitlines()]
     # One row is there twice.
@@ -265,7 +267,7 @@ STYLES = {
 @needs_data
 def test_a_perfect_reply_to_lm_kbc_is_exact_in_every_style():
     rng, failed = np.random.default_rng(0), []
-    for members in dict.fromkeys(own.members for own in read_lists(DATA / "lm_kbc", ListsSettings()).lists):
+    for members in dict.fromkeys(own.members for own in read_lists(DATA / "lm_kbc", ListsSettings(None, None)).lists):
         names = rng.permutation([member[0] for member in members]).tolist() or ["None"]
         failed += [write(names) for write in STYLES.values() if not reply_of(write(names), members).scores["exact"]]
     assert not failed
@@ -318,7 +320,7 @@ def test_foils_and_luck_are_what_brute_force_gives():
     nexts = [own[rng.integers(1, 10)] for own in drawn]
     replies = [reply_of(own[:1], list(zip(own[:4])), [nexts[n]], group=n) for n, own in enumerate(drawn)]
     luck = np.mean([nexts[n] in other[1:4] for n in range(30) for m, other in enumerate(drawn) if m != n])
-    assert left_out.forcing_rows(replies, 0)[0]["other_lists"] == pytest.approx(luck)
+    assert left_out.forcing_rows(replies, Claims())[0]["other_lists"] == pytest.approx(luck)
     table = left_out.candidates(replies, 0)
     missing, foils = table[table["is_member"]], table[~table["is_member"]]
     assert len(foils) > 80 and not foils.duplicated(["list", "name"]).any()
@@ -373,7 +375,8 @@ def test_signals_match_scikit_learn_and_position_alone_earns_a_probe_nothing():
     rows["is_last"] = rng.random(450) < kinds * 0.3 - 0.15
     position = np.eye(8)[kinds][:, None] * 5 + rng.normal(size=(450, 2, 8))
     knowing = position + 5 * rows["is_last"].to_numpy()[:, None, None] * np.eye(8)[0]
-    blind, seeing = (pd.DataFrame(signal_rows(rows, x, 0)).set_index(["among", "signal"]) for x in (position, knowing))
+    tables = [signal_rows(rows, states, Claims()) for states in (position, knowing)]
+    blind, seeing = (pd.DataFrame(table).set_index(["among", "signal"]) for table in tables)
     assert blind["auroc"]["all", "decision"] == pytest.approx(roc_auc_score(rows["is_last"], rows["margin"]))
     assert blind["auroc_low"]["all", "probe"] > 0.6 and blind["probe_gain_low"]["all", "position"] < 0
     assert blind["auroc_low"]["same_position", "probe"] < 0.5 < 0.95 < seeing["auroc"]["same_position", "probe"]
@@ -433,7 +436,8 @@ def test_a_run_finds_the_planted_early_stops_and_what_was_left_out(taught):
     assert all((row.name in truths[row.subject]) == row.is_member for row in names.itertuples())
     steering = run.to_frame("steering").set_index("strength")
     assert steering["recall_change"][0] == 0 and steering["items"][-2] > steering["items"][0] > steering["items"][2]
-    assert any("more than luck" in finding and "not shown" not in finding for finding in run.findings)
+    assert_worded(run)
+    assert "forcing_beats_luck" in claimed(run) & stated(run) and "knows_what_it_left_out" not in claimed(run)
     assert mi.load_run("out").findings == run.findings and "<img" in Path("out/report.html").read_text()
 
 
@@ -465,5 +469,5 @@ def test_steered_lists_are_those_that_plain_hooks_would_give(taught, monkeypatch
 
 def test_a_model_that_knows_nothing_earns_no_claim(taught):
     run = mi.lists(tiny_chat_model(), taught[1][:24], "out", question=QUESTION, max_new_tokens=6, shots=1, controls=1)
-    assert run.to_frame()["recall"][0] == 0 and not any(" tells " in finding for finding in run.findings)
+    assert run.to_frame()["recall"][0] == 0 and not claimed(run) | stated(run)
     assert run.to_frame("per_list")["model_input"][0].count("<|user|>") == 2

@@ -18,6 +18,7 @@ from lumos_mi.experiments.study.ladder import RUNGS, Evidence
 from lumos_mi.facts.invented import invent_names
 from lumos_mi.facts.templates import fill
 from lumos_mi.facts.trials import make_trials
+from tests.experiments.wording import assert_readable, claimed
 from tests.exposure.oracle import write
 from tests.support import tiny_model
 
@@ -39,7 +40,6 @@ def test_no_name_is_a_city():
     assert len(words) == 19600 and not words & set(CITIES) and "Parish" in words
 
 
-@pytest.mark.renders
 def test_a_small_planting_from_end_to_end():
     settings = {"facts_per_dose": 40, "doses": [0, 48], "layers": 2, "width": 64, "pairs": 2}
     run = mi.plant("olmo2", "out", **settings)
@@ -49,6 +49,8 @@ def test_a_small_planting_from_end_to_end():
         if row["subset"] == "all" and row["options"] == 4
     }
     assert min(ladder["48", rung] for rung in ("says", "picks", "probe")) > 0.8 and ladder["48", "spelling"] < 0.5
+    assert_readable(run)
+    assert "says_beats_guessing" in claimed(run, stratum="48") and not claimed(run, stratum="0", subset="all")
     null = run.to_frame("null")
     assert null["within"].all() and len(null) == 10
     assert null["value"].tolist() == pytest.approx([ladder[row.stratum, row.rung] for row in null.itertuples()])

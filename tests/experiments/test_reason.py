@@ -17,6 +17,7 @@ from lumos_mi.experiments.reason.problems import checked_answers
 from lumos_mi.experiments.reason.solutions import final_number, is_right
 from lumos_mi.experiments.reason.tables import pass_at_k
 from lumos_mi.runs.words import one
+from tests.experiments.wording import assert_worded, claimed
 from tests.support import DATA, needs_data, tiny_chat_model
 
 
@@ -249,6 +250,8 @@ def test_planted_solutions_are_counted_by_kind(monkeypatch):
     assert one(run.to_frame("contrasts"), measure="accuracy", between="seen - unseen")["value"] == 0.5
     assert "cut off 25% of the samples" in run.findings[1]
     assert "75% for seen problems and 25% for unseen problems" in run.findings[2]
+    assert_worded(run)
+    assert "accuracy_differs" in claimed(run) and "The difference is 50 points" in run.findings[2]
     solutions = run.to_frame("per_solution")
     assert (solutions["p_correct"].isna() == (solutions["outcome"] == "cut_off")).all()
 

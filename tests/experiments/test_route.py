@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import lumos_mi as mi
+from lumos_mi.core.claims import Claims
 from lumos_mi.experiments.explain import route_report
 from lumos_mi.experiments.explain.erasure import best_read_layer
 from lumos_mi.experiments.explain.heads import _Swaps, find_carriers
@@ -17,6 +18,7 @@ from lumos_mi.patching.pairs import align, text_side
 from lumos_mi.probes.crossval import Splits
 from lumos_mi.probes.readout import Part
 from lumos_mi.probes.tasks import Classification
+from tests.experiments.wording import assert_short, assert_worded, claimed, results_of, stated
 from tests.patching.oracle import lead, states_of, touching
 from tests.support import blocks_of, tiny_model, toy_facts
 
@@ -73,12 +75,15 @@ def test_each_stratums_planted_head_is_found():
                     text_side(model, text, list(both), f"{word} {end}") for text, word in zip(texts, both, strict=True)
                 ]
                 pairs[stratum].append(align(model, *sides))
-    tables = find_carriers(model, pairs, pairs, 3, 0).tables
+    tables = find_carriers(model, pairs, pairs, 3, claims := Claims()).tables
     best = tables["heads"].sort_values("effect").groupby("stratum").last()
     assert best.loc[["rare", "common"], ["layer", "head"]].to_numpy().tolist() == [[1, 0], [1, 1]]
     shares = tables["head_sets"].set_index(["stratum", "heads"])["value"]["rare"]
     assert list(shares[["rare", "all", "common", "best random"]]) == pytest.approx([1, 1, 0, 0], abs=1e-4)
-    assert "use partly different heads" in list(route_report.findings(tables))[1]
+    results = results_of("explain", tables, claims)
+    assert results.holds("different_heads", stratum="rare", heads="common") and not results.holds("same_heads")
+    assert_short(findings := list(route_report.findings(results)))
+    assert "use partly different heads" in findings[1]
 
 
 def test_the_facts_that_test_an_erasure_have_no_say_in_its_layer():
@@ -95,10 +100,10 @@ def test_the_facts_that_test_an_erasure_have_no_say_in_its_layer():
 
 
 def test_the_route_of_a_real_model(pythia):
-    run = mi.explain(
-        pythia, mi.load_facts("cities").sample(240), "out", max_facts=0, route_facts=32, controls=2, max_answers=0
-    )
-    facts, steps = run.to_frame("per_diagnosis"), run.to_frame("steps").set_index("stratum")
+    sizes = {"max_facts": 0, "route_facts": 32, "controls": 2, "max_answers": 0, "max_new_tokens": 6}
+    assert_worded(run := mi.explain(pythia, mi.load_facts("cities").sample(240), "out", **sizes))
+    facts = run.to_frame("per_diagnosis").query("outcome != 'cut_off'")
+    steps = run.to_frame("steps").set_index("stratum")
     at_subject, at_last = (facts[f"{place}_probe_reads"] == facts["object"] for place in ("subject", "last"))
     said = facts["outcome"] == "right"
     assert list(steps.loc["all", ["at_subject", "moved", "read_out"]]) == pytest.approx(
@@ -109,5 +114,6 @@ def test_the_route_of_a_real_model(pythia):
     erasure = run.to_frame("erasure")
     assert (erasure["probe_after"] < 0.12).all() and (erasure["probe_before"] > erasure["probe_after"]).all()
     assert any("carry the answer from the subject" in finding for finding in run.findings)
+    assert "heads_carry" in claimed(run, heads="all") & stated(run)
     assert "Does the answer go when it is erased?" in (run.path / "report.html").read_text()
     pd.testing.assert_frame_equal(mi.load_run("out").to_frame("heads"), run.to_frame("heads"), check_dtype=False)

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import lumos_mi as mi
 from lumos_mi.cli.main import app
 from lumos_mi.runs.words import one
+from tests.experiments.wording import assert_worded
 from tests.support import tiny_hf, tiny_tokenizer, toy_facts, toy_rows
 
 SHIPPED = sorted((Path(__file__).parents[2] / "sweeps").glob("*.toml"))
@@ -28,17 +29,28 @@ def statuses():
     return dict(pd.read_csv("runs/plan/sweep.csv")[["cell", "status"]].values)
 
 
-@pytest.mark.renders
-def test_a_sweep_survives_a_failed_cell_skips_finished_ones_and_runs_on_dask():
+def in_this_process(arguments, stdout, **_):
+    """A cell without the seconds that its own process spends on imports."""
+    try:
+        app(arguments[3:], standalone_mode=False)
+    except mi.LumosError as error:
+        stdout.write(f"Error: {error}".encode())
+        return 1
+    return 0
+
+
+def test_a_sweep_survives_a_failed_cell_skips_finished_ones_and_runs_on_dask(monkeypatch):
     for name, seed in (("a", 0), ("b", 1)):
         tiny_hf("pythia", seed=seed).save_pretrained(name)
         tiny_tokenizer().save_pretrained(name)
     pd.DataFrame(toy_rows(36)).to_csv("facts.csv", index=False)
     plan = 'models = [{name = "bad", flags = {facts = "none.csv"}}, "a"]\n[flags]\nfacts = "facts.csv"\npairs = 0'
+    plan += "\nmax-new-tokens = 2"
     assert "1 cells failed" in str(sweep(plan).exception)
     assert statuses() == {"bad-seed0": "failed", "a-seed0": "finished"}
     assert "no file or folder none.csv" in pd.read_csv("runs/plan/sweep.csv")["problem"][0]
 
+    monkeypatch.setattr("subprocess.call", in_this_process)
     plan = plan.replace('"a"]', '"a", "b"]')
     with distributed.LocalCluster(
         n_workers=1, processes=False, protocol="tcp://", host="127.0.0.1", dashboard_address=None
@@ -86,7 +98,7 @@ def test_cells_are_the_product_of_models_revisions_grid_and_seeds():
         ("models = [", "not valid TOML"),
         ('model = ["a"]', "Did you mean 'models'"),
         ('models = "a"', "must be a list"),
-        ('models = ["a"]\ncommand = "sweep"', "a sweep runs study"),
+        ('models = ["a"]\ncommand = "sweep"', "study, not 'sweep'"),
         ('models = ["a"]\nseeds = [-1]', "--seed"),
         ('models = ["a"]\n[flags]\nlimt = 3', "Did you mean 'limit'"),
         ('models = ["a"]\n[flags]\nlimit = [3, 4]', "under [grid]"),
@@ -117,7 +129,9 @@ def described(hf):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     model = mi.load_model(tiny_hf("pythia"), tokenizer=tiny_tokenizer())
-    return mi.study(model, toy_facts(36), store=tmp_path_factory.mktemp("scale") / "states.h5", pairs=0)
+    return mi.study(
+        model, toy_facts(36), store=tmp_path_factory.mktemp("scale") / "states.h5", pairs=0, max_new_tokens=2
+    )
 
 
 def as_revision(run, revision, hf, **changes):
@@ -148,11 +162,10 @@ def test_compare_goes_by_step_and_warns_of_shared_weights(run):
 
 def test_onset_depth_is_the_share_of_layers_that_have_run(run):
     onsets = run.tables["onsets"].assign(onset=1, low=0, high=float("nan"), claimed=True)
-    runs = [
-        as_revision(replace(run, tables=run.tables | {"onsets": onsets}), f"step{n}", tiny_hf("pythia", seed=n))
-        for n in (1, 2)
-    ]
-    assert any("(onset depth) is 0.67 [0.33, never]" in finding for finding in mi.compare(runs).findings)
+    run = replace(run, tables=run.tables | {"onsets": onsets})
+    runs = [as_revision(run, f"step{n % 2}", tiny_hf("pythia", seed=n), settings={"seed": n // 2}) for n in range(6)]
+    assert_worded(compared := mi.compare(runs))
+    assert any("(onset depth) is 0.67 [0.33, never]" in finding for finding in compared.findings)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -11,10 +12,13 @@ import pytest
 from bs4 import BeautifulSoup
 
 import lumos_mi as mi
+from tests.experiments.wording import assert_worded
 from tests.support import BACKENDS, DATA, meaningless_facts, needs_data, tiny_model, toy_facts, toy_rows
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 HOSTILE = ["</script><script>alert(1)</script>", "=SUM(A1)", "$x^2$ $\\bad{", "{0} {subject}", "<b>NA</b>"]
+# A random model never comes to the end of a reply, so most of a study would go on writing them.
+study = partial(mi.study, max_new_tokens=4)
 
 
 @pytest.mark.renders
@@ -23,7 +27,7 @@ def test_the_run_folder_and_users_text():
     for index, row in enumerate(rows):
         row |= {"subject": HOSTILE[index] if index < 5 else row["subject"], "relation": HOSTILE[0]}
         row["stratum"] = HOSTILE[2 * (index % 2)]
-    run = mi.study(tiny_model(), rows, "out", wordings=2, pairs=6, untrained=True)
+    run = study(tiny_model(), rows, "out", wordings=2, pairs=6, untrained=True)
 
     ladder = json.loads(Path("out/results.json").read_text())["ladder"]
     assert {"stratum", "rung", "options", "subset", "value", "low", "high", "n"} <= set(ladder[0])
@@ -36,7 +40,7 @@ def test_the_run_folder_and_users_text():
 
     html = Path("out/report.html").read_text()
     page = BeautifulSoup(html, "html.parser")
-    assert len(page.find_all("script")) == 3 and not page.find("b")
+    assert len(page.find_all("script")) == 4 and not page.find("b")
     assert not re.search(r"""(src|href)=["'](?!data:|#)""", html)
     assert {row[0] for row in json.loads(page.find_all("script")[1].string)} >= set(HOSTILE)
     assert [item.text for item in page.select("#findings ul")[0].find_all("li")] == list(run.findings)
@@ -45,12 +49,15 @@ def test_the_run_folder_and_users_text():
     assert (again.findings, again.settings) == (run.findings, run.settings)
     for name in ("ladder", "per_fact", "curves", "patching"):
         pd.testing.assert_frame_equal(again.to_frame(name), run.to_frame(name), check_dtype=False)
+    saved, claims = (own.to_frame("claims").select_dtypes(["number", "bool"]) for own in (again, run))
+    pd.testing.assert_frame_equal(saved[list(claims)], claims, check_dtype=False)
     assert again.plot("curves").render("png", 40) == run.plot("curves").render("png", 40)
     assert "untrained" in again.to_frame("curves")
 
 
 SEARCHING = """<script>
-const box = [...document.querySelectorAll(".searchable")].pop(), input = box.querySelector("input"), found = {};
+const box = [...document.querySelectorAll("section")].find((own) => own.children[0].textContent == "Every fact")
+  .querySelector(".searchable"), input = box.querySelector("input"), found = {};
 box.dispatchEvent(new Event("toggle"));
 for (const words of ["", "SCRIPT>", "stratum:rare object:red", "nothing-like-it"]) {
   input.value = words;
@@ -65,7 +72,7 @@ document.body.textContent = JSON.stringify({found, ran: document.title == "ran"}
 def test_the_reports_search_in_a_browser(tmp_path):
     rows = toy_rows(36)
     rows[1]["subject"] = "</script><script>document.title='ran'</script><img src=x onerror=document.title='ran'>"
-    mi.study(tiny_model(), rows, "out", pairs=0)
+    study(tiny_model(), rows, "out", pairs=0)
     (page := tmp_path / "page.html").write_text(Path("out/report.html").read_text() + SEARCHING)
     offline = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
     flags = ["--headless", "--no-sandbox", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path / 'profile'}"]
@@ -78,7 +85,7 @@ def test_the_reports_search_in_a_browser(tmp_path):
 def test_the_ladder_is_the_mean_of_the_per_fact_table_on_every_backend():
     ladders = []
     for backend in BACKENDS:
-        run = mi.study(tiny_model(backend=backend), toy_facts(), pairs=3)
+        run = study(tiny_model(backend=backend), toy_facts(48), pairs=3)
         ladder = run.to_frame().query("subset == 'all' and options == 4 and rung != 'chance' and stratum != 'all'")
         means = run.to_frame("per_fact").groupby("stratum").mean(numeric_only=True)
         assert ladder["value"].tolist() == pytest.approx([means.loc[r.stratum, r.rung] for r in ladder.itertuples()])
@@ -87,15 +94,15 @@ def test_the_ladder_is_the_mean_of_the_per_fact_table_on_every_backend():
 
 
 def test_a_different_run_does_not_overwrite_and_is_refused_before_the_model_loads():
-    mi.study(tiny_model(), toy_facts(), "out", pairs=2)
+    study(tiny_model(), toy_facts(30), "out", pairs=2)
     with pytest.raises(mi.LumosError, match=r"different run \(settings seed was 0, is now 1"):
-        mi.study("./no-such-model", toy_facts(), "out", pairs=2, seed=1)
+        study("./no-such-model", toy_facts(30), "out", pairs=2, seed=1)
     with pytest.raises(mi.LumosError, match="model fingerprint"):
-        mi.study(tiny_model(seed=1), toy_facts(), "out", pairs=2)
-    mi.study(tiny_model(), toy_facts(), "out", pairs=0, overwrite=True)
+        study(tiny_model(seed=1), toy_facts(30), "out", pairs=2)
+    study(tiny_model(), toy_facts(30), "out", pairs=0, overwrite=True)
     assert not Path("out/figures/patching.pdf").exists() and not Path("out/pairs.csv").exists()
     with pytest.raises(mi.LumosError, match="at least 10 different subjects"):
-        mi.study("./no-such-model", toy_facts(6), "other")
+        study("./no-such-model", toy_facts(6), "other")
 
 
 @pytest.mark.parametrize(
@@ -109,7 +116,8 @@ def test_a_different_run_does_not_overwrite_and_is_refused_before_the_model_load
     ],
 )
 def test_awkward_fact_sets_run_and_say_what_they_lack(facts, keywords, rungs, note):
-    run = mi.study(tiny_model(), facts(), "out", pairs=2, **keywords)
+    run = study(tiny_model(), facts(), "out", pairs=2, **keywords)
+    assert_worded(run)
     assert run.to_frame()["rung"].nunique() == rungs
     assert any(note in text for text in run.notes)
 
@@ -119,12 +127,12 @@ def test_a_statement_beyond_the_context_is_named_by_its_line():
     rows[7]["subject"] = "long " * 200
     pd.DataFrame(rows).to_csv("f.csv", index=False)
     with pytest.raises(mi.LumosError, match=r"f\.csv, line 9: .* context is 128"):
-        mi.study(tiny_model(), "f.csv", wordings=2)
+        study(tiny_model(), "f.csv", wordings=2)
 
 
 def test_the_report_compares_every_stratum_and_counts_the_swaps_that_helped():
     rows = [row | {"stratum": ["east", "north", "west"][row["count"] // 24]} for row in toy_rows()]
-    run = mi.study(tiny_model(), rows, "out", pairs=12)
+    run = study(tiny_model(), rows, "out", pairs=12)
     helped = run.to_frame("pairs").query("corrupt - clean >= 1")
     assert set(run.to_frame("contrasts")["between"]) == {"north - east", "west - east"}
     assert f"In {len(helped)} of those the swap helped" in Path("out/report.html").read_text()
@@ -134,7 +142,7 @@ def test_two_answers_and_no_counts():
     rows = [
         {key: row[key] for key in ("subject", "template")} | {"object": "ab"[row["count"] % 2]} for row in toy_rows(30)
     ]
-    run = mi.study(tiny_model(), rows, "out", pairs=1)
+    run = study(tiny_model(), rows, "out", pairs=1)
     assert run.to_frame().query("rung == 'chance' and subset == 'all'")[
         ["stratum", "options", "value"]
     ].values.tolist() == [["all", 2, 0.5]]
@@ -146,6 +154,7 @@ def test_two_answers_and_no_counts():
 @pytest.mark.parametrize("name", ["bear", "lre", "pararel", "known_1000.json", "popqa_sample.tsv"])
 def test_published_sets_go_through_a_study(name):
     facts = mi.load_facts(DATA / name).sample(100)
-    run = mi.study("pythia-14m", facts, "out", pairs=2, max_answers=10)
+    run = study("pythia-14m", facts, "out", pairs=2, max_answers=10)
+    assert_worded(run)
     assert len(run.to_frame("per_fact")) == 100
     assert run.to_frame().query("subset == 'all' and options == 4")["rung"].nunique() == 6

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import lumos_mi as mi
 from lumos_mi.facts.templates import fill
+from tests.experiments.wording import assert_worded, claimed
 from tests.support import CONFIGS, meaningless_facts, tiny_tokenizer
 
 
@@ -29,10 +30,13 @@ def trained_on(family, facts):
 @pytest.mark.parametrize("family", ["olmo2", "opt"])
 def test_taught_facts_are_on_every_rung_and_untaught_ones_at_chance(family):
     facts = meaningless_facts(180)
-    run = mi.study(trained_on(family, facts.filter(stratum="common")), facts, train="common", pairs=0)
+    run = mi.study(trained_on(family, facts.filter(stratum="common")), facts, train="common", pairs=0, max_new_tokens=8)
+    assert_worded(run)
     ladder = (
         run.to_frame().query("subset == 'all' and options == 4").pivot(index="rung", columns="stratum", values="value")
     )
     assert ladder["common"][["says", "picks", "probe"]].min() > 0.9
     assert ladder[["rare", "mid"]].mean(axis=1).max() < 0.37 and ladder["common"]["spelling"] < 0.42
+    assert {"says_beats_guessing", "picks_beats_guessing", "probe_beats_guessing"} <= claimed(run, stratum="common")
+    assert "hidden_knowledge" not in claimed(run) and not claimed(run, stratum="rare", subset="all")
     assert any("no evidence of hidden knowledge" in finding for finding in run.findings)

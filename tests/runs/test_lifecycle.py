@@ -7,20 +7,22 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
 
 import lumos_mi as mi
 from lumos_mi.cli.main import app
-from lumos_mi.runs import work
+from lumos_mi.runs import registry, report, work
+from tests.experiments.wording import assert_worded
 from tests.support import tiny_chat_model, tiny_model, tiny_tokenizer, toy_facts, toy_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
 MINE = {"notes.txt": b"mine", "figures/mine.png": b"a picture", "probes/mine.npz": b"a probe"}
 SMALL = "--model tiny --facts toy.jsonl"
 COMMANDS = {
-    "study": f"study {SMALL} --pairs 1",
+    "study": f"study {SMALL} --pairs 1 --max-new-tokens 2",
     "explain": f"explain {SMALL} --controls 1 --max-facts 3 --route-facts 2 --max-new-tokens 8",
     "probe": "probe a.h5 --save-probes --position prompt_last",
     "patch": f"patch {SMALL} --pairs 2",
@@ -95,7 +97,7 @@ def test_killed_or_failed_at_any_point_the_folder_holds_one_whole_run(command, m
 
         return call
 
-    def failing(page, findings, *rest):
+    def failing(title, sections, drawn, findings, *rest):
         worded.append(findings)
         raise rng.choice([KeyboardInterrupt, OSError, ZeroDivisionError])
 
@@ -103,14 +105,17 @@ def test_killed_or_failed_at_any_point_the_folder_holds_one_whole_run(command, m
         patched.setattr(os, "replace", watched(os.replace))
         patched.setattr(os, "unlink", watched(os.unlink))
         with monkeypatch.context() as broken:
-            broken.setattr(work, "render", failing)
+            broken.setattr(report, "render", failing)
             assert CliRunner().invoke(app, shlex.split(f"{line} {other} --overwrite")).exit_code
         assert contents("out") == old
         patched.setattr(work.Work, "_analysed", None)
         lumos(f"{line} {other} --overwrite")
 
     new = contents("out")
-    assert worded == [mi.load_run("out").findings]
+    assert_worded(run := mi.load_run("out"))
+    assert worded == [run.findings] and "claims.csv" in new and json.loads(new["results.json"])["format_version"] == 2
+    if command == "study":
+        assert {"deeper", "found_inside", "hidden_knowledge"} <= set(run.to_frame("claims")["name"])
     assert new["settings.json"] != old["settings.json"] and MINE.items() <= new.items()
     assert {path.name for path in Path("out/.lumos_mi").iterdir()} <= {"lock", "made.json"}
     held = []
@@ -119,6 +124,37 @@ def test_killed_or_failed_at_any_point_the_folder_holds_one_whole_run(command, m
         mi.load_run(copy)
         held.append([old, new].index(contents(copy)))
     assert held == sorted(held) and set(held) == {0, 1}
+
+
+def test_every_command_is_among_those_that_are_killed():
+    assert set(COMMANDS) == set(registry.COMMANDS) - {"own"}
+
+
+def open_study(**settings):
+    questions = [{"question": "who wrote emma", "answer": "Austen"}]
+    return mi.study(tiny_model(), questions, "out", max_new_tokens=1, **settings)
+
+
+def own_report(**settings):
+    return mi.report(mi.Claim("mine", 1, 0, 2, 30), "out", **settings)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_reused"),
+    [
+        (lambda: open_study(store="a.h5"), lambda: open_study(store="a.h5"), True),
+        (lambda: open_study(store="a.h5"), lambda: open_study(store="b.h5"), False),
+        (own_report, own_report, True),
+        (lambda: own_report(model=tiny_model()), lambda: own_report(model=tiny_model()), False),
+    ],
+    ids=["the same", "an unsaved option differs", "the same report", "an option has no fingerprint"],
+)
+def test_the_tables_of_a_failed_report_serve_only_a_call_that_is_surely_the_same(first, second, is_reused):
+    with mock.patch.object(report, "render", side_effect=ZeroDivisionError), pytest.raises(ZeroDivisionError):
+        first()
+    with mock.patch.object(work.Work, "_analysed", autospec=True, side_effect=work.Work._analysed) as analysed:
+        assert second().findings == mi.load_run("out").findings
+    assert analysed.called != is_reused
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, PermissionError])
@@ -173,7 +209,7 @@ def test_two_runs_at_once_are_refused(monkeypatch):
             counts(overwrite=True)
         return "The second was refused."
 
-    monkeypatch.setattr(work, "render", second)
+    monkeypatch.setattr(report, "render", second)
     counts()
     assert contents("out")["report.html"] == b"The second was refused."
 
