@@ -17,7 +17,7 @@ from tests.promises.interface import recorded
 SMALL = {
     "pythia-70m": "pythia-14m",
     ".sample(480)": '.filter(object=["Japan", "Italy", "India", "South Africa"]).sample(80)',
-    "controls=5": "controls=1",
+    "controls=5": "controls=2",
 }
 
 pytestmark = pytest.mark.slow

@@ -30,19 +30,40 @@ def other_parts(chosen: Bool[np.ndarray, "*layer part"], rng: np.random.Generato
     return (rng.random(chosen.shape) + chosen).argsort(-1).argsort(-1) < chosen.sum(-1, keepdims=True)
 
 
-def random_edit(edit: Edit, model: Model, rng: np.random.Generator) -> Edit:
-    """The same edit along random directions, or of other heads or neurons."""
-    if edit.operation == "add":
-        return replace(edit, values=torch.from_numpy(random_like(edit.values, rng)))
-    if edit.operation == "project_out":
-        return replace(edit, values=random_basis(edit.values, rng))
-    if edit.head is not None and (edit.operation == "zero" or edit.references):
-        chosen = np.isin(np.arange(model.parts(edit.site)), np.array(edit.head))
-        return replace(edit, head=np.flatnonzero(other_parts(chosen, rng)).tolist())
-    raise InputError(
-        f'No random edit is like this "{edit.operation}" edit. Give control="shuffled", which fits it to shuffled '
-        "answers, or a function of your own."
-    )
+def random_edits(edits: Sequence[Edit], model: Model, rng: np.random.Generator) -> list[Edit]:
+    """The same edits of other heads or neurons, or along random directions.
+
+    One rotation turns all directions of a width. Edits that push the same way at several layers then still do, where
+    independent draws would partly cancel, and make a weak control.
+    """
+    drawn = list(edits)
+    alike: dict[int, dict[int, torch.Tensor]] = {}
+    for index, edit in enumerate(edits):
+        if edit.operation in ("add", "project_out"):
+            directions = edit.directions(model.engine.shape(edit.site))
+            alike.setdefault(directions.shape[1], {})[index] = directions
+        else:
+            drawn[index] = _of_other_parts(edit, model, rng)
+    for own in alike.values():
+        span, sizes = torch.linalg.qr(torch.cat(list(own.values())).T)
+        turned = sizes.T @ (random_basis(span.T, rng) * torch.from_numpy(rng.choice([-1, 1], (len(sizes), 1))))
+        for index, values in zip(own, turned.split(list(map(len, own.values()))), strict=True):
+            drawn[index] = replace(edits[index], values=values)
+    return drawn
+
+
+def _of_other_parts(edit: Edit, model: Model, rng: np.random.Generator) -> Edit:
+    if edit.head is None or not (edit.operation == "zero" or edit.references):
+        raise InputError(
+            f'No random edit is like this "{edit.operation}" edit. Give control= a function that makes one. '
+            'If your edits are fitted to the answers, control="shuffled" does too.'
+        )
+    chosen = np.isin(np.arange(model.parts(edit.site)), np.array(edit.head))
+    if chosen.mean() > 0.5:
+        raise InputError(
+            f"An edit takes {chosen.sum()} of {len(chosen)} heads or neurons, and a control needs as many others."
+        )
+    return replace(edit, head=np.flatnonzero(other_parts(chosen, rng)).tolist())
 
 
 def numbered(results: Sequence[Any] | np.ndarray) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 from jaxtyping import Float
+from scipy.special import stdtrit
 
-from lumos_mi.causal.controls import numbered, random_edit
+from lumos_mi.causal.controls import numbered, random_edits
 from lumos_mi.causal.runner import FactRunner, Items
 from lumos_mi.core.claims import Claim
 from lumos_mi.core.errors import InputError
@@ -69,8 +70,9 @@ class EvaluateSettings(Asking):
     facts: Any
     edits: Any
     _: KW_ONLY
-    measure: Literal["logprob", "says"] | Callable[[Any, FactSet], Any] = option(
-        "logprob", "The score of a fact. A function gets the edited model and some facts, and gives a number for each."
+    measure: Literal["logprob", "says"] | Callable[[Any, list[Any], FactSet], Any] = option(
+        "logprob",
+        "The score of a fact. A function of the edited model, prompts and their facts gives a number for each.",
     )
     lowers: bool = option(False, "Whether the edit is meant to lower the measure, as an ablation is.")
     control: Literal["random", "shuffled"] | Callable[[FactSet, np.random.Generator], Any] = option(
@@ -78,7 +80,7 @@ class EvaluateSettings(Asking):
         "Random directions, heads or neurons of the same size; or your edits, fitted to shuffled answers; or a "
         "function like `edits` that also gets a random generator.",
     )
-    controls: int = option(20, "How many controls to draw.", least=1, most=1000)
+    controls: int = option(20, "How many controls to draw.", least=2, most=1000)
     fitting_folds: int = option(2, "How many of the five folds of subjects fit and choose.", least=1, most=FOLDS - 1)
     name: str = option("edit", "The claim's name.")
 
@@ -110,7 +112,7 @@ def evaluate_edits(settings: EvaluateSettings) -> Claim:
     def control(number: int) -> dict[str, list[Edit]]:
         rng = np.random.default_rng([seed, number])
         if settings.control == "random":
-            return {label: [random_edit(edit, model, rng) for edit in edits] for label, edits in real.items()}
+            return {label: random_edits(edits, model, rng) for label, edits in real.items()}
         own = _subset(facts, fitting)
         drawn = settings.control(own, rng) if callable(settings.control) else settings.edits(_shuffled(own, rng))
         if len(found := _candidates(drawn)) != len(real):
@@ -121,9 +123,11 @@ def evaluate_edits(settings: EvaluateSettings) -> Claim:
         with model.edit(edits):
             if not callable(settings.measure):
                 return (runner.says if settings.measure == "says" else runner.logprob)(items, [[]])[0]
-            if (values := np.asarray(settings.measure(model, _subset(facts, items)), float)).shape != items.shape:
-                raise InputError(f"The measure got {len(items)} facts, and gave an array of shape {values.shape}.")
-            return values
+            prompts = [runner.prompt.text(runner.asked[item], "x").prompt for item in items]
+            values = np.asarray(settings.measure(model, prompts, _subset(facts, items)))
+        if values.shape != items.shape or values.dtype.kind not in "biuf":
+            raise InputError(f"The measure must give a number for each of {len(items)} facts, not {values!r:.60}.")
+        return values.astype(float)
 
     variants, searched = [real, *map(control, range(1, 1 + settings.controls))], fitting
     if len(fitting) > _MOST_SEARCHED:
@@ -138,7 +142,15 @@ def evaluate_edits(settings: EvaluateSettings) -> Claim:
     change, *others = trial.results - (before := measure([], held))
     rivals, where = {"no edit": 0} | numbered(others), {"chosen": trial.point, "before": float(np.nanmean(before))}
     side: Any = "below" if settings.lowers else "above"
-    return Claim.paired(settings.name, change, rivals, groups[held], seed, side, where=where)
+    needs = {"a lead over the spread of the controls": _stands_out(sign * np.nanmean([change, *others], axis=1))}
+    bounds = (-1, 1) if settings.measure == "says" else None
+    return Claim.paired(settings.name, change, rivals, groups[held], seed, side, bounds, where=where, needs=needs)
+
+
+def _stands_out(scores: Float[np.ndarray, "variant"]) -> bool:
+    """Whether the first is above what 95% of further controls would score. It beats five by luck one time in six."""
+    real, others, count = scores[0], scores[1:], len(scores) - 1
+    return bool(real > others.mean() + stdtrit(count - 1, 0.95) * others.std(ddof=1) * np.sqrt(1 + 1 / count))
 
 
 def _candidates(given: Any) -> dict[str, list[Edit]]:

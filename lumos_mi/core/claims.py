@@ -7,6 +7,7 @@ its interval is stretched by half, which is about three standard errors.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import NormalDist
 from typing import Any, Literal, Self, get_args
 
@@ -14,12 +15,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from lumos_mi.core.errors import require_choice
+from lumos_mi.core.errors import InputError, require_choice
 from lumos_mi.core.names import ALL
 from lumos_mi.core.stats import Estimate, means, rates
 
 FEWEST_SUBJECTS = 10
-_STRETCH = 1.5
+_STRETCH, _ROUNDING = 1.5, 1e-12
 _COLUMNS = "name stratum value low high control n claimed against lead lead_low lead_high verdict"
 
 Side = Literal["above", "below", "either"]
@@ -28,6 +29,21 @@ Side = Literal["above", "below", "either"]
 def subjects_in(values: Any, groups: Int[np.ndarray, "row"]) -> int:
     """How many subjects the rows that are not NaN are about."""
     return len(np.unique(np.asarray(groups)[pd.notna(np.asarray(values))]))
+
+
+def _side_by_side(values: Any, controls: Any, groups: Any) -> Float[np.ndarray, "row column"]:
+    """The values, and then each control. A control may be one number for all rows."""
+    if not isinstance(controls, Mapping) or not controls:
+        raise InputError('controls must name at least one control, as in {"shuffled": its_scores}.')
+    columns = []
+    for name, given in (("values", values), *((f"The control {key!r}", own) for key, own in controls.items())):
+        try:
+            columns.append(np.broadcast_to(np.asarray(given, float), np.shape(groups)))
+        except (TypeError, ValueError):
+            raise InputError(f"{name} must have a number for each of the {np.size(groups)} rows of groups.") from None
+        if np.isinf(columns[-1]).any():
+            raise InputError(f"{name} holds infinity, which has no mean. Use NaN for a row that has no score.")
+    return np.column_stack(columns)
 
 
 @dataclass(frozen=True)
@@ -70,30 +86,38 @@ class Claim:
         name: str,
         values: Float[np.ndarray, "row"],
         controls: Mapping[str, Any],
-        groups: Int[np.ndarray, "row"],
+        groups: Any,
         seed: int = 0,
         side: Literal["above", "below"] = "above",
+        bounds: tuple[float, float] | None = None,
         **more: Any,
     ) -> Self:
-        """A mean over rows against controls on the same rows. A group is one subject. `found` is the mean, if known."""
+        """A mean over rows against controls on the same rows. A group is one subject. `found` is the mean, if known.
+
+        `bounds` is the range of one value, such as (0, 1) for shares. Zeros and ones need none.
+        """
         require_choice("side", side, ("above", "below"))
-        own = np.asarray(values, dtype=float)[:, None]
-        rivals = np.column_stack([np.broadcast_to(np.asarray(each, float), len(own)) for each in controls.values()])
-        are_shares = not (np.abs(np.c_[own, rivals] - 0.5) > 0.5).any()
-        found = more.pop("found", None) or (rates if are_shares else means)(own, groups, seed)[0]
-        sign, bounds = -1 if side == "below" else 1, (-1, 1) if are_shares else None
-        gains = means(sign * (own - rivals), groups, seed, bounds=bounds)
-        leads = {control: gain for control, gain in zip(controls, gains, strict=True) if gain.n}
-        scores = pd.DataFrame(np.where(np.isnan(own), np.nan, rivals), columns=list(controls)).mean()
+        scores, groups = _side_by_side(values, controls, groups), np.unique(np.asarray(groups), return_inverse=True)[1]
+        own, rivals = scores[:, :1], np.where(np.isnan(scores[:, :1]), np.nan, scores[:, 1:])
+        bounds = bounds or ((0, 1) if np.isin(scores[~np.isnan(scores)], (0, 1)).all() else None)
+        mean = rates if bounds == (0, 1) else partial(means, bounds=bounds)
+        found, sign = more.pop("found", None) or mean(own, groups, seed)[0], -1 if side == "below" else 1
+        spread = bounds and (bounds[0] - bounds[1], bounds[1] - bounds[0])
+        leads = dict(zip(controls, means(sign * (own - rivals), groups, seed, bounds=spread), strict=True))
+        table = pd.DataFrame(rivals, columns=list(controls))
+        sparse = (control for control in controls if subjects_in(table[control], groups) < FEWEST_SUBJECTS)
+        needs = {f"more subjects for {control}": False for control in sparse} | dict(more.pop("needs", {}))
         count = subjects_in(own[:, 0], groups)
-        return cls(name, found.value, found.low, found.high, count, scores[list(leads)].to_dict(), leads, **more)
+        return cls(name, found.value, found.low, found.high, count, table.mean().to_dict(), leads, needs=needs, **more)
 
     def _objections(self) -> Iterator[str]:
         if self.n < FEWEST_SUBJECTS:
             yield "too few subjects"
+        if not (self.leads or self.needs):
+            yield "needs a control"
         stretch = max(_STRETCH, NormalDist().inv_cdf(0.005 / self.among) / NormalDist().inv_cdf(0.025))
         for control, lead in sorted(self.leads.items(), key=lambda pair: pair[1].value):
-            if not lead.value - stretch * (lead.value - lead.low) > 0:
+            if not lead.value - stretch * (lead.value - lead.low) > _ROUNDING:
                 yield f"not shown to beat {control}"
         yield from (f"needs {premise}" for premise, holds in self.needs.items() if not holds)
 
@@ -159,8 +183,12 @@ class Claims:
         return self.add(Claim.of(name, found, {"zero": 0} if controls is None else controls, **more))
 
     def beats(self, name: str, values: Any, controls: Any, groups: Int[np.ndarray, "row"], **more: Any) -> bool:
-        """As `Claim.paired`. The controls may be a table's columns."""
-        return self.add(Claim.paired(name, values, dict(controls.items()), groups, self.seed, **more))
+        """As `Claim.paired`. The controls may be a table's columns, and one that no row has does not apply."""
+        rivals = {control: own for control, own in controls.items() if pd.notna(np.array(values) * np.array(own)).any()}
+        rivals = rivals or dict(controls.items())
+        are_shares = not (np.abs(_side_by_side(values, rivals, groups) - 0.5) > 0.5).any()
+        bounds = (0, 1) if are_shares else None
+        return self.add(Claim.paired(name, values, rivals, groups, self.seed, bounds=bounds, **more))
 
     def to_frame(self) -> pd.DataFrame:
         table = pd.DataFrame([claim.to_row() for claim in self.tested])

@@ -131,7 +131,10 @@ class Edit:
         head: int | Sequence[int] | None = None,
         neuron: int | Sequence[int] | None = None,
         at: At | None = None,
+        **unknown: Any,
     ) -> Self:
+        if unknown:
+            raise TypeError(f"An edit takes layer, site, position, at, head and neuron, and not {', '.join(unknown)}.")
         if isinstance(layer, str):
             raise InputError("An edit needs layer=: a number, a list of them, or None for all.")
         site = site or (HEADS if head is not None else "resid_post" if neuron is None else "neurons")
@@ -286,6 +289,12 @@ class Edit:
             Write(self.site, layer, at, keep, None if own is None else self._widened(own, mask), which)
             for layer, own in zip(layers, by_layer, strict=True)
         ]
+
+    def directions(self, shape: tuple[int, int]) -> Float[Tensor, "n chosen"]:
+        """What it adds or removes, within its own heads or neurons."""
+        assert self.values is not None
+        mask = self._mask(*shape)
+        return self._widened(torch.atleast_2d(self.values), mask)[:, mask > 0]
 
     def _erasures(self, layers: list[int], at: np.ndarray, mask: Float[Tensor, "width"]) -> list[Write]:
         if len(self.erasers) != len(layers):

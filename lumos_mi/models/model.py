@@ -13,6 +13,7 @@ from lumos_mi.core.errors import InputError, require_at_least
 from lumos_mi.core.files import PathLike, digest
 from lumos_mi.core.names import MOST_SAMPLES, MOST_TOKENS, PROMPT_ROLES, resolve_layers
 from lumos_mi.core.sites import SiteName
+from lumos_mi.facts.factset import FactSet
 from lumos_mi.models.attribution import DirectEffects, attribute_pair
 from lumos_mi.models.edits import Edit
 from lumos_mi.models.engine.engine import Engine, answer_targets, row_sums, taps_for
@@ -83,7 +84,7 @@ class Model(RowModel):
 
     def activations(
         self,
-        texts: Given | Sequence[Given],
+        texts: Given | Sequence[Given] | FactSet,
         site: SiteName = "resid_post",
         *,
         layers: int | Iterable[int] | None = None,
@@ -94,9 +95,9 @@ class Model(RowModel):
 
         `position` is an index, or a role such as "prompt_last". `at` takes its place: a list with an index, a slice
         or some words for each text, or one of those for all. Several tokens are read at their last. Heads lie side by
-        side along the last axis.
+        side along the last axis. Facts are asked as a study asks them by default, in their first wording.
         """
-        rows = self._rows(texts, "text")
+        rows = self._rows(self.prompt().of_facts(texts) if isinstance(texts, FactSet) else texts, "text")
         if not (isinstance(position, Integral) or str(position) in PROMPT_ROLES) or (at is not None and position != -1):
             raise InputError(
                 f"position is one token for all texts, as an index or one of {PROMPT_ROLES}, and not {position!r}. "

@@ -160,6 +160,11 @@ class Prompt:
         """The rows that the model continues."""
         return self.encoder.encode([self.text(wording, "x").prompt for wording in asked])
 
+    def of_facts(self, facts: FactSet) -> list[Text]:
+        """Each fact's prompt in its first wording."""
+        require_templates(facts)
+        return [self.text(Asked(fact.templates[0], fact.subject, fact.relation), "x").prompt for fact in facts]
+
     def answers(self, asked: Asked, answers: Sequence[str], *, whole: bool = False) -> list[Row]:
         """The prompt followed by each answer; with `whole`, by the rest of the wording too."""
         texts = [self.text(asked, answer) for answer in answers]

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import lumos_mi as mi
-from lumos_mi.causal.controls import random_edit
-from lumos_mi.causal.trial import run_trial
+from lumos_mi.causal.controls import random_edits
+from lumos_mi.causal.trial import _stands_out, run_trial
 from tests.support import blocks_of, plain_score, tiny_hf, tiny_tokenizer
 
 MARKS = {"Q": "red", "X": "green", "Z": "blue", "J": "white"}
@@ -72,7 +72,7 @@ def test_the_planted_head_is_chosen_and_its_effect_is_what_a_plain_hook_gives_on
 
 def test_saying_is_measured_and_an_effect_on_the_other_side_is_not_claimed(model, facts):
     lowered, raised = (
-        mi.evaluate_edits(model, facts.sample(40), HEADS["carrying"], measure="says", lowers=lowers, controls=1)
+        mi.evaluate_edits(model, facts.sample(40), HEADS["carrying"], measure="says", lowers=lowers, controls=2)
         for lowers in (True, False)
     )
     assert (lowered.where["before"], lowered.value, lowered.control) == (1, -1, 0) and lowered.claimed
@@ -105,9 +105,9 @@ def test_nothing_is_fitted_or_chosen_on_a_subject_that_is_scored(model):
         fitted.append([(fact.subject, fact.relation, fact.object) for fact in fitting])
         return HEADS
 
-    def measure(edited, some):
+    def measure(edited, prompts, some):
         measured.append({fact.subject for fact in some})
-        return edited.score([f"{fact.subject} is" for fact in some], [fact.object for fact in some])
+        return edited.score(prompts, [fact.object for fact in some])
 
     claim = mi.evaluate_edits(model, facts, edits, measure=measure, lowers=True, control="shuffled", controls=2)
     (real, *shuffled), (searched, scored) = fitted, (measured[:6], measured[6:])
@@ -134,13 +134,47 @@ def test_a_random_edit_has_the_real_ones_size_and_place(model):
     rng, place = np.random.default_rng(0), {"layer": 2, "position": "subject_last"}
     real = [mi.Edit.add(np.ones(32), scale=3, **place), mi.Edit.project_out(np.eye(3, 32), **place)]
     real += [mi.Edit.zero(head=[0, 3], **place), mi.Edit.zero(neuron=5, **place)]
-    added, projected, heads, neurons = drawn = [random_edit(edit, model, rng) for edit in real]
+    added, projected, heads, neurons = drawn = random_edits(real, model, rng)
     for own, edit in zip(drawn, real, strict=True):
         assert (own.operation, own.site, own.layer, own.position) == (edit.operation, edit.site, 2, "subject_last")
     assert added.values.norm() == pytest.approx(3 * 32**0.5) and abs(added.values.mean()) < 1.5
     np.testing.assert_allclose(projected.values @ projected.values.T, np.eye(3), atol=1e-9)
     assert projected.values[:, :3].square().sum() < 1
     assert heads.head == [1, 2] and len(neurons.head) == 1 and neurons.head != [5]
+
+
+def test_random_edits_keep_the_angles_between_the_real_ones_and_their_size_within_a_head(model):
+    vectors = torch.randn(3, 32, generator=torch.Generator().manual_seed(0), dtype=torch.float64)[[0, 0, 1, 2]]
+    real = [mi.Edit.add(vector, layer=layer % 3) for layer, vector in enumerate(vectors)]
+    real.append(mi.Edit.add(np.arange(32), layer=1, head=0))
+    draws = [random_edits(real, model, np.random.default_rng(seed)) for seed in range(200)]
+    turned = torch.stack([torch.cat([edit.values for edit in draw[:4]]) for draw in draws])
+    np.testing.assert_allclose(turned[0] @ turned[0].T, vectors @ vectors.T, atol=1e-9)
+    assert turned.mean(0).abs().max() < 0.35, "no direction is favoured"
+    assert draws[0][4].values.norm() == pytest.approx(np.linalg.norm(np.arange(8)))
+
+
+@pytest.mark.parametrize("controls", [2, 5, 20])
+def test_one_more_draw_of_the_controls_stands_out_one_time_in_twenty(controls):
+    draws = np.random.default_rng(0).normal(size=(3000, 1 + controls))
+    assert np.mean([_stands_out(scores) for scores in draws]) == pytest.approx(0.05, abs=0.012)
+
+
+def test_a_measure_of_ones_own_gets_the_prompts_that_the_built_in_one_uses(model, facts):
+    def measure(edited, prompts, some):
+        return edited.score(prompts, [fact.object for fact in some])
+
+    edit, given = mi.Edit.add(np.arange(32), layer=0, position="subject"), {"controls": 2, "shots": 1}
+    own, built_in = (mi.evaluate_edits(model, facts, edit, measure=how, **given) for how in (measure, "logprob"))
+    assert (own.value, own.control) == pytest.approx((built_in.value, built_in.control), abs=1e-4)
+    assert abs(own.value) > 0.1
+
+
+@pytest.mark.parametrize("position", ["subject_first", "subject_last", "prompt_last"])
+def test_the_activations_of_facts_are_those_that_a_capture_stores(model, facts, position):
+    with mi.capture(model, facts, positions=position, layers=[1], dtype="float32") as store:
+        stored = store.read("resid_post", 1, position)
+    np.testing.assert_allclose(model.activations(facts, layers=1, position=position)[:, 0], stored, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -151,10 +185,12 @@ def test_a_random_edit_has_the_real_ones_size_and_place(model):
         ({"edits": lambda fitting: None}, "one or more edits"),
         ({"edits": mi.Edit.replace(np.ones(32), layer=1)}, 'No random edit is like this "replace" edit'),
         ({"control": a_random_direction}, "A control has 1 candidates, and needs the same search as the 2"),
-        ({"measure": lambda edited, some: 0.5}, r"got 40 facts, and gave an array of shape \(\)"),
+        ({"measure": lambda *_: 0.5}, "a number for each of 40 facts"),
+        ({"measure": lambda _, prompts, some: [fact.object for fact in some]}, "a number for each of 40 facts"),
+        ({"edits": mi.Edit.zero(layer=1, head=[0, 1, 2])}, "3 of 4 heads or neurons"),
         ({"model": "./no-such-model", "control": "shuffled"}, "give them as a function"),
         ({"model": "./no-such-model", "measure": "say"}, "Did you mean 'says'"),
-        ({"model": "./no-such-model", "controls": 0}, "controls must be at least 1"),
+        ({"model": "./no-such-model", "controls": 1}, "controls must be at least 2"),
         ({"model": "./no-such-model", "fitting_folds": 5}, "at most 4"),
         ({"model": "./no-such-model", "facts": marked_rows(1)}, "too few subjects to split"),
     ],

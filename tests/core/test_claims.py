@@ -96,6 +96,37 @@ def test_subjects_are_counted_and_not_rows_and_a_missing_row_counts_for_no_contr
     assert (claim.n, claim.control, claim.verdict) == (9, 0, "too few subjects")
 
 
+def test_a_control_that_was_hardly_run_is_not_beaten():
+    values, names = np.linspace(2, 3, 40), [f"subject {row}" for row in range(40)]
+    assert mi.Claim.paired("x", values.tolist(), {"zero": 0}, names)
+    for run, verdict in ((0, "not shown to beat mine"), (9, "needs more subjects for mine"), (10, "claimed")):
+        controls = {"zero": 0, "mine": np.where(np.arange(40) < run, 0, np.nan)}
+        assert mi.Claim.paired("x", values, controls, names).verdict == verdict
+    assert mi.Claim("x", 1, 0.9, 1.1, 40).verdict == "needs a control"
+    assert not mi.Claim.paired("x", np.full(40, 0.1 + 0.2), {"the same": 0.3}, names)
+
+
+def test_a_verdict_does_not_depend_on_the_unit():
+    values = np.random.default_rng(0).uniform(0.01, 0.02, 30)
+    small, large = (mi.Claim.paired("x", scale * values, {"zero": 0}, np.arange(30)) for scale in (1, 1000))
+    assert small and large and 1000 * small.low == pytest.approx(large.low)
+
+
+@pytest.mark.parametrize(
+    ("values", "controls", "message"),
+    [
+        (np.ones(20), {}, "at least one control"),
+        (np.ones(20), np.zeros(20), "at least one control"),
+        (np.ones(20), {"mine": np.zeros(19)}, "'mine' must have a number for each of the 20 rows"),
+        (["a"] * 20, {"zero": 0}, "values must have a number"),
+        (np.full(20, np.inf), {"zero": 0}, "infinity"),
+    ],
+)
+def test_scores_that_do_not_pair_up_are_refused(values, controls, message):
+    with pytest.raises(mi.LumosError, match=message):
+        mi.Claim.paired("x", values, controls, np.arange(20))
+
+
 def noise(rng):
     return rng.normal(size=(2, 30)), np.arange(30)
 

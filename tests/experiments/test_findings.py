@@ -64,7 +64,7 @@ def test_planted_knowledge_is_claimed_and_its_strata_are_told_apart():
     rewrite_store("a.h5", states=states, logprobs=logprobs, said=np.where(right, " " + rows["object"], " the").tolist())
     run = study_as_planted(model, facts, max_new_tokens=1)
     page = assert_readable(run)
-    assert {"separable", "deeper", "says_differs", "holds_back_its_answer"} <= claimed(run)
+    assert {"separable", "deeper", "says_differs", "surfacing_gap"} <= claimed(run)
     deeper = one(run.to_frame("claims"), name="deeper", position="prompt_last")
     assert deeper[["stratum", "between", "value", "n", "claimed"]].tolist() == ["rare", "rare - common", 1, 120, True]
     assert re.match(

@@ -66,7 +66,7 @@ def test_a_wrong_answer_from_outside_the_set_is_no_surfacing_gap(instead, is_cla
     run, _ = planted_study(in_states=0, in_outputs=30, instead=instead)
     gap = cell(run, "gaps", gap="surfacing", options=6)
     assert (gap["value"], gap["other_answers"], gap["claimed"]) == (0.75, 0 if is_claimed else 0.75, is_claimed)
-    assert "surfacing_gap" in claimed(run) and ("holds_back_its_answer" in claimed(run)) == is_claimed
+    assert "picks_more_than_it_says" in claimed(run) and ("surfacing_gap" in claimed(run)) == is_claimed
     assert ("This surfacing gap is" in run.findings[3]) == is_claimed
     assert ("replies with another answer" in run.findings[3]) != is_claimed
 

@@ -17,7 +17,7 @@ WORDS = {
     "separable": r"become separable",
     "deeper|shallower": r"The difference is reliable",
     "says_differs|accuracy_differs": r"The difference is \d",
-    "holds_back_its_answer": r"This surfacing gap is",
+    "surfacing_gap": r"This surfacing gap is",
     "retrieval_gap": r"This retrieval gap is",
     "expression_gap": r"This expression gap is",
     "hidden_knowledge": r"There is evidence of hidden knowledge",

@@ -79,7 +79,10 @@ def erasure_table(
         found = {"before": says[asked], "after": after, "control": worst}
         row |= rate_columns(found | {"oracle": oracle, "oracle_control": oracle_control}, groups[asked], seed)
         (loss,) = means((worst - after)[:, None], groups[asked], seed, bounds=(-1, 1))
-        here, rivals = claims.at(position=row["position"], layer=row["layer"]), numbered(controls)
+        here, rivals = (
+            claims.at(position=row["position"], layer=row["layer"]),
+            {"no edit": says[asked]} | numbered(controls),
+        )
         claimed = here.beats("erasure_lowers_saying", after, rivals, groups[asked], side="below")
         row |= loss.columns("loss") | {"claimed": claimed}
         if "probe_after_by_others" in row:

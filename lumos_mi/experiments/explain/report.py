@@ -71,7 +71,7 @@ def _repair_findings(results: Results, stratum: str) -> Iterator[str]:
 def _repair_details(results: Results) -> Iterator[str]:
     if (best := one(results["repairs"], chosen=True, stratum=results.request["settings"]["stratum"])) is None:
         return
-    if best["claimed"]:
+    if results.holds("repair"):
         yield " ".join(_closes(best, gap) for gap in ("surfacing", "retrieval"))
     if best["n_right_before"]:
         yield f"It breaks {share(best, 'harm')} of the {best['n_right_before']} facts that were right."

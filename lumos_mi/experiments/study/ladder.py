@@ -242,12 +242,13 @@ def _gaps(
         gap, row = (hits[upper] - hits[lower]).to_numpy(), gaps[name]._asdict() | {"against": lower}
         needs = {f"{upper} above guessing": upper in above, "facts that were not chosen against spelling": is_fair}
         tested = partial(claims.test, controls={lower: 0}, n=subjects_in(gap, groups))
-        row["claimed"] = tested(name if name == _HIDDEN else f"{name}_gap", gaps[name], needs=needs)
+        label = {_HIDDEN: _HIDDEN, "surfacing": "picks_more_than_it_says"}.get(name, f"{name}_gap")
+        row["claimed"] = tested(label, gaps[name], needs=needs)
         if name == "surfacing":
             # A model that writes "Kansas" prefers it to "Ohio", even if Ohio is first in a set that lacks Kansas.
             other = np.where(np.isnan(gap), np.nan, hits["picks"] * hits["answered_otherwise"])
             part, rest = means(np.c_[other, gap - other], groups, claims.seed, bounds=(-1, 1))
-            is_held_back = tested("holds_back_its_answer", rest, needs={"a surfacing gap": row["claimed"]})
+            is_held_back = tested("surfacing_gap", rest, needs={"more picked than said": row["claimed"]})
             row |= {"other_answers": part.value, "is_other_answers": row["claimed"] and not is_held_back}
             row["claimed"] = is_held_back
         yield name, row
