@@ -14,10 +14,12 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from lumos_mi.core.errors import ModelError
 from lumos_mi.facts.fact import Fact
 from lumos_mi.models.attribution import Components, direct_effects
+from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.edits import Edit
 from lumos_mi.models.engine.baseline import Baseline
 from lumos_mi.models.engine.engine import Engine, answer_targets
 from lumos_mi.models.engine.generation import IsFinished, generate
+from lumos_mi.models.engine.packing import Batch, trees
 from lumos_mi.models.interventions import Intervention, Read, Write
 from lumos_mi.models.lens import Lens, Translate, logit_lens
 from lumos_mi.models.metrics import Metric
@@ -39,6 +41,19 @@ class RowModel:
         self.n_heads, self.d_head = engine.n_heads, engine.d_head
         self.backend, self.encoder_layers = engine.backend.name, engine.backend.encoder_layers
         self.is_streamed = engine.backend.is_streamed
+
+    @property
+    def device(self) -> torch.device:
+        return self.engine.backend.device
+
+    def as_trees(self, rows: Sequence[Sequence[int]]) -> list[tuple[Batch, dict[str, Tensor]]]:
+        """Prefix trees, each with the transformers model's inputs. There are none where they would be wrong or slow."""
+        backend = self.engine.backend
+        if not (
+            isinstance(backend, NativeBackend) and backend.attends_in_bands and backend.can_pack(max(map(len, rows)))
+        ):
+            return []
+        return [(tree, backend.inputs(tree)) for tree in trees(rows, (), self.engine.node_cap)]
 
     def width(self, site: str, positions: int = 1) -> int:
         """The size of one state at a site. It raises an error if the model has no such site.

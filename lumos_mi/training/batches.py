@@ -1,4 +1,4 @@
-"""Training documents as token ids, in batches. Each is a row, so none attends to another."""
+"""Training documents as token ids, in batches. None attends to another."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,9 +8,10 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from lumos_mi.models.row_model import RowModel
+
 # A further forward pass costs about as much as this many tokens of padding.
 _PADDING_PER_PASS = 192
-IGNORED = -100
 
 
 class Example(NamedTuple):
@@ -51,8 +52,32 @@ class Mix(NamedTuple):
             yield from (self.late[index] for index in rng.permutation(len(self.late)))
 
 
-def of_like_length(batch: Sequence[Example]) -> Iterator[list[Example]]:
-    """The batch in groups that need little padding. Their gradients add up to the whole batch's."""
+class Pass(NamedTuple):
+    """A model's inputs, and the tokens that it must predict at some slots of its flattened output, ascending."""
+
+    inputs: dict[str, Tensor]
+    slots: Int[Tensor, "target"]
+    targets: Int[Tensor, "target"]
+
+
+def passes(model: RowModel, batch: Sequence[Example], most_rows: int) -> Iterator[Pass]:
+    """Passes whose gradients add up to the batch's. In a prefix tree, what documents share is computed once."""
+    for start in range(0, len(batch), most_rows):
+        examples = batch[start : start + most_rows]
+        if trees := model.as_trees([example.ids[:-1] for example in examples]):
+            yield from (_pass(inputs, [examples[row] for row in tree.rows], tree.slots) for tree, inputs in trees)
+        else:
+            yield from (_stacked(group, model.device) for group in _of_like_length(examples))
+
+
+def _pass(inputs: dict[str, Tensor], examples: Sequence[Example], slots: Int[np.ndarray, "row pos"]) -> Pass:
+    at = np.concatenate([own[first - 1 : len(ids) - 1] for own, (ids, first, _) in zip(slots, examples, strict=True)])
+    targets, order = np.concatenate([ids[first:] for ids, first, _ in examples]), at.argsort(kind="stable")
+    return Pass(inputs, *(torch.from_numpy(own[order]).long().to(inputs["input_ids"].device) for own in (at, targets)))
+
+
+def _of_like_length(batch: Sequence[Example]) -> Iterator[list[Example]]:
+    """The batch in groups that need little padding."""
     ordered = sorted(batch, key=lambda example: -len(example.ids))
     start = 0
     for index, example in enumerate(ordered):
@@ -62,14 +87,22 @@ def of_like_length(batch: Sequence[Example]) -> Iterator[list[Example]]:
     yield ordered[start:]
 
 
-def collate(group: Sequence[Example], device: torch.device) -> list[Int[Tensor, "row _"]]:
-    """Inputs, their targets, and sources. Padding is on the right, where a causal model needs no mask for it."""
-    inputs = [example.ids[:-1] for example in group]
-    targets = [[*[IGNORED] * (first - 1), *ids[first:]] for ids, first, _ in group]
-    columns = (inputs, 0), (targets, IGNORED), ([example.source for example in group], IGNORED)
-    return [_padded(rows, filler).to(device) for rows, filler in columns]
+def _stacked(group: Sequence[Example], device: torch.device) -> Pass:
+    """A row for each. Padding is on the right, where a causal model needs no mask for it."""
+    ids = _padded([example.ids[:-1] for example in group])
+    inputs = {"input_ids": ids.clamp(min=0)}
+    if group[0].source:
+        sources = _padded([example.source for example in group])
+        inputs = {
+            "input_ids": sources.clamp(min=0),
+            "attention_mask": sources >= 0,
+            "decoder_input_ids": inputs["input_ids"],
+        }
+    return _pass(
+        {name: own.to(device) for name, own in inputs.items()}, group, np.arange(ids.numel()).reshape(ids.shape)
+    )
 
 
-def _padded(rows: Sequence[Sequence[int]], filler: int) -> Int[Tensor, "row pos"]:
+def _padded(rows: Sequence[Sequence[int]]) -> Int[Tensor, "row pos"]:
     width = max(map(len, rows))
-    return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], dtype=torch.long)
+    return torch.tensor([[*row, *[-1] * (width - len(row))] for row in rows], dtype=torch.long)

@@ -12,85 +12,29 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import Accelerator, PartialState
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from lumos_mi.core.errors import InputError, LumosError, ModelError, require_at_least, warn
 from lumos_mi.core.progress import notify, track
 from lumos_mi.models.devices import AUTO, choose_device, give_back, ran_out
+from lumos_mi.models.loading.load import load_model
+from lumos_mi.models.row_model import RowModel
 from lumos_mi.training import checkpoints
-from lumos_mi.training.batches import IGNORED, Example, Mix, collate, of_like_length
+from lumos_mi.training.batches import Example, Mix, passes
+from lumos_mi.training.loss import SummedLoss
 
-_ROWS = 512
 # Between checkpoints, training runs for this long at least, and for this many times as long as the last one took.
 CHECKPOINT_SECONDS, CHECKPOINT_SPACING = 30.0, 20
 _RECORDS = 50
 
 
-class _LinearCrossEntropy(torch.autograd.Function):
-    """Unembedding, loss and both gradients in one reused buffer.
-
-    Autograd would allocate four arrays of logits a step, which on a CPU costs more than the products do.
-    """
-
-    @staticmethod
-    def forward(
-        context: Any,
-        states: Float[Tensor, "n d_model"],
-        weight: Float[Tensor, "vocab d_model"],
-        targets: Int[Tensor, "n"],
-        buffer: Float[Tensor, "rows vocab"],
-    ) -> Float[Tensor, ""]:
-        loss, by_states, by_weight = states.new_zeros(()), torch.empty_like(states), torch.empty_like(weight)
-        for start in range(0, len(states), len(buffer)):
-            rows = slice(start, start + len(buffer))
-            right = torch.arange(len(targets[rows])), targets[rows]
-            scores = torch.mm(states[rows], weight.T, out=buffer[: len(targets[rows])])
-            loss -= torch.log_softmax(scores, 1, out=scores)[right].sum()
-            scores.exp_()[right] -= 1
-            torch.mm(scores, weight, out=by_states[rows])
-            by_weight.addmm_(scores.T, states[rows], beta=float(start > 0))
-        context.gradients = by_states, by_weight
-        return loss
-
-    @staticmethod
-    def backward(context: Any, outer: Float[Tensor, ""]) -> tuple[Tensor, Tensor, None, None]:
-        by_states, by_weight = context.gradients
-        del context.gradients
-        return by_states.mul_(outer), by_weight.mul_(outer), None, None
-
-
-class SummedLoss(torch.nn.Module):
-    """Unembeds only the positions that are scored."""
-
-    def __init__(self, hf: Any) -> None:
-        super().__init__()
-        self.hf = hf
-        self._buffer: Tensor | None = None
-
-    def forward(
-        self, inputs: Int[Tensor, "row pos"], targets: Int[Tensor, "row pos"], sources: Int[Tensor, "row source"]
-    ) -> Float[Tensor, ""]:
-        if self.hf.config.is_encoder_decoder:
-            given = {"input_ids": sources.clamp(min=0), "attention_mask": sources != IGNORED}
-            logits = self.hf(**given, decoder_input_ids=inputs, use_cache=False).logits
-            return cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
-        scored, head = targets != IGNORED, self.hf.get_output_embeddings()
-        states = self.hf.base_model(input_ids=inputs, use_cache=False).last_hidden_state[scored]
-        if not states.is_cpu or head.bias is not None or torch.is_autocast_enabled("cpu"):
-            return cross_entropy(head(states).float(), targets[scored], reduction="sum")
-        if self._buffer is None:
-            self._buffer = states.new_empty(_ROWS, len(head.weight))
-        return _LinearCrossEntropy.apply(states, head.weight, targets[scored], self._buffer)
-
-
 class Updater:
-    """Takes a model and an optimiser that the accelerator has prepared."""
+    """Takes a loss and an optimiser that the accelerator has prepared."""
 
-    def __init__(self, accelerator: Any, model: Any, optimizer: Any, device: torch.device) -> None:
-        self._accelerator, self._model, self._optimizer = accelerator, model, optimizer
-        self._device = device
+    def __init__(self, accelerator: Any, model: RowModel, loss: Any, optimizer: Any) -> None:
+        self._accelerator, self._model, self._loss, self._optimizer = accelerator, model, loss, optimizer
+        self._weights = list(loss.parameters())
         self._most_rows: int | None = None
 
     def step(self, batch: list[Example]) -> float:
@@ -98,7 +42,7 @@ class Updater:
         while (loss := self._gradients_if_they_fit(batch)) is None:
             self._optimizer.zero_grad()
             give_back()
-        self._accelerator.clip_grad_norm_(self._model.parameters(), 1.0)
+        self._accelerator.clip_grad_norm_(self._weights, 1.0)
         self._optimizer.step()
         self._optimizer.zero_grad()
         return float(self._accelerator.reduce(loss, "mean"))
@@ -124,16 +68,13 @@ class Updater:
         share = batch[accelerator.process_index :: accelerator.num_processes]
         # Gradients are averaged over processes. One that has no share of the last batch still takes part, for nothing.
         weight = bool(share) * accelerator.num_processes / sum(example.scored for example in batch)
-        passes = [
-            group[at : at + rows] for group in of_like_length(share or batch[:1]) for at in range(0, len(group), rows)
-        ]
-        total = torch.zeros((), device=self._device)
-        for index, examples in enumerate(passes, 1):
-            with nullcontext() if index == len(passes) else accelerator.no_sync(self._model):
-                loss = weight * self._model(*collate(examples, self._device))
+        parts, losses = list(passes(self._model, share or batch[:1], rows)), []
+        for part in parts:
+            with nullcontext() if part is parts[-1] else accelerator.no_sync(self._loss):
+                loss = weight * self._loss(part)
                 accelerator.backward(loss)
-            total += loss.detach()
-        return total
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
 
 
 @dataclass(frozen=True)
@@ -220,8 +161,8 @@ def train(
     adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
     progress = checkpoints.load_checkpoint(folder, key, hf, adam)
     done, history = progress.step, progress.history
-    model, optimizer = accelerator.prepare(SummedLoss(hf), adam)
-    updater = Updater(accelerator, model, optimizer, device)
+    summed, optimizer = accelerator.prepare(SummedLoss(hf), adam)
+    updater = Updater(accelerator, load_model(hf, tokenizer=tokenizer), summed, optimizer)
 
     steps = recipe.steps(examples)
     batches: Iterator[tuple[int, list[Example]]] = islice(enumerate(recipe.batches(examples, mix)), done, None)

@@ -21,7 +21,7 @@ def band_calls(monkeypatch):
     calls = []
 
     def read(mask):
-        calls.append(len(mask.kept))
+        calls.append(len(mask.kept.masks))
         return mask.kept
 
     spy = property(read, lambda mask, value: setattr(mask, "kept", value))

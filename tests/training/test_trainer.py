@@ -17,9 +17,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lumos_mi as mi
 from lumos_mi.training import start, trainer
-from lumos_mi.training.batches import Example, Mix, collate, of_like_length
+from lumos_mi.training.batches import Example, Mix, passes
 from lumos_mi.training.checkpoints import through_snapshots
-from lumos_mi.training.trainer import Recipe, SummedLoss, train
+from lumos_mi.training.loss import SummedLoss
+from lumos_mi.training.trainer import Recipe, train
 from tests.support import child_path, tiny_hf, tiny_tokenizer
 
 _rng = np.random.default_rng(0)
@@ -32,14 +33,26 @@ def trained(folder, family="opt", recipe=RECIPE):
     return load_file(f"{folder}/model.safetensors"), history
 
 
+def summed_loss(hf, examples):
+    """With the passes that it took."""
+    parts = list(passes(mi.load_model(hf, tokenizer=tiny_tokenizer()), examples, len(examples)))
+    return sum(map(SummedLoss(hf), parts)), parts
+
+
+@pytest.mark.parametrize("way", ["trees", "stacks"])
 @pytest.mark.parametrize("family", ["olmo2", "pythia", "opt_post_norm", "gpt2"])
-def test_grouped_losses_add_up_to_transformers_loss_on_each_document_alone(family):
-    hf, groups = tiny_hf(family), list(of_like_length(EXAMPLES))
-    assert len(groups) > 1
-    ours = sum(SummedLoss(hf)(*collate(group, "cpu")) for group in groups)
+def test_the_passes_add_up_to_transformers_loss_on_each_document_alone(family, way, monkeypatch):
+    monkeypatch.setattr("lumos_mi.training.loss._ROWS", 100)
+    if way == "stacks":
+        monkeypatch.setattr("lumos_mi.models.backends.native.NativeBackend.attends_in_bands", False)
+    # Some are copies, and some part ways with another where only one of the two is scored.
+    examples = [*EXAMPLES, *EXAMPLES[:3], *(Example([*ids[:6], 7, 8], 2) for ids, _, _ in EXAMPLES[:20])]
+    ours, parts = summed_loss(hf := tiny_hf(family), examples)
+    tokens = sum(part.inputs["input_ids"].numel() for part in parts)
+    assert len(parts) > 1 and (tokens < sum(len(ids) - 1 for ids, _, _ in examples)) == (way != "stacks")
     plain = sum(
         hf(torch.tensor([ids]), labels=torch.tensor([[-100] * first + ids[first:]])).loss * (len(ids) - first)
-        for ids, first, _ in EXAMPLES
+        for ids, first, _ in examples
     )
     assert ours.item() == pytest.approx(plain.item(), rel=1e-5)
     found, expected = (torch.autograd.grad(loss / 7, list(hf.parameters())) for loss in (ours, plain))
@@ -113,18 +126,18 @@ def test_an_encoder_decoders_loss_is_transformers_own():
     hf = start.new_model("t5", tiny_tokenizer(), layers=2, width=32, seed=0)
     group = [Example([1, *ids], source=ids[::-2]) for ids, _, _ in EXAMPLES[:5]]
     plain = sum(hf(torch.tensor([s]), labels=torch.tensor([ids[1:]])).loss * (len(ids) - 1) for ids, _, s in group)
-    assert SummedLoss(hf)(*collate(group, "cpu")).item() == pytest.approx(plain.item(), rel=1e-5)
+    assert summed_loss(hf, group)[0].item() == pytest.approx(plain.item(), rel=1e-5)
 
 
 def test_running_out_of_memory_splits_the_batch_and_changes_no_update(monkeypatch):
     whole, history = trained("whole", "olmo2")
     monkeypatch.setattr("gc.collect", lambda: None)
-    real, most = SummedLoss.forward, 2
+    real, most = SummedLoss.forward, 128
 
-    def starved(self, inputs, *rest):
-        if len(inputs) > most:
+    def starved(self, given):
+        if given.inputs["input_ids"].numel() > most:
             raise torch.OutOfMemoryError
-        return real(self, inputs, *rest)
+        return real(self, given)
 
     monkeypatch.setattr(SummedLoss, "forward", starved)
     with pytest.warns(mi.LumosWarning, match="more passes"):

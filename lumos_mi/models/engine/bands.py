@@ -19,16 +19,17 @@ _KEYS, _FEWEST_QUERIES = 64, 8
 _LEAST_SAVING = 0.3
 
 
-class _Band(NamedTuple):
-    queries: slice
+class _Bands(NamedTuple):
+    """`keys` are those of each band in turn, and a band's mask tells how many queries and keys it has."""
+
     keys: Int[Tensor, "seen"]
-    mask: Float[Tensor, "1 1 query seen"]
+    masks: list[Float[Tensor, "1 1 query key"]]
 
 
 class _BandedMask(Tensor):
     """An ordinary additive mask to everything but torch's fused attention, which it runs band by band."""
 
-    bands: list[_Band]
+    bands: _Bands
 
     @classmethod
     def __torch_function__(
@@ -39,14 +40,12 @@ class _BandedMask(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if func is not scaled_dot_product_attention or not isinstance(mask, cls):
                 return func(*args, **kwargs)
-            query, *frozen = args
+            (query, *frozen), (keys, masks) = args, mask.bands
+            # One split has a cheap gradient, where each slice's would be as large as the whole.
+            queries = query.split([own.shape[2] for own in masks], 2)
+            seen = (own.index_select(2, keys).split([own.shape[3] for own in masks], 2) for own in frozen)
             parts = [
-                func(
-                    query[:, :, band.queries],
-                    *(tensor.index_select(2, band.keys) for tensor in frozen),
-                    **kwargs | {"attn_mask": band.mask},
-                )
-                for band in mask.bands
+                func(*own, **kwargs | {"attn_mask": part}) for *own, part in zip(queries, *seen, masks, strict=True)
             ]
             # In the memory order that the fused kernel gives, which the model then reads without a copy.
             return torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)
@@ -61,7 +60,6 @@ def banded(mask: Float[Tensor, "1 1 node key"], sees: Bool[np.ndarray, "node key
     if count < 2 or pairs > (1 - _LEAST_SAVING) * sees.size:
         return mask
     carrier = mask.as_subclass(_BandedMask)
-    carrier.bands = [
-        _Band(span, keys, mask[:, :, span].index_select(3, keys)) for span, keys in zip(spans, seen, strict=True)
-    ]
+    masks = [mask[:, :, span].index_select(3, keys) for span, keys in zip(spans, seen, strict=True)]
+    carrier.bands = _Bands(torch.cat(seen), masks)
     return carrier

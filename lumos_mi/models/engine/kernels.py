@@ -70,10 +70,11 @@ class _FastLinear(TorchFunctionMode):
 
     def _suits(self, inputs: Any, weight: Any) -> bool:
         return (
-            type(weight) is torch.nn.Parameter
+            type(weight) in (torch.nn.Parameter, torch.Tensor)
             and type(inputs) is torch.Tensor
             and weight.dtype == inputs.dtype
             and weight.is_cpu
+            and weight.ndim == 2
             and weight.numel() >= _SMALLEST
             and not torch.is_grad_enabled()
             and (weight.dtype == self._widened or (weight.dtype == torch.float32 and self._is_faster(inputs, weight)))

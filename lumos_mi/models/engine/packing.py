@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -87,16 +88,16 @@ def _keys(rows: Sequence[Tokens], writes: Sequence[Write]) -> list[list[int]]:
 
 def _tree(nodes: list[int], paths: dict[int, list[int]]) -> Batch:
     rows = np.array(sorted(paths))
-    slots = np.full((len(rows), max(map(len, paths.values()))), -1)
+    lengths = np.array([len(paths[row]) for row in rows.tolist()])
+    owners, positions = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
+    slots = np.full((len(rows), lengths.max()), -1)
+    slots[owners, positions] = met = np.fromiter(chain.from_iterable(map(paths.__getitem__, rows.tolist())), np.int64)
     depth, last = np.zeros((2, len(nodes)), dtype=np.int64)
-    for index, row in enumerate(rows):
-        path = paths[row]
-        slots[index, : len(path)] = path
-        depth[path] = np.arange(len(path))
-        last[path] = np.maximum(last[path], path[-1])
+    depth[met] = positions
+    np.maximum.at(last, met, slots[owners, lengths[owners] - 1])
     # Sorted rows list the nodes depth first, so a node's descendants run from itself to `last`.
-    order = np.arange(len(nodes))
-    sees = (order <= order[:, None]) & (order[:, None] <= last)
+    order = np.arange(len(nodes), dtype=np.int32)
+    sees = (order <= order[:, None]) & (order[:, None] <= last.astype(np.int32))
     return Batch(np.array([nodes]) % _TAG, rows, slots, depth, sees)
 
 
