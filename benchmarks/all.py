@@ -26,7 +26,7 @@ def main() -> None:
     scripts += [["probes"], ["sampling"], ["engine"], ["exposure", args.c4], ["scale"]]
     scripts += [["arc", args.arc], ["generation", args.gsm8k], ["streaming", "7b"], ["streaming", "real"], ["half"]]
     scripts += [["generation", args.gsm8k, "--model", "olmo2-1b-instruct", "--tokens", "48", "--batches", "64", "128"]]
-    scripts += [["circuits"], ["explorer"], ["lenses", args.c4]]
+    scripts += [["circuits"], ["explorer"], ["lenses", args.c4], ["released"]]
     failed = []
     for name, *arguments in scripts:
         print(f"\n## {name}\n", flush=True)
