@@ -40,7 +40,7 @@ def random_edits(edits: Sequence[Edit], model: Model, rng: np.random.Generator) 
     alike: dict[int, dict[int, torch.Tensor]] = {}
     for index, edit in enumerate(edits):
         if edit.operation in ("add", "project_out"):
-            directions = edit.directions(model.engine.shape(edit.site))
+            directions = edit.own_values(model.parts(edit.site), model.width(edit.site))
             alike.setdefault(directions.shape[1], {})[index] = directions
         else:
             drawn[index] = _of_other_parts(edit, model, rng)

@@ -290,10 +290,10 @@ class Edit:
             for layer, own in zip(layers, by_layer, strict=True)
         ]
 
-    def directions(self, shape: tuple[int, int]) -> Float[Tensor, "n chosen"]:
+    def own_values(self, parts: int, width: int) -> Float[Tensor, "n chosen"]:
         """What it adds or removes, within its own heads or neurons."""
         assert self.values is not None
-        mask = self._mask(*shape)
+        mask = self._mask(parts, width // parts)
         return self._widened(torch.atleast_2d(self.values), mask)[:, mask > 0]
 
     def _erasures(self, layers: list[int], at: np.ndarray, mask: Float[Tensor, "width"]) -> list[Write]:

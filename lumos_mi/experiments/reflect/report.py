@@ -100,7 +100,7 @@ def sections(results: Results) -> Iterator[Section]:
     text = (
         "A question's knowledge state says whether the model has met the fact, and whether it answers rightly. Each "
         "share is of its row. Among options, a lucky guess counts as right, so compare with chance. Where counts only "
-        "order the facts, the rows are common and rare, and not seen and unseen."
+        "order the facts, the rows are common and rare, not seen and unseen."
     )
     yield Section("What does it know?", [text], ["states"], ["states", "exposure_auroc"])
     yield Section(
