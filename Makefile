@@ -4,7 +4,7 @@ QUICK := tests/core tests/causal tests/promises tests/patching/test_circuit.py \
 	tests/behavior/test_scoring.py tests/store/test_converting.py tests/experiments/test_ladder.py \
 	tests/experiments/test_interventions.py $(addprefix tests/facts/test_,reading.py questions.py grading.py published_samples.py)
 
-.PHONY: setup demo demo-olmo test test-quick test-seconds test-versions lint reference notebooks
+.PHONY: setup demo demo-olmo test test-quick test-gpu test-seconds test-versions lint reference notebooks
 
 setup: .venv/.installed
 
@@ -24,6 +24,11 @@ test: setup
 
 test-quick: setup
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(QUICK) -m "not slow"
+
+# Runs every command on a real device, and compares it with the CPU. DEVICE=mps suits a Mac.
+DEVICE ?= cuda
+test-gpu: setup
+	LUMOS_MI_TEST_DEVICE=$(DEVICE) $(BIN)/python -m pytest tests/devices/test_commands.py
 
 # Runs every test, and writes each file's seconds to tests/seconds.json. The longest files then start first.
 test-seconds: setup

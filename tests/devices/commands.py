@@ -3,10 +3,12 @@
 python -m tests.devices.commands [LAYOUT:NAME ...]
 
 The layout is cpu, one (the second device alone), two (a model split over both) or streamed (onto the first).
+LUMOS_MI_TEST_DEVICE names a real device to use instead, as `make test-gpu` does.
 """
 
 import gc
 import json
+import os
 import shutil
 import sys
 import traceback
@@ -52,6 +54,8 @@ RUNS = {
     "two": [*ON_A_MODEL, "library"],
     "streamed": ["capture", "patch", "reason", "library"],
 }
+if REAL := os.environ.get("LUMOS_MI_TEST_DEVICE"):
+    del RUNS["two"]
 _DEVICES = {"cpu": "cpu", "one": "sim:1", "two": "auto", "streamed": "sim"}
 
 
@@ -107,6 +111,20 @@ def _library(layout, out):
     pd.DataFrame([found]).to_csv(out / "found.csv")
 
 
+def _logs():
+    """What the device does for one batch: in a capture with edits at every layer, and for three generated tokens."""
+    model, found = mi.load_model("olmo2", device="sim:0"), {}
+    edits = mi.Edit.add(torch.ones(32), layer=None), mi.Edit.project_out(torch.ones(32), layer=None, site="mlp_out")
+    calls = {"capture": lambda: model.activations(TEXTS)}
+    calls["generation"] = lambda: model.continue_rows(model.encode(TEXTS), 3, lambda *_: False)
+    for name, call in calls.items():
+        with model.edit(*edits, mi.Edit.zero(layer=1, head=1)):
+            found[name] = simulated.BACKEND.log = []
+            call()
+    simulated.BACKEND.log = None
+    return found
+
+
 def _run(layout, name):
     out = Path(layout) / name
     if name == "library":
@@ -121,13 +139,16 @@ def _run(layout, name):
 def main(*chosen):
     # This process is short, and sweeping the libraries' objects would take a sixth of its time.
     gc.disable()
-    simulated.install()
-    devices.ACCELERATORS.append("sim")
-    _split_when_auto()
+    if REAL:
+        _DEVICES.update(one=REAL, streamed=REAL)
+    else:
+        simulated.install()
+        devices.ACCELERATORS.append("sim")
+        _split_when_auto()
     # Reports are made from tables alone, so no device has a part in them.
     mi.Run.figures, Report.page = lambda _: {}, lambda *_: ""
     stats.RESAMPLES = 100
-    outcomes = {}
+    outcomes = {} if REAL else {"logs": _logs()}
     for run in chosen or [f"{layout}:{name}" for layout, names in RUNS.items() for name in names]:
         simulated.BACKEND.products.clear()
         # With this little room, the untrained control of a split model must be split too.

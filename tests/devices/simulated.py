@@ -15,6 +15,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 aten = torch.ops.aten
 CPU = torch.device("cpu")
 _MOVES, _PRODUCTS = {aten.copy_, aten._to_copy}, {aten.mm, aten.addmm}
+_TELL_THE_HOST = {aten._local_scalar_dense, aten.nonzero, aten.equal}
 _TAKE_CPU_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
@@ -38,7 +39,12 @@ def _mapped(change, value):
 
 
 class Backend(_DummyBackendModule):
-    """What torch.cuda is to a GPU. `products` counts the matrix products of each device."""
+    """What torch.cuda is to a GPU. `products` counts the matrix products of each device.
+
+    While `log` is a list, it gets "product" or "kernel" for each operation, and "wait" where the host would wait.
+    """
+
+    log = None
 
     def __init__(self):
         self.free, self.products, self.most_fetched = [2**34, 2**34], Counter(), 0
@@ -107,6 +113,12 @@ class OnDevice(torch.Tensor):
         place = kwargs.get("device") or (args[0].device if kind in _MOVES else next(iter(places)))
         if kind in _PRODUCTS:
             BACKEND.products[str(place)] += 1
+        if BACKEND.log is not None:
+            sides = {place.type} | {
+                own.device.type for own in _leaves(args) if isinstance(own, torch.Tensor) and own.ndim
+            }
+            waits = len(sides) > 1 or kind in _TELL_THE_HOST
+            BACKEND.log.append("wait" if waits else "product" if kind in _PRODUCTS else "kernel")
         if kind is aten._to_copy and place == CPU:
             BACKEND.most_fetched = max(BACKEND.most_fetched, args[0].numel())
 

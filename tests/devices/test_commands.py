@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import lumos_mi as mi
-from tests.devices.commands import RUNS
+from tests.devices.commands import REAL, RUNS
 from tests.experiments.test_lists import teach_lists
 from tests.support import (
     assert_states_close,
@@ -68,12 +68,13 @@ def main_table(folder, name):
     return mi.load_run(folder).to_frame(*[chosen[name]] if name in chosen else [])
 
 
-@pytest.mark.parametrize(("layout", "name"), [(layout, name) for layout in USED for name in RUNS[layout]])
-def test_a_command_on_simulated_devices(outcomes, layout, name):
+@pytest.mark.parametrize(("layout", "name"), [(layout, name) for layout in USED for name in RUNS.get(layout, ())])
+def test_a_command_on_devices(outcomes, layout, name):
     folder, used = outcomes
     assert used[f"cpu:{name}"] == [], used[f"cpu:{name}"]
     # The untrained control takes whichever device has most room.
-    assert used[f"{layout}:{name}"] == USED["two" if name == "study" else layout], used[f"{layout}:{name}"]
+    expected = [] if REAL else USED["two" if name == "study" else layout]
+    assert used[f"{layout}:{name}"] == expected, used[f"{layout}:{name}"]
     if name == "capture":
         found, expected = (mi.open_store(folder / own / "capture.h5").to_arrays() for own in (layout, "cpu"))
         for site in ("resid_mid", "z"):
@@ -82,3 +83,12 @@ def test_a_command_on_simulated_devices(outcomes, layout, name):
         found, expected = (main_table(folder / own / name, name) for own in (layout, "cpu"))
         assert len(expected)
         pd.testing.assert_frame_equal(found, expected, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.skipif(bool(REAL), reason="only a simulated device keeps a log")
+@pytest.mark.parametrize(("call", "passes"), [("capture", 1), ("generation", 3)])
+def test_the_host_never_waits_for_the_device_within_a_pass(outcomes, call, passes):
+    """Two blocks have 14 products of their own, and the edits add 4."""
+    log = "".join(event[0] for event in outcomes[1]["logs"][call])
+    unbroken = [run.count("p") for run in log.split("w")]
+    assert sum(products >= 18 for products in unbroken) == passes, unbroken

@@ -127,6 +127,8 @@ class NativeBackend(Backend):
 
     def forward(self, batch: Batch, taps: Taps, cache: Any = None, mask: Tensor | None = None) -> None:
         self._require_unshared({site for _, site in taps.stops()})
+        if self.device.type != "cpu":
+            taps.send(self.device, torch.promote_types(self.dtype, torch.float32))
         with self.hooked(taps, stop=True), suppress(Finished):
             self.hf(**self.inputs(batch, mask), past_key_values=cache, use_cache=cache is not None)
 

@@ -50,7 +50,8 @@ class _Room(Cache):
         held = self._held.get(name, new[:, :, :0])
         if held.shape[2] < self.size:
             held = self._held[name] = torch.nn.functional.pad(held, (0, 0, 0, self.size - held.shape[2]))
-        return held.index_copy_(2, self.places.to(held.device), new)
+        self.places = self.places.to(held.device)
+        return held.index_copy_(2, self.places, new)
 
 
 class Growing:
@@ -119,7 +120,7 @@ class Growing:
         if (needed := len(taken) + count) > self._room.size:
             self._room.size = needed + needed // 4
         places = np.setdiff1d(np.arange(self._room.size), taken, assume_unique=True)[:count]
-        self._room.places = torch.from_numpy(places)
+        self._room.places = torch.from_numpy(places).to(self._backend.device)
         return places
 
 

@@ -7,12 +7,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from jaxtyping import Float, Int
 
 # A layer and a site.
@@ -29,15 +32,14 @@ class Change:
     basis: Float[Tensor, "direction width"] | None
     dual: Float[Tensor, "direction width"] | None = None
 
-    def of(self, states: Float[Tensor, "slot width"]) -> Float[Tensor, "n width"]:
-        """Worked out in float32 or better, and rounded once."""
-        old = states[self.slots]
+    def of(self, states: Float[Tensor, "slot width"], placed: Callable[[Any, Tensor], Any]) -> Float[Tensor, "n width"]:
+        """Worked out in float32 or better, and rounded once. `placed` puts an array where a tensor is."""
+        old = states[placed(self.slots, states)]
         old = old.float() if old.dtype.itemsize < 4 else old
-        new = old * (self.keep.to(old) if isinstance(self.keep, Tensor) else self.keep)
+        new = old * placed(self.keep, old)
         if self.basis is not None:
-            basis = self.basis.to(old)
-            new = new - old @ (basis if self.dual is None else self.dual.to(old)).T @ basis
-        return (new if self.values is None else new + self.values.to(old)).to(states.dtype)
+            new = new - old @ placed(self.basis if self.dual is None else self.dual, old).T @ placed(self.basis, old)
+        return (new if self.values is None else new + placed(self.values, old)).to(states.dtype)
 
 
 class Taps:
@@ -54,6 +56,23 @@ class Taps:
         self.found: dict[Stop, list[Float[Tensor, "n width"]]] = {}
         self.visits: list[Stop] = []
         self._block_input: Float[Tensor, "slot width"] | None = None
+        # By id, each array itself, which keeps that id its own, and its copy on a device.
+        self._sent: dict[int, tuple[Any, Tensor]] = {}
+
+    def send(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Copy all slots and values to a device now. In the midst of a pass, each copy would wait for the device."""
+        arrays: list[Any] = [slots for own in self.wanted.values() for slots in own]
+        for change in (change for own in self.changes.values() for change in own):
+            arrays += [change.slots, change.keep, change.values, change.basis, change.dual]
+        for key, array in {id(array): array for array in arrays}.items():
+            if isinstance(array, np.ndarray | Tensor):
+                own = array if isinstance(array, Tensor) else torch.tensor(np.ascontiguousarray(array))
+                self._sent[key] = array, (own.to(dtype) if own.is_floating_point() else own).to(device)
+
+    def _placed(self, array: Any, like: Tensor) -> Any:
+        if id(array) in self._sent and (sent := self._sent[id(array)][1]).device == like.device:
+            array = sent
+        return array.to(like) if isinstance(array, Tensor) and array.is_floating_point() else array
 
     def stops(self) -> list[Stop]:
         """The (layer, site) places to visit, in the order of execution."""
@@ -104,7 +123,7 @@ class Taps:
         if changes := self.changes.get(place):
             states = states.clone()
             for change in changes:
-                states[change.slots] = change.of(states)
+                states[self._placed(change.slots, states)] = change.of(states, self._placed)
         if place in self.wanted:
-            self.found[place] = [states[slots] for slots in self.wanted[place]]
+            self.found[place] = [states[self._placed(slots, states)] for slots in self.wanted[place]]
         return states
