@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from transformers.utils import logging
 
 import lumos_mi as mi
 from lumos_mi.models.engine.kernels import is_native
@@ -22,6 +23,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=200)
     args = parser.parse_args()
     os.environ["LUMOS_MI_QUIET"] = "1"
+    logging.disable_progress_bar()
     facts, scores, seconds = mi.load_facts("cities").sample(args.limit), {}, {}
     for dtype in ("float32", "bfloat16"):
         model = mi.load_model(args.model, device="cpu", dtype=dtype)

@@ -92,19 +92,26 @@ def _in_float32(backend: Backend) -> Iterator[None]:
         files = None
     # A tied weight is in the files under its first name.
     first_names = {weight: name for name, weight in backend.hf.named_parameters()}
+    # Each block's weights take the place of the last one's, since new memory costs more to get than to fill.
+    spare: dict[tuple[Any, ...], Tensor] = {}
 
-    def exact(name: str, weight: Tensor) -> nn.Parameter:
+    def exact(path: str, own: str, weight: Tensor) -> Tensor:
         # An adapter keeps the module that it wraps as `base_layer`.
-        names = (own.replace(".base_layer", "") for own in (name, first_names.get(weight, name)))
-        if files is not None and (found := next(filter(files.__contains__, names), None)):
+        names = (name.replace(".base_layer", "") for name in (f"{path}.{own}", first_names.get(weight, "")))
+        found = next(filter(files.__contains__, names), None) if files is not None else None
+        if files is not None and found and (weight.is_meta or files[found].dtype != weight.dtype):
             stored = files.read(found, torch.float32)
             if weight.is_meta or torch.equal(stored.to(weight.dtype), weight.cpu()):
-                return nn.Parameter(stored.to(weight.device), requires_grad=False)
-        return nn.Parameter(weight.float(), requires_grad=False)
+                return stored.to(weight.device)
+        if (key := (own, weight.shape, weight.device)) in spare:
+            return spare[key].copy_(weight)
+        wide = weight.detach().to(torch.float32, copy=True)
+        return spare.setdefault(key, wide) if "." in own else wide
 
     def widen(path: str, unit: nn.Module, args: Any) -> None:
         held[unit] = dict(unit.named_parameters())
-        set_weights(unit, {own: exact(f"{path}.{own}", weight) for own, weight in held[unit].items()})
+        wide = {own: nn.Parameter(exact(path, own, weight), requires_grad=False) for own, weight in held[unit].items()}
+        set_weights(unit, wide)
 
     def narrow(unit: nn.Module, *_: Any) -> None:
         set_weights(unit, held.pop(unit, {}))
