@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from lumos_mi.core.progress import track
-from lumos_mi.probes.tasks import Regression, Task
+from lumos_mi.probes.solvers import side_by_side
+from lumos_mi.probes.tasks import HeldOut, Regression, Task
 
 ReadLayer = Callable[[int], np.ndarray]
 
@@ -77,10 +78,16 @@ def probe_each_layer(
     scores: list[list[np.ndarray]] = [[] for _ in parts]
     earned = np.full((2, count, len(layers)), np.nan)
     inner: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(layers)))
-    for index, layer in enumerate(track(layers, f"Probing: {probe} {position}".strip(), unit="layer")):
-        x = read(layer)
-        for part, kept in zip(parts, scores, strict=True):
-            held = part.task.held_out(x if len(part.rows) == len(x) else x[part.rows], method, seed=seed)
+
+    def held_out(x: np.ndarray) -> list[HeldOut]:
+        return [
+            part.task.held_out(x if len(part.rows) == len(x) else x[part.rows], method, seed=seed) for part in parts
+        ]
+
+    states = map(read, track(layers, f"Probing: {probe} {position}".strip(), unit="layer"))
+    # Other methods may keep state, or change the warning filters, which threads share.
+    for index, found in enumerate(side_by_side(held_out, states) if method == "ridge" else map(held_out, states)):
+        for part, held, kept in zip(parts, found, scores, strict=True):
             kept.append(held.scores[0])
             for labelling, right in enumerate(part.task.right):
                 earned[labelling, part.rows, index] = part.task.earn(held.scores[labelling], right)

@@ -1,10 +1,12 @@
 """Fitting read-outs: each solver fits one training split at every penalty it offers."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
 from einops import rearrange
@@ -25,6 +27,7 @@ _SMALLEST = 64
 # Below this one, a second thread gains less than it loses to numpy's BLAS, whose idle threads spin beside scipy's.
 _WORTH_THREADS = 1024
 _BLOCK = 64
+_BYTES_AT_ONCE = 1 << 27
 # Ridge penalties, in units of the mean eigenvalue of the training split's Gram matrix.
 PENALTIES = np.logspace(2, -3, 11)
 _LOGISTIC_C = (1e-3, 1e-2, 1e-1, 1.0)
@@ -34,6 +37,7 @@ _TOLERANCE = 1e-4
 # The smallest penalties would need several times as many steps, and more as the rows grow. They are left approximate.
 _MOST_STEPS = 80
 
+T = TypeVar("T")
 Columns = Float[np.ndarray, "row output"]
 
 
@@ -41,6 +45,17 @@ Columns = Float[np.ndarray, "row output"]
 def blas() -> Any:
     """`blas().limit(limits=1)` holds numpy and scipy to one thread, and `limits=None` leaves them be."""
     return ThreadpoolController().select(user_api="blas")
+
+
+def side_by_side(solve: Callable[[np.ndarray], T], matrices: Iterator[np.ndarray]) -> Iterator[T]:
+    """Small matrices get a thread each, since one decomposition of that size cannot use two."""
+    threads = max((library["num_threads"] for library in blas().info()), default=1)
+    with ThreadPoolExecutor(threads) as pool:
+        for first in matrices:
+            group = [first, *islice(matrices, max(min(threads, _BYTES_AT_ONCE // max(first.nbytes, 1)) - 1, 0))]
+            with blas().limit(limits=threads // len(group)):
+                found = list(pool.map(solve, group)) if group[1:] else [solve(first)]
+            yield from found
 
 
 def solve_shifted(

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import lumos_mi as mi
-from lumos_mi.probes.solvers import PENALTIES, Solver, Target, solve_shifted
+from lumos_mi.probes.solvers import PENALTIES, Solver, Target, blas, solve_shifted
 from lumos_mi.probes.sweep import onset
 from lumos_mi.probes.tasks import Classification, Splits, best
 
@@ -161,3 +161,14 @@ def test_shifted_systems_equal_solving_each_alone_at_any_rank(seed, size, rank, 
     x, right = rng.normal(size=(size, rank)) * rng.lognormal(size=(size, 1)), rng.normal(size=(size, outputs))
     expected = np.stack([np.linalg.solve(x @ x.T + own * np.eye(size), right) for own in PENALTIES], axis=1)
     np.testing.assert_allclose(solve_shifted(x @ x.T, right, PENALTIES), expected, atol=1e-7 * abs(expected).max())
+
+
+def test_layers_that_are_fitted_side_by_side_give_what_they_give_in_turn():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(3, size=150)
+    x = rng.normal(size=(150, 5, 70)) + np.arange(5)[:, None] * np.eye(3, 70)[labels][:, None]
+    found = []
+    for threads in (1, 2):
+        with blas().limit(limits=threads):
+            found.append(mi.probe_layers(x, labels).to_frame())
+    assert found[0].equals(found[1])
