@@ -1,5 +1,6 @@
 """One function measures every intervention, by replay or by plain passes; and an interrupt leaves no hook."""
 
+import gc
 import random
 import sys
 
@@ -43,6 +44,8 @@ def interrupted(call, at):
             raise KeyboardInterrupt
         return trace
 
+    # Collecting an earlier interruption's generators would run lines that are not this call's.
+    gc.disable()
     sys.settrace(trace)
     try:
         call()
@@ -50,6 +53,7 @@ def interrupted(call, at):
         return seen, error
     finally:
         sys.settrace(None)
+        gc.enable()
     return seen, None
 
 
