@@ -69,6 +69,8 @@ def test_ctrl_c_at_any_line_leaves_no_hook_on_the_model(name):
     def hooks():
         return sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in model.hf.modules())
 
+    # Until it is collected, an earlier interruption's torch function mode adds lines to each call.
+    gc.collect()
     call()
     before, (lines, _) = hooks(), interrupted(call, 0)
     try:
@@ -78,3 +80,7 @@ def test_ctrl_c_at_any_line_leaves_no_hook_on_the_model(name):
             assert error is not None and hooks() == before, at
     finally:
         torch.set_grad_enabled(True)
+    del error
+    gc.collect()
+    call()
+    assert not torch.overrides._get_current_function_mode_stack()

@@ -109,8 +109,13 @@ class NativeBackend(Backend):
     @contextmanager
     def prepared(self) -> Iterator[None]:
         kernels = fast_linear(self.device, self.config.hidden_size, self.stored_dtype)
-        with without_stray_hooks(self.hf), super().prepared(), kernels:
-            yield
+        try:
+            with without_stray_hooks(self.hf), super().prepared(), kernels:
+                yield
+        except BaseException:
+            # Ctrl-C can come just before the kernels' block ends, which would leave them on for good.
+            kernels.__exit__(None, None, None)
+            raise
 
     def mask(self, sees: Bool[np.ndarray, "node key"]) -> Float[Tensor, "1 1 node key"]:
         """An additive mask. Eager attention misreads a boolean one, and Pythia outgrows a finite constant."""
