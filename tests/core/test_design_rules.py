@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import fields
+from importlib import import_module
 from pathlib import Path
 from typing import get_args
 
@@ -313,8 +314,10 @@ def test_a_new_option_takes_one_field_and_a_new_experiment_one_folder_and_one_li
     )
 
 
-def test_every_size_has_a_limit():
-    from lumos_mi.cli import commands  # noqa: F401  It imports every settings class.
+def test_every_size_has_a_limit(sources):
+    for name, tree in sources.items():
+        if any(isinstance(node, ast.Name) and node.id == "option" for node in ast.walk(tree)):
+            import_module(f"lumos_mi.{name.removesuffix('.py').replace('/', '.')}")
 
     def subclasses(kind):
         return [kind, *(inner for own in kind.__subclasses__() for inner in subclasses(own))]
