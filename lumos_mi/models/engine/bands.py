@@ -3,7 +3,7 @@
 A node sees little but its own ancestors, so attention over all pairs would be mostly masked work.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -26,6 +26,15 @@ class _Bands(NamedTuple):
     masks: list[Float[Tensor, "1 1 query key"]]
 
 
+def _gathered(
+    tensor: Float[Tensor, "1 head key d_head"], keys: Int[Tensor, "seen"], sizes: list[int]
+) -> Iterable[Float[Tensor, "1 head own d_head"]]:
+    """One band at a time, since a long prompt's would fill the memory. A gradient keeps them all anyway."""
+    if tensor.requires_grad:
+        return tensor.index_select(2, keys).split(sizes, 2)
+    return (tensor.index_select(2, own) for own in keys.split(sizes))
+
+
 class _BandedMask(Tensor):
     """An ordinary additive mask to everything but torch's fused attention, which it runs band by band."""
 
@@ -43,7 +52,7 @@ class _BandedMask(Tensor):
             (query, *frozen), (keys, masks) = args, mask.bands
             # One split has a cheap gradient, where each slice's would be as large as the whole.
             queries = query.split([own.shape[2] for own in masks], 2)
-            seen = (own.index_select(2, keys).split([own.shape[3] for own in masks], 2) for own in frozen)
+            seen = (_gathered(tensor, keys, [own.shape[3] for own in masks]) for tensor in frozen)
             parts = [
                 func(*own, **kwargs | {"attn_mask": part}) for *own, part in zip(queries, *seen, masks, strict=True)
             ]
