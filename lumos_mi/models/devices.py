@@ -3,7 +3,7 @@
 import gc
 import os
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -100,6 +100,14 @@ def fits(weights: float, room: float) -> bool:
 def stacked(tensors: Sequence[Tensor], dim: int) -> Tensor:
     """On the first one's device, since each layer's states lie where its weights do."""
     return torch.stack([tensor.to(tensors[0].device) for tensor in tensors], dim)
+
+
+def fetch(tensor: Tensor) -> Callable[[], Tensor]:
+    """Begin a copy to the CPU. The result waits for that alone, and not for work that CUDA is given meanwhile."""
+    if not tensor.is_cuda:
+        return tensor.cpu
+    copy, done = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream(tensor.device).record_event()
+    return lambda: done.synchronize() or copy
 
 
 def ran_out(error: BaseException) -> bool:

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 from lumos_mi.core.files import digest
+from lumos_mi.models.devices import fetch
 from lumos_mi.models.engine.threads import Turn
 from lumos_mi.models.families import is_scratch
 
@@ -24,33 +26,39 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "transformer_lens",
 _IDLE = ("training", "gradient_checkpointing", "max_seq_len_cached")
 _ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter")
 _DEEPEST = 4
+# A GPU hands its weights over this many numbers at a time, to each of a few threads.
+_PIECE, _MOST_THREADS = 1 << 23, 8
 
 
 def tensor_hash(tensor: Tensor) -> str:
-    return pieces_hash([tensor], tensor.dtype, tensor.shape)
+    return pieces_hash(
+        tensor.detach().reshape(-1).split(_PIECE) if tensor.is_cuda else [tensor], tensor.dtype, tensor.shape
+    )
 
 
 def pieces_hash(pieces: Iterable[Tensor], dtype: torch.dtype, shape: torch.Size) -> str:
     """The hash of the tensor whose rows these are."""
     whole = xxhash.xxh3_128()
     for piece in pieces:
-        whole.update(piece.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        whole.update(fetch(piece.detach())().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return f"{whole.hexdigest()}:{dtype}:{list(shape)}"
 
 
 def parameter_hashes(model: nn.Module, known: Mapping[str, str] | None = None) -> dict[str, str]:
     """A hash of every byte of each parameter, under its transformers name. Those that are `known` are not read."""
-    hashes = dict(known or {})
-    done: dict[nn.Module, dict[str, str]] = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        if module not in done:
-            own = module.named_parameters(recurse=False)
-            wanted = {name: weight for name, weight in own if f"{clean_path(path)}.{name}" not in (known or {})}
-            is_offloaded = any(weight.is_meta for weight in wanted.values())
-            with align_module_device(module, "cpu" if is_offloaded else None):
-                done[module] = {name: tensor_hash(module.get_parameter(name)) for name in wanted}
-        hashes |= {f"{clean_path(path)}.{name}": value for name, value in done[module].items()}
-    return hashes
+    known, hashes = known or {}, dict[str, Future[str]]()
+    done: dict[nn.Module, dict[str, Future[str]]] = {}
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
+        for path, module in model.named_modules(remove_duplicate=False):
+            if module not in done:
+                own = module.named_parameters(recurse=False)
+                wanted = {name: weight for name, weight in own if f"{clean_path(path)}.{name}" not in known}
+                is_offloaded = any(weight.is_meta for weight in wanted.values())
+                with align_module_device(module, "cpu" if is_offloaded else None):
+                    done[module] = {name: pool.submit(tensor_hash, module.get_parameter(name)) for name in wanted}
+                    wait(done[module].values() if is_offloaded else ())
+            hashes |= {f"{clean_path(path)}.{name}": value for name, value in done[module].items()}
+    return {**known, **{name: value.result() for name, value in hashes.items()}}
 
 
 def clean_path(path: str) -> str:

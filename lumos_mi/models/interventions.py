@@ -1,13 +1,15 @@
 """What one pass through the model reads and writes, at points given as (row, position)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+import torch
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lumos_mi.models.engine.taps import Change
+from lumos_mi.models.engine.taps import Change, on_device
 
 Points = Int[np.ndarray, "point 2"]
 
@@ -44,6 +46,7 @@ class Write:
         which: The row of `values` for each point; by default the first for all.
         basis: Orthonormal directions, unless there is a `dual`.
         dual: For an oblique projection, the directions that measure x's part along each of `basis`.
+        only: The heads or neurons that change, by default all. Only `joint_change` gives each point its own.
     """
 
     site: str
@@ -54,14 +57,38 @@ class Write:
     which: Int[np.ndarray, "point"] | None = None
     basis: Float[Tensor, "direction width"] | None = None
     dual: Float[Tensor, "direction width"] | None = None
+    only: Bool[np.ndarray, "#point part"] | None = None
 
     def change(self, chosen: Int[np.ndarray, "n"], slots: Int[np.ndarray, "n"]) -> Change:
         """This write for the `chosen` points, which a batch holds at `slots`."""
         # Rows that share a node name it more than once, which would count its gradient more than once.
         slots, first = np.unique(slots, return_index=True)
         chosen = chosen[first]
-        values = self.values if self.values is None or self.which is None else self.values[self.which[chosen]]
-        return Change(slots, self.keep, values, self.basis, self.dual)
+        values, only = self.values, self.only
+        if values is not None and self.which is not None and len(values) > 1:
+            values = values[on_device(self.which[chosen], values.device)]
+        marked = None if only is None else torch.from_numpy(only if len(only) == 1 else only[chosen])
+        return Change(slots, self.keep, values, self.basis, self.dual, marked)
+
+    @property
+    def kind(self) -> Hashable:
+        """Writes of one kind differ only in their points, and in which value and parts each gets."""
+        keep = id(self.keep) if isinstance(self.keep, Tensor) else (self.keep,)
+        tables = id(self.values), id(self.basis), id(self.dual)
+        return self.site, self.layer, keep, tables, self.which is None, self.only is None
+
+
+def joint_change(located: Sequence[tuple[Write, Int[np.ndarray, "n"], Int[np.ndarray, "n"]]]) -> Change:
+    """Writes of one kind, each with its chosen points and their slots, as one. No two may share a slot."""
+    first, slots = located[0][0], np.concatenate([own for _, _, own in located])
+    if len(located) == 1:
+        return first.change(*located[0][1:])
+
+    def joined(name: str) -> Any:
+        given = [(getattr(write, name), chosen) for write, chosen, _ in located]
+        return None if given[0][0] is None else np.concatenate([own[chosen % len(own)] for own, chosen in given])
+
+    return replace(first, which=joined("which"), only=joined("only")).change(np.arange(len(slots)), slots)
 
 
 @dataclass(frozen=True, eq=False)

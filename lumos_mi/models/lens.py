@@ -76,9 +76,10 @@ def logit_lens(engine: Engine, encoder: Encoder, rows: Sequence[Row], translate:
         tokens, step, found = tokens.repeat_interleave(engine.n_layers), engine.unembed_rows, []
         with engine.backend.running():
             for part, wanted in zip(states.flatten(0, 1).split(step), tokens.split(step), strict=True):
-                logprobs = engine.backend.unembed(part).log_softmax(-1, dtype=engine.result_dtype).cpu()
-                target = logprobs.gather(1, wanted[:, None])
-                found.append(np.stack([*logprobs.max(1), target[:, 0], (logprobs > target).sum(1) + 1], 1))
+                logprobs = engine.backend.unembed(part).log_softmax(-1, dtype=engine.result_dtype)
+                target = logprobs.gather(1, wanted[:, None].to(logprobs.device))
+                measured = *logprobs.max(1), target[:, 0], (logprobs > target).sum(1) + 1
+                found.append(np.stack([own.cpu() for own in measured], 1))
         measures = np.concatenate(found).reshape(len(at), engine.n_layers, 4)
         for index, row in enumerate(chunk):
             for layer, (top, token, logprob, rank) in enumerate(measures[at[:, 0] == index].transpose(1, 2, 0)):

@@ -49,9 +49,9 @@ class RowModel:
     def as_trees(self, rows: Sequence[Sequence[int]]) -> list[tuple[Batch, dict[str, Tensor]]]:
         """Prefix trees, each with the transformers model's inputs. There are none where they would be wrong or slow."""
         backend = self.engine.backend
-        if not (
-            isinstance(backend, NativeBackend) and backend.attends_in_bands and backend.can_pack(max(map(len, rows)))
-        ):
+        # A GPU adds up the gradients of shared keys in no fixed order, so a resumed run would differ.
+        suits = backend.device.type == "cpu" and backend.attends_in_bands and backend.can_pack(max(map(len, rows)))
+        if not (suits and isinstance(backend, NativeBackend)):
             return []
         return [(tree, backend.inputs(tree)) for tree in trees(rows, (), self.engine.node_cap)]
 
@@ -138,9 +138,14 @@ class RowModel:
         """From here on, `rounding_error` speaks only of what is run next."""
         self.engine.note_rows([], anew=True)
 
-    def memory_budget(self, megabytes: float) -> AbstractContextManager[None]:
+    def memory_budget(self, megabytes: float | None) -> AbstractContextManager[None]:
         """Inside the block, batches are sized so that their working memory stays near this."""
         return self.engine.budget(megabytes)
+
+    @property
+    def memory(self) -> float:
+        """That budget now, in bytes."""
+        return self.engine.memory
 
     def embed(self, spans: Sequence[Sequence[int]]) -> Float[Tensor, "span width"]:
         """The mean input embedding of each run of tokens: what a probe could know before any layer has run."""
@@ -157,13 +162,13 @@ class RowModel:
         return list(logprobs.split([len(row.scored) for row in rows]))
 
     def logits(
-        self, states: Float[Tensor, "*batch d_model"], tokens: Sequence[int] | None = None
+        self, states: Float[Tensor, "*batch d_model"], tokens: Sequence[int] | None = None, to: Any = "cpu"
     ) -> Float[Tensor, "*batch token"]:
         """Residual states through the final norm and the unembedding: for some token ids, or the whole vocabulary."""
         backend, flat = self.engine.backend, states.reshape(-1, states.shape[-1])
         with backend.running(), torch.set_grad_enabled(states.requires_grad):
             found = backend.unembed(flat) if tokens is None else backend.some_logits(flat, list(tokens))
-            return found.to("cpu", self.engine.result_dtype).reshape(*states.shape[:-1], -1)
+            return found.to(to, self.engine.result_dtype).reshape(*states.shape[:-1], -1)
 
     def continue_rows(
         self, rows: Sequence[Row], most: int, finished: IsFinished, writes: Sequence[Write] = (), **how: Any

@@ -108,7 +108,7 @@ def find_circuit(settings: CircuitSettings) -> Circuit:
         kinds = {"random edges": graph.random_edges, "shuffled heads": graph.shuffled_heads}
         rivals = [(name, draw(circuit, rng)) for name, draw in kinds.items() for _ in range(settings.controls)]
         names, circuits = zip(("found", circuit), *rivals, strict=True)
-        measured = _measure(model, graph, held, circuits, settings.memory_mb, "Testing the circuit")
+        measured = _measure(model, graph, held, circuits, "Testing the circuit")
     tested = _faithfulness(measured, circuits, groups[is_held], settings.seed)
     tested.insert(0, "circuit", names)
 
@@ -144,7 +144,7 @@ def _smallest(
     counts = list(dict.fromkeys(min(count, len(order)) for count in counts))
     for start in range(0, len(counts), _SIZES_AT_ONCE):
         circuits = [graph.pruned(order[:count]) for count in counts[start : start + _SIZES_AT_ONCE]]
-        measured = _measure(model, graph, fitting, circuits, settings.memory_mb, "Choosing a size")
+        measured = _measure(model, graph, fitting, circuits, "Choosing a size")
         tables.append(_faithfulness(measured, circuits, groups, settings.seed))
         if (enough := np.flatnonzero(tables[-1]["faithfulness"] >= settings.faithfulness)).size:
             break
@@ -158,12 +158,11 @@ def _measure(
     graph: Graph,
     examples: Sequence[PatchExample],
     circuits: Sequence[Edges],
-    memory_mb: float,
     label: str,
 ) -> Float[np.ndarray, "pair 2+circuit"]:
     """Each pair's clean score, its corrupt score, and its score under each circuit."""
     runs = (EdgeRun(model, graph, example) for example in track(examples, label, unit="pair"))
-    return np.array([[run.clean, run.corrupt, *run.kept(circuits, memory_mb)] for run in runs])
+    return np.array([[run.clean, run.corrupt, *run.kept(circuits, model.memory)] for run in runs])
 
 
 def _faithfulness(

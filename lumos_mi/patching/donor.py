@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -27,11 +26,8 @@ def copied(
     model: Model, cell: Cell, at: Points, states: Float[Tensor, "state width"], which: Int[np.ndarray, "point"]
 ) -> Write:
     """The write that puts `states[which]` at the points: whole, or only in the cell's part."""
-    keep: float | Tensor = 0.0
-    if cell.part is not None:
-        size = states.shape[1] // model.parts(cell.site)
-        keep = (torch.arange(states.shape[1], device=states.device) // size != cell.part).float()
-    return Write(cell.site, cell.layer, at, keep, states * (1 - keep), which)
+    only = None if cell.part is None else np.arange(model.parts(cell.site))[None] == cell.part
+    return Write(cell.site, cell.layer, at, 0.0, states, which, only=only)
 
 
 def donated(model: Model, donor: Row, cells: Sequence[Cell]) -> list[Write]:

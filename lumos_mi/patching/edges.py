@@ -218,9 +218,9 @@ class EdgeRun:
             found = iter(torch.autograd.grad(total, [nudge for own in nudges for nudge in own]))
         return [*(torch.stack([next(found) for _ in layers], 1) for _ in sites), *(own.detach() for own in run.states)]
 
-    def kept(self, circuits: Sequence[Edges], memory_mb: float) -> Float[np.ndarray, "circuit"]:
+    def kept(self, circuits: Sequence[Edges], memory: float) -> Float[np.ndarray, "circuit"]:
         """The score when each circuit's edges carry what their senders now add, and all others are ablated."""
-        step = max(1, int(memory_mb * 2**20 / 2 / self._changes.nbytes))
+        step = max(1, int(memory / 2 / self._changes.nbytes))
         chunks = (np.stack(circuits[start : start + step]) for start in range(0, len(circuits), step))
         return np.concatenate([self._kept(torch.from_numpy(chunk).to(self._changes)) for chunk in chunks])
 

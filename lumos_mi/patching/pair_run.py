@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError
@@ -153,18 +154,28 @@ class PairRun:
         values = np.full(self.live.shape, np.where(self.covered if chosen is None else chosen, self._unpatched, np.nan))
         for chunk in in_chunks(cells, self.target.prompt.prompt_length):
             scores = [
-                self._run.measure([self._cell(draw, states, *cell) for cell in chunk], draw.metric)
+                self._run.measure(list(self._cells(draw, states, chunk)), draw.metric)
                 for draw, states in zip(self._draws, self._run.states, strict=True)
             ]
             values[tuple(chunk.T)] = torch.stack(scores).mean(0).numpy()
         return values
 
-    def _cell(self, draw: _Draw, states: Float[Tensor, "moved layer width"], index: int, column: int) -> Intervention:
-        grid, members = self._grid, np.flatnonzero(self._members[column])
-        at, which = self._at(draw.target, [self._moved[member][1] for member in members])
-        layers = window_of(grid.layers[index], grid.window, self._model.n_layers)
-        cells = (Cell(grid.site, layer, {}, self._parts[column] if grid.part else None) for layer in layers)
-        return Intervention([copied(self._model, cell, at, states[members, cell.layer], which) for cell in cells])
+    def _cells(
+        self, draw: _Draw, states: Float[Tensor, "moved layer width"], cells: Int[np.ndarray, "cell 2"]
+    ) -> Iterator[Intervention]:
+        """They share their points and their layers' states, so that the engine can make many in one operation."""
+        grid, tables = self._grid, states.unbind(1)
+
+        @cache
+        def places(members: tuple[int, ...]) -> tuple[Points, np.ndarray]:
+            at, which = self._at(draw.target, [self._moved[member][1] for member in members])
+            return at, np.array(members)[which]
+
+        for index, column in cells.tolist():
+            at, which = places(tuple(np.flatnonzero(self._members[column]).tolist()))
+            layers = window_of(grid.layers[index], grid.window, self._model.n_layers)
+            own = (Cell(grid.site, layer, {}, self._parts[column] if grid.part else None) for layer in layers)
+            yield Intervention([copied(self._model, cell, at, tables[cell.layer], which) for cell in own])
 
     def attribution(self) -> Float[np.ndarray, "layer column"]:
         """Every patch to first order: the change of state, times the score's gradient in the target run."""

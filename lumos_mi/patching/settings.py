@@ -80,9 +80,9 @@ class Pairing(Measuring):
         'words there, give both, as ("Mary", "Anna").',
         flag=False,
     )
-    memory_mb: float = option(
-        DEFAULT_MEMORY_MB,
-        "Roughly the most working memory for a batch of patches.",
+    memory_mb: float | None = option(
+        None,
+        f"Roughly the most memory for a batch of patches. By default {DEFAULT_MEMORY_MB:,}, or more on a large GPU.",
         least=1,
         most=10_000_000,
         flag_type=int,

@@ -15,6 +15,7 @@ from lumos_mi.core.folds import text_groups
 from lumos_mi.core.progress import track
 from lumos_mi.core.settings import Seeded, option, takes
 from lumos_mi.core.stats import means, wide
+from lumos_mi.models.devices import free_memory
 from lumos_mi.models.interventions import Read, points
 from lumos_mi.models.lens import TunedLens
 from lumos_mi.models.loading.load import as_model
@@ -85,16 +86,17 @@ def fit_lens(settings: LensSettings) -> TunedLens:
     checked = _read(model, checking, _MOST_CHECKED, rng, besides=training).states
     fitting = _read(model, training, settings.max_tokens, rng).states
 
-    layers = range(model.n_layers - 1)
+    layers, device = range(model.n_layers - 1), _device(model, len(fitting))
+    checked, final = checked.to(device), fitting[:, -1].to(device)
     batches = torch.from_numpy(np.resize(rng.permutation(len(fitting)), (settings.steps, _BATCH)))
-    starts = [_regressed(fitting[:, layer], fitting[:, -1], checked[:, layer], checked[:, -1]) for layer in layers]
+    starts = [_regressed(fitting[:, layer].to(device), final, checked[:, layer], checked[:, -1]) for layer in layers]
     descended = _descended(model, starts, fitting, batches)
-    unchanged = _Map(torch.eye(model.d_model), torch.zeros(model.d_model))
+    unchanged = _Map(torch.eye(model.d_model, device=device), torch.zeros(model.d_model, device=device))
     candidates = [[unchanged] * len(layers), [start for start, _ in starts], descended]
     best = np.stack([_divergence(model, maps, checked).mean(0) for maps in candidates]).argmin(0)
     maps = [candidates[choice][layer] for layer, choice in enumerate(best)]
 
-    tuned, logit = (_divergence(model, own, tested.states) for own in (maps, candidates[0]))
+    tuned, logit = (_divergence(model, own, tested.states.to(device)) for own in (maps, candidates[0]))
     table = []
     for layer in layers:
         columns = np.c_[tuned[:, layer], logit[:, layer], logit[:, layer] - tuned[:, layer]]
@@ -102,7 +104,15 @@ def fit_lens(settings: LensSettings) -> TunedLens:
         table.append({"layer": layer} | wide(found) | {"n": len(columns)})
     about = {key: value for key, value in model.describe().items() if key in ("name", "fingerprint")}
     meta = {"model": about, "settings": settings.saved(), "tokens": len(fitting), "divergence": table}
-    return TunedLens(torch.stack([own.weight for own in maps]), torch.stack([own.bias for own in maps]), meta)
+    weights, biases = (torch.stack([own.cpu() for own in part]) for part in zip(*maps, strict=True))
+    return TunedLens(weights, biases, meta)
+
+
+def _device(model: Model, tokens: int) -> torch.device:
+    """The model's GPU, if it has room for the maps, their optimiser and one layer's states. A Mac's has no float64."""
+    needed = 4 * model.d_model * (10 * model.n_layers * model.d_model + 16 * tokens)
+    has_room = model.device.type == "cuda" and needed < free_memory(model.device) / 2
+    return model.device if has_room else torch.device("cpu")
 
 
 def _opening(text: Given, settings: LensSettings) -> Given:
@@ -163,11 +173,13 @@ def _regressed(
 
     found = []
     for penalty in _PENALTIES:
-        weight = slope * torch.eye(width) + axes @ (moments / (variances + penalty * variances.mean())[:, None])
+        weight = slope * torch.eye(width, device=x.device) + axes @ (
+            moments / (variances + penalty * variances.mean())[:, None]
+        )
         found.append(as_map(weight, centre[1], size))
     likeness = [torch.cosine_similarity(own(checked), checked_final).mean() for own in found]
     whitening = axes / (width * (variances + variances.mean())).sqrt()
-    return found[int(np.argmax(likeness))], as_map(whitening, 0.0, 1.0)
+    return found[int(torch.stack(likeness).argmax())], as_map(whitening, 0.0, 1.0)
 
 
 def _descended(
@@ -177,17 +189,18 @@ def _descended(
     batches: Int[Tensor, "step token"],
 ) -> list[_Map]:
     """Each regression, plus a correction that reads the whitened states. All layers see the same batches."""
-    width, final = model.d_model, _weighted(states[:, -1])[:, :-1]
+    device, final = starts[0][0].weight.device, _weighted(states[:, -1])[:, :-1]
     spread = float(final.std(0).median() * states[:, -1].norm(dim=1).median())
-    corrections = [[torch.zeros(shape, requires_grad=True) for shape in ((width, width), (width,))] for _ in starts]
+    corrections = [[torch.zeros_like(own, requires_grad=True) for own in start] for start, _ in starts]
     optimiser = torch.optim.Adam([own for pair in corrections for own in pair], _RATE * spread, eps=1e-12)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, len(batches))
     for batch in track(batches, "Tuning the lens", unit="step"):
-        wanted = model.logits(states[batch, -1]).float().softmax(-1)
+        chosen = states[batch].to(device)
+        wanted = model.logits(chosen[:, -1], to=device).float().softmax(-1)
         for layer, ((start, whiten), (weight, bias)) in enumerate(zip(starts, corrections, strict=True)):
             with torch.enable_grad():
-                own = states[batch, layer]
-                logits = model.logits(start(own) + whiten(own) @ weight + bias).float()
+                own = chosen[:, layer]
+                logits = model.logits(start(own) + whiten(own) @ weight + bias, to=device).float()
                 slope = (logits.detach().softmax(-1) - wanted) / len(batch)
                 weight.grad, bias.grad = torch.autograd.grad(logits, [weight, bias], slope)
         optimiser.step()
@@ -203,7 +216,7 @@ def _divergence(
 ) -> Float[np.ndarray, "token map"]:
     found = []
     for part in states.split(_BATCH):
-        wanted = model.logits(part[:, -1]).log_softmax(-1)
-        given = (model.logits(own(part[:, layer])).log_softmax(-1) for layer, own in enumerate(maps))
+        wanted = model.logits(part[:, -1], to=part.device).log_softmax(-1)
+        given = (model.logits(own(part[:, layer]), to=part.device).log_softmax(-1) for layer, own in enumerate(maps))
         found.append(torch.stack([(wanted.exp() * (wanted - own)).sum(-1) for own in given], 1))
-    return torch.cat(found).double().numpy()
+    return torch.cat(found).cpu().double().numpy()

@@ -1,11 +1,12 @@
 """Fitting read-outs: each solver fits one training split at every penalty it offers."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
+from itertools import accumulate, islice, pairwise, starmap
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +22,7 @@ from threadpoolctl import ThreadpoolController
 
 from lumos_mi.core.errors import LumosError
 from lumos_mi.probes.estimators import Estimated, Features
+from lumos_mi.probes.placement import beside, gpu_for, library_of, on_host
 
 # Below this size, an eigendecomposition costs less than the calls that would replace it.
 _SMALLEST = 64
@@ -52,9 +54,13 @@ def side_by_side(solve: Callable[[np.ndarray], T], matrices: Iterator[np.ndarray
     threads = max((library["num_threads"] for library in blas().info()), default=1)
     with ThreadPoolExecutor(threads) as pool:
         for first in matrices:
+            if gpu_for(first):
+                yield solve(first)
+                continue
             group = [first, *islice(matrices, max(min(threads, _BYTES_AT_ONCE // max(first.nbytes, 1)) - 1, 0))]
             with blas().limit(limits=threads // len(group)):
-                found = list(pool.map(solve, group)) if group[1:] else [solve(first)]
+                begun = [pool.submit(copy_context().run, solve, own) for own in group] if group[1:] else []
+                found = [own.result() for own in begun] or [solve(first)]
             yield from found
 
 
@@ -66,11 +72,13 @@ def solve_shifted(
     `gram` is symmetric and positive semidefinite, and is overwritten.
     """
     size = len(gram)
+    if not isinstance(gram, np.ndarray):
+        return _by_cholesky(gram, right, penalties)
     if size < _SMALLEST:
         values, vectors = np.linalg.eigh(gram)
         return np.tensordot(vectors, (vectors.T @ right)[:, None] / (values[:, None] + penalties)[..., None], 1)
     with blas().limit(limits=1 if size < _WORTH_THREADS else None):
-        packed, diagonal, beside, scales = _checked(lapack.dsytrd(gram.T, 1, _BLOCK * size, overwrite_a=True))
+        packed, diagonal, next_to_it, scales = _checked(lapack.dsytrd(gram.T, 1, _BLOCK * size, overwrite_a=True))
         reflectors = np.asfortranarray(packed[1:, :-1])
 
         def rotated(way: str, columns: Float[np.ndarray, "n column"]) -> Float[np.ndarray, "n column"]:
@@ -79,8 +87,17 @@ def solve_shifted(
             return np.vstack([columns[:1], _checked(lapack.dormqr("L", way, reflectors, scales, columns[1:], work))[0]])
 
         reduced = rotated("T", right)
-        solved = [_checked(lapack.dptsv(diagonal + penalty, beside, reduced))[-1] for penalty in penalties]
+        solved = [_checked(lapack.dptsv(diagonal + penalty, next_to_it, reduced))[-1] for penalty in penalties]
         return rotated("N", np.hstack(solved)).reshape(size, len(penalties), -1)
+
+
+def _by_cholesky(gram: Any, right: Any, penalties: Any) -> Any:
+    """A GPU factors the matrix at every penalty sooner than it would reduce it once."""
+    linalg, shifted = library_of(gram).linalg, gram.repeat(len(penalties), 1, 1)
+    shifted.diagonal(dim1=1, dim2=2).add_(penalties[:, None])
+    lower = linalg.cholesky(shifted)
+    half = linalg.solve_triangular(lower, right, upper=False)
+    return linalg.solve_triangular(lower.mT, half, upper=True).swapaxes(0, 1)
 
 
 def _checked(results: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -127,6 +144,7 @@ class Fits:
         (weights, bias), *rest = self.layers
         flat = (self.opaque(x) if self.opaque else x) @ rearrange(weights, "candidate i o -> i (candidate o)")
         scores = rearrange(flat, "row (candidate o) -> candidate row o", candidate=len(weights)) + bias[:, None]
+        scores = on_host(scores)
         for weights, bias in rest:
             scores = np.maximum(scores, 0) @ weights + bias[:, None]
         return scores
@@ -149,7 +167,7 @@ class Solver:
         seed: int = 0,
     ) -> None:
         # Centring keeps the Gram matrices well conditioned; each split then removes its own mean.
-        self._origin = x[trainable].mean(0, dtype=np.float64)
+        self._origin = x[trainable].mean(0, dtype=library_of(x).float64)
         self._rows = {int(f): np.flatnonzero(trainable & (folds == f)) for f in np.unique(folds[trainable])}
         self._blocks = {fold: x[rows] - self._origin for fold, rows in self._rows.items()}
         self._grams: dict[int, np.ndarray] = {}
@@ -193,39 +211,37 @@ class Solver:
     def _ridge(self, folds: list[int], targets: Sequence[Target]) -> list[Fits]:
         """One decomposition serves every penalty and every target."""
         blocks = [self._blocks[fold] for fold in folds]
-        y = np.hstack([target.matrix() for target in targets])
+        xp, y = library_of(blocks[0]), beside(blocks[0], np.hstack([target.matrix() for target in targets]))
         y_mean = y.mean(0)
         y = y - y_mean
         count, width = len(y), blocks[0].shape[1]
-        mean = np.sum([block.sum(0) for block in blocks], axis=0) / count
+        mean = xp.stack([block.sum(0) for block in blocks]).sum(0) / count
         is_tall = count > width
         if is_tall:
             for fold in set(folds) - set(self._grams):
                 self._grams[fold] = self._blocks[fold].T @ self._blocks[fold]
-            gram = np.outer(-count * mean, mean)
+            gram = xp.outer(-count * mean, mean)
             for fold in folds:
                 gram += self._grams[fold]
-            variance = np.diag(gram) / count
+            variance = xp.diag(gram) / count
         else:
-            z = np.concatenate(blocks) - mean
-            variance = np.einsum("ij,ij->j", z, z) / count
+            z = xp.concatenate(blocks) - mean
+            variance = xp.einsum("ij,ij->j", z, z) / count
         varies = variance > 1e-12 * (variance + mean**2) + 1e-24 * self._origin**2
-        inverse = varies / np.sqrt(np.where(varies, variance, 1)) if self._scale else varies.astype(float)
-        penalties = PENALTIES * (variance @ inverse**2 * count / width if varies.any() else 1)
+        inverse = varies / (xp.sqrt(xp.where(varies, variance, 1)) if self._scale else xp.ones_like(variance))
+        penalties = beside(y, PENALTIES) * (variance @ inverse**2 * count / width if varies.any() else 1)
         if is_tall:
-            parts = np.split(y, np.cumsum([len(block) for block in blocks])[:-1])
-            moments = sum(block.T @ part for block, part in zip(blocks, parts, strict=True))
+            moments = sum(block.T @ y[part] for block, part in zip(blocks, _spans(map(len, blocks)), strict=True))
             gram *= inverse
             gram *= inverse[:, None]
             solved = solve_shifted(gram, moments * inverse[:, None], penalties)
         else:
             z *= inverse
-            solved = np.tensordot(z.T, solve_shifted(z @ z.T, y, penalties), 1)
+            solved = xp.tensordot(z.T, solve_shifted(z @ z.T, y, penalties), 1)
         weights = solved.swapaxes(0, 1)
-        edges = np.cumsum([target.outputs for target in targets])[:-1]
         return [
-            self._raw(Fits([(target_weights, np.tile(bias, (len(PENALTIES), 1)))]), mean, inverse)
-            for target_weights, bias in zip(np.split(weights, edges, axis=2), np.split(y_mean, edges), strict=True)
+            self._raw(Fits([(weights[..., own], xp.tile(y_mean[own], (len(PENALTIES), 1)))]), mean, inverse)
+            for own in _spans(target.outputs for target in targets)
         ]
 
     def _other(self, z: Features, target: Target) -> Fits:
@@ -243,6 +259,10 @@ class Solver:
             network = _converged(MLPClassifier((256,), alpha=1e-2, max_iter=2000, random_state=self._seed), z, target)
             layers = [(w[None], b[None]) for w, b in zip(network.coefs_, network.intercepts_, strict=True)]
         return Fits([*layers[:-1], _outputs(*layers[-1], present, target)])
+
+
+def _spans(sizes: Iterable[int]) -> list[slice]:
+    return list(starmap(slice, pairwise([0, *accumulate(sizes)])))
 
 
 def _converged(estimator: Any, z: Features, target: Target) -> Any:

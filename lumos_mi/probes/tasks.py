@@ -12,6 +12,7 @@ from scipy.sparse import issparse
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.folds import codes
 from lumos_mi.core.stats import top_hits
+from lumos_mi.probes.placement import placed
 from lumos_mi.probes.solvers import Fits, Solver, SparseRidge, Target
 
 # Given the folds to hold out and the items to score: the scores under each labelling and penalty.
@@ -142,6 +143,7 @@ class Task(ABC):
         return predict
 
     def held_out(self, x: np.ndarray, method: Any = "ridge", **settings: Any) -> HeldOut:
+        x = placed(x) if method == "ridge" else x
         return cross_validate(self.predictor(x, self.solver(x, method, **settings)), self.splits, self.right, self.earn)
 
     def fit(self, x: np.ndarray, method: Any, **settings: Any) -> Fits:

@@ -22,6 +22,7 @@ from lumos_mi.core.progress import notify, track
 from lumos_mi.core.settings import Arguments, Given, Settings, takes
 from lumos_mi.core.version import COMPUTED_AS, VERSION, versions
 from lumos_mi.facts.factset import FactSet
+from lumos_mi.probes.placement import fitting_on
 from lumos_mi.prompts.rows import format_change
 from lumos_mi.runs.folder import PARTS, RunFolder, top_of
 from lumos_mi.runs.migrations import upgraded_request
@@ -253,7 +254,8 @@ class Work(ExitStack):
         return run
 
     def _analysed(self, steps: Steps) -> Run:
-        tables, notes, more = steps()
+        with fitting_on(self._model and self._model.device):
+            tables, notes, more = steps()
         undeclared = tables.keys() - self._report.headings.keys()
         assert not (undeclared and self._report.tables), f"The report declares no table {undeclared}."
         tables = tables | {CLAIMS: self.claims.to_frame()}

@@ -27,8 +27,8 @@ from lumos_mi.prompts.rows import Text
 from lumos_mi.store import layout
 from lumos_mi.store.layout import LAST, Array, activations_name
 
-# A streamed model reads all its weights for each token, so it replies to this many trials at once.
-_STREAMED_REPLIES = 2048
+# A step of a streamed model, or of a GPU, costs the same for few rows as for many. So it replies to this many at once.
+_REPLIES_AHEAD = 2048
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,8 @@ class FactJob(Job):
             return {name: values for name, values in out.items() if name not in ("outputs/said", "outputs/hit_limit")}
         if self._limit:
             asked = encoded.asked
-            replied = self._replies_ahead(items) if self.is_streamed else self._replies(encoded, items)
+            is_ahead = self.is_streamed or model.device.type != "cpu"
+            replied = self._replies_ahead(items) if is_ahead else self._replies(encoded, items)
             said = [replied[items[trial]] for trial in asked]
             out["outputs/said"][asked] = [reply.text for reply in said]
             out["outputs/said"] = out["outputs/said"].astype(str)
@@ -162,8 +163,8 @@ class FactJob(Job):
 
     def _replies_ahead(self, items: range) -> dict[int, Said]:
         """The batches begin at fixed trials, so a resumed capture repeats them."""
-        for start in range(items.start - items.start % _STREAMED_REPLIES, items.stop, _STREAMED_REPLIES):
-            batch = range(start, min(start + _STREAMED_REPLIES, len(self._trials.rows)))
+        for start in range(items.start - items.start % _REPLIES_AHEAD, items.stop, _REPLIES_AHEAD):
+            batch = range(start, min(start + _REPLIES_AHEAD, len(self._trials.rows)))
             if self._replied.keys().isdisjoint(batch):
                 self._replied |= self._replies(encode_trials(self._prompt, self._trials, batch), batch)
         return self._replied

@@ -8,6 +8,7 @@ import json
 import shutil
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
@@ -82,14 +83,27 @@ def write_store(job: Job, request: dict[str, Any], path: Path, *, overwrite: boo
         done = f" Resuming: {len(parts) - len(todo)} of {len(parts)} parts are done." if len(todo) < len(parts) else ""
         notify(f"Capturing {request['rows']} rows to {path}: {size_text(size)}, twice that while writing.{done}")
         _require_space(folder, size + size * len(todo) // len(parts))
-        for file in track(todo, "Capture", unit="part"):
-            arrays: dict[str, Any] = job.compute(parts[file])
-            with atomic(file) as temporary, temporary.open("wb") as handle:
-                np.savez(handle, **arrays)
+        _write_parts(job, {file: parts[file] for file in todo})
         with atomic(path, scratch=folder) as temporary:
             _assemble(job, request, parts, temporary)
         _clear(folder)
     return Store(path)
+
+
+def _write_parts(job: Job, parts: dict[Path, range]) -> None:
+    """Each is written while the next is computed."""
+
+    def write(file: Path, arrays: dict[str, Any]) -> None:
+        with atomic(file) as temporary, temporary.open("wb") as handle:
+            np.savez(handle, **arrays)
+
+    with ThreadPoolExecutor(1) as writer:
+        written = writer.submit(lambda: None)
+        for file, items in track(parts.items(), "Capture", unit="part"):
+            arrays = job.compute(items)
+            written.result()
+            written = writer.submit(write, file, arrays)
+        written.result()
 
 
 def is_rewired(path: Path, request: dict[str, Any]) -> bool:

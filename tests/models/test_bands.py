@@ -21,7 +21,7 @@ def band_calls(monkeypatch):
     calls = []
 
     def read(mask):
-        calls.append(len(mask.kept.masks))
+        calls.append(len(mask.kept.mask))
         return mask.kept
 
     spy = property(read, lambda mask, value: setattr(mask, "kept", value))
@@ -29,7 +29,7 @@ def band_calls(monkeypatch):
     return calls
 
 
-@given(st.integers(0, 10**6), st.integers(2, 6), st.integers(1, 200))
+@given(st.integers(0, 10**6), st.integers(2, 6), st.integers(1, 500))
 def test_bands_equal_attention_over_all_pairs(seed, alphabet, newest):
     rng = np.random.default_rng(seed)
     (tree,) = trees([rng.integers(alphabet, size=rng.integers(8, 20)).tolist() for _ in range(40)], [], 10**4)
@@ -37,8 +37,10 @@ def test_bands_equal_attention_over_all_pairs(seed, alphabet, newest):
     query, keys, values = (torch.tensor(rng.normal(size=(1, 2, n, 4))) for n in (*sees.shape, sees.shape[1]))
     mask = torch.tensor(np.where(sees, 0.0, -1e30))[None, None]
     expected = (query @ keys.mT * 0.3 + mask).softmax(-1) @ values
-    found = scaled_dot_product_attention(query, keys, values, attn_mask=bands.banded(mask, sees), scale=0.3)
+    banded = bands.tree_mask(sees, query.device, query.dtype, in_bands=True)
+    found = scaled_dot_product_attention(query, keys, values, attn_mask=banded, scale=0.3)
     torch.testing.assert_close(found, expected)
+    assert banded.shape == mask.shape and torch.equal(banded == 0, mask == 0)
 
 
 @pytest.mark.parametrize("family", MAIN_FAMILIES)

@@ -1,18 +1,20 @@
-"""Generation's cache, whose places are used again, and the sparse attention that reads it."""
+"""Generation's cache, whose places are used again, and the attention that reads it."""
 
-from types import SimpleNamespace
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from lumos_mi.models.engine import generation, kernels
+import lumos_mi as mi
+from lumos_mi.models.engine import generation, graphs, growing, kernels
 from lumos_mi.models.engine.generation import generate
-from lumos_mi.models.engine.sparse_attention import Sight
 from lumos_mi.models.sampling import Sampler
-from tests.support import FAMILIES, tiny_model, toy_rows
+from lumos_mi.prompts.rows import Row
+from tests.support import FAMILIES, blocks_of, tiny_model, toy_rows
 
 TEXTS = [f"The colour of {row['subject']} is" for row in toy_rows(30)] + [f"{n} is in Peru" for n in range(30)]
 
@@ -31,18 +33,102 @@ def sampled(model, most=12):
     return rows, made, sampler.logprobs
 
 
-@given(st.integers(0, 10**6), st.integers(1, 3), st.integers(1, 3), st.sampled_from([0.3, 300.0]))
-def test_sparse_attention_equals_attention_over_all_pairs(seed, key_heads, sharing, scale):
-    rng = np.random.default_rng(seed)
-    sees = rng.random((7, 40)) < rng.random()
-    sees[range(7), rng.integers(40, size=7)] = True
-    query = torch.tensor(rng.normal(size=(1, key_heads * sharing, 7, 4)))
-    keys, values = torch.tensor(rng.normal(size=(2, 1, key_heads, 40, 4)))
-    found = Sight(sees, np.zeros(0, int), None).attend(SimpleNamespace(), query, keys, values, scaling=scale)
-    expected = torch.nn.functional.scaled_dot_product_attention(
-        query, keys, values, torch.tensor(sees), scale=scale, enable_gqa=True
-    )
-    torch.testing.assert_close(found, expected.transpose(1, 2))
+def watch_lanes(monkeypatch):
+    """Each call's cache, with the `sizes` that it has had."""
+    made = []
+
+    class Watched(growing.Lanes):
+        def __init__(self, capacity):
+            super().__init__(capacity)
+            self.sizes = []
+            made.append(self)
+
+        def lay_out(self, *given):
+            super().lay_out(*given)
+            self.sizes.append(np.prod(self.shape))
+
+    monkeypatch.setattr(growing, "Lanes", Watched)
+    return made
+
+
+@pytest.fixture
+def lanes(monkeypatch):
+    return watch_lanes(monkeypatch)
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 10**6), st.integers(1, 60), st.integers(8, 200), st.sampled_from([0, 3, 20]), st.booleans())
+def test_any_schedule_gives_plain_transformers_probabilities(seed, node_cap, lane, expected, is_recorded):
+    """Rows share openings, join, leave, outgrow their lanes and go back to wait, under an edit of each row's own."""
+    model, rng = _grouped_keys(), np.random.default_rng(seed)
+    stem = rng.integers(2, 50, rng.integers(6)).tolist()
+    rows = [(*stem, *rng.integers(2, 5, rng.integers(1, 9)).tolist()) for _ in range(rng.integers(1, 30))]
+    rows = [Row(ids, "", (), len(ids), source=n) for n, ids in enumerate(rows)]
+    lengths, values = rng.integers(1, 25, len(rows)), torch.tensor(rng.normal(size=(len(rows), 32)))
+    sampler = Sampler([np.random.default_rng(n) for n in range(len(rows))], 1.0)
+    with pytest.MonkeyPatch.context() as patched, model.edit(mi.Edit.add(values, layer=0, position="generated")):
+        patched.setattr(type(model.engine), "node_cap", node_cap)
+        patched.setattr(growing, "_CPU_LANE", lane)
+        patched.setattr(growing, "_SMALLEST_RECORDED", 16)
+        patched.setattr(generation, "_ROLLING_GROWTH", 10)
+        if is_recorded:
+            record_on_the_cpu(patched)
+        made = generate(
+            model.engine, rows, 24, lambda n, own: len(own) == lengths[n], choose=sampler, expected=expected
+        )
+    assert list(map(len, made)) == lengths.tolist()
+    for row, tokens, own, value in zip(rows, made, sampler.logprobs, values.float(), strict=True):
+        added = (torch.arange(len(row.ids) + len(tokens) - 1) >= len(row.ids))[:, None] * value
+        with blocks_of(model.hf)[0].register_forward_hook(lambda _, __, out, added=added: out + added):
+            assert own == pytest.approx(plain_logprobs(model.hf, row, tokens), abs=1e-4)
+
+
+@cache
+def _grouped_keys():
+    model = tiny_model("llama")
+    assert model.parts("k") < model.n_heads
+    return model
+
+
+def record_on_the_cpu(patched):
+    """As a CUDA graph does, a traced step repeats its operations on the same memory, and none of its Python."""
+    replays = []
+
+    def record(device, step):
+        traced = make_fx(step)()
+        return lambda: replays.append(traced) or traced()
+
+    patched.setattr(graphs, "can_record", lambda hf: True)
+    patched.setattr(graphs, "record", record)
+    return replays
+
+
+def test_recorded_steps_follow_each_calls_own_edits(monkeypatch):
+    model = tiny_model("olmo2")
+    edits = [[], [mi.Edit.add(3 * torch.randn(32), layer=None)], [mi.Edit.zero(layer=1, head=1, position="generated")]]
+
+    def texts():
+        found = []
+        for own in edits:
+            with model.edit(own):
+                found.append(model.sample(TEXTS[:3], 3, 12))
+        return found
+
+    eager, replays = texts(), record_on_the_cpu(monkeypatch)
+    assert texts() == eager and eager[0] != eager[1] != eager[2] != eager[0]
+    assert len(replays) >= 4 * len(set(replays)) > 0
+
+
+def test_a_row_attends_to_a_small_part_of_the_cache(monkeypatch, lanes):
+    model, reached, attend = tiny_model("olmo2"), [], torch.nn.functional.scaled_dot_product_attention
+
+    def counted(query, keys, *rest, **more):
+        reached.append(keys.shape[2])
+        return attend(query, keys, *rest, **more)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counted)
+    model.continue_rows(model.encode(TEXTS * 2), 30, lambda *_: False, expected=30)
+    assert reached[-1] <= 256 + 16 and lanes[0].footprint() == 0 and max(lanes[0].sizes) > 120 * 29
 
 
 @pytest.mark.parametrize("family", ["olmo2", "pythia", "gpt2"])
@@ -54,19 +140,17 @@ def test_greedy_text_equals_transformers(family):
         assert own == model.tokenizer.decode([token for token in made if token != 0])
 
 
-@pytest.mark.parametrize("is_sparse", [True, False], ids=["as on a CPU", "as on a GPU"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "mistral"])
-def test_rows_in_places_that_others_left_equal_transformers(monkeypatch, family, is_sparse):
+def test_rows_in_places_that_others_left_equal_transformers(monkeypatch, lanes, family, attention):
     """Mistral's sliding window keeps it from this cache."""
-    model, rooms = tiny_model(family), []
+    model = tiny_model(family)
+    model.hf.set_attn_implementation(attention)
     monkeypatch.setattr(type(model.engine), "node_cap", 40)
     monkeypatch.setattr("lumos_mi.models.engine.generation._ROLLING_GROWTH", 1)
-    monkeypatch.setattr(type(model.engine.backend), "attends_in_bands", is_sparse)
-    make = generation._Room
-    monkeypatch.setattr(generation, "_Room", lambda dtype: rooms.append(make(dtype)) or rooms[-1])
     rows, made, logprobs = sampled(model)
-    assert model.hf.config._attn_implementation == "sdpa"
-    assert rooms[0].size < 200 < sum(map(len, made))
+    assert model.hf.config._attn_implementation == attention
+    assert max(lanes[0].sizes) < 200 < sum(map(len, made))
     for row, tokens, own in list(zip(rows, made, logprobs, strict=True))[::5]:
         assert own == pytest.approx(plain_logprobs(model.hf, row, tokens), abs=1e-4)
 

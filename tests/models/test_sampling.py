@@ -6,10 +6,9 @@ import torch
 from scipy.stats import chisquare
 
 import lumos_mi as mi
-from lumos_mi.models.engine import generation
 from lumos_mi.models.engine.generation import generate
 from lumos_mi.models.sampling import Sampler
-from tests.models.test_growing import plain_logprobs
+from tests.models.test_growing import plain_logprobs, watch_lanes
 from tests.support import TEXTS, blocks_of, tiny_chat_model, tiny_model
 
 OPENING = "The city of Lima is located in the country of Peru. The capital of the French Republic is Paris. "
@@ -39,16 +38,13 @@ def test_a_sample_depends_on_its_prompt_its_number_and_the_seed_alone():
     assert np.shape(tiny_chat_model().sample([{"role": "user", "content": "Hello"}], 3, 2)) == (1, 3)
 
 
-@pytest.mark.parametrize("is_sparse", [True, False], ids=["as on a CPU", "as on a GPU"])
-def test_a_shared_opening_is_computed_once_and_the_cache_is_bounded(is_sparse, monkeypatch):
-    model, rooms, nodes = tiny_model(), [], []
+def test_a_shared_opening_is_computed_once_and_the_cache_is_bounded(monkeypatch):
+    model, lanes, nodes = tiny_model(), watch_lanes(monkeypatch), []
     rows = model.encode([f"{OPENING}{n} is in" for n in range(24)])
     opening = len(model.tokenizer.encode(OPENING)) - 1
     monkeypatch.setattr(type(model.engine), "node_cap", 16)
-    monkeypatch.setattr(type(model.engine.backend), "attends_in_bands", is_sparse)
     monkeypatch.setattr("lumos_mi.models.engine.generation._ROLLING_GROWTH", 1)
-    make, block = generation._Room, blocks_of(model.hf)[0]
-    monkeypatch.setattr(generation, "_Room", lambda dtype: rooms.append(make(dtype)) or rooms[-1])
+    block = blocks_of(model.hf)[0]
     forward = block.forward
     block.forward = lambda states, *rest, **more: nodes.append(states.shape[1]) or forward(states, *rest, **more)
 
@@ -65,7 +61,7 @@ def test_a_shared_opening_is_computed_once_and_the_cache_is_bounded(is_sparse, m
     monkeypatch.setattr(type(model.engine), "most_cached", 90)
     # These rows grow far longer than was expected, so some must go back to wait.
     check(40, 1)
-    assert rooms[-1].size <= 1.25 * (90 + opening + 40) < 24 * 40 / 3
+    assert max(lanes[-1].sizes) <= 1.25 * (90 + opening + 40) < 24 * 40 / 3
 
 
 def test_an_edit_on_one_prompts_opening_reaches_no_other():

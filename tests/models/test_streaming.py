@@ -114,7 +114,7 @@ def test_replies_are_batched_apart_from_the_parts_of_a_capture(monkeypatch):
     with mi.capture(folder, facts, "plain.h5", behavior=True) as store:
         expected = store.array("outputs/said").tolist()
     monkeypatch.setattr("lumos_mi.store.writer._PART_ROWS", 2)
-    monkeypatch.setattr("lumos_mi.store.jobs._STREAMED_REPLIES", 20)
+    monkeypatch.setattr("lumos_mi.store.jobs._REPLIES_AHEAD", 20)
     run = mi.Model.continue_rows
     monkeypatch.setattr(
         mi.Model,

@@ -11,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import lumos_mi as mi
+from lumos_mi.probes import solvers
 from lumos_mi.probes.solvers import PENALTIES, Solver, Target, blas, solve_shifted
 from lumos_mi.probes.sweep import onset
 from lumos_mi.probes.tasks import Classification, Splits, best
@@ -172,3 +173,17 @@ def test_layers_that_are_fitted_side_by_side_give_what_they_give_in_turn():
         with blas().limit(limits=threads):
             found.append(mi.probe_layers(x, labels).to_frame())
     assert found[0].equals(found[1])
+
+
+@pytest.mark.parametrize(("rows", "width"), [(90, 200), (300, 70)])
+def test_probes_on_tensors_equal_those_on_arrays(monkeypatch, rows, width):
+    """A GPU gets tensors, and another solver."""
+    rng = np.random.default_rng(0)
+    labels = rng.integers(3, size=rows)
+    x = (rng.normal(size=(rows, 2, width)) + np.eye(3, width)[labels][:, None]).astype(np.float32)
+    x[..., -1] = 7
+    expected, solved, solve = mi.probe_layers(x, labels).held_out(), [], solvers._by_cholesky
+    monkeypatch.setattr("lumos_mi.probes.placement.gpu_for", lambda _: "cpu")
+    monkeypatch.setattr(solvers, "_by_cholesky", lambda *given: solved.append(1) or solve(*given))
+    np.testing.assert_allclose(mi.probe_layers(x, labels).held_out()["score"], expected["score"], atol=1e-6)
+    assert solved

@@ -16,12 +16,13 @@ from torch.utils.hooks import RemovableHandle
 from lumos_mi.core.errors import ModelError
 from lumos_mi.core.sites import HEAD_INPUTS, PATTERN, RESULT, SITES
 from lumos_mi.models.backends.base import Backend, finite_logits
-from lumos_mi.models.engine.bands import banded
+from lumos_mi.models.engine.bands import tree_mask
+from lumos_mi.models.engine.fused import fusing, unfuse
 from lumos_mi.models.engine.heads import unfused, watching_pattern, with_results
 from lumos_mi.models.engine.kernels import fast_linear
 from lumos_mi.models.engine.packing import Batch
 from lumos_mi.models.engine.precision import is_plain_linear
-from lumos_mi.models.engine.taps import Stop, Taps
+from lumos_mi.models.engine.taps import Stop, Taps, on_device
 from lumos_mi.models.engine.threads import Turn
 from lumos_mi.models.families import family_of, steady_length
 
@@ -103,41 +104,43 @@ class NativeBackend(Backend):
 
     @property
     def attends_in_bands(self) -> bool:
-        # An accelerator does masked work faster than it would launch many small kernels.
-        return self.device.type == "cpu" and self.config._attn_implementation == "sdpa"
+        return self.config._attn_implementation == "sdpa"
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
         kernels = fast_linear(self.device, self.config.hidden_size, self.stored_dtype)
+        fused = fusing(self.hf, on_cuda=self.device.type == "cuda")
         try:
-            with without_stray_hooks(self.hf), super().prepared(), kernels:
+            with without_stray_hooks(self.hf), super().prepared(), kernels, fused:
                 yield
         except BaseException:
             # Ctrl-C can come just before the kernels' block ends, which would leave them on for good.
             kernels.__exit__(None, None, None)
+            unfuse(self.hf)
             raise
 
     def mask(self, sees: Bool[np.ndarray, "node key"]) -> Float[Tensor, "1 1 node key"]:
-        """An additive mask. Eager attention misreads a boolean one, and Pythia outgrows a finite constant."""
-        hidden = torch.from_numpy(~sees)[None, None].to(self.device)
-        mask = hidden.to(self.dtype).mul_(torch.finfo(self.dtype).min)
-        return banded(mask, sees) if self.attends_in_bands else mask
+        return tree_mask(sees, self.device, self.dtype, in_bands=self.attends_in_bands)
 
-    def inputs(self, batch: Batch, mask: Tensor | None = None) -> dict[str, Any]:
-        inputs: dict[str, Any] = {"input_ids": torch.from_numpy(batch.ids).to(self.device)}
-        if batch.sees is not None:
-            inputs["attention_mask"] = self.mask(batch.sees) if mask is None else mask
-            inputs["position_ids"] = torch.from_numpy(batch.depth)[None].to(self.device)
+    def inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"input_ids": on_device(batch.ids, self.device)}
+        if batch.sees is not None and batch.depth is not None:
+            inputs |= {
+                "attention_mask": self.mask(batch.sees),
+                "position_ids": on_device(batch.depth[None], self.device),
+            }
         return inputs
 
-    def forward(self, batch: Batch, taps: Taps, cache: Any = None, mask: Tensor | None = None) -> None:
-        self._require_unshared({site for _, site in taps.stops()})
-        if self.device.type != "cpu":
-            taps.send(self.device, torch.promote_types(self.dtype, torch.float32))
-        with self.hooked(taps, stop=True), suppress(Finished):
-            self.hf(**self.inputs(batch, mask), past_key_values=cache, use_cache=cache is not None)
+    def forward(self, batch: Batch, taps: Taps, cache: Any = None) -> None:
+        self.require_unshared({site for _, site in taps.stops()})
+        taps.send(self.device, torch.promote_types(self.dtype, torch.float32))
+        self.call(self.inputs(batch), taps, cache)
 
-    def _require_unshared(self, sites: Iterable[str]) -> None:
+    def call(self, inputs: dict[str, Any], taps: Taps, cache: Any = None) -> None:
+        with self.hooked(taps, stop=True), suppress(Finished):
+            self.hf(**inputs, past_key_values=cache, use_cache=cache is not None)
+
+    def require_unshared(self, sites: Iterable[str]) -> None:
         """A hook on a module that two layers share would fire in both."""
         layers = range(self.config.num_hidden_layers)
         if len(self.blocks) != len(layers):

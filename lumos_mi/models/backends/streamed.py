@@ -301,7 +301,7 @@ class StreamedBackend(NativeBackend):
         yield from self._layer_by_layer(group)
 
     def _layer_by_layer(self, group: list[tuple[Batch, Taps]]) -> Iterator[tuple[Batch, Taps]]:
-        self._require_unshared({site for _, taps in group for _, site in taps.stops()})
+        self.require_unshared({site for _, taps in group for _, site in taps.stops()})
         calls = [self._rehearse(batch) for batch, _ in group]
         states = [own[0][0][0] for own in calls]
         lasts = [taps.stops()[-1][0] for _, taps in group]

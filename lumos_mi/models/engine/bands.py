@@ -1,74 +1,102 @@
 """Attention over a tree, in bands of neighbouring nodes. Each band meets only the keys that it can see.
 
-A node sees little but its own ancestors, so attention over all pairs would be mostly masked work.
+A node sees little but its own ancestors, so attention over all pairs would be mostly masked work. The bands are of one
+size, so one call of torch's attention serves them all.
 """
 
-from collections.abc import Callable, Iterable
-from itertools import pairwise
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils._pytree import tree_map_only
 
-# One band for this many keys, unless it would then have fewer queries than make a call worth its cost.
-_KEYS, _FEWEST_QUERIES = 64, 8
+from lumos_mi.models.engine.taps import on_device
+
+_FEWEST_QUERIES = 64
+# A GPU's kernel would otherwise copy the mask in every layer, to align its rows.
+ALIGNED = 16
 # Gathering keys costs time too, so bands must spare this share of the pairs.
 _LEAST_SAVING = 0.3
+_ABOUT_SHAPE = (Tensor.shape.__get__, Tensor.ndim.__get__, Tensor.dtype.__get__, Tensor.dim, Tensor.size)  # type: ignore[attr-defined]
+
+
+def additive(sees: Bool[Tensor, "*pairs"], dtype: torch.dtype) -> Float[Tensor, "*pairs"]:
+    """Eager attention misreads a boolean mask, and Pythia's scores outgrow a small constant."""
+    return (~sees).to(dtype).mul_(torch.finfo(dtype).min)
 
 
 class _Bands(NamedTuple):
-    """`keys` are those of each band in turn, and a band's mask tells how many queries and keys it has."""
+    keys: Int[Tensor, "band*key"]
+    mask: Float[Tensor, "band 1 query key"]
 
-    keys: Int[Tensor, "seen"]
-    masks: list[Float[Tensor, "1 1 query key"]]
-
-
-def _gathered(
-    tensor: Float[Tensor, "1 head key d_head"], keys: Int[Tensor, "seen"], sizes: list[int]
-) -> Iterable[Float[Tensor, "1 head own d_head"]]:
-    """One band at a time, since a long prompt's would fill the memory. A gradient keeps them all anyway."""
-    if tensor.requires_grad:
-        return tensor.index_select(2, keys).split(sizes, 2)
-    return (tensor.index_select(2, own) for own in keys.split(sizes))
+    def attend(
+        self,
+        query: Float[Tensor, "1 head node d_head"],
+        keys: Float[Tensor, "1 head all d_head"],
+        values: Float[Tensor, "1 head all d_head"],
+        **options: Any,
+    ) -> Float[Tensor, "1 head node d_head"]:
+        (count, _, height, _), nodes = self.mask.shape, query.shape[2]
+        query, keys, values = (own[0].transpose(0, 1) for own in (query, keys, values))
+        seen = (own.index_select(0, self.keys.to(own.device)) for own in (keys, values))
+        parts = pad(query, (0, 0, 0, 0, 0, count * height - nodes)), *seen
+        options["attn_mask"] = self.mask.to(query.device)
+        found = scaled_dot_product_attention(
+            *(own.unflatten(0, (count, -1)).transpose(1, 2) for own in parts), **options
+        )
+        return found.transpose(1, 2).flatten(0, 1)[None, :nodes].transpose(1, 2)
 
 
 class _BandedMask(Tensor):
-    """An ordinary additive mask to everything but torch's fused attention, which it runs band by band."""
+    """torch's fused attention runs its bands. Anything else gets the whole mask, which is made only then."""
 
     bands: _Bands
+    whole: Callable[[], Float[Tensor, "1 1 node key"]]
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        mask = kwargs.get("attn_mask")
+        if func is scaled_dot_product_attention and isinstance(mask := kwargs.get("attn_mask"), cls):
+            return mask.bands.attend(*args, **kwargs)
+        if func is Tensor.to and isinstance(args[-1], torch.device | str | int):
+            # accelerate moves each block's arguments to its device.
+            return args[0]
+        if func not in _ABOUT_SHAPE:
+            args, kwargs = tree_map_only(cls, lambda own: own.whole(), (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
-            if func is not scaled_dot_product_attention or not isinstance(mask, cls):
-                return func(*args, **kwargs)
-            (query, *frozen), (keys, masks) = args, mask.bands
-            # One split has a cheap gradient, where each slice's would be as large as the whole.
-            queries = query.split([own.shape[2] for own in masks], 2)
-            seen = (_gathered(tensor, keys, [own.shape[3] for own in masks]) for tensor in frozen)
-            parts = [
-                func(*own, **kwargs | {"attn_mask": part}) for *own, part in zip(queries, *seen, masks, strict=True)
-            ]
-            # In the memory order that the fused kernel gives, which the model then reads without a copy.
-            return torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)
+            return func(*args, **kwargs)
 
 
-def banded(mask: Float[Tensor, "1 1 node key"], sees: Bool[np.ndarray, "node key"]) -> Float[Tensor, "1 1 node key"]:
-    """The same mask, which brings its bands where they save work."""
-    count = min(sees.shape[1] // _KEYS, len(sees) // _FEWEST_QUERIES)
-    spans = [slice(*ends) for ends in pairwise(np.linspace(0, len(sees), count + 1, dtype=int).tolist())]
-    seen = [torch.from_numpy(np.flatnonzero(sees[span].any(0))) for span in spans]
-    pairs = sum((span.stop - span.start) * len(keys) for span, keys in zip(spans, seen, strict=True))
-    if count < 2 or pairs > (1 - _LEAST_SAVING) * sees.size:
-        return mask
-    carrier = mask.as_subclass(_BandedMask)
-    masks = [mask[:, :, span].index_select(3, keys) for span, keys in zip(spans, seen, strict=True)]
-    carrier.bands = _Bands(torch.cat(seen), masks)
+def tree_mask(
+    sees: Bool[np.ndarray, "node key"], device: torch.device, dtype: torch.dtype, *, in_bands: bool
+) -> Float[Tensor, "1 1 node key"]:
+    """An additive mask, which brings its bands where they save work."""
+
+    def whole() -> Float[Tensor, "1 1 node key"]:
+        return additive(on_device(sees, device), dtype)[None, None]
+
+    # With as many queries in a band as each has keys, no key is gathered more than a few times.
+    count = len(sees) // max(_FEWEST_QUERIES, int(np.count_nonzero(sees)) // len(sees)) if in_bands else 0
+    if count < 2:
+        return whole()
+    height = -(-len(sees) // count)
+    bands = [sees[start : start + height] for start in range(0, len(sees), height)]
+    seen = np.stack([band.any(0) for band in bands])
+    width = -(-int(seen.sum(1).max()) // ALIGNED) * ALIGNED
+    if width > (1 - _LEAST_SAVING) * sees.shape[1]:
+        return whole()
+    # A band is filled up with keys that it does not see, and the last with queries that see all.
+    keys, visible = np.argsort(~seen, 1, kind="stable")[:, :width], np.ones((len(bands), 1, height, width), dtype=bool)
+    for band, own, out in zip(bands, keys, visible, strict=True):
+        out[0, : len(band)] = band.take(own, 1)
+    carrier = torch.empty((), dtype=dtype).expand(1, 1, *sees.shape).as_subclass(_BandedMask)
+    carrier.bands = _Bands(on_device(keys.ravel(), device), additive(on_device(visible, device), dtype))
+    carrier.whole = cache(whole)
     return carrier

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import chain, pairwise, starmap
 from typing import TypeVar
 
 import numpy as np
@@ -16,11 +17,11 @@ from lumos_mi.core.names import DEFAULT_MEMORY_MB
 from lumos_mi.core.progress import track
 from lumos_mi.core.sites import PATTERN, SITES, Site
 from lumos_mi.models.backends.base import Backend
-from lumos_mi.models.devices import free_memory, give_back, ran_out, stacked
+from lumos_mi.models.devices import fetch, free_memory, give_back, ran_out, stacked
 from lumos_mi.models.edits import Edit
 from lumos_mi.models.engine.heads import with_positions
 from lumos_mi.models.engine.packing import Batch, stacks, trees
-from lumos_mi.models.engine.taps import Taps
+from lumos_mi.models.engine.taps import Taps, on_device
 from lumos_mi.models.engine.threads import OpenBlocks
 from lumos_mi.models.families import sizes_of
 from lumos_mi.models.interventions import Points, Read, Targets, Write, points
@@ -29,10 +30,12 @@ from lumos_mi.prompts.rows import Row
 # Small matrix products run slowly, while a tree's mask, and its attention unless banded, are quadratic in its nodes.
 _CPU_NODES = 384
 _BANDED_NODES = 1024
-_ACCELERATOR_NODES = 2048
+_ACCELERATOR_NODES = 4096
 # A longer row runs as a plain sequence, which needs no mask.
 _DEEPEST_TREE = 8192
-_UNEMBED_ROWS = 256
+_CPU_UNEMBEDDED, _ACCELERATOR_UNEMBEDDED = 256, 1024
+# States are widened this many numbers at a time, since a larger array costs more to get than to fill.
+_PIECE = 1 << 22
 _NOTED_ROWS = 8
 
 T = TypeVar("T")
@@ -54,9 +57,8 @@ class Engine:
         self.last_place = (self.n_layers - 1, "resid_post")
         self._edits = OpenBlocks[Sequence[Edit] | None]()
         self._budgets = OpenBlocks[float]()
-        self._memory = DEFAULT_MEMORY_MB * 2.0**20
-        self._shrunk = 1
-        self._spare = free_memory(backend.device)
+        self._shrunk, self._spare, self._on_cpu = 1, free_memory(backend.device), backend.device.type == "cpu"
+        self._memory = max(DEFAULT_MEMORY_MB * 2.0**20, 0 if self._on_cpu else self._spare / 8)
         self.noted: list[Row] = []
         self._noted_among = 0
 
@@ -83,8 +85,10 @@ class Engine:
             picks = np.unique(np.linspace(0, len(rows) - 1, min(len(rows), _NOTED_ROWS), dtype=int))
             self.noted, self._noted_among = [rows[index] for index in picks], len(rows)
 
-    def budget(self, memory_mb: float) -> AbstractContextManager[None]:
+    def budget(self, memory_mb: float | None) -> AbstractContextManager[None]:
         """In this block and thread, size batches so that their working memory, beyond the weights, stays near this."""
+        if memory_mb is None:
+            return nullcontext()
         require_at_least("memory_mb", memory_mb, 1)
         return self._budgets.holding(memory_mb * 2.0**20)
 
@@ -96,21 +100,22 @@ class Engine:
     @property
     def node_cap(self) -> int:
         on_cpu = _BANDED_NODES if self.backend.attends_in_bands else _CPU_NODES
-        fastest = on_cpu if self.backend.device.type == "cpu" else _ACCELERATOR_NODES
+        fastest = on_cpu if self._on_cpu else _ACCELERATOR_NODES
         # A block holds about twenty vectors for each node at once, and a row of attention for each head.
         per_node = 4 * (20 * self.d_model + 2 * self.n_heads * fastest)
         return max(1, int(min(fastest, self.memory / per_node)) // self._shrunk)
 
     @property
     def most_cached(self) -> int:
-        """How many tokens' keys and values fit in a third of the memory that was free once the model had loaded."""
-        heads = self.sizes.key_heads
-        itemsize = max(self.backend.dtype.itemsize, 4 if self.backend.attends_in_bands else 0)
-        return max(1, self._spare // 3 // (2 * self.n_layers * heads * self.d_head * itemsize) // self._shrunk)
+        """How many tokens' keys and values fit in their share of the memory that was free once the model had loaded."""
+        share = 0.6 if self.backend.device.type == "cuda" else 1 / 3
+        size = 2 * self.n_layers * self.sizes.key_heads * self.d_head * self.backend.dtype.itemsize
+        return max(1, int(share * self._spare / size) // self._shrunk)
 
     @property
     def unembed_rows(self) -> int:
-        return max(1, int(min(_UNEMBED_ROWS, self.memory / (8 * self.backend.config.vocab_size))) // self._shrunk)
+        fastest = _CPU_UNEMBEDDED if self._on_cpu else _ACCELERATOR_UNEMBEDDED
+        return max(1, int(min(fastest, self.memory / (8 * self.backend.config.vocab_size))) // self._shrunk)
 
     def shrinking(self, work: Callable[[], T]) -> T:
         """Do the work again in smaller batches for as long as memory runs out. They stay that small afterwards."""
@@ -184,7 +189,9 @@ class Engine:
         writes = [*self.edit_writes(rows), *writes]
         self.backend.require_predictions(rows, targets.at)
         shapes = ((len(read.at), len(read.layers), self.width(read.site, _reach(read.at))) for read in reads)
-        states = [torch.empty(shape, dtype=self.result_dtype) for shape in shapes]
+        # numpy asks for huge pages, which are far quicker to fill.
+        dtype = torch.empty(0, dtype=self.result_dtype).numpy().dtype
+        states = [torch.from_numpy(np.empty(shape, dtype)) for shape in shapes]
         logprobs = torch.empty(len(targets.at), dtype=self.result_dtype)
         batches = self.batches(rows, np.concatenate([targets.at, *(read.at for read in reads)]), writes)
 
@@ -197,18 +204,26 @@ class Engine:
                 taps.wanted[self.last_place].append(np.unique(slots))
             return batch, taps
 
-        done = self.backend.forward_each(map(tapped, batches), self.memory / self._shrunk)
-        for batch, taps in track(done, label, unit="batch") if label else done:
+        def collected(batch: Batch, taps: Taps) -> list[Callable[[], None]]:
+            """Begin to fetch the results. Each function that is returned puts one in its place."""
+            steps = []
             for read, out in zip(reads, states, strict=True):
                 if len(chosen := batch.locate(read.at)[0]):
                     found = stacked([taps.found[layer, read.site].pop(0) for layer in read.layers], 1)
-                    found = self.trimmed(read.site, read.at, found)
-                    self._require_finite(found, rows, read, chosen)
-                    out[chosen] = found.cpu().to(out.dtype)
+                    steps.append(self._fetch_states(self.trimmed(read.site, read.at, found), rows, read, chosen, out))
             scored, slots = batch.locate(targets.at)
             if len(scored):
                 final, which = taps.found[self.last_place].pop(), np.unique(slots, return_inverse=True)[1]
-                logprobs[scored] = self.logprobs(final, which, targets.tokens[scored])
+                scores = fetch(self._logprobs(final, which, targets.tokens[scored]))
+                steps.append(lambda: logprobs.__setitem__(scored, scores()))
+            return steps
+
+        done = self.backend.forward_each(map(tapped, batches), self.memory / self._shrunk)
+        fetching = starmap(collected, track(done, label, unit="batch") if label else done)
+        # A GPU is given the next batch before the last one's results are put away.
+        for steps in fetching if self._on_cpu else (own for own, _ in pairwise(chain(fetching, [[]]))):
+            while steps:
+                steps.pop(0)()
         if len(bad := np.flatnonzero(~logprobs.isfinite().numpy())):
             raise self.not_finite("log-probabilities", rows[targets.at[bad[0], 0]])
         return Computed(states, logprobs)
@@ -227,23 +242,39 @@ class Engine:
         self, states: Float[Tensor, "n d_model"], which: Int[np.ndarray, "target"], tokens: Int[np.ndarray, "target"]
     ) -> Float[Tensor, "target"]:
         """The log-probability of each token after `states[which]`. Call it while the backend is running."""
-        found = torch.empty(len(tokens), dtype=self.result_dtype)
-        step = self.unembed_rows
+        return self._logprobs(states, which, tokens).cpu()
+
+    def _logprobs(
+        self, states: Float[Tensor, "n d_model"], which: Int[np.ndarray, "target"], tokens: Int[np.ndarray, "target"]
+    ) -> Float[Tensor, "target"]:
+        found, step, order = [], self.unembed_rows, np.argsort(which, kind="stable")
         for start in range(0, len(states), step):
-            logits = self.backend.unchecked_logits(states[start : start + step])
-            chosen = np.flatnonzero((which >= start) & (which < start + step))
-            logits = logits.to(found.dtype)
+            logits = self.backend.unchecked_logits(states[start : start + step]).to(self.result_dtype)
+            chosen = order[(which[order] >= start) & (which[order] < start + step)]
             # On a CPU, a second array of this size costs as much to allocate as to fill.
             logprobs = logits.log_softmax(-1) if logits.requires_grad else torch.log_softmax(logits, -1, out=logits)
-            found[chosen] = logprobs[which[chosen] - start, tokens[chosen]].cpu()
-        return found
+            found.append(logprobs[tuple(on_device(np.stack([which[chosen] - start, tokens[chosen]]), logits.device))])
+        return torch.cat(found)[on_device(order.argsort(), found[0].device)]
 
-    def _require_finite(
-        self, found: Float[Tensor, "n layer width"], rows: Sequence[Row], read: Read, chosen: Int[np.ndarray, "n"]
-    ) -> None:
-        if len(bad := (~found.sum(-1, dtype=self.result_dtype).isfinite()).T.nonzero()):
-            layer, point = bad[0].tolist()
-            raise self.not_finite(f"{read.site} at layer {read.layers[layer]}", rows[read.at[chosen[point], 0]])
+    def _fetch_states(
+        self,
+        found: Float[Tensor, "n layer width"],
+        rows: Sequence[Row],
+        read: Read,
+        chosen: Int[np.ndarray, "n"],
+        out: Float[Tensor, "point layer width"],
+    ) -> Callable[[], None]:
+        sums, states = fetch(found.sum(-1, dtype=self.result_dtype)), fetch(found)
+        step = max(1, _PIECE // max(found[0].numel(), 1))
+
+        def put_away() -> None:
+            if len(bad := (~sums().isfinite()).T.nonzero()):
+                layer, point = bad[0].tolist()
+                raise self.not_finite(f"{read.site} at layer {read.layers[layer]}", rows[read.at[chosen[point], 0]])
+            for some, piece in zip(torch.from_numpy(chosen).split(step), states().split(step), strict=True):
+                out[some] = piece.to(out.dtype)
+
+        return put_away
 
     def not_finite(self, what: str, row: Row) -> ModelError:
         advice = (

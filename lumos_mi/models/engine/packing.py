@@ -75,11 +75,13 @@ def common_opening(rows: Sequence[Tokens], writes: Sequence[Write]) -> int:
 def _keys(rows: Sequence[Tokens], writes: Sequence[Write]) -> list[list[int]]:
     keys = [list(row) for row in rows]
     falling = defaultdict(list)
-    for number, write in enumerate(writes):
+    lengths = np.array([len(key) for key in keys])
+    # An edit's layers tell the same rows apart.
+    for number, write in enumerate({(id(own.at), id(own.which)): own for own in writes}.values()):
         which = np.zeros(len(write.at), dtype=int) if write.which is None else write.which
-        for (row, position), value in zip(write.at.tolist(), which.tolist(), strict=True):
-            if position < len(keys[row]):
-                falling[row, position].append((number, value))
+        within = write.at[:, 1] < lengths[write.at[:, 0]]
+        for (row, position), value in zip(write.at[within].tolist(), which[within].tolist(), strict=True):
+            falling[row, position].append((number, value))
     tags: dict[tuple[tuple[int, int], ...], int] = {}
     for (row, position), found in falling.items():
         keys[row][position] += _TAG * tags.setdefault(tuple(found), len(tags) + 1)
@@ -96,8 +98,9 @@ def _tree(nodes: list[int], paths: dict[int, list[int]]) -> Batch:
     depth[met] = positions
     np.maximum.at(last, met, slots[owners, lengths[owners] - 1])
     # Sorted rows list the nodes depth first, so a node's descendants run from itself to `last`.
-    order = np.arange(len(nodes), dtype=np.int32)
-    sees = (order <= order[:, None]) & (order[:, None] <= last.astype(np.int32))
+    order = np.arange(len(nodes), dtype=np.min_scalar_type(len(nodes)))
+    # The subtraction wraps round for earlier nodes.
+    sees = order[:, None] - order <= last.astype(order.dtype) - order
     return Batch(np.array([nodes]) % _TAG, rows, slots, depth, sees)
 
 

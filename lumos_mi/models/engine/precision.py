@@ -22,6 +22,13 @@ def is_plain_linear(module: nn.Module) -> bool:
     return type(module) is nn.Linear and not module.weight.is_meta and not has_hooks
 
 
+def _has_wide_products(weight: Any, states: Tensor) -> bool:
+    """Whether torch can multiply in half precision here, and give the float32 sums. That has no gradient."""
+    has_them = weight.is_cuda and weight.itemsize == 2 and hasattr(torch.ops.aten.mm, "dtype")
+    needs_gradient = torch.is_grad_enabled() and (states.requires_grad or weight.requires_grad)
+    return has_them and not needs_gradient and torch.cuda.get_device_capability(weight.device) >= (8, 0)
+
+
 class WideReadout:
     """The model's own modules and weights stay as they are."""
 
@@ -43,7 +50,9 @@ class WideReadout:
     def through(self, modules: Sequence[Any], states: Float[Tensor, "n width"]) -> Float[Tensor, "n out"]:
         states = states.float()
         for module in modules:
-            if is_plain_linear(module):
+            if is_plain_linear(module) and _has_wide_products(module.weight, states):
+                states = self._in_halves(module, states.to(module.weight.device))
+            elif is_plain_linear(module):
                 step = (_CPU_PIECE if states.is_cpu else _ACCELERATOR_PIECE) // states.shape[-1]
                 starts = range(0, len(module.weight), step)
                 states = torch.cat([self.linear(module, states, slice(at, at + step)) for at in starts], -1)
@@ -51,6 +60,15 @@ class WideReadout:
                 weights = {name: self.weight(weight) for name, weight in module.named_parameters()}
                 states = torch.func.functional_call(module, weights, (states,))
         return states
+
+    def _in_halves(self, module: Any, states: Float[Tensor, "n width"]) -> Float[Tensor, "n out"]:
+        """Each state as the sum of two in half precision, whose products a GPU makes ten times as fast."""
+        weight, high = module.weight, states.to(module.weight.dtype)
+        both = torch.mm(torch.cat([high, (states - high).to(high)]), weight.T, out_dtype=torch.float32)
+        found = both[: len(states)] + both[len(states) :]
+        if weight in self._lost:
+            found += torch.mm(states.bfloat16(), self._lost[weight].T, out_dtype=torch.float32)
+        return found if module.bias is None else found.add_(self.weight(module.bias))
 
     def linear(self, module: Any, states: Float[Tensor, "n width"], rows: Any) -> Float[Tensor, "n row"]:
         """Some of a plain linear layer's outputs."""

@@ -1,9 +1,8 @@
 """Replay: after one ordinary pass, each patch recomputes only the layers and positions that lie after it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers import DynamicCache
-from transformers.activations import NewGELUActivation
 
 from lumos_mi.core.errors import ModelError
 from lumos_mi.core.sites import HEADS, SITES
@@ -19,40 +17,25 @@ from lumos_mi.models.backends.native import Finished, Hook, NativeBackend
 from lumos_mi.models.devices import stacked
 from lumos_mi.models.engine.engine import Engine, taps_for
 from lumos_mi.models.engine.packing import trees
-from lumos_mi.models.engine.taps import Stop, Taps
-from lumos_mi.models.interventions import Intervention, Points, Read, Write
+from lumos_mi.models.engine.taps import Stop, Taps, on_device
+from lumos_mi.models.interventions import Intervention, Points, Read, Write, joint_change
 from lumos_mi.prompts.rows import Row
 
 
 @contextmanager
-def _given_less(
-    module: nn.Module, less: Callable[[Tensor], Tensor], finish: Callable[[Tensor, Tensor], Tensor]
-) -> Iterator[None]:
-    """The module gets `less` of its input, and its output is made by `finish`, from the whole input and its own."""
-    inputs: list[Tensor] = []
+def _only_on(mlp: nn.Module, needed: Int[np.ndarray, "node"]) -> Iterator[None]:
+    """Run the MLP on these nodes alone. The others get zeros."""
+    inputs: list[tuple[Tensor, Tensor]] = []
 
     def before(_: nn.Module, args: tuple[Tensor]) -> Tensor:
-        inputs.append(args[0])
-        return less(args[0])
+        inputs.append((args[0], nodes := on_device(needed, args[0].device)))
+        return args[0].index_select(1, nodes)
 
-    after = Hook(lambda _, args, output: finish(inputs.pop(), output))
-    with module.register_forward_pre_hook(Hook(before)), module.register_forward_hook(after, prepend=True):
-        yield
+    def after(_: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+        whole, nodes = inputs.pop()
+        return torch.zeros_like(whole).to(output).index_copy(1, nodes.to(output.device), output)
 
-
-@contextmanager
-def spared(mlp: nn.Module, needed: Int[Tensor, "node"] | None) -> Iterator[None]:
-    """Run the MLP only on the nodes that are `needed`, and GPT-2's GELU as one operation instead of eight."""
-    with ExitStack() as hooks:
-        for activation in (own for own in mlp.children() if type(own) is NewGELUActivation):
-            gelu = _given_less(activation, lambda x: x[:0], lambda x, _: nn.functional.gelu(x, approximate="tanh"))
-            hooks.enter_context(gelu)
-        if needed is not None:
-
-            def put_back(x: Tensor, output: Tensor) -> Tensor:
-                return torch.zeros_like(x).to(output).index_copy(1, needed.to(output.device), output)
-
-            hooks.enter_context(_given_less(mlp, lambda x: x.index_select(1, needed.to(x.device)), put_back))
+    with mlp.register_forward_pre_hook(Hook(before)), mlp.register_forward_hook(Hook(after), prepend=True):
         yield
 
 
@@ -108,7 +91,9 @@ class Replay:
     def states_under(self, cells: Sequence[Intervention], at: Points, place: Stop) -> Float[Tensor, "cell point width"]:
         """The states at some points of one place, under each intervention, which is a cell of a sweep."""
         count, wanted = place[0] + 1, self._tree.locate(at)[1]
-        located = [[(write, *self._tree.locate(write.at)) for write in cell.writes] for cell in cells]
+        distinct = {id(write.at): write.at for cell in cells for write in cell.writes}
+        found = {key: self._tree.locate(at) for key, at in distinct.items()}
+        located = [[(write, *found[id(write.at)]) for write in cell.writes] for cell in cells]
         # The layer from which each cell must recompute each node; `count` means never.
         joins = np.full((len(cells), len(self._sees)), count)
         cuts = [
@@ -168,21 +153,28 @@ class Replay:
         starts = joins[cell, node]
         index = np.full(joins.shape, -1)
         index[cell, node] = np.arange(len(node))
-        sees_base, sees_copy = sees[node], sees[np.ix_(node, node)] & (cell[:, None] == cell)
+        sees_base, sees_copy = sees[node], np.zeros((len(node), len(node) + 1), dtype=bool)
+        # An ancestor that has no copy marks the spare column.
+        sees_copy[np.arange(len(node))[:, None], np.where(sees_base, index[cell], -1)] = True
 
+        # The cells' first writes are made together, then their second ones, and so on.
+        alike = defaultdict(list)
+        for copies, writes in zip(index, located, strict=True):
+            for turn, (write, chosen, slots) in enumerate(writes):
+                held = copies[slots] >= 0
+                alike[turn, write.kind].append((write, chosen[held], copies[slots[held]]))
         by_layer = defaultdict(list)
-        for cell_index, writes in enumerate(located):
-            for write, chosen, slots in writes:
-                held = index[cell_index, slots] >= 0
-                by_layer[write.layer].append((write.site, write.change(chosen[held], index[cell_index, slots[held]])))
+        for _, group in sorted(alike.items(), key=lambda item: item[0][0]):
+            by_layer[group[0][0].layer].append((group[0][0].site, joint_change(group)))
 
+        nodes = on_device(node, backend.device)
         hidden = self._inputs[0][:0]
         arguments: dict[str, Any] = {backend.family.cache_argument: self._cache}
         has_cuts = any(cuts)
         for layer in range(starts[0], count):
             sized, size = len(hidden), int(np.searchsorted(starts, layer, side="right"))
             if size > sized or has_cuts:
-                joining = self._inputs[layer][node[sized:size]]
+                joining = self._inputs[layer][nodes[sized:size].to(self._inputs[layer].device)]
                 hidden = torch.cat([hidden.to(joining.device), joining])
                 # A copy attends to its cell's copy of an ancestor if there is one yet, and else to the base run.
                 visible = np.hstack([sees_base[:size] & (joins[cell[:size]] > layer), sees_copy[:size, :size]])
@@ -194,23 +186,23 @@ class Replay:
             # Sliding and full attention layers may each have rotary embeddings of their own.
             rotary = self._rotary[layer]
             if rotary is not None and (size > sized or rotary is not self._rotary[layer - 1]):
-                arguments["position_embeddings"] = tuple(part[:, node[:size]] for part in rotary)
+                arguments["position_embeddings"] = tuple(part[:, nodes[:size].to(part.device)] for part in rotary)
             taps = self._base_taps(layer, node[:size])
             for site, change in by_layer[layer]:
                 taps.changes[layer, site].append(change)
             if layer == place[0]:
                 taps.wanted[place].append(index[:, wanted][index[:, wanted] >= 0])
+            taps.send(hidden.device, self._engine.result_dtype)
             with backend.hooked(taps, stop=layer == place[0]), self._spared(layer, taps, place), suppress(Finished):
                 hidden = backend.blocks[layer](hidden[None], **arguments)[0]
         return taps.found[place][0], index[:, wanted]
 
     def _spared(self, layer: int, taps: Taps, place: Stop) -> AbstractContextManager[None]:
         """In the last layer, a node that is not read matters only for its keys and values."""
-        if not (mlp := self._backend.family.neurons.rpartition(".")[0]):
+        mlp = self._backend.family.neurons.rpartition(".")[0]
+        if not mlp or layer != place[0] or (layer, "neurons") in taps.stops():
             return nullcontext()
-        is_last = layer == place[0] and (layer, "neurons") not in taps.stops()
-        needed = torch.from_numpy(np.unique(taps.wanted[place][0])) if is_last else None
-        return spared(self._backend.blocks[layer].get_submodule(mlp), needed)
+        return _only_on(self._backend.blocks[layer].get_submodule(mlp), np.unique(taps.wanted[place][0]))
 
     def _base_taps(self, layer: int, nodes: Int[np.ndarray, "copy"]) -> Taps:
         """The base run's own writes, such as noise, fall on the copies of their nodes too."""
@@ -218,6 +210,5 @@ class Replay:
         for place, changes in self._base_changes.items():
             for change in changes if place[0] == layer else ():
                 copy, point = np.nonzero(nodes[:, None] == change.slots)
-                values = change.values if change.values is None or len(change.values) == 1 else change.values[point]
-                taps.changes[place].append(replace(change, slots=copy, values=values))
+                taps.changes[place].append(change.moved(point, copy))
         return taps

@@ -14,12 +14,20 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Hashable, Sequence
 
-    from jaxtyping import Float, Int
+    from jaxtyping import Bool, Float, Int
 
 # A layer and a site.
 Stop = tuple[int, str]
+Array = np.ndarray | Tensor
+
+
+def on_device(array: Array, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """With any floats in `dtype`. CUDA takes its copy at once, without waiting for the GPU; a Mac's GPU would not."""
+    tensor = array if isinstance(array, Tensor) else torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    tensor = tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +39,12 @@ class Change:
     values: Float[Tensor, "n width"] | None
     basis: Float[Tensor, "direction width"] | None
     dual: Float[Tensor, "direction width"] | None = None
+    only: Bool[Tensor, "#n part"] | None = None
+
+    def moved(self, points: Int[np.ndarray, "m"], slots: Int[np.ndarray, "m"]) -> Change:
+        """The change of some of its points, on other slots."""
+        values, only = (own if own is None or len(own) == 1 else own[points] for own in (self.values, self.only))
+        return replace(self, slots=slots, values=values, only=only)
 
     def of(self, states: Float[Tensor, "slot width"], placed: Callable[[Any, Tensor], Any]) -> Float[Tensor, "n width"]:
         """Worked out in float32 or better, and rounded once. `placed` puts an array where a tensor is."""
@@ -39,7 +53,12 @@ class Change:
         new = old * placed(self.keep, old)
         if self.basis is not None:
             new = new - old @ placed(self.basis if self.dual is None else self.dual, old).T @ placed(self.basis, old)
-        return (new if self.values is None else new + placed(self.values, old)).to(states.dtype)
+        new = new if self.values is None else new + placed(self.values, old)
+        if self.only is not None:
+            only = placed(self.only, old).to(old.device)[..., None]
+            parts = only.shape[1], -1
+            new = torch.where(only, new.unflatten(1, parts), old.unflatten(1, parts)).flatten(1)
+        return new.to(states.dtype)
 
 
 class Taps:
@@ -59,15 +78,28 @@ class Taps:
         # By id, each array itself, which keeps that id its own, and its copy on a device.
         self._sent: dict[int, tuple[Any, Tensor]] = {}
 
+    def _parts(self) -> list[Any]:
+        wanted = [slots for own in self.wanted.values() for slots in own]
+        return wanted + [part for own in self.changes.values() for change in own for part in vars(change).values()]
+
+    def arrays(self) -> list[Array]:
+        """All slots and values, each once."""
+        return list({id(part): part for part in self._parts() if isinstance(part, Array)}.values())
+
+    def outline(self) -> Hashable:
+        """All that the taps do, but for what their arrays hold."""
+        numbers = {id(array): (number,) for number, array in enumerate(self.arrays())}
+        places = [(place, len(own)) for table in (self.wanted, self.changes) for place, own in table.items()]
+        return *places, *(numbers.get(id(part), part) for part in self._parts())
+
+    def bind(self, copies: Sequence[Tensor]) -> None:
+        """Use these in place of `arrays`."""
+        self._sent = {id(array): (array, copy) for array, copy in zip(self.arrays(), copies, strict=True)}
+
     def send(self, device: torch.device, dtype: torch.dtype) -> None:
         """Copy all slots and values to a device now. In the midst of a pass, each copy would wait for the device."""
-        arrays: list[Any] = [slots for own in self.wanted.values() for slots in own]
-        for change in (change for own in self.changes.values() for change in own):
-            arrays += [change.slots, change.keep, change.values, change.basis, change.dual]
-        for key, array in {id(array): array for array in arrays}.items():
-            if isinstance(array, np.ndarray | Tensor):
-                own = array if isinstance(array, Tensor) else torch.tensor(np.ascontiguousarray(array))
-                self._sent[key] = array, (own.to(dtype) if own.is_floating_point() else own).to(device)
+        if device.type != "cpu":
+            self.bind([on_device(array, device, dtype) for array in self.arrays()])
 
     def _placed(self, array: Any, like: Tensor) -> Any:
         if id(array) in self._sent and (sent := self._sent[id(array)][1]).device == like.device:
