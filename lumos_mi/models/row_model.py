@@ -16,7 +16,7 @@ from lumos_mi.facts.fact import Fact
 from lumos_mi.models.attribution import Components, direct_effects
 from lumos_mi.models.backends.native import NativeBackend
 from lumos_mi.models.edits import Edit
-from lumos_mi.models.engine.baseline import Baseline
+from lumos_mi.models.engine.baseline import Baseline, can_replay
 from lumos_mi.models.engine.engine import Engine, answer_targets
 from lumos_mi.models.engine.generation import IsFinished, generate
 from lumos_mi.models.engine.packing import Batch, trees
@@ -192,6 +192,11 @@ class RowModel:
     ) -> Baseline:
         """The first half of `intervene`, for interventions that are made from the rows' own states."""
         return Baseline(self.engine, rows, reads, writes, gradients)
+
+    def share_passes(self, rows: Sequence[Row]) -> bool:
+        """Whether one baseline on all these rows is quicker than several on some of them."""
+        tokens = sum(map(len, {row.ids for row in rows}))
+        return tokens <= self.engine.node_cap // 2 and can_replay(self.engine, rows)
 
     @contextmanager
     def components(self) -> Iterator[Components]:

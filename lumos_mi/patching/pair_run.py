@@ -1,4 +1,4 @@
-"""Every patch of one pair."""
+"""Every patch of some pairs. Short pairs share their passes through the model."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from torch import Tensor
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.progress import track
 from lumos_mi.core.sites import HEADS, RESULT, SITES
-from lumos_mi.models.engine.baseline import Baseline
+from lumos_mi.models.engine.baseline import Baseline, Sweep
 from lumos_mi.models.interventions import Intervention, Points, Read, Write, points
 from lumos_mi.models.metrics import Metric
 from lumos_mi.models.model import Model
@@ -21,9 +21,11 @@ from lumos_mi.patching.donor import Cell, copied
 from lumos_mi.patching.metric import as_metric, for_pair
 from lumos_mi.patching.pairs import Pair
 from lumos_mi.patching.settings import Score
-from lumos_mi.prompts.rows import shared_length
+from lumos_mi.prompts.rows import Row, shared_length
 
 _CELLS_AT_ONCE, _TOKENS_AT_ONCE = 1024, 32_768
+# Each draw of noise has rows of its own in the baseline.
+_MOST_DRAWS = 8
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,10 @@ def window_of(layer: int, size: int, count: int) -> range:
 
 
 def in_chunks(cells: Any, length: int) -> Iterator[Any]:
-    """A prompt's cells, a batch at a time. If there are several batches, a bar estimates the time that is left."""
+    """Cells on prompts of this length, a batch at a time. With several batches, a bar estimates the time left."""
     size = min(_CELLS_AT_ONCE, max(_TOKENS_AT_ONCE // length, 1))
     chunks = [cells[start : start + size] for start in range(0, len(cells), size)]
-    return track(chunks, f"{len(cells):,} cells of one prompt", unit="batch") if len(chunks) > 1 else iter(chunks)
+    return track(chunks, f"{len(cells):,} cells", unit="batch") if len(chunks) > 1 else iter(chunks)
 
 
 def embedding_deviation(model: Model) -> float:
@@ -77,7 +79,7 @@ class _Draw:
 
 
 class PairRun:
-    """A pair's two runs, ready to patch.
+    """A pair's two runs, which `started` makes ready to patch.
 
     Attributes:
         target: The side that is patched: the corrupt one when restoring.
@@ -85,23 +87,24 @@ class PairRun:
     """
 
     def __init__(
-        self, model: Model, pair: Pair, grid: PatchGrid, rng: np.random.Generator, spans: Sequence[str] = ()
+        self, model: Model, pair: Pair, grid: PatchGrid, rng: np.random.Generator, spans: Sequence[str], first: int
     ) -> None:
-        """With `spans`, those are the columns, and each is patched whole."""
+        """With `spans`, those are the columns, and each is patched whole. `first` is the number of its first row."""
         # A head's result is a linear map of its z, which is far narrower.
         site = HEADS if grid.site == RESULT else grid.site
         grid = replace(grid, site=site, metric=for_pair(model, grid.metric, pair.clean))
         self._model, self._grid, self._size = model, grid, len(pair.clean.rows)
         restoring = grid.direction == "restore"
         self.target = pair.corrupt if restoring else pair.clean
-        self._rows = [*pair.clean.rows, *pair.corrupt.rows * grid.draws]
-        self._noise = self._draw_noise(pair, rng)
-        firsts = [self._size * (1 + draw) for draw in range(grid.draws)]
-        clean = as_metric(model, grid.metric, pair.clean)
-        corrupts = [as_metric(model, grid.metric, pair.corrupt, first) for first in firsts]
+        self.rng, self.rows = rng, [*pair.clean.rows, *pair.corrupt.rows * grid.draws]
+        firsts = [first + self._size * (1 + draw) for draw in range(grid.draws)]
+        self.noise = self._draw_noise(pair, firsts)
+        clean = as_metric(model, grid.metric, pair.clean, first)
+        corrupts = [as_metric(model, grid.metric, pair.corrupt, own) for own in firsts]
+        self._sides = [clean, *corrupts]
         self._draws = [
-            _Draw(0, first, corrupt) if restoring else _Draw(first, 0, clean)
-            for first, corrupt in zip(firsts, corrupts, strict=True)
+            _Draw(first, own, corrupt) if restoring else _Draw(own, first, clean)
+            for own, corrupt in zip(firsts, corrupts, strict=True)
         ]
 
         aligned = [(a, b) if restoring else (b, a) for a, b in pair.aligned]
@@ -110,7 +113,7 @@ class PairRun:
         # and so does an encoder, which reads both ways.
         parts_at_once = model.is_edited or model.encoder_layers > 0
         same = 0 if parts_at_once else shared_length(pair.clean.prompt.ids, pair.corrupt.prompt.ids)
-        same = min(same, pair.clean.prompt.subject_tokens()[0]) if self._noise else same
+        same = min(same, pair.clean.prompt.subject_tokens()[0]) if self.noise else same
         self._moved = [(source, target) for source, target in aligned if max(source, target) >= same]
         length, self._parts = self.target.prompt.prompt_length, np.array(grid.neurons or range(model.parts(site)))
         tokens = np.ones((len(self._parts), length), dtype=bool) if grid.part else np.eye(length, dtype=bool)
@@ -119,11 +122,14 @@ class PairRun:
         self.covered = tokens[:, [target for _, target in aligned]].any(1)
         self._members: Bool[np.ndarray, "column moved"] = tokens[:, [target for _, target in self._moved]]
 
-        reads = [self._read(draw.source, [source for source, _ in self._moved]) for draw in self._draws]
-        self._run = model.baseline(self._rows, reads, self._noise)
-        self.clean = float(self._run.measure([Intervention()], clean))
-        self.corrupt = float(np.mean([float(self._run.measure([Intervention()], metric)) for metric in corrupts]))
-        self._unpatched = self.corrupt if restoring else self.clean
+        self.reads = [self._read(draw.source, [source for source, _ in self._moved]) for draw in self._draws]
+
+    def begin(self, run: Baseline, sources: Sequence[Float[Tensor, "moved layer width"]]) -> None:
+        """Take the baseline, and the results of its own `reads`."""
+        self.run, self._sources = run, sources
+        self.clean, *corrupts = map(float, run.measure_each([([Intervention()], metric) for metric in self._sides]))
+        self.corrupt = float(np.mean(corrupts))
+        self._unpatched = self.corrupt if self._grid.direction == "restore" else self.clean
 
     def _read(self, row: int, positions: Sequence[int]) -> Read:
         return Read(self._grid.site, range(self._model.n_layers), points((row, p) for p in positions))
@@ -133,13 +139,13 @@ class PairRun:
         at = points((first + row, position) for row in range(self._size) for position in positions)
         return at, np.tile(np.arange(len(positions)), self._size)
 
-    def _draw_noise(self, pair: Pair, rng: np.random.Generator) -> list[Write]:
+    def _draw_noise(self, pair: Pair, firsts: Sequence[int]) -> list[Write]:
         if self._grid.noise is None:
             return []
         subject, writes = pair.clean.prompt.subject_tokens(), []
-        for draw in range(self._grid.draws):
-            at, which = self._at(self._size * (1 + draw), subject)
-            values = torch.from_numpy(self._grid.noise * rng.standard_normal((len(subject), self._model.d_model)))
+        for first in firsts:
+            at, which = self._at(first, subject)
+            values = torch.from_numpy(self._grid.noise * self.rng.standard_normal((len(subject), self._model.d_model)))
             writes.append(Write("resid_pre", 0, at, 1.0, values, which))
         return writes
 
@@ -148,17 +154,14 @@ class PairRun:
         """The cells where a patch can change anything."""
         return np.tile(self._members.any(1), (len(self._grid.layers), 1))
 
-    def exact(self, chosen: Bool[np.ndarray, "layer column"] | None = None) -> Float[np.ndarray, "layer column"]:
-        """The score after each real patch, or only the chosen ones, averaged over the draws."""
-        cells = np.argwhere(self.live if chosen is None else self.live & chosen)
-        values = np.full(self.live.shape, np.where(self.covered if chosen is None else chosen, self._unpatched, np.nan))
-        for chunk in in_chunks(cells, self.target.prompt.prompt_length):
-            scores = [
-                self._run.measure(list(self._cells(draw, states, chunk)), draw.metric)
-                for draw, states in zip(self._draws, self._run.states, strict=True)
-            ]
-            values[tuple(chunk.T)] = torch.stack(scores).mean(0).numpy()
-        return values
+    def unchanged(self, chosen: Bool[np.ndarray, "layer column"] | None) -> Float[np.ndarray, "layer column"]:
+        """The score in each cell that has a patch, or only the chosen ones, if it changed nothing."""
+        return np.full(self.live.shape, np.where(self.covered if chosen is None else chosen, self._unpatched, np.nan))
+
+    def sweeps(self, cells: Int[np.ndarray, "cell 2"]) -> list[Sweep]:
+        """One for each draw."""
+        sources = zip(self._draws, self._sources, strict=True)
+        return [(list(self._cells(draw, states, cells)), draw.metric) for draw, states in sources]
 
     def _cells(
         self, draw: _Draw, states: Float[Tensor, "moved layer width"], cells: Int[np.ndarray, "cell 2"]
@@ -180,8 +183,8 @@ class PairRun:
     def attribution(self) -> Float[np.ndarray, "layer column"]:
         """Every patch to first order: the change of state, times the score's gradient in the target run."""
         model, grid, targets = self._model, self._grid, [target for _, target in self._moved]
-        values = np.full(self.live.shape, np.where(self.covered, self._unpatched, np.nan))
-        for draw, source in zip(self._draws if targets else (), self._run.states, strict=False):
+        values = self.unchanged(None)
+        for draw, source in zip(self._draws if targets else (), self._sources, strict=False):
             at, which = self._at(draw.target, targets)
             with torch.enable_grad():
                 nudge = torch.zeros_like(source, requires_grad=True)
@@ -203,10 +206,52 @@ class PairRun:
     def _target_run(self, draw: _Draw, reads: Sequence[Read], writes: Sequence[Write]) -> Baseline:
         """The draw's target rows alone, renumbered from 0, so that the backward pass covers no others."""
         shift = np.array([draw.target, 0])
-        noise = [write for write in self._noise if write.at[0, 0] == draw.target]
+        noise = [write for write in self.noise if write.at[0, 0] == draw.target]
         return self._model.baseline(
             self.target.rows,
             [replace(read, at=read.at - shift) for read in reads],
             [replace(write, at=write.at - shift) for write in (*noise, *writes)],
             gradients=True,
         )
+
+
+def started(
+    model: Model, pairs: Sequence[tuple[Pair, PatchGrid]], seed: int, spans: Sequence[str]
+) -> Iterator[list[PairRun]]:
+    """The pairs in order, in groups that have one baseline."""
+    groups: list[list[int]] = []
+    rows: list[Row] = []
+    for index, (pair, _) in enumerate(pairs):
+        own = [*pair.clean.rows, *pair.corrupt.rows]
+        if not (groups and model.share_passes([*rows, *own]) and len(groups[-1]) * pairs[0][1].draws < _MOST_DRAWS):
+            groups, rows = [*groups, []], []
+        groups[-1].append(index)
+        rows += own
+    for group in track(groups, "Patching", unit="batch"):
+        runs: list[PairRun] = []
+        for index in group:
+            first = sum(len(run.rows) for run in runs)
+            runs.append(PairRun(model, *pairs[index], np.random.default_rng([seed, index]), spans, first))
+        rows, reads = [row for run in runs for row in run.rows], [read for run in runs for read in run.reads]
+        baseline = model.baseline(rows, reads, [write for run in runs for write in run.noise])
+        sources = iter(baseline.states)
+        for run in runs:
+            run.begin(baseline, [next(sources) for _ in run.reads])
+        yield runs
+
+
+def exact(
+    runs: Sequence[PairRun], chosen: Bool[np.ndarray, "layer column"] | None = None
+) -> list[Float[np.ndarray, "layer column"]]:
+    """For a group's runs, the score after each real patch, or only the chosen ones, averaged over the draws."""
+    values = [run.unchanged(chosen) for run in runs]
+    live = [np.argwhere(run.live if chosen is None else run.live & chosen) for run in runs]
+    cells = np.concatenate([np.c_[np.full(len(own), index), own] for index, own in enumerate(live)])
+    cells = cells[np.argsort(cells[:, 1], kind="stable")]
+    for chunk in in_chunks(cells, max(run.target.prompt.prompt_length for run in runs)):
+        each = {index: chunk[chunk[:, 0] == index, 1:] for index in np.unique(chunk[:, 0])}
+        scores = runs[0].run.measure_each([sweep for index, own in each.items() for sweep in runs[index].sweeps(own)])
+        draws = len(scores) // len(each)
+        for start, (index, own) in zip(range(0, len(scores), draws), each.items(), strict=True):
+            values[index][tuple(own.T)] = torch.stack(scores[start : start + draws]).mean(0).numpy()
+    return values

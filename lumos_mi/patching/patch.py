@@ -26,7 +26,7 @@ from lumos_mi.patching.examples import (
     one_to_one,
 )
 from lumos_mi.patching.metric import as_metric, for_pair
-from lumos_mi.patching.pair_run import PairRun, PatchGrid, embedding_deviation, in_chunks, window_of
+from lumos_mi.patching.pair_run import PairRun, PatchGrid, embedding_deviation, exact, in_chunks, started, window_of
 from lumos_mi.patching.pairs import TOKEN_ROLES, Side, require_few_tokens
 from lumos_mi.patching.result import Patching, warn_of_weak_pairs
 from lumos_mi.patching.settings import KnockoutSettings, PatchSettings, Score
@@ -97,12 +97,15 @@ def patch_examples(
             'Choose some with positions= (--position), patch whole spans=, or screen them all by method="attribution".',
         )
     values, pairs, confirmed = np.full((len(examples), len(grid.layers), len(columns)), np.nan), [], []
-    for index, example in enumerate(track(examples, "Patching", unit="pair")):
-        rng = np.random.default_rng([seed, index])
-        run = PairRun(model, example.pair, replace(grid, metric=example.metric), rng, columns if axis == "span" else ())
-        found = run.exact() if confirm is None else run.attribution()
+    given = [(example.pair, replace(grid, metric=example.metric)) for example in examples]
+    swept = (
+        both
+        for runs in started(model, given, seed, columns if axis == "span" else ())
+        for both in zip(runs, exact(runs) if confirm is None else map(PairRun.attribution, runs), strict=True)
+    )
+    for index, (example, (run, found)) in enumerate(zip(examples, swept, strict=True)):
         if confirm:
-            checked = _confirm(run, found, grid, confirm, rng).assign(pair=index)
+            checked = _confirm(run, found, grid, confirm).assign(pair=index)
             named = np.array(grid.neurons or (columns if axis == "span" else range(found.shape[1])))
             checked["column"] = named[checked["column"]]
             confirmed.append(checked.rename(columns={"column": "position" if axis == "role" else axis}))
@@ -157,9 +160,7 @@ def _by_role(values: Float[np.ndarray, "layer position"], side: Side) -> Float[n
     return found
 
 
-def _confirm(
-    run: PairRun, estimates: Float[np.ndarray, "layer column"], grid: PatchGrid, count: int, rng: np.random.Generator
-) -> pd.DataFrame:
+def _confirm(run: PairRun, estimates: Float[np.ndarray, "layer column"], grid: PatchGrid, count: int) -> pd.DataFrame:
     """Real patches of the top cells, and of random others, since a screen can also miss."""
 
     def effect(scores: np.ndarray) -> np.ndarray:
@@ -167,7 +168,7 @@ def _confirm(
 
     live = np.argwhere(run.live)
     ranked = live[np.argsort(-np.abs(effect(estimates[run.live])), kind="stable")]
-    index, column = np.concatenate([ranked[:count], rng.permutation(ranked[count:])[:count]]).T
+    index, column = np.concatenate([ranked[:count], run.rng.permutation(ranked[count:])[:count]]).T
     chosen = np.zeros_like(run.live)
     chosen[index, column] = True
     return pd.DataFrame(
@@ -176,7 +177,7 @@ def _confirm(
             "column": column,
             "chosen": np.where(np.arange(len(index)) < count, "top", "random"),
             "estimated": effect(estimates[index, column]),
-            "real": effect(run.exact(chosen)[index, column]),
+            "real": effect(exact([run], chosen)[0][index, column]),
         }
     )
 

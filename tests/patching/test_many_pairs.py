@@ -129,3 +129,18 @@ def test_pairs_that_do_not_align_are_refused_before_any_runs(model, monkeypatch,
     monkeypatch.setattr(mi.Model, "baseline", None)
     with pytest.raises(mi.LumosError, match=message):
         mi.patch(model, CLEANS, CORRUPTS, **ANSWERS, spans=spans)
+
+
+@pytest.mark.parametrize("how", [{"site": "z", "window": 2}, {"noise": 3.0, "draws": 2}, {"direction": "corrupt"}])
+def test_pairs_share_their_passes_and_keep_their_values(monkeypatch, how):
+    model, passes = tiny_model(dtype=torch.float64), []
+    mlp = model.hf.model.layers[-1].mlp
+    mlp.forward = lambda x, usual=mlp.forward: passes.append(1) or usual(x)
+    corrupts = None if "noise" in how else [*CORRUPTS[:2], "The city of Peru is located in"]
+    subjects = [own for own, _ in PLACES] if "noise" in how else [*PLACES[:2], ("Italy", "Peru")]
+    together = mi.patch(model, CLEANS, corrupts, **ANSWERS, subjects=subjects, **how)
+    shared = len(passes)
+    monkeypatch.setattr(type(model), "share_passes", lambda *_: False)
+    apart = mi.patch(model, CLEANS, corrupts, **ANSWERS, subjects=subjects, **how)
+    np.testing.assert_allclose(together.examples, apart.examples, atol=1e-9)
+    assert shared == 2 and len(passes) == shared + 2 * len(CLEANS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -21,6 +22,14 @@ from lumos_mi.prompts.rows import Row
 MOST_REPLAYED = 16
 _ROWS_AT_ONCE = 2048
 
+Sweep = tuple[Sequence[Intervention], Metric]
+
+
+def can_replay(engine: Engine, rows: Sequence[Row]) -> bool:
+    backend, is_few = engine.backend, len({row.ids for row in rows}) <= MOST_REPLAYED
+    is_trusted = isinstance(backend, NativeBackend) and backend.replay_trusted
+    return is_few and is_trusted and backend.can_pack(max(len(row.ids) for row in rows))
+
 
 class Baseline:
     """Some rows under some writes, ready to be measured under further interventions.
@@ -37,8 +46,6 @@ class Baseline:
             engine.width(read.site)
         self._engine, self._rows, self._writes, self._gradients = engine, list(rows), list(writes), gradients
         self._replay, backend = None, engine.backend
-        is_few = len({row.ids for row in rows}) <= MOST_REPLAYED
-        depth = max(len(row.ids) for row in rows)
         if gradients and backend.is_streamed:
             raise ModelError(
                 "Attribution patching needs every block's weights at once, and this model is streamed. Use exact "
@@ -49,7 +56,7 @@ class Baseline:
         if gradients:
             backend.require_gradients()
         engine.admit(rows)
-        if is_few and isinstance(backend, NativeBackend) and backend.replay_trusted and backend.can_pack(depth):
+        if can_replay(engine, rows):
             written = [*engine.edit_writes(rows), *writes]
             with self._running():
                 self._replay = engine.shrinking(lambda: Replay(engine, rows, reads, written))
@@ -61,17 +68,24 @@ class Baseline:
 
     def measure(self, interventions: Sequence[Intervention], metric: Metric) -> Float[Tensor, "intervention ..."]:
         """The metric under each intervention. `Intervention()` changes nothing."""
-        engine, place = self._engine, metric.place or self._engine.last_place
+        return self.measure_each([(interventions, metric)])[0]
+
+    def measure_each(self, sweeps: Sequence[Sweep]) -> list[Float[Tensor, "intervention ..."]]:
+        """Several sweeps. Those that read the last layer share their passes."""
+        engine, place = self._engine, sweeps[0][1].place or self._engine.last_place
+        if sweeps[1:] and any(metric.place for _, metric in sweeps):
+            return list(starmap(self.measure, sweeps))
         with self._running():
             if (replay := self._replay) is not None:
-                states = engine.shrinking(lambda: replay.states_under(interventions, metric.at, place))
-            elif any(intervention.cuts for intervention in interventions):
+                states = engine.shrinking(lambda: replay.states_under([(own, by.at) for own, by in sweeps], place))
+            elif any(intervention.cuts for own, _ in sweeps for intervention in own):
                 raise self._needs_replay("knock out attention")
             else:
-                states = self._rerun(interventions, metric)
-            values = metric.of(engine, states)
-        if not values.isfinite().all():
-            raise engine.not_finite("scores", self._rows[0])
+                states = list(starmap(self._rerun, sweeps))
+            values = [metric.of(engine, own) for (_, metric), own in zip(sweeps, states, strict=True)]
+        for (_, metric), own in zip(sweeps, values, strict=True):
+            if not own.isfinite().all():
+                raise engine.not_finite("scores", self._rows[metric.at[0, 0]])
         return values
 
     def _rerun(self, interventions: Sequence[Intervention], metric: Metric) -> Float[Tensor, "run point width"]:

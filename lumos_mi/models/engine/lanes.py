@@ -160,9 +160,9 @@ class Sight:
     ) -> Float[Tensor, "1 node head d_head"]:
         count, names = len(self.seat_of), [(module.layer_idx, 0), (module.layer_idx, 1)]
         trees = [self._store(name, own[0].transpose(0, 1)) for name, own in zip(names, (keys, values), strict=True)]
-        parts, held = [], [self.lanes.held[name] for name in names]
+        parts, (keys, values) = [], (self.lanes.held[name] for name in names)
         if count:
-            parts.append(self._of_rows(query[0, :, :count].transpose(0, 1), *held, scale=options.get("scaling"))[None])
+            parts.append(self._of_rows(query[0, :, :count].transpose(0, 1), keys, values, options.get("scaling"))[None])
         if self.tree_mask is not None:
             theirs = (own.transpose(0, 1)[None] for own in trees)
             mask = self.tree_mask.to(query.device)
@@ -188,7 +188,6 @@ class Sight:
         query: Float[Tensor, "row head d_head"],
         keys: Float[Tensor, "lane place key_head d_head"],
         values: Float[Tensor, "lane place key_head d_head"],
-        *,
         scale: float | None,
     ) -> Float[Tensor, "row head d_head"]:
         """Heads that share their keys count as so many more seats."""

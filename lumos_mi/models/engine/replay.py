@@ -88,9 +88,14 @@ class Replay:
             for read, states in zip(reads, found, strict=True)
         ]
 
-    def states_under(self, cells: Sequence[Intervention], at: Points, place: Stop) -> Float[Tensor, "cell point width"]:
-        """The states at some points of one place, under each intervention, which is a cell of a sweep."""
-        count, wanted = place[0] + 1, self._tree.locate(at)[1]
+    def states_under(
+        self, sweeps: Sequence[tuple[Sequence[Intervention], Points]], place: Stop
+    ) -> list[Float[Tensor, "cell point width"]]:
+        """For each sweep, the states at its own points of one place under each intervention, which is a cell."""
+        cells, at = [cell for own, _ in sweeps for cell in own], np.concatenate([own for _, own in sweeps])
+        count, counts, most = place[0] + 1, [len(own) for own, _ in sweeps], max(len(own) for _, own in sweeps)
+        read = np.stack([np.resize(self._tree.locate(own)[1], most) for _, own in sweeps])
+        wanted, matters = read.repeat(counts, 0), self._sees[read].any(1).repeat(counts, 0)
         distinct = {id(write.at): write.at for cell in cells for write in cell.writes}
         found = {key: self._tree.locate(at) for key, at in distinct.items()}
         located = [[(write, *found[id(write.at)]) for write in cell.writes] for cell in cells]
@@ -100,23 +105,22 @@ class Replay:
             [(c.layer, self._tree.locate(c.queries)[1], self._tree.locate(c.keys)[1]) for c in cell.cuts]
             for cell in cells
         ]
-        for cell_joins, writes, cell_cuts in zip(joins, located, cuts, strict=True):
+        for cell_joins, cell_wanted, writes, cell_cuts in zip(joins, wanted, located, cuts, strict=True):
             changed = [(write.layer, write.site, slots) for write, _, slots in writes]
             for layer, site, slots in changed + [(layer, HEADS, queries) for layer, queries, _ in cell_cuts]:
                 # Later positions see a change only through the keys and values of the next block to read it.
-                later = self._sees[:, slots].any(1)
                 seen_from = layer + (site != "resid_pre" and not SITES[site].is_attended)
-                cell_joins[later] = np.minimum(cell_joins[later], seen_from)
-                own = slots if seen_from < count else np.intersect1d(slots, wanted)
+                np.minimum(cell_joins, seen_from, out=cell_joins, where=self._sees[:, slots].any(1))
+                own = slots if seen_from < count else np.intersect1d(slots, cell_wanted)
                 cell_joins[own] = np.minimum(cell_joins[own], layer)
-        joins[:, ~self._sees[wanted].any(0)] = count
+        joins[~matters] = count
 
         if place == self._engine.last_place:
-            out = self._final[wanted].repeat(len(cells), 1, 1)
+            out = self._final[on_device(wanted, self._final.device)]
         else:
             # The base run kept no states there.
-            joins[:, wanted] = np.minimum(joins[:, wanted], place[0])
-            out = self._final.new_empty(len(cells), len(at), self._engine.width(place[1], int(at[:, 1].max()) + 1))
+            np.minimum.at(joins, (np.arange(len(cells))[:, None], wanted), place[0])
+            out = self._final.new_empty(len(cells), most, self._engine.width(place[1], int(at[:, 1].max()) + 1))
         sizes = (joins < count).sum(1)
         chunks: list[list[int]] = []
         room = 0
@@ -129,10 +133,11 @@ class Replay:
                 room = max(room - sizes[cell], 0)
         for chunk in chunks:
             own_writes, own_cuts = [located[cell] for cell in chunk], [cuts[cell] for cell in chunk]
-            states, index = self._recompute(joins[chunk], own_writes, own_cuts, place, wanted)
+            states, index = self._recompute(joins[chunk], own_writes, own_cuts, place, wanted[chunk])
             in_chunk, point = np.nonzero(index >= 0)
-            out[np.array(chunk)[in_chunk], point] = self._engine.trimmed(place[1], at, states).to(out)
-        return out
+            filled = on_device(np.stack([np.array(chunk)[in_chunk], point]), out.device)
+            out[tuple(filled)] = self._engine.trimmed(place[1], at, states).to(out)
+        return [part[:, : len(own)] for part, (_, own) in zip(out.split(counts), sweeps, strict=True)]
 
     def _recompute(
         self,
@@ -140,7 +145,7 @@ class Replay:
         located: list[list[tuple[Write, np.ndarray, np.ndarray]]],
         cuts: list[list[tuple[int, np.ndarray, np.ndarray]]],
         place: Stop,
-        wanted: Int[np.ndarray, "point"],
+        wanted: Int[np.ndarray, "cell point"],
     ) -> tuple[Float[Tensor, "found width"], Int[np.ndarray, "cell point"]]:
         """Run some cells' copies of their nodes as one sequence, which grows as each copy's layer comes.
 
@@ -153,6 +158,7 @@ class Replay:
         starts = joins[cell, node]
         index = np.full(joins.shape, -1)
         index[cell, node] = np.arange(len(node))
+        read = np.take_along_axis(index, wanted, 1)
         sees_base, sees_copy = sees[node], np.zeros((len(node), len(node) + 1), dtype=bool)
         # An ancestor that has no copy marks the spare column.
         sees_copy[np.arange(len(node))[:, None], np.where(sees_base, index[cell], -1)] = True
@@ -191,11 +197,11 @@ class Replay:
             for site, change in by_layer[layer]:
                 taps.changes[layer, site].append(change)
             if layer == place[0]:
-                taps.wanted[place].append(index[:, wanted][index[:, wanted] >= 0])
+                taps.wanted[place].append(read[read >= 0])
             taps.send(hidden.device, self._engine.result_dtype)
             with backend.hooked(taps, stop=layer == place[0]), self._spared(layer, taps, place), suppress(Finished):
                 hidden = backend.blocks[layer](hidden[None], **arguments)[0]
-        return taps.found[place][0], index[:, wanted]
+        return taps.found[place][0], read
 
     def _spared(self, layer: int, taps: Taps, place: Stop) -> AbstractContextManager[None]:
         """In the last layer, a node that is not read matters only for its keys and values."""
