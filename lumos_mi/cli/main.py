@@ -1,5 +1,7 @@
 """The entry point: the commands, and errors as one message without a traceback."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -90,6 +92,9 @@ def _is_importing_torch(frame: FrameType | None) -> bool:
 
 
 def main() -> None:
+    # torch and transformers make a million lasting objects. Sweeping them again and again takes seconds.
+    gc.set_threshold(5000, 10, 100)
+    atexit.register(gc.freeze)
     usual = warnings.formatwarning
 
     def formatted(message: Any, category: type[Warning], *where: Any, **more: Any) -> str:

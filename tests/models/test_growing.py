@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import lumos_mi as mi
-from lumos_mi.models.engine import generation, graphs, growing, kernels
+from lumos_mi.models.engine import generation, graphs, growing, kernels, sparse_attention
 from lumos_mi.models.engine.generation import generate
 from lumos_mi.models.sampling import Sampler
 from lumos_mi.prompts.rows import Row
@@ -56,9 +56,33 @@ def lanes(monkeypatch):
     return watch_lanes(monkeypatch)
 
 
-@settings(max_examples=25)
-@given(st.integers(0, 10**6), st.integers(1, 60), st.integers(8, 200), st.sampled_from([0, 3, 20]), st.booleans())
-def test_any_schedule_gives_plain_transformers_probabilities(seed, node_cap, lane, expected, is_recorded):
+def in_lanes(patched):
+    """As on a GPU."""
+    patched.setattr(sparse_attention, "suits", lambda *_: False)
+
+
+def record_on_the_cpu(patched):
+    """As a CUDA graph does, a traced step repeats its operations on the same memory, and none of its Python."""
+    replays = []
+
+    def record(device, step):
+        traced = make_fx(step)()
+        return lambda: replays.append(traced) or traced()
+
+    in_lanes(patched)
+    patched.setattr(graphs, "can_record", lambda hf: True)
+    patched.setattr(graphs, "record", record)
+    return replays
+
+
+WAYS = [lambda _: None, in_lanes, record_on_the_cpu]
+
+
+@settings(max_examples=30)
+@given(
+    st.integers(0, 10**6), st.integers(1, 60), st.integers(8, 200), st.sampled_from([0, 3, 20]), st.sampled_from(WAYS)
+)
+def test_any_schedule_gives_plain_transformers_probabilities(seed, node_cap, lane, expected, way):
     """Rows share openings, join, leave, outgrow their lanes and go back to wait, under an edit of each row's own."""
     model, rng = _grouped_keys(), np.random.default_rng(seed)
     stem = rng.integers(2, 50, rng.integers(6)).tolist()
@@ -71,8 +95,7 @@ def test_any_schedule_gives_plain_transformers_probabilities(seed, node_cap, lan
         patched.setattr(growing, "_CPU_LANE", lane)
         patched.setattr(growing, "_SMALLEST_RECORDED", 16)
         patched.setattr(generation, "_ROLLING_GROWTH", 10)
-        if is_recorded:
-            record_on_the_cpu(patched)
+        way(patched)
         made = generate(
             model.engine, rows, 24, lambda n, own: len(own) == lengths[n], choose=sampler, expected=expected
         )
@@ -88,19 +111,6 @@ def _grouped_keys():
     model = tiny_model("llama")
     assert model.parts("k") < model.n_heads
     return model
-
-
-def record_on_the_cpu(patched):
-    """As a CUDA graph does, a traced step repeats its operations on the same memory, and none of its Python."""
-    replays = []
-
-    def record(device, step):
-        traced = make_fx(step)()
-        return lambda: replays.append(traced) or traced()
-
-    patched.setattr(graphs, "can_record", lambda hf: True)
-    patched.setattr(graphs, "record", record)
-    return replays
 
 
 def test_recorded_steps_follow_each_calls_own_edits(monkeypatch):
@@ -126,6 +136,7 @@ def test_a_row_attends_to_a_small_part_of_the_cache(monkeypatch, lanes):
         reached.append(keys.shape[2])
         return attend(query, keys, *rest, **more)
 
+    in_lanes(monkeypatch)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counted)
     model.continue_rows(model.encode(TEXTS * 2), 30, lambda *_: False, expected=30)
     assert reached[-1] <= 256 + 16 and lanes[0].footprint() == 0 and max(lanes[0].sizes) > 120 * 29
@@ -140,11 +151,12 @@ def test_greedy_text_equals_transformers(family):
         assert own == model.tokenizer.decode([token for token in made if token != 0])
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize(("attention", "way"), [("sdpa", WAYS[0]), ("eager", in_lanes)])
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "mistral"])
-def test_rows_in_places_that_others_left_equal_transformers(monkeypatch, lanes, family, attention):
+def test_rows_in_places_that_others_left_equal_transformers(monkeypatch, lanes, family, attention, way):
     """Mistral's sliding window keeps it from this cache."""
     model = tiny_model(family)
+    way(monkeypatch)
     model.hf.set_attn_implementation(attention)
     monkeypatch.setattr(type(model.engine), "node_cap", 40)
     monkeypatch.setattr("lumos_mi.models.engine.generation._ROLLING_GROWTH", 1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lumos_mi.core.sites import RESULT, SITES
 from lumos_mi.models.backends.native import NativeBackend
-from lumos_mi.models.engine import graphs
+from lumos_mi.models.engine import graphs, sparse_attention
 from lumos_mi.models.engine.engine import Engine
 from lumos_mi.models.engine.lanes import Lanes, Sight, attending
 from lumos_mi.models.engine.packing import Batch
@@ -18,11 +18,13 @@ from lumos_mi.models.interventions import Write
 
 # A lane's places. Larger ones share more of the prompts, and mask more keys, which costs a GPU little.
 _CPU_LANE, _ACCELERATOR_LANE = 256, 1024
+# A lane is meant for at least this many rows, so that lanes stay alike in length as rows end.
+_FEWEST_SEATS = 4
 # Room is kept for this many tokens of a row whose length is not foreseen.
 _FEWEST_FORESEEN = 16
 # Under a graph a lane has at least this many places, so that a short text needs only one.
 _SMALLEST_RECORDED = 256
-_ROW = 1 << 32
+_ROW = _ONE_LANE = 1 << 32
 
 
 class Plan(NamedTuple):
@@ -57,7 +59,9 @@ class Growing:
         self._configs, self._foreseen = backend.attention_configs(), max(plan.growth, min(plan.most, _FEWEST_FORESEEN))
         usual = _CPU_LANE if backend.device.type == "cpu" else _ACCELERATOR_LANE
         # The stem is in every lane, and so takes at most half of one.
-        self._capacity = max(usual, 2 * plan.longest + self._foreseen)
+        self._capacity = max(usual, 2 * plan.longest + _FEWEST_SEATS * self._foreseen)
+        if sparse_attention.suits(backend.device, backend.dtype):
+            self._capacity = _ONE_LANE
         self.lanes, self.stem_length = Lanes(self._capacity), 0
         self.rows: Int[np.ndarray, "row"] = np.zeros(0, dtype=int)
         self._depth, self._tokens = self.rows, self.rows
@@ -130,7 +134,7 @@ class Growing:
         lane, (lanes, size) = self.lanes.lane[:count], self.lanes.reach()
         counts, order = np.bincount(lane, minlength=lanes), np.argsort(lane, kind="stable")
         seats = _rounded(int(counts.max()), 8 if count > 1 else 1) if is_recorded else int(counts.max())
-        size = _rounded(max(size, _SMALLEST_RECORDED), 64) if is_recorded else _rounded(size, 16)
+        size = _rounded(max(size, _SMALLEST_RECORDED), 64) if is_recorded else size
         seat_of, seated = np.empty_like(lane), np.zeros(lanes * seats, dtype=int)
         seat_of[order] = lane[order] * seats + np.arange(count) - (counts.cumsum() - counts)[lane[order]]
         seated[seat_of] = np.arange(count)
@@ -174,7 +178,8 @@ class Growing:
         # A row that has outrun what was foreseen gets as much room again.
         ahead = np.minimum(np.maximum(self._foreseen - made, made), plan.most - made - 1)
         hoped = int((needed + np.bincount(rows, ahead, len(needed))).max())
-        spare = (plan.at_once // hoped if not count else len(kept) * 5 // 4) if len(needed) > count else 0
+        hoped = max(hoped, int(needed.max()) * 9 // 8 if count else min(self._capacity, plan.at_once))
+        spare = (len(kept) * 5 // 4 if count else -(-plan.at_once // hoped)) if len(needed) > count else 0
         wanted = max(len(kept), min(spare, plan.limit // hoped))
         hoped = max(hoped, _SMALLEST_RECORDED if self._recorded else 0)
         lanes.lay_out(kept, wanted, max(int(needed.max()), min(hoped, plan.limit // wanted)))

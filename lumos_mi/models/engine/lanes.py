@@ -19,6 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
+from lumos_mi.models.engine import sparse_attention
 from lumos_mi.models.engine.bands import ALIGNED, additive
 from lumos_mi.models.engine.packing import Batch
 from lumos_mi.models.engine.taps import on_device
@@ -41,8 +42,8 @@ class Lanes:
         self.lane: Int[np.ndarray, "row"] = np.zeros(0, dtype=int)
         self.sees: Bool[np.ndarray, "row place"] = np.zeros((0, 0), dtype=bool)
         self._viewers: Int[np.ndarray, "lane place"] = np.zeros((0, 0), dtype=np.int32)
-        self.held: dict[tuple[int, int], Float[Tensor, "lane place key_head d_head"]] = {}
-        self.stem: dict[tuple[int, int], Float[Tensor, "node key_head d_head"]] = {}
+        self.held: dict[tuple[int, int], Float[Tensor, "key_head lane place d_head"]] = {}
+        self.stem: dict[tuple[int, int], Float[Tensor, "key_head node d_head"]] = {}
 
     @property
     def shape(self) -> Layout:
@@ -110,7 +111,7 @@ class Lanes:
         sources = torch.from_numpy((lanes[:, None] * old_size + places).ravel())
         for name, old in self.held.items():
             sources = on_device(sources, old.device)
-            self.held[name] = old.flatten(0, 1).index_select(0, sources).unflatten(0, (count, size))
+            self.held[name] = old.flatten(1, 2).index_select(1, sources).unflatten(1, (count, size))
 
     def take(self, lanes: Int[np.ndarray, "key"]) -> Int[np.ndarray, "key"]:
         """A free place for each new key in its lane, the lowest first. Follow it with `see`."""
@@ -148,7 +149,7 @@ class Sight:
     copied: Int[Tensor, "copy"] | None = None
     tree_mask: Float[Tensor, "1 1 node key"] | None = None
     opening: int = 0
-    _masks: dict[torch.device, Float[Tensor, "lane 1 seat*sharing place"]] = field(default_factory=dict)
+    _masks: dict[torch.device, Tensor] = field(default_factory=dict)
 
     def attend(
         self,
@@ -159,46 +160,51 @@ class Sight:
         **options: Any,
     ) -> Float[Tensor, "1 node head d_head"]:
         count, names = len(self.seat_of), [(module.layer_idx, 0), (module.layer_idx, 1)]
-        trees = [self._store(name, own[0].transpose(0, 1)) for name, own in zip(names, (keys, values), strict=True)]
+        trees = [self._store(name, own[0]) for name, own in zip(names, (keys, values), strict=True)]
         parts, (keys, values) = [], (self.lanes.held[name] for name in names)
         if count:
             parts.append(self._of_rows(query[0, :, :count].transpose(0, 1), keys, values, options.get("scaling"))[None])
         if self.tree_mask is not None:
-            theirs = (own.transpose(0, 1)[None] for own in trees)
+            theirs = (own[None] for own in trees)
             mask = self.tree_mask.to(query.device)
             parts.append(sdpa_attention_forward(module, query[:, :, count:], *theirs, mask, **options)[0])
         return torch.cat(parts, 1) if parts[1:] else parts[0]
 
-    def _store(self, name: tuple[int, int], new: Float[Tensor, "node key_head d_head"]) -> Tensor:
+    def _store(self, name: tuple[int, int], new: Float[Tensor, "key_head node d_head"]) -> Tensor:
         """Write keys or values into the lanes. Returns those that the tree attends to."""
         lanes, count = self.lanes, len(self.seat_of)
         if name not in lanes.held:
-            lanes.held[name] = new.new_zeros(*lanes.shape, *new.shape[1:])
+            lanes.held[name] = new.new_zeros(len(new), *lanes.shape, new.shape[2])
         tree = new
         if self.copied is not None:
-            tree = torch.cat([lanes.stem[name], new[count:]]) if name in lanes.stem else new[count:]
+            tree = torch.cat([lanes.stem[name], new[:, count:]], 1) if name in lanes.stem else new[:, count:]
             if self.opening:
-                lanes.stem[name] = tree[: self.opening].clone()
-            new = torch.cat([new[:count], tree.index_select(0, self.copied.to(new.device))])
-        lanes.held[name].flatten(0, 1).index_copy_(0, self.places.to(new.device), new)
+                lanes.stem[name] = tree[:, : self.opening].clone()
+            new = torch.cat([new[:, :count], tree.index_select(1, self.copied.to(new.device))], 1)
+        lanes.held[name].flatten(1, 2).index_copy_(1, self.places.to(new.device), new)
         return tree
 
     def _of_rows(
         self,
         query: Float[Tensor, "row head d_head"],
-        keys: Float[Tensor, "lane place key_head d_head"],
-        values: Float[Tensor, "lane place key_head d_head"],
+        keys: Float[Tensor, "key_head lane place d_head"],
+        values: Float[Tensor, "key_head lane place d_head"],
         scale: float | None,
     ) -> Float[Tensor, "row head d_head"]:
         """Heads that share their keys count as so many more seats."""
-        device, key_heads, (lanes, seats) = query.device, keys.shape[2], self.seats.shape
+        device, key_heads, (lanes, seats) = query.device, len(keys), self.seats.shape
         sharing, seated = query.shape[1] // key_heads, self.seats.to(device).flatten()
+        if keys.shape[1] == 1 and sparse_attention.suits(device, query.dtype) and self.sees.is_cpu:
+            if device not in self._masks:
+                self._masks[device] = sparse_attention.pairs(self.sees, sharing, keys[:, 0])
+            query = query * (scale or query.shape[-1] ** -0.5)
+            return sparse_attention.attend(query, keys[:, 0], values[:, 0], self._masks[device])
         if device not in self._masks:
             sees = self.sees.to(device).index_select(0, seated).view(lanes, 1, seats, 1, -1)
             self._masks[device] = additive(sees.expand(-1, -1, -1, sharing, -1).flatten(2, 3), query.dtype)
         mask = self._masks[device]
         query = query.index_select(0, seated).view(lanes, seats, key_heads, sharing, -1).transpose(1, 2).flatten(2, 3)
-        keys, values = (own[:lanes, : mask.shape[3]].transpose(1, 2) for own in (keys, values))
+        keys, values = (own[:, :lanes, : mask.shape[3]].transpose(0, 1) for own in (keys, values))
         found = nn.functional.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
         found = found.unflatten(2, (seats, sharing)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
         return found.index_select(0, self.seat_of.to(device))
