@@ -97,6 +97,10 @@ def fits(weights: float, room: float) -> bool:
     return 1.1 * weights + min(weights, 2**30) <= room
 
 
+def has_float64(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda")
+
+
 def stacked(tensors: Sequence[Tensor], dim: int) -> Tensor:
     """On the first one's device, since each layer's states lie where its weights do."""
     return torch.stack([tensor.to(tensors[0].device) for tensor in tensors], dim)

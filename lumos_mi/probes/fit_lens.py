@@ -15,7 +15,7 @@ from lumos_mi.core.folds import text_groups
 from lumos_mi.core.progress import track
 from lumos_mi.core.settings import Seeded, option, takes
 from lumos_mi.core.stats import means, wide
-from lumos_mi.models.devices import free_memory
+from lumos_mi.models import devices
 from lumos_mi.models.interventions import Read, points
 from lumos_mi.models.lens import TunedLens
 from lumos_mi.models.loading.load import as_model
@@ -109,9 +109,9 @@ def fit_lens(settings: LensSettings) -> TunedLens:
 
 
 def _device(model: Model, tokens: int) -> torch.device:
-    """The model's GPU, if it has room for the maps, their optimiser and one layer's states. A Mac's has no float64."""
+    """The model's GPU, if it has room for the maps, their optimiser and one layer's states."""
     needed = 4 * model.d_model * (10 * model.n_layers * model.d_model + 16 * tokens)
-    has_room = model.device.type == "cuda" and needed < free_memory(model.device) / 2
+    has_room = devices.has_float64(model.device) and needed < devices.free_memory(model.device) / 2
     return model.device if has_room else torch.device("cpu")
 
 

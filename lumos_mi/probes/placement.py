@@ -26,17 +26,18 @@ def fitting_on(device: Any) -> Iterator[None]:
 
 
 def gpu_for(x: Any) -> Any:
-    """The GPU on which these states are worth fitting and have room, if there is one. A Mac's has no float64."""
+    """The GPU on which these states are worth fitting and have room, if there is one."""
     if not isinstance(x, np.ndarray) or x.size < _FEWEST_NUMBERS:
         return None
     if (side := min(x.size // x.shape[-1], x.shape[-1])) < _SHORTEST_SIDE:
         return None
     import torch
 
-    from lumos_mi.models.devices import free_memory
+    from lumos_mi.models import devices
 
     device = torch.device(_named.get() or ("cuda" if torch.cuda.is_available() else "cpu"))
-    return device if device.type == "cuda" and 8 * (_COPIES * x.size + _GRAMS * side**2) < free_memory(device) else None
+    suits = device.type != "cpu" and devices.has_float64(device)
+    return device if suits and 8 * (_COPIES * x.size + _GRAMS * side**2) < devices.free_memory(device) else None
 
 
 def placed(x: Any) -> Any:
@@ -58,7 +59,7 @@ def library_of(x: Any) -> Any:
 
 def beside(x: Any, array: np.ndarray) -> Any:
     """An array of float64, where `x` is."""
-    return array if isinstance(x, np.ndarray) else x.new_tensor(array)
+    return array if isinstance(x, np.ndarray) else library_of(x).tensor(array).to(x)
 
 
 def on_host(x: Any) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from typing import Any
 
 from lumos_mi.core.errors import InputError, ModelError, warn
@@ -18,7 +18,7 @@ from lumos_mi.prompts.inputs import Given, TooLongError, as_answers, leading_tok
 from lumos_mi.prompts.rows import Format, Row, Text
 
 _SETTLE = "Say which, with space=False or space=True (--no-space or --space)."
-_REMEMBERED = 4096
+_REMEMBERED, _PIECE = 8192, 32
 
 
 def join(prompt: str, answer: str, space: bool | None = None) -> str:
@@ -286,11 +286,19 @@ class Outputs:
         spelled = "".join(mark for pair in self._marks for mark in pair)
         self._ends = {*ends, *(token for token in also_ending if encoder.decode([token]) not in spelled)}
         # Many rows write the same few tokens, and each step asks for a row's text more than once.
-        self._decoded = lru_cache(_REMEMBERED)(lambda before, tokens: encoder.decode(tokens, after=before))
+        self._encoder, self._decoded = encoder, lru_cache(_REMEMBERED)(self._decode)
+
+    def _decode(self, before: tuple[int, ...], tokens: tuple[int, ...]) -> str:
+        """A long text's start is remembered, unless a character is broken, which may be where the two parts meet."""
+        if 0 < (cut := len(tokens) // _PIECE * _PIECE) < len(tokens):
+            text = self._decoded(before, tokens[:cut]) + self._encoder.decode(tokens[cut:], after=tokens[:cut])
+            if "\ufffd" not in text:
+                return text
+        return self._encoder.decode(tokens, after=before)
 
     def _cut(self, index: int, tokens: Sequence[int]) -> tuple[str, bool]:
         """The text as far as any words that end a turn, and whether there are such words."""
-        text = self._decoded(self._rows[index].ids[-4:], tuple(token for token in tokens if token not in self._ends))
+        text = self._decoded(self._rows[index].ids[-4:], tuple(filterfalse(self._ends.__contains__, tokens)))
         stops = [text.index(stop) for stop in self._stops if self._in_chat[index] and stop in text]
         return text[: min(stops, default=None)], bool(stops)
 

@@ -12,7 +12,9 @@ import os
 import shutil
 import sys
 import traceback
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import torch
@@ -23,6 +25,7 @@ from lumos_mi.cli.main import app
 from lumos_mi.core import stats
 from lumos_mi.models import devices
 from lumos_mi.models.families import family_of
+from lumos_mi.probes import placement
 from lumos_mi.runs.report import Report
 from tests.devices import simulated
 from tests.support import TEXTS
@@ -49,8 +52,8 @@ TRAINING = {
     "mechanism": "diary --stage analyse --pairs 1 --controls 1",
 }
 RUNS = {
-    "cpu": [*ON_A_MODEL, *TRAINING, "library"],
-    "one": [*ON_A_MODEL, *TRAINING, "library"],
+    "cpu": [*ON_A_MODEL, *TRAINING, "library", "fitting"],
+    "one": [*ON_A_MODEL, *TRAINING, "library", "fitting"],
     "two": [*ON_A_MODEL, "library"],
     "streamed": ["capture", "patch", "reason", "library"],
 }
@@ -111,24 +114,48 @@ def _library(layout, out):
     pd.DataFrame([found]).to_csv(out / "found.csv")
 
 
+def _fitting(layout, out):
+    """Probes and a tuned lens, on a device that has float64."""
+    model, facts = mi.load_model("olmo2", device=_DEVICES[layout]), mi.load_facts("toy.csv")
+    states, texts = model.activations(facts), [f"{fact.subject} is {fact.object}, or else red" for fact in facts]
+    with (
+        mock.patch.multiple(placement, _FEWEST_NUMBERS=1, _SHORTEST_SIDE=1),
+        mock.patch.object(devices, "has_float64", return_value=True) if not REAL else nullcontext(),
+        mock.patch.object(simulated.BACKEND, "has_float64", True),
+        placement.fitting_on(model.device),
+    ):
+        assert (placement.gpu_for(states[:, 0].numpy()) is None) == (layout == "cpu")
+        labels = [fact.object < "h" for fact in facts]
+        found = [mi.probe_layers(own, labels).held_out()["score"] for own in (states, states[..., :8])]
+        found.append(mi.fit_lens(model, texts, steps=3).to_frame()["tuned"])
+    out.mkdir(parents=True)
+    pd.concat(found).to_csv(out / "found.csv")
+
+
 def _logs():
     """What the device does for one batch: in a capture with edits at every layer, and for three generated tokens."""
     model, found = mi.load_model("olmo2", device="sim:0"), {}
     edits = mi.Edit.add(torch.ones(32), layer=None), mi.Edit.project_out(torch.ones(32), layer=None, site="mlp_out")
     calls = {"capture": lambda: model.activations(TEXTS)}
+    many = [f"{n} is in Peru" for n in range(60)]
+    calls["bands"] = lambda: model.activations(many)
     calls["generation"] = lambda: model.continue_rows(model.encode(TEXTS), 3, lambda *_: False)
     for name, call in calls.items():
         with model.edit(*edits, mi.Edit.zero(layer=1, head=1)):
             found[name] = simulated.BACKEND.log = []
             call()
+    for count in (1, 4):
+        found[f"{count} pairs"] = simulated.BACKEND.log = []
+        pairs = [[f"{n}: the capital of {own} is" for n in range(count)] for own in ("Peru", "Italy")]
+        mi.patch(model, *pairs, answer="red", site="z", min_gap=0)
     simulated.BACKEND.log = None
     return found
 
 
 def _run(layout, name):
     out = Path(layout) / name
-    if name == "library":
-        return _library(layout, out)
+    if name in ("library", "fitting"):
+        return (_library if name == "library" else _fitting)(layout, out)
     if name == "mechanism":
         shutil.copytree("learned", out)
     arguments = (ON_A_MODEL | TRAINING)[name].split() + (["Who knows {subject}?"] if name == "lists" else [])

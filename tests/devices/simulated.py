@@ -44,7 +44,7 @@ class Backend(_DummyBackendModule):
     While `log` is a list, it gets "product" or "kernel" for each operation, and "wait" where the host would wait.
     """
 
-    log = None
+    log, has_float64 = None, False
 
     def __init__(self):
         self.free, self.products, self.most_fetched = [2**34, 2**34], Counter(), 0
@@ -75,7 +75,7 @@ class OnDevice(torch.Tensor):
 
     @staticmethod
     def __new__(cls, held, device):
-        if held.dtype == torch.float64:
+        if held.dtype == torch.float64 and not BACKEND.has_float64:
             raise TypeError("This device has no float64.")
         layout = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
         tensor = cls._make_wrapper_subclass(cls, held.shape, device=_place(device.index or 0), **layout)

@@ -60,7 +60,7 @@ def outcomes(tmp_path_factory):
 
 def main_table(folder, name):
     """One whose values hang on no threshold that rounding could cross."""
-    if name == "library":
+    if name in ("library", "fitting"):
         return pd.read_csv(folder / "found.csv")
     chosen = {"study": "per_fact", "explain": "per_diagnosis", "plant": "training", "diary": "training"}
     chosen |= {"t5": "training", "mechanism": "components", "lists": "per_list", "questions": "per_draft"}
@@ -86,9 +86,15 @@ def test_a_command_on_devices(outcomes, layout, name):
 
 
 @pytest.mark.skipif(bool(REAL), reason="only a simulated device keeps a log")
-@pytest.mark.parametrize(("call", "passes"), [("capture", 1), ("generation", 3)])
+@pytest.mark.parametrize(("call", "passes"), [("capture", 1), ("bands", 1), ("generation", 3)])
 def test_the_host_never_waits_for_the_device_within_a_pass(outcomes, call, passes):
     """Two blocks have 14 products of their own, and the edits add 4."""
     log = "".join(event[0] for event in outcomes[1]["logs"][call])
     unbroken = [run.count("p") for run in log.split("w")]
     assert sum(products >= 18 for products in unbroken) == passes, unbroken
+
+
+@pytest.mark.skipif(bool(REAL), reason="only a simulated device keeps a log")
+def test_more_rows_or_pairs_launch_few_more_kernels(outcomes):
+    counts = {name: len(log) for name, log in outcomes[1]["logs"].items()}
+    assert counts["bands"] < 1.2 * counts["capture"] and counts["4 pairs"] < 2 * counts["1 pairs"], counts

@@ -9,8 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import lumos_mi as mi
 from lumos_mi.models.engine import bands
+from lumos_mi.models.engine.fused import fusing
 from lumos_mi.models.engine.packing import trees
-from tests.support import MAIN_FAMILIES, assert_states_close, plain_score, plain_states, tiny_model, toy_rows
+from tests.support import MAIN_FAMILIES, assert_states_close, plain_score, plain_states, tiny_hf, tiny_model, toy_rows
 
 TEXTS = [f"The colour of {row['subject']} is" for row in toy_rows(30)] + [f"{n} is in Peru" for n in range(30)]
 
@@ -61,3 +62,15 @@ def test_a_banded_replay_equals_running_every_patch_whole(family, band_calls):
     assert band_calls
     whole = mi.patch(tiny_model(family, backend="nnsight"), *prompts, answer="Korea", foil="Africa", min_gap=0)
     np.testing.assert_allclose(found.values, whole.values, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["olmo2", "llama", "qwen3", "gpt2"])
+def test_fused_modules_equal_transformers_own_and_leave_no_trace(family):
+    hf, ids = tiny_hf(family), torch.arange(2, 20)[None]
+    expected = hf(ids).logits
+    with fusing(hf, on_cuda=True), torch.profiler.profile() as profile:
+        found = hf(ids).logits
+    used = {event.key for event in profile.key_averages()}
+    assert ("aten::gelu" if family == "gpt2" else "aten::rms_norm") in used and "aten::tanh" not in used
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert not any("forward" in vars(module) for module in hf.modules())

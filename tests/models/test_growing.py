@@ -193,3 +193,13 @@ def test_bfloat16_generates_as_transformers_does_within_its_rounding():
     rows, made, logprobs = sampled(model)
     expected = [plain_logprobs(model.hf, row, tokens) for row, tokens in zip(rows, made, strict=True)]
     assert np.abs(np.concatenate(logprobs) - np.concatenate(expected)).mean() < 0.05
+
+
+@given(st.lists(st.sampled_from([" Peru", " is", "é", "Łódź", "\n", "日本"]), max_size=60), st.integers(0, 10**6))
+def test_a_long_reply_reads_as_if_it_were_decoded_whole(words, seed):
+    model = _grouped_keys()
+    tokens, outputs = model.tokenizer.encode("".join(words)), model.outputs(model.encode(["Paris"]))
+    if tokens and seed % 3 == 0:
+        del tokens[seed % len(tokens)]
+    for count in range(0, len(tokens), 3):
+        assert outputs.text(0, tokens[:count]) == model.tokenizer.decode(tokens[:count])

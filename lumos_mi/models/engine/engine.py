@@ -107,10 +107,12 @@ class Engine:
 
     @property
     def most_cached(self) -> int:
-        """How many tokens' keys and values fit in their share of the memory that was free once the model had loaded."""
-        share = 0.6 if self.backend.device.type == "cuda" else 1 / 3
+        """How many tokens' keys and values a generation that starts now may hold."""
+        device = self.backend.device
+        # Main memory is shared with all else, and running out of it may end the process.
+        room = self._spare / 3 if device.type in ("cpu", "mps") else 0.7 * free_memory(device)
         size = 2 * self.n_layers * self.sizes.key_heads * self.d_head * self.backend.dtype.itemsize
-        return max(1, int(share * self._spare / size) // self._shrunk)
+        return max(1, int(room / size) // self._shrunk)
 
     @property
     def unembed_rows(self) -> int:

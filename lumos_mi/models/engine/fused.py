@@ -13,7 +13,7 @@ def _gelu(module: Any, x: Tensor) -> Tensor:
 
 
 def _rms_norm(module: Any, x: Tensor) -> Tensor:
-    if not x.is_cuda or x.dtype != module.weight.dtype:
+    if x.dtype != module.weight.dtype:
         return type(module).forward(module, x)
     return nn.functional.rms_norm(x, module.weight.shape, module.weight, module.variance_epsilon)
 

@@ -100,7 +100,7 @@ def _grow(
     """
     # Every step of a streamed model reads all its weights, so it takes more rows still.
     wanted = (2 * engine.node_cap + engine.node_cap // 8 * growth) * (4 if backend.is_streamed else 1)
-    cap = max(min(wanted, engine.most_cached // 2), 1)
+    cap = max(min(wanted, (most_cached := engine.most_cached) // 2), 1)
     is_rolling = growth >= _ROLLING_GROWTH and not backend.is_streamed
     tree_cap = min(max(cap // 4, 1) if is_rolling else cap, (4 if backend.is_streamed else 2) * engine.node_cap)
     if growth >= _PACKING_GROWTH and not backend.is_streamed:
@@ -115,7 +115,7 @@ def _grow(
 
     prompts = [row.ids for row in rows]
     opening, at_once = common_opening(prompts, writes), min(cap, sum(map(len, set(prompts))) + growth * len(rows))
-    limit = min(3 * cap, engine.most_cached) + opening
+    limit = min(3 * cap, most_cached) + opening
     growing = Growing(engine, backend, writes, Plan(opening, max(map(len, prompts)), growth, most, at_once, limit))
     waiting = trees_of(set(range(len(rows))))
     tree = next(waiting, None)

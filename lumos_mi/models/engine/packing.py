@@ -94,13 +94,12 @@ def _tree(nodes: list[int], paths: dict[int, list[int]]) -> Batch:
     owners, positions = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
     slots = np.full((len(rows), lengths.max()), -1)
     slots[owners, positions] = met = np.fromiter(chain.from_iterable(map(paths.__getitem__, rows.tolist())), np.int64)
-    depth, last = np.zeros((2, len(nodes)), dtype=np.int64)
-    depth[met] = positions
-    np.maximum.at(last, met, slots[owners, lengths[owners] - 1])
-    # Sorted rows list the nodes depth first, so a node's descendants run from itself to `last`.
-    order = np.arange(len(nodes), dtype=np.min_scalar_type(len(nodes)))
-    # The subtraction wraps round for earlier nodes.
-    sees = order[:, None] - order <= last.astype(order.dtype) - order
+    depth, parents = np.zeros((2, len(nodes)), dtype=np.int64)
+    depth[met], parents[met] = positions, np.where(positions, np.roll(met, 1), -1)
+    # A node comes after its parent, and sees what that sees.
+    sees = np.eye(len(nodes), dtype=bool)
+    for own, parent in zip(sees, parents.tolist(), strict=True):
+        own[: parent + 1] = sees[parent, : parent + 1]
     return Batch(np.array([nodes]) % _TAG, rows, slots, depth, sees)
 
 
