@@ -5,12 +5,14 @@ python benchmarks/half.py [--model olmo2-1b-instruct] [--limit 200]
 
 import argparse
 import os
+import statistics
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from harness import race
 from transformers.utils import logging
 
 import lumos_mi as mi
@@ -24,15 +26,19 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["LUMOS_MI_QUIET"] = "1"
     logging.disable_progress_bar()
-    facts, scores, seconds = mi.load_facts("cities").sample(args.limit), {}, {}
-    for dtype in ("float32", "bfloat16"):
-        model = mi.load_model(args.model, device="cpu", dtype=dtype)
+    facts = mi.load_facts("cities").sample(args.limit)
+    models = {dtype: mi.load_model(args.model, device="cpu", dtype=dtype) for dtype in ("float32", "bfloat16")}
+
+    def capture(dtype: str) -> np.ndarray:
         with tempfile.TemporaryDirectory() as folder:
-            started = time.perf_counter()
-            with mi.capture(model, facts, Path(folder) / "states.h5", layers=-1, chat=False) as store:
-                seconds[dtype], scores[dtype] = time.perf_counter() - started, store.array("outputs/logprobs")
-        print(f"{dtype}: {seconds[dtype]:.1f} s. {model.rounding_error() or ''}")
-        del model
+            path = Path(folder) / "states.h5"
+            with mi.capture(models[dtype], facts, path, layers=-1, chat=False) as store:
+                return store.array("outputs/logprobs")
+
+    times, scores = race({dtype: partial(capture, dtype) for dtype in models}, 3, warm=False)
+    seconds = {dtype: statistics.median(own) for dtype, own in times.items()}
+    for dtype, own in times.items():
+        print(f"{dtype}: {', '.join(f'{time:.1f}' for time in own)} s. {models[dtype].rounding_error() or ''}")
     exact, half = scores.values()
     same = np.mean(np.nanargmax(exact, 1) == np.nanargmax(half, 1))
     print(f"This CPU has {'' if is_native(torch.bfloat16) else 'no '}instructions for bfloat16.")

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
 
 from lumos_mi.core.errors import warn
@@ -52,14 +51,12 @@ def rounding_error(engine: Engine, rows: Sequence[Row]) -> RoundingError:
     spans = [[position - 1 for position in row.scored[-_MOST_TOKENS:]] or [len(row.ids) - 1] for row in rows]
     at = points((index, position) for index, span in enumerate(spans) for position in span)
 
-    def run() -> tuple[Float[Tensor, "point d_model"], Float[Tensor, "point vocab"]]:
-        states = engine.final_states(rows, at)
-        with engine.backend.running():
-            return states, engine.backend.unembed(states).float().log_softmax(-1).cpu()
-
-    states, logprobs = run()
+    states = engine.final_states(rows, at)
     with _in_float32(engine.backend):
-        exact_states, exact = run()
+        exact_states = engine.final_states(rows, at)
+    # The readout is in float32 already, with the digits that its files hold.
+    with engine.backend.running():
+        logprobs, exact = engine.backend.unembed(torch.cat([states, exact_states])).log_softmax(-1).cpu().chunk(2)
     tops = exact.argmax(-1)
     tokens = [(*rows[row].ids, int(top))[position + 1] for (row, position), top in zip(at.tolist(), tops, strict=True)]
     errors = (logprobs - exact)[np.arange(len(at)), tokens].abs()
