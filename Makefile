@@ -28,7 +28,8 @@ test-quick: setup
 # Runs every command on a real device, and compares it with the CPU. DEVICE=mps suits a Mac.
 DEVICE ?= cuda
 test-gpu: setup
-	LUMOS_MI_TEST_DEVICE=$(DEVICE) $(BIN)/python -m pytest tests/devices/test_commands.py tests/devices/test_cuda.py
+	LUMOS_MI_TEST_DEVICE=$(DEVICE) $(BIN)/python -m pytest tests/devices/test_commands.py
+	LUMOS_MI_TEST_DEVICE=$(DEVICE) LUMOS_MI_FAST_CUDA=1 $(BIN)/python -m pytest tests/devices/test_commands.py tests/devices/test_cuda.py
 
 # Runs every test, and writes each file's seconds to tests/seconds.json. The longest files then start first.
 test-seconds: setup

@@ -1,6 +1,6 @@
 """Every benchmark in turn. It fails if any rivals' results disagree.
 
-python benchmarks/all.py [--bear FOLDER] [--c4 FILE] [--gsm8k FILE] [--arc FILE]
+python benchmarks/all.py [--bear FOLDER] [--c4 FILE] [--gsm8k FILE] [--arc FILE] [--lm-kbc FOLDER]
 """
 
 import argparse
@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("--c4", help="a shard of C4, as gzipped JSON Lines")
     parser.add_argument("--gsm8k", help="GSM8K's test problems, as JSON Lines")
     parser.add_argument("--arc", help="ARC-Easy's questions, as JSON Lines")
+    parser.add_argument("--lm-kbc", help="LM-KBC's folder")
     args = parser.parse_args()
     asking = [sys.executable, "-m", "lumos_mi", "--help"]
     times, _ = race({"help": lambda: subprocess.run(asking, check=True, capture_output=True)}, 9)
@@ -27,11 +28,12 @@ def main() -> None:
     scripts += [["arc", args.arc], ["generation", args.gsm8k], ["streaming", "7b"], ["streaming", "real"], ["half"]]
     scripts += [["generation", args.gsm8k, "--model", "olmo2-1b-instruct", "--tokens", "48", "--batches", "64", "128"]]
     scripts += [["circuits"], ["explorer"], ["lenses", args.c4], ["released"]]
+    scripts += [["everything", "--c4", args.c4, "--gsm8k", args.gsm8k, "--lm-kbc", args.lm_kbc]]
     failed = []
     for name, *arguments in scripts:
         print(f"\n## {name}\n", flush=True)
         if None in arguments:
-            print("Not run: it needs --bear, --c4, --gsm8k or --arc.")
+            print("Not run: it needs --bear, --c4, --gsm8k, --arc or --lm-kbc.")
         elif subprocess.call([sys.executable, Path(__file__).with_name(f"{name}.py"), *arguments]):
             failed.append(name)
     if failed:

@@ -3,7 +3,7 @@
 python benchmarks/gpu.py [--device cuda] [--size 7b] [--only capture sampling decoding patching study]
 
 The weights are random, in bfloat16, and of OLMo 2's shapes. Only pythia-14m's tokenizer is read.
-`--device cpu --size tiny` checks the script itself.
+LUMOS_MI_FAST_CUDA is on unless you set it to 0. `--device cpu --size tiny` checks the script itself.
 """
 
 import argparse
@@ -190,6 +190,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=parts, default=list(parts))
     args = parser.parse_args()
     os.environ["LUMOS_MI_QUIET"] = "1"
+    os.environ.setdefault("LUMOS_MI_FAST_CUDA", "1")
     torch.set_grad_enabled(False)
     model = random_model(args.size, args.device)
     name = torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device

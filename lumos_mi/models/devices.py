@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lumos_mi.core.errors import InputError, ModelError, require_choice, warn
+from lumos_mi.models.engine.taps import is_fast_cuda
 
 AUTO = "auto"
 # In order of preference.
@@ -108,8 +109,9 @@ def stacked(tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 def fetch(tensor: Tensor) -> Callable[[], Tensor]:
     """Begin a copy to the CPU. The result waits for that alone, and not for work that CUDA is given meanwhile."""
-    if not tensor.is_cuda:
-        return tensor.cpu
+    if not is_fast_cuda(tensor.device):
+        found = tensor.cpu()
+        return lambda: found
     copy, done = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream(tensor.device).record_event()
     return lambda: done.synchronize() or copy
 

@@ -19,6 +19,11 @@ def on_cuda(hf):
     return mi.load_model(copy.deepcopy(hf).cuda(), tokenizer=tiny_tokenizer())
 
 
+@pytest.fixture(autouse=True)
+def _fast(monkeypatch):
+    monkeypatch.setenv("LUMOS_MI_FAST_CUDA", "1")
+
+
 @pytest.fixture
 def replays(monkeypatch):
     """Grows whenever a graph runs."""
@@ -56,9 +61,9 @@ def test_graphs_equal_eager_steps_as_edits_and_weights_change(monkeypatch, repla
     seen = []
     for own in edits:
         with model.edit(own):
-            monkeypatch.setenv("LUMOS_MI_GRAPHS", "0")
+            monkeypatch.setenv("LUMOS_MI_FAST_CUDA", "0")
             eager = sampled(model)[1]
-            monkeypatch.delenv("LUMOS_MI_GRAPHS")
+            monkeypatch.setenv("LUMOS_MI_FAST_CUDA", "1")
             replays.clear()
             made = sampled(model)[1]
         assert bool(replays) == (own is not edits[-1]) and made not in seen

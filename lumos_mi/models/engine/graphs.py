@@ -1,9 +1,5 @@
-"""A step of generation as a CUDA graph. Python takes longer to launch a step's kernels than a GPU takes to run them.
+"""A step of generation as a CUDA graph. Python takes longer to launch a step's kernels than a GPU takes to run them."""
 
-LUMOS_MI_GRAPHS=0 turns them off.
-"""
-
-import os
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any
@@ -13,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lumos_mi.models.engine.fused import is_stock
-from lumos_mi.models.engine.taps import Array, on_device
+from lumos_mi.models.engine.taps import Array, is_fast_cuda, on_device
 from lumos_mi.models.families import steady_length
 
 Step = Callable[[Sequence[Tensor]], Tensor]
@@ -27,8 +23,7 @@ def can_record(hf: Any) -> bool:
     """A graph repeats kernels and not Python, so only the libraries' own code may run, on one GPU."""
     devices = {weight.device for weight in hf.parameters()}
     return (
-        [device.type for device in devices] == ["cuda"]
-        and os.environ.get("LUMOS_MI_GRAPHS") != "0"
+        list(map(is_fast_cuda, devices)) == [True]
         and not torch.is_autocast_enabled("cuda")
         and steady_length(hf.config) == np.inf
         and all(map(is_stock, hf.modules()))

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from lumos_mi.models.engine.taps import is_fast_cuda
 from lumos_mi.models.loading.weight_files import WeightFiles
 
 # The unembedding is widened this many numbers at a time, so that no float32 copy of it is ever held.
@@ -24,7 +25,7 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 def _has_wide_products(weight: Any, states: Tensor) -> bool:
     """Whether torch can multiply in half precision here, and give the float32 sums. That has no gradient."""
-    has_them = weight.is_cuda and weight.itemsize == 2 and hasattr(torch.ops.aten.mm, "dtype")
+    has_them = is_fast_cuda(weight.device) and weight.itemsize == 2 and hasattr(torch.ops.aten.mm, "dtype")
     needs_gradient = torch.is_grad_enabled() and (states.requires_grad or weight.requires_grad)
     return has_them and not needs_gradient and torch.cuda.get_device_capability(weight.device) >= (8, 0)
 

@@ -5,6 +5,7 @@ This module needs only torch and numpy when it runs, so that an nnsight trace ca
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -23,11 +24,16 @@ Stop = tuple[int, str]
 Array = np.ndarray | Tensor
 
 
+def is_fast_cuda(device: torch.device) -> bool:
+    """Whether to use graphs, overlapped copies and half-precision products, which no simulated device can check."""
+    return device.type == "cuda" and os.environ.get("LUMOS_MI_FAST_CUDA") == "1"
+
+
 def on_device(array: Array, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """With any floats in `dtype`. CUDA takes its copy at once, without waiting for the GPU; a Mac's GPU would not."""
+    """With any floats in `dtype`. CUDA can take its copy at once, without waiting for the GPU."""
     tensor = array if isinstance(array, Tensor) else torch.from_numpy(np.require(array, requirements=["C", "W"]))
     tensor = tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    return tensor.to(device, non_blocking=is_fast_cuda(device))
 
 
 @dataclass(frozen=True, eq=False)
