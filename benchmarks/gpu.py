@@ -192,6 +192,8 @@ def main() -> None:
     os.environ["LUMOS_MI_QUIET"] = "1"
     os.environ.setdefault("LUMOS_MI_FAST_CUDA", "1")
     torch.set_grad_enabled(False)
+    # As lumos_mi does. The rivals would otherwise wait for a new plan at each length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     model = random_model(args.size, args.device)
     name = torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device
     print(f"{name}, at the size {args.size}\n\n| Work | Against | Result |\n|---|---|---|")

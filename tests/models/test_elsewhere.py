@@ -183,3 +183,26 @@ def test_a_models_own_code_is_never_run_and_other_families_are_named():
         with pytest.raises(mi.LumosError, match=message):
             mi.load_model(folder)
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("family", ["olmo2", "pythia"])
+def test_an_offloaded_readout_in_half_precision_keeps_its_digits(family, monkeypatch):
+    folder, real, states = saved(family), tf.AutoModelForCausalLM.from_pretrained, torch.randn(5, 32)
+    expected, whole = mi.load_model(folder).logits(states), mi.load_model(folder, dtype="bfloat16")
+    monkeypatch.setattr(
+        tf.AutoModelForCausalLM, "from_pretrained", lambda *a, **k: real(*a, **k, max_memory={"cpu": 70_000})
+    )
+    model = mi.load_model(folder, dtype="bfloat16", device="auto", stream=False)
+    assert model.hf.get_output_embeddings().weight.is_meta
+    torch.testing.assert_close(model.logits(states), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(model.score(TEXTS, "red"), whole.score(TEXTS, "red"), atol=1e-3, rtol=0)
+
+    # accelerate keeps offloaded blocks rounded, so the errors compare only where the files are rounded too.
+    whole.hf.save_pretrained("rounded")
+    whole.tokenizer.save_pretrained("rounded")
+    errors = []
+    for device in ("auto", "cpu"):
+        (model := mi.load_model("rounded", dtype="bfloat16", device=device, stream=False)).score(TEXTS, "red")
+        errors.append(model.rounding_error().mean)
+        monkeypatch.setattr(tf.AutoModelForCausalLM, "from_pretrained", real)
+    assert errors[0] == pytest.approx(errors[1], rel=0.01) and errors[0] > 0

@@ -3,10 +3,12 @@
 Logits can be large, while only their differences matter. Pythia's are near 1,000, where bfloat16 counts in fours.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device, has_offloaded_params
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -34,19 +36,30 @@ class WideReadout:
     """The model's own modules and weights stay as they are."""
 
     def __init__(self) -> None:
-        self._lost: dict[Tensor, Tensor] = {}
+        # By weight; or by module and name where accelerate has offloaded it, and so makes it anew for each use.
+        self._lost: dict[Any, Tensor] = {}
 
     def restore(self, hf: Any, modules: Sequence[nn.Module], files: WeightFiles) -> None:
         """Keep what rounding took from these modules' weights, where their files hold more digits."""
-        wanted = {weight for module in modules for weight in module.parameters() if not weight.is_meta}
+        named = ((module, own, weight) for module in modules for own, weight in module.named_parameters())
+        keys = {weight: (module, own) if weight.is_meta else weight for module, own, weight in named}
         for name, weight in hf.named_parameters():
-            if weight in wanted and name in files and files[name].dtype != weight.dtype:
+            if weight in keys and name in files and files[name].dtype != weight.dtype:
                 lost = [(p.float() - p.to(weight.dtype).float()).bfloat16() for _, p in files.pieces(name)]
-                self._lost[weight] = torch.cat(lost).to(weight.device)
+                self._lost[keys[weight]] = torch.cat(lost).to("cpu" if weight.is_meta else weight.device)
 
-    def weight(self, weight: Tensor, rows: Any = slice(None)) -> Tensor:
-        wide = weight[rows].float()
-        return wide + self._lost[weight][rows].to(wide.device) if weight in self._lost else wide
+    def weight(self, weight: Tensor, rows: Any = slice(None), key: Any = None) -> Tensor:
+        wide, lost = weight[rows].float(), self._lost.get(key or weight)
+        return wide if lost is None else wide + lost[rows].to(wide.device)
+
+    def _offloaded(self, module: nn.Module, states: Float[Tensor, "n width"]) -> Float[Tensor, "n out"]:
+        """accelerate's own forward would put the half-precision weights back, so a copy without it runs."""
+        twin = copy.copy(module)
+        vars(twin).pop("forward")
+        with align_module_device(module):
+            wide = {own: self.weight(weight, key=(module, own)) for own, weight in module.named_parameters()}
+        vars(twin)["_parameters"] = module._parameters | wide
+        return twin(states.to(wide["weight"].device))
 
     def through(self, modules: Sequence[Any], states: Float[Tensor, "n width"]) -> Float[Tensor, "n out"]:
         states = states.float()
@@ -57,6 +70,8 @@ class WideReadout:
                 step = (_CPU_PIECE if states.is_cpu else _ACCELERATOR_PIECE) // states.shape[-1]
                 starts = range(0, len(module.weight), step)
                 states = torch.cat([self.linear(module, states, slice(at, at + step)) for at in starts], -1)
+            elif has_offloaded_params(module):
+                states = self._offloaded(module, states)
             else:
                 weights = {name: self.weight(weight) for name, weight in module.named_parameters()}
                 states = torch.func.functional_call(module, weights, (states,))
