@@ -28,6 +28,7 @@ test-quick: setup
 # Runs every command on a real device, and compares it with the CPU. DEVICE=mps suits a Mac.
 DEVICE ?= cuda
 test-gpu: setup
+	$(BIN)/python -c "from lumos_mi.models.devices import choose_device; choose_device('$(DEVICE)')"
 	LUMOS_MI_TEST_DEVICE=$(DEVICE) $(BIN)/python -m pytest tests/devices/test_commands.py
 	LUMOS_MI_TEST_DEVICE=$(DEVICE) LUMOS_MI_FAST_CUDA=1 $(BIN)/python -m pytest tests/devices/test_commands.py tests/devices/test_cuda.py
 
