@@ -152,7 +152,7 @@ def main() -> None:
         return print(json.dumps(seconds))
     environment = os.environ | {"LUMOS_MI_QUIET": "1", "C4": args.c4}
     flags = [f"--{name.replace('_', '-')}={path}" for name, path in paths.items()]
-    print("|Work|Small|Cold|Warm|Large|Time|\n|-|-|-|-|-|-|")
+    print("|Work|Small|Cold|Warm|Large input|Large, warm|\n|-|-|-|-|-|-|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(args.folder or scratch)
         (folder / "names.txt").write_text("Paris\nLondon\nChina\nTexas\nIndia\nCanada\nGoogle\nJapan\n")
