@@ -141,11 +141,11 @@ def patch(
     source: Any = reading.read(facts, settings.seed) if clean is None else clean
     source = source.filter(stratum=stratum) if stratum and clean is None else source
     from lumos_mi.core.files import digest
-    from lumos_mi.experiments.patch.steps import keywords_of, patch_run
+    from lumos_mi.experiments.patch.steps import keywords_of, patch_run, recorded
 
     keywords = keywords_of(replace(settings, pairs=settings.pairs or _USUAL_PAIRS), method, corrupt)
     what = source.name if clean is None else "prompt"
-    folder = run_folder(out, model, what, "patch", digest([clean, stratum, keywords])[:6])
+    folder = run_folder(out, model, what, "patch", digest([clean, stratum, recorded(keywords)])[:6])
     sweep = mi.knockout if method == "knockout" else mi.patch
     show(patch_run(sweep, loading.later(model), source, folder, keywords, replacing))
 

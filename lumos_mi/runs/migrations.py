@@ -27,11 +27,7 @@ def upgraded_tables(tables: Tables, version: int) -> Tables:
 def upgraded_request(old: dict[str, Any], defaults: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
     """A saved request, to compare with one for this `model`. What it did not yet record is taken to be as usual."""
     unrecorded = {"model": {"wiring": model["wiring"]} | old["model"]} if "wiring" in model and "model" in old else {}
-    settings = defaults | old.get("settings", {})
-    # This was the default, which now depends on the device.
-    return (
-        old | unrecorded | {"settings": settings | ({"memory_mb": None} if settings.get("memory_mb") == 1024 else {})}
-    )
+    return old | unrecorded | {"settings": defaults | old.get("settings", {})}
 
 
 def unlisted_files(folder: Path, report: Report[Any]) -> dict[Path, str | None]:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from lumos_mi.core.claims import Claims
 from lumos_mi.core.errors import InputError
+from lumos_mi.core.names import DEFAULT_MEMORY_MB
 from lumos_mi.core.settings import Overwriting
 from lumos_mi.core.stats import estimate, means
 from lumos_mi.experiments.patch.report import axis_of
@@ -43,6 +44,11 @@ def keywords_of(settings: PatchSettings, method: str, corrupt: str | None) -> di
     return {name: value for name, value in keywords.items() if name not in usual or value != usual[name]}
 
 
+def recorded(keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keywords as they name a folder and its request. An unset memory budget counts as a CPU's, on any device."""
+    return {name: DEFAULT_MEMORY_MB if name == "memory_mb" and own is None else own for name, own in keywords.items()}
+
+
 def patch_run(
     method: Callable[..., Patching],
     model: Any,
@@ -71,7 +77,7 @@ def patch_run(
         method(partial(stop), clean, **keywords)
     with Work("patch", replacing) as work:
         inputs, prompt = ([clean], {}) if isinstance(clean, FactSet) else ([], {"prompt": clean})
-        work.open(out, *inputs, is_first=True, sweep=method.__name__, settings=keywords | given, **prompt)
+        work.open(out, *inputs, is_first=True, sweep=method.__name__, settings=recorded(keywords) | given, **prompt)
         loaded = work.load(model)
         work.record(format=loaded.prompt(**asking).record() if inputs else None)
         return work.finish(steps)
