@@ -224,7 +224,8 @@ def started(
     for index, (pair, _) in enumerate(pairs):
         own = [*pair.clean.rows, *pair.corrupt.rows]
         if not (groups and model.share_passes([*rows, *own]) and len(groups[-1]) * pairs[0][1].draws < _MOST_DRAWS):
-            groups, rows = [*groups, []], []
+            groups.append([])
+            rows = []
         groups[-1].append(index)
         rows += own
     for group in track(groups, "Patching", unit="batch"):

@@ -57,10 +57,15 @@ class Engine:
         self.last_place = (self.n_layers - 1, "resid_post")
         self._edits = OpenBlocks[Sequence[Edit] | None]()
         self._budgets = OpenBlocks[float]()
-        self._shrunk, self._spare, self._on_cpu = 1, free_memory(backend.device), backend.device.type == "cpu"
+        self._shrunk = 1
+        self._spare = free_memory(backend.device)
         self._memory = max(DEFAULT_MEMORY_MB * 2.0**20, 0 if self._on_cpu else self._spare / 8)
         self.noted: list[Row] = []
         self._noted_among = 0
+
+    @property
+    def _on_cpu(self) -> bool:
+        return self.backend.device.type == "cpu"
 
     @property
     def edits(self) -> list[Edit]:
