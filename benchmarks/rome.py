@@ -7,8 +7,8 @@ import argparse
 from pathlib import Path
 
 import lumos_mi as mi
-from lumos_mi.views.figure import new_figure
 from lumos_mi.views.heatmap import draw_heatmap, patching_grid
+from lumos_mi.views.panels import new_panels
 
 SITES = ("resid_post", "mlp_out", "attn_out")
 
@@ -26,8 +26,8 @@ def main() -> None:
     # ROME's prompts have no leading token, and its metric is the answer's probability.
     model, facts = mi.load_model(args.model, bos=False), mi.load_facts(args.facts)
     settings = {"noise": 3, "draws": args.draws, "metric": "probability", "pairs": args.pairs, "answered": True}
-    figure = new_figure(11, 2.8)
-    for axes, site in zip(figure.subplots(1, 3, sharey=True), SITES, strict=True):
+    figure, panels = new_panels(SITES, (3.5, 2.3), 3, sharey=True)
+    for site, axes in panels.items():
         window = 1 if site == "resid_post" else args.window
         result = mi.patch(model, facts, site=site, window=window, **settings)
         cells = result.to_frame()

@@ -63,3 +63,4 @@ from .features.features import Features as Features
 from .features.loading import load_features as load_features
 from .models.edit_files import load_edit as load_edit
 from .models.families import Family as Family
+from .runs.index import index as index

@@ -12,18 +12,14 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-WIDGET = "application/vnd.jupyter.widget-view+json"
-
 
 def refresh(path: Path) -> None:
     notebook, started = nbformat.read(path, 4), time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         NotebookClient(notebook, store_widget_state=False, record_timing=False).execute(cwd=scratch)
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
-        # Progress and warnings name the machine's own paths, and a widget is empty without its kernel.
+        # Progress and warnings name the machine's own paths.
         cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
-        for output in cell.outputs:
-            output.get("data", {}).pop(WIDGET, None)
     notebook.metadata.pop("language_info", None)
     nbformat.write(notebook, path)
     print(f"{path}: {time.monotonic() - started:.0f} s, {path.stat().st_size // 1024} KiB", flush=True)

@@ -38,7 +38,7 @@ def pytest_runtest_protocol(item):
     with pytest.MonkeyPatch.context() as patched:
         if "renders" not in item.keywords:
             patched.setattr("lumos_mi.views.figure.Figure.render", lambda *_: b"")
-            patched.setattr("lumos_mi.runs.work.settled", lambda figure: figure)
+            patched.setattr("lumos_mi.runs.report.fit", lambda figure: True)
         return (yield)
 
 

@@ -39,7 +39,7 @@ def test_a_recipe_has_at_most_15_lines_of_public_names(title):
 
 
 def test_a_feature_of_a_trained_dictionary_raises_its_answer(opened):
-    (path,) = (own for own in NOTEBOOKS if own.stem == "08_features")
+    (path,) = (own for own in NOTEBOOKS if own.stem == "04_features")
     notebook = run_notebook(path)
     assert notebook.quality["explained_variance"] > 0.5 and notebook.quality["loss_recovered"] > 0.5
     assert notebook.patched["estimated"].corr(notebook.patched["effect"]) > 0.5 and shown_of(notebook, mi.Explorer)

@@ -307,3 +307,8 @@ def compare(
 ) -> None:
     """Plot results against model size or training step, and pair two studies of the same facts. No model is loaded."""
     show(mi.compare(runs, run_folder(out, runs[0].resolve().name, "compared"), **settings.chosen()))
+
+
+def index(*, folder: Annotated[Path, Argument(help="The folder that holds the runs.")] = Path("runs")) -> None:
+    """Write one page with each run's question, model and findings. Later runs in the folder keep it up to date."""
+    print(mi.index(folder))

@@ -20,6 +20,7 @@ from typer.core import TyperGroup
 from lumos_mi.cli import commands
 from lumos_mi.cli.options import with_flags
 from lumos_mi.cli.sweep import sweep
+from lumos_mi.core.calls import TYPED
 from lumos_mi.core.credentials import redact_errors, redacted
 from lumos_mi.core.errors import LumosError, LumosWarning, require_local
 from lumos_mi.core.version import VERSION
@@ -33,8 +34,13 @@ _NAMES_OR_PATHS = ("model", "before", "after", "facts", "targets", "source", "st
 
 
 class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta["typed"] = tuple(args)
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: Any) -> Any:
         """A complaint about the command line quotes what was typed."""
+        token = TYPED.set(ctx.meta["typed"])
         try:
             return super().invoke(ctx)
         except Exception as error:
@@ -43,6 +49,8 @@ class _Commands(TyperGroup):
                 error.__cause__ = error.__context__ = None
             redact_errors(error)
             raise
+        finally:
+            TYPED.reset(token)
 
 
 def _refusing_urls(command: Callable[..., None]) -> Callable[..., None]:
@@ -67,7 +75,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name in dict.fromkeys(["study", "facts", "capture", *COMMANDS]):
+for name in dict.fromkeys(["study", "facts", "capture", *COMMANDS, "index"]):
     if hasattr(commands, name) or settings_of(name):
         app.command()(_refusing_urls(with_flags(getattr(commands, name, None) or commands.on_facts(name))))
 app.command()(_refusing_urls(sweep))

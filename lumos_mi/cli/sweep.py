@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,6 +24,7 @@ def sweep(
     """Run one command over models, revisions and seeds. Finished cells are skipped, and a failed one stops no other."""
     from lumos_mi.experiments.sweep.file import read_sweep, shown
     from lumos_mi.experiments.sweep.steps import FAILED, SUMMARY, run_cells
+    from lumos_mi.runs.index import index
 
     plan, root = read_sweep(file), context.find_root()
     command, folder = root.command.commands[plan.command], out or plan.out  # type: ignore[attr-defined]
@@ -38,6 +40,9 @@ def sweep(
         return
     table = run_cells(folder, commands, workers=workers, scheduler=scheduler, overwrite=overwrite)
     print(", ".join(f"{count} {status}" for status, count in table["status"].value_counts().items()) + ".")
+    # A sweep in which nothing finished has nothing to list, and a page of the user's own stays.
+    with suppress(LumosError):
+        print(f"Index: {index(folder)}")
     if failed := int((table["status"] == FAILED).sum()):
         raise LumosError(f"{failed} cells failed, and {folder / SUMMARY} says why. The same command tries them again.")
 

@@ -24,7 +24,7 @@ from lumos_mi.core.stats import Estimate, means, rates
 
 FEWEST_SUBJECTS = 10
 _STRETCH, _ROUNDING = 1.5, 1e-12
-_COLUMNS = "name stratum value low high control n claimed against lead lead_low lead_high verdict n_needed"
+_COLUMNS = "name stratum value low high control n claimed against lead lead_low lead_high verdict n_needed controls"
 _DRAWN = re.compile(r"control \d+")
 _POWER = 0.8
 
@@ -174,6 +174,13 @@ class Claim:
         """What the strongest control scored."""
         return self.controls.get(self.against, np.nan)
 
+    def _controls_in_words(self) -> str:
+        drawn = {name: score for name, score in self.controls.items() if _DRAWN.fullmatch(str(name))}
+        named = [f"{name}: {score:.3g}" for name, score in self.controls.items() if name not in drawn]
+        if drawn:
+            named.append(f"{len(drawn)} random: {min(drawn.values()):.3g} to {max(drawn.values()):.3g}")
+        return "; ".join(named)
+
     def __format__(self, kind: str) -> str:
         return format(Estimate(self.value, self.low, self.high, self.n), kind) if kind else str(self)
 
@@ -188,7 +195,7 @@ class Claim:
         """Its row of the table `claims`."""
         lead = self.leads[self.against].columns("lead") if self.leads else {}
         own = {name: getattr(self, name) for name in _COLUMNS.split() if hasattr(self, name)}
-        return {"stratum": ALL} | dict(self.where) | own | lead
+        return {"stratum": ALL} | dict(self.where) | own | lead | {"controls": self._controls_in_words()}
 
 
 class Claims:

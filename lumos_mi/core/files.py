@@ -186,9 +186,13 @@ def text_columns(frame: pd.DataFrame) -> list[str]:
 
 
 def write_csv(path: Path, frame: pd.DataFrame) -> None:
-    """Write a table, with an apostrophe before text that a spreadsheet would run as a formula."""
+    write_text(path, csv_text(frame))
+
+
+def csv_text(frame: pd.DataFrame) -> str:
+    """A table, with an apostrophe before text that a spreadsheet would run as a formula."""
     safe = {name: frame[name].str.replace(_FORMULA, "'", regex=True) for name in text_columns(frame)}
-    write_text(path, frame.assign(**safe).to_csv(index=False, lineterminator="\r\n"))
+    return frame.assign(**safe).to_csv(index=False, lineterminator="\r\n")
 
 
 def unescaped(text: str) -> str:

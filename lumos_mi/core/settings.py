@@ -94,6 +94,11 @@ class Settings:
         """The options' values: all of them, or those that another class has too."""
         return {each.name: getattr(self, each.name) for each in (among or self).declared() if hasattr(self, each.name)}
 
+    def given(self) -> dict[str, Any]:
+        """The inputs and options that are not at their defaults."""
+        values = ((each.name, getattr(self, each.name), each.default) for each in fields(self))
+        return {name: own for name, own, usual in values if not (type(own) is type(usual) and own == usual)}
+
     def saved(self) -> dict[str, Any]:
         """What a run's saved request holds under "settings"."""
         return {each.name: getattr(self, each.name) for each in self.declared() if each.metadata["option"].saved}

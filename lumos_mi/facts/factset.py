@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lumos_mi.core.calls import remembered
 from lumos_mi.core.errors import InputError, counted, require_at_least, require_choice, some
 from lumos_mi.core.names import Decimal
 from lumos_mi.core.text import as_typed
 from lumos_mi.facts.fact import ExposureSource, Fact
 
 LIST_FIELDS = ("aliases", "subject_aliases", "templates")
+_UNSTORED = ("files", "skipped", "_made_by")
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,6 +75,7 @@ class FactSet:
             rows.append(row | {key: value for key, value in fact.extra.items() if key not in row})
         return pd.DataFrame(rows).astype({"exposure": float})
 
+    @remembered
     def filter(self, keep: Callable[[Fact], bool] | None = None, **columns: object) -> "FactSet":
         """The facts that pass `keep` and match every column, as in `filter(relation=["P19", "P20"])`."""
         frame = self.to_frame()
@@ -91,6 +94,7 @@ class FactSet:
             raise InputError(f"The filter leaves none of the {len(self)} facts in {self.name}.")
         return self._take(np.flatnonzero(mask))
 
+    @remembered
     def sample(self, n: int, *, seed: int = 0) -> "FactSet":
         """A seeded sample of at most n facts that keeps the mix of relations, objects and strata."""
         require_at_least("The number of facts", n, 1)
@@ -128,7 +132,7 @@ def to_plain(facts: FactSet) -> dict[str, Any]:
     sets, numbers = answer_sets(facts.facts)
     rows = [vars(fact) | {"answers": number} for fact, number in zip(facts, numbers, strict=True)]
     rows = [{key: value for key, value in row.items() if key != "place"} for row in rows]
-    stored = {key: value for key, value in vars(facts).items() if key not in ("files", "skipped") and value is not None}
+    stored = {key: value for key, value in vars(facts).items() if key not in _UNSTORED and value is not None}
     return stored | {"facts": rows, "source": asdict(facts.source), "answer_sets": sets}
 
 

@@ -10,6 +10,7 @@ from typing import TypeAlias, get_args
 
 import pandas as pd
 
+from lumos_mi.core.calls import remembered
 from lumos_mi.core.errors import InputError, counted, require_choice, require_texts, some, warn
 from lumos_mi.core.names import SEEN, UNKNOWN, UNSEEN, DateOrder, Decimal
 from lumos_mi.facts.checks import checked, in_one_spelling, look
@@ -31,6 +32,7 @@ Wordings: TypeAlias = str | Sequence[str]
 Templates: TypeAlias = Wordings | Mapping[str, Wordings]
 
 
+@remembered
 def load_facts(
     source: FactSource | None = None,
     *,

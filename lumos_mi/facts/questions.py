@@ -3,6 +3,7 @@
 from dataclasses import replace
 from string import ascii_uppercase as LETTERS
 
+from lumos_mi.core.calls import remembered
 from lumos_mi.core.errors import InputError, require_at_least, some, warn
 from lumos_mi.facts.fact import Fact, changed
 from lumos_mi.facts.factset import FactSet
@@ -58,6 +59,7 @@ def without_options(facts: FactSet) -> FactSet:
     return replace(facts, facts=tuple(asked), questions=True)
 
 
+@remembered
 def make_questions(facts: FactSource, *, options: int = 4, seed: int = 0) -> FactSet:
     """Each fact as a question in its first wording, with the wrong options that a study with this seed gives it.
 

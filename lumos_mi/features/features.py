@@ -172,4 +172,6 @@ class Features(Dictionary):
             notes.append(f"Straight through the unembedding, it {verb} {named}.")
         title, shown = f"Feature {feature} of {self.site} at layer {self.layer}", active.nlargest(count, "activation")
         listed = [*first, "token", "activation"]
-        return rows_view(title, "prompt", shown, listed=listed, filters=["relation", "object", "stratum"], notes=notes)
+        return rows_view(title, "prompt", shown, listed=listed, filters=["relation", "object", "stratum"]).noting(
+            [*model.alterations(), *notes]
+        )

@@ -21,8 +21,9 @@ from lumos_mi.models.engine.heads import affine, each_result, unfused
 from lumos_mi.models.interventions import Read, points
 from lumos_mi.prompts.encoder import Encoder
 from lumos_mi.prompts.rows import Row, shared_length
-from lumos_mi.views.figure import Figure, Size, display, drawn
+from lumos_mi.views.figure import Figure, Size, display
 from lumos_mi.views.heatmap import plot_heatmap
+from lumos_mi.views.panels import drawn
 
 _ROWS_AT_ONCE = 2048
 

@@ -22,7 +22,8 @@ from lumos_mi.prompts.rows import Row
 from lumos_mi.views.curves import plot_divergence, plot_lens
 from lumos_mi.views.explorer.rows import Path, by_layer, rows_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, Size, display, drawn
+from lumos_mi.views.figure import Figure, Size, display
+from lumos_mi.views.panels import Names, drawn
 
 _ROWS_AT_ONCE = 256
 
@@ -36,6 +37,7 @@ class Lens:
     """What each layer would say. The last layer's row is the model's real output."""
 
     _frame: pd.DataFrame
+    _notes: Sequence[str] = ()
 
     def to_frame(self) -> pd.DataFrame:
         """One row per text and layer: `top_token` and `top_probability`; and, for an answer, the `probability`
@@ -44,8 +46,8 @@ class Lens:
         """
         return self._frame.copy()
 
-    def plot(self, *, ax: Any = None, size: Size = None) -> Figure:
-        return drawn(lambda: plot_lens(self._frame), ax, size)
+    def plot(self, *, ax: Any = None, size: Size = None, panels: Names = None) -> Figure:
+        return drawn(lambda: plot_lens(self._frame), ax, size, panels=panels)
 
     def explore(self) -> Explorer:
         """An interactive view of each text's top token and answer by layer."""
@@ -54,7 +56,7 @@ class Lens:
         rows = frame.groupby("text").last().filter(["prompt", "answer", "top_token", "rank", "probability"])
         rows["top_tokens_by_layer"] = frame.groupby("text")["top_token"].agg(lambda own: " ".join(map(repr, own)))
         paths = {name: Path(*about[name], by_layer(frame, name, "text")) for name in about if name in frame}
-        return rows_view("The lens", "text", rows, listed=rows.columns[:-1].tolist(), paths=paths)
+        return rows_view("The lens", "text", rows, listed=rows.columns[:-1].tolist(), paths=paths).noting(self._notes)
 
     def __repr__(self) -> str:
         return repr(self._frame)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from numbers import Integral, Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lumos_mi.core.alterations import alteration_notes
 from lumos_mi.core.errors import InputError, ModelError, StoreError, require_at_least
 from lumos_mi.core.files import PathLike, as_path, digest
 from lumos_mi.core.names import MOST_SAMPLES, MOST_TOKENS, PROMPT_ROLES, resolve_layers
@@ -360,7 +361,8 @@ class Model(RowModel):
         By default this is the logit lens. `lens` is a tuned one from `fit_lens`, or the path of a saved one.
         """
         tuned = self.checked_lens(lens)
-        return self.lens_of_rows(self.rows(prompts) if answers is None else self._pairs(prompts, answers, space), tuned)
+        rows = self.rows(prompts) if answers is None else self._pairs(prompts, answers, space)
+        return replace(self.lens_of_rows(rows, tuned), _notes=self.alterations())
 
     def checked_lens(self, lens: TunedLens | PathLike | None) -> TunedLens | None:
         """The lens, read from its file if need be. It raises an error if it was fitted on other weights."""
@@ -390,6 +392,18 @@ class Model(RowModel):
         rows = self.encoder.pairs([one_prompt(prompt)] * 2, [answer, foil], space)
         return attribute_pair(self.engine, self.encoder, *rows)
 
+    def _altered(self) -> dict[str, Any]:
+        return {
+            **({"rewrites": self.rewrites[["prompt", "answer", "layer"]].to_dict("records")} if self.rewritten else {}),
+            "edits": [edit.describe() for edit in self.engine.edits],
+            # There is no telling what a function did last time, so nothing that is computed under one is reused.
+            "user_hooks": self.engine.backend.has_user_hooks() or any(edit.function for edit in self.engine.edits),
+        }
+
+    def alterations(self) -> tuple[str, ...]:
+        """Sentences on the edits, rewrites and hooks that are now active."""
+        return tuple(alteration_notes(self._altered()))
+
     def describe(self) -> dict[str, Any]:
         """What this model is now: its name, settings, and fingerprints of its weights, wiring and tokenizer."""
         backend = self.engine.backend
@@ -413,10 +427,7 @@ class Model(RowModel):
             "tokenizer_fingerprint": self.encoder.fingerprint(),
             "leading_tokens": {"texts": list(self.encoder.text_leading), "facts": list(self.encoder.fact_leading)},
             **({"chat_template_kwargs": arguments} if (arguments := self.encoder.template_arguments) else {}),
-            **({"rewrites": self.rewrites[["prompt", "answer", "layer"]].to_dict("records")} if self.rewritten else {}),
-            "edits": [edit.describe() for edit in self.engine.edits],
-            # There is no telling what a function did last time, so nothing that is computed under one is reused.
-            "user_hooks": backend.has_user_hooks() or any(edit.function for edit in self.engine.edits),
+            **self._altered(),
             **({"own_family": asdict(backend.own_family)} if backend.own_family else {}),
             "wiring": wiring(backend.hf, backend.device, self.end_tokens),
         }

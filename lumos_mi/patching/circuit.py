@@ -21,7 +21,8 @@ from lumos_mi.patching.examples import PatchExample, checked_pairs, examples_of,
 from lumos_mi.patching.pairs import pair_groups, require_few_tokens
 from lumos_mi.patching.settings import CircuitSettings
 from lumos_mi.views.curves import plot_faithfulness
-from lumos_mi.views.figure import Figure, Size, display, drawn
+from lumos_mi.views.figure import Figure, Size, display
+from lumos_mi.views.panels import drawn
 
 _FEWEST_PAIRS = 4
 _SIZES_AT_ONCE = 4

@@ -144,8 +144,9 @@ def patch_examples(
     settings = vars(grid) | {"seed": seed, "method": "exact" if confirm is None else "attribution"}
     settings |= {"donor": donor.name} if donor else {}
     checked = pd.concat(confirmed, ignore_index=True) if confirmed else pd.DataFrame()
+    first = examples[0].pair.clean.prompt
     return Patching(
-        values, grid.layers, columns, axis, pd.DataFrame(pairs), settings, checked, examples[0].pair.clean.prompt
+        values, grid.layers, columns, axis, pd.DataFrame(pairs), settings, checked, first, model.alterations()
     )
 
 
@@ -257,4 +258,13 @@ def knock_out(
     axis, columns = ("role", list(_GROUPS)) if side.prompt.subject else ("position", model.pieces(side.prompt))
     settings = {"site": "attention", "direction": "knockout", "window": window, "metric": metric, "seed": seed}
     first = examples[0].pair.clean.prompt
-    return Patching(np.stack(values), layers, columns, axis, pd.DataFrame(pairs), settings, first_prompt=first)
+    return Patching(
+        np.stack(values),
+        layers,
+        columns,
+        axis,
+        pd.DataFrame(pairs),
+        settings,
+        first_prompt=first,
+        notes=model.alterations(),
+    )

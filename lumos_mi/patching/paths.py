@@ -80,7 +80,14 @@ def trace_paths(settings: PathSettings) -> Paths:
     about |= {"site": f"paths to {ends or 'the logits'}", "positions": positions, "metric": examples[0].metric}
     columns, first = [*(f"head {head}" for head in range(model.n_heads)), "MLP"], examples[0].pair.clean.prompt
     result = Paths(
-        np.stack(values), range(model.n_layers), columns, "sender", pd.DataFrame(pairs), about, first_prompt=first
+        np.stack(values),
+        range(model.n_layers),
+        columns,
+        "sender",
+        pd.DataFrame(pairs),
+        about,
+        first_prompt=first,
+        notes=model.alterations(),
     )
     warn_of_weak_pairs(result)
     return result

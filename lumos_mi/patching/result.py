@@ -2,20 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from lumos_mi.core.arrays import labelled
 from lumos_mi.core.errors import require_choice, warn
 from lumos_mi.core.stats import means
 from lumos_mi.patching.pairs import pair_groups
 from lumos_mi.prompts.rows import Row
 from lumos_mi.views.explorer.patching import patching_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, Size, display, drawn
+from lumos_mi.views.figure import Figure, Size, display
 from lumos_mi.views.heatmap import plot_patching
+from lumos_mi.views.panels import drawn
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 def _mean(values: Float[np.ndarray, "example layer column"]) -> Float[np.ndarray, "layer column"]:
@@ -33,6 +38,7 @@ class Patching:
         pairs: Each pair, its `clean` and `corrupt` scores, and whether they are `flagged` as too alike.
         confirmed: For attribution patching, the cells that were also patched for real.
         first_prompt: The first clean prompt, which a report shows.
+        notes: The edits that were active, in words.
     """
 
     examples: Float[np.ndarray, "example layer column"]
@@ -43,6 +49,7 @@ class Patching:
     settings: dict[str, Any]
     confirmed: pd.DataFrame = field(default_factory=pd.DataFrame)
     first_prompt: Row | None = None
+    notes: Sequence[str] = ()
 
     def _shown(self, values: Float[np.ndarray, "layer column"]) -> Float[np.ndarray, "layer column"]:
         return values
@@ -110,6 +117,10 @@ class Patching:
         cells = cells.rename(columns={"score_n": "n"}).drop(columns="effect_n")
         return cells.assign(site=self.settings["site"], direction=self.settings["direction"])
 
+    def to_xarray(self, *, per_example: bool = False) -> "xr.Dataset":
+        """`to_frame`, as arrays by layer and column; or by pair too."""
+        return labelled(self.to_frame(per_example=per_example), [*["pair"] * per_example, "layer", self.axis])
+
     def plot(self, measure: str | None = None, *, ax: Any = None, size: Size = None) -> Figure:
         """A heat map of "normalized" (the default, where there is one), "effect" or "score"."""
         if measure is not None:
@@ -118,7 +129,7 @@ class Patching:
 
     def explore(self) -> Explorer:
         """An interactive view, which leads from each cell to its pairs."""
-        return patching_view(self.to_frame(), self.to_frame(per_example=True), self.pairs)
+        return patching_view(self.to_frame(), self.to_frame(per_example=True), self.pairs).noting(self.notes)
 
     def __repr__(self) -> str:
         flagged = int(self.pairs["flagged"].sum())
@@ -129,7 +140,7 @@ class Patching:
         )
 
     def _repr_html_(self) -> str:
-        return display(self.plot(), self.agreement if len(self.confirmed) else None, [repr(self)])
+        return display(self.plot(), self.agreement if len(self.confirmed) else None, [repr(self), *self.notes])
 
 
 def warn_of_weak_pairs(result: Patching) -> None:

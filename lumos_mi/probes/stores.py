@@ -1,7 +1,7 @@
 """`probe`: the layer sweep on a store."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from lumos_mi.core.alterations import alteration_notes
 from lumos_mi.core.errors import InputError, require_choice
 from lumos_mi.core.folds import linked
 from lumos_mi.core.names import ALL, unpooled
@@ -117,7 +118,8 @@ class Prober:
         model = {key: self.store.meta["model"][key] for key in ("name", "fingerprint")}
         meta = {"method": self.method, "seed": self.seed, "site": self.site, "model": model}
         meta["format"] = self.store.format._asdict()
-        return ProbeSweep.of(readouts, self._rows, meta, notes)
+        alterations = tuple(alteration_notes(self.store.meta["model"]))
+        return replace(ProbeSweep.of(readouts, self._rows, meta, notes), _alterations=alterations)
 
     def _from_embeddings(self, x: np.ndarray, parts: Sequence[Part]) -> dict[Part, np.ndarray]:
         return {part: part.task.held_out(x[part.rows], self.method, seed=self.seed).scores[0] for part in parts}

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from lumos_mi.core.arrays import labelled
 from lumos_mi.core.claims import FEWEST_SUBJECTS, Claim, Claims
 from lumos_mi.core.errors import InputError, require_choice, some
 from lumos_mi.core.names import ALL, UNKNOWN, compared_strata, ordered_strata, unpooled
@@ -20,8 +21,11 @@ from lumos_mi.probes.tasks import Ranking
 from lumos_mi.views.curves import plot_curves
 from lumos_mi.views.explorer.rows import probed_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, Size, display, drawn
+from lumos_mi.views.figure import Figure, Size, display
+from lumos_mi.views.panels import Names, drawn
 
+if TYPE_CHECKING:
+    import xarray as xr
 Table = list[dict[str, Any]]
 Onset = tuple[dict[str, Any], Int[np.ndarray, "resample"]]
 _LAYER_COLUMNS = ("onset", "low", "high", "half_peak")
@@ -181,6 +185,7 @@ class ProbeSweep:
     contrasts: pd.DataFrame
     claims: Sequence[Claim]
     depths: pd.DataFrame
+    _alterations: Sequence[str] = ()
 
     @classmethod
     def of(
@@ -212,6 +217,10 @@ class ProbeSweep:
     def to_frame(self) -> pd.DataFrame:
         """One row per probe, position, stratum, relation and layer, with each control beside it."""
         return self._curves.copy()
+
+    def to_xarray(self) -> "xr.Dataset":
+        """`to_frame`, as arrays by probe, position, stratum, relation and layer."""
+        return labelled(self._curves, ["probe", "position", "stratum", "relation", "layer"])
 
     def held_out(self, probe: str | None = None, position: str | None = None) -> pd.DataFrame:
         """A line for each tested row and each layer, from probes that never saw the row's group.
@@ -275,9 +284,11 @@ class ProbeSweep:
             raise InputError(f"This sweep has no probe={probe!r} at position={position!r}. It has {some(held)}.")
         return next((readout for readout in found if readout.position == "prompt_last"), found[0])
 
-    def plot(self, relation: str = ALL, *, ax: Any = None, size: Size = None) -> Figure:
+    def plot(
+        self, relation: str = ALL, *, ax: Any = None, size: Size = None, panels: Names = None, strata: Names = None
+    ) -> Figure:
         require_choice("relation", relation, self._curves["relation"].unique())
-        return drawn(lambda: plot_curves(self._curves, relation), ax, size)
+        return drawn(lambda: plot_curves(self._curves, relation), ax, size, panels=panels, strata=strata)
 
     def explore(self, probe: str | None = None, position: str | None = None) -> Explorer:
         """An interactive view, which leads from a point of the curve to the rows behind it."""
@@ -285,7 +296,7 @@ class ProbeSweep:
         curves = self._curves[(self._curves["probe"] == readout.probe) & (self._curves["position"] == readout.position)]
         held = self.held_out(probe, position)
         rows = held[held["nested"]].merge(self._rows, "left", left_on="row", right_index=True, suffixes=("", "_given"))
-        return probed_view(curves, rows, held)
+        return probed_view(rows, curves, held).noting(self._alterations)
 
     def __repr__(self) -> str:
         return f"ProbeSweep\n{self.summary[self.summary['relation'] == ALL].round(3).to_string(index=False)}"

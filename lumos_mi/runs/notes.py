@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lumos_mi.core.errors import counted
+from lumos_mi.core.alterations import alteration_notes
 from lumos_mi.core.files import digest
 from lumos_mi.core.names import CUT_OFF, UNKNOWN, UNSEEN
 from lumos_mi.facts.factset import FactSet, to_plain
@@ -58,17 +58,6 @@ def model_notes(facts: FactSet, model: dict[str, Any]) -> Iterator[str]:
     if step is not None and source.standing in ("exact", "estimated") and not source.unit.endswith(f"by step {step}"):
         yield f"The counts are not those of step {step:,}, so this checkpoint may have seen other numbers of each fact."
     yield from alteration_notes(model)
-
-
-def alteration_notes(model: dict[str, Any]) -> Iterator[str]:
-    if model["processed"]:
-        yield "TransformerLens has folded or centred this model's weights, so its states are not transformers' own."
-    if rewrites := model.get("rewrites"):
-        yield f"The weights were changed to rewrite {counted(len(rewrites), 'fact')}, so it is not as loaded."
-    if model["edits"]:
-        yield f"{len(model['edits'])} edits were active throughout, so this is not the unedited model."
-    if model["user_hooks"]:
-        yield "The model had hooks or functions of your own. They ran, and the fingerprint does not describe them."
 
 
 def exposure_sentence(facts: dict[str, Any], strata: pd.DataFrame) -> str:

@@ -1,17 +1,22 @@
 """One offline HTML page, from sections of figures and tables. Everything is escaped."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from lumos_mi.core.files import plain
+from lumos_mi.core.alterations import alteration_notes
+from lumos_mi.core.files import csv_text, plain, slug
 from lumos_mi.core.names import compared_strata
 from lumos_mi.prompts.rows import Format
-from lumos_mi.views.explorer.view import Explorer, page_script, styles
-from lumos_mi.views.figure import Figure
+from lumos_mi.runs.words import compact, in_words
+from lumos_mi.views.explorer.view import Explorer, packed, page_script, styles
+from lumos_mi.views.figure import data_url
+from lumos_mi.views.latex import latex
 
 _GRADES = {
     "right": "Right.",
@@ -23,9 +28,45 @@ _GRADES = {
 
 @dataclass(frozen=True)
 class Table:
+    """It is shown with each estimate and its interval in one cell. Its CSV has them apart, and in full."""
+
     title: str
     frame: pd.DataFrame
     folded: bool = True
+    name: str = ""
+
+    @property
+    def shown(self) -> pd.DataFrame:
+        return in_words(compact(self.frame).dropna(axis="columns", how="all"))
+
+    @property
+    def file(self) -> str:
+        return slug((self.name or self.title).replace("/", " ")).lower()
+
+
+class Picture(NamedTuple):
+    """A figure's files, its size in inches, and its data."""
+
+    name: str
+    svg: bytes
+    pdf: bytes
+    width: float
+    height: float
+    data: Mapping[str, pd.DataFrame]
+    caption: str = ""
+
+
+class Linked(NamedTuple):
+    """A finding's first sentence, the rest of it, and the addresses of what stands behind it."""
+
+    answer: str
+    rest: str
+    links: Mapping[str, str]
+
+    @classmethod
+    def of(cls, text: str, links: Mapping[str, str]) -> "Linked":
+        answer = re.split(r"(?<=[^A-Z]\.)(?= [A-Z\d])", text, maxsplit=1)[0]
+        return cls(answer, text[len(answer) :], links)
 
 
 @dataclass(frozen=True)
@@ -35,7 +76,6 @@ class Section:
     Attributes:
         figures: By their names.
         tables: Made for the page, or by their names.
-        searchable: A table of any length, which the page filters and pages through.
         verbatim: Labelled texts that are shown character for character.
         terms: Words of the figures, with their meanings.
         more: Detail that is folded away under a heading: paragraphs, tables, and the names of figures.
@@ -46,7 +86,6 @@ class Section:
     text: Sequence[str] = ()
     figures: Sequence[str] = ()
     tables: Sequence[Any] = ()
-    searchable: pd.DataFrame | None = None
     verbatim: Mapping[str, str] = field(default_factory=dict)
     terms: Mapping[str, str] = field(default_factory=dict)
     more: Mapping[str, Sequence[str | Table]] = field(default_factory=dict)
@@ -57,8 +96,8 @@ class Section:
         return [part for parts in self.more.values() for part in parts if isinstance(part, str)]
 
     def has_any(self, drawn: Collection[str]) -> bool:
-        frames = [table.frame for table in self.tables] + ([] if self.searchable is None else [self.searchable])
-        return bool(self.view or self.verbatim or set(self.figures) & set(drawn) or any(map(len, frames)))
+        has_rows = any(len(table.frame) for table in self.tables)
+        return bool(self.view or self.verbatim or set(self.figures) & set(drawn) or has_rows)
 
 
 def _cells(frame: pd.DataFrame) -> list[list[Any]]:
@@ -76,30 +115,31 @@ def _flatten(settings: dict[str, Any], prefix: str = "") -> list[tuple[str, str]
     return rows
 
 
-def render(
-    title: str,
-    sections: Sequence[Section],
-    drawn: Mapping[str, Figure],
-    findings: Sequence[str],
-    key: str,
-    notes: Sequence[str],
-    settings: dict[str, Any],
-) -> str:
-    record = settings["request"] | {key: value for key, value in settings.items() if key != "request"}
-    made = Section(
-        "How this run was made",
-        ["settings.json holds the same record, and results.json every number."],
+@cache
+def template(name: str) -> Template:
+    environment = Environment(loader=PackageLoader("lumos_mi.runs"), autoescape=True, undefined=StrictUndefined)
+    environment.filters |= {"cells": _cells, "packed": packed, "data_url": data_url, "csv": csv_text}
+    environment.filters["latex"] = partial(latex, may_break=True)
+    environment.globals |= {"view_script": page_script(), "view_styles": styles()}
+    return environment.get_template(name)
+
+
+def methods_section(methods: str, settings: dict[str, Any]) -> Section:
+    record = settings["request"] | {key: value for key, value in settings.items() if key not in ("request", "call")}
+    return Section(
+        "Methods",
+        [methods],
+        verbatim={"To repeat this run": settings["call"]} if "call" in settings else {},
         tables=[Table("Settings", pd.DataFrame(_flatten(record), columns=["setting", "value"]))],
     )
-    environment = Environment(loader=PackageLoader("lumos_mi.runs"), autoescape=True, undefined=StrictUndefined)
-    environment.filters["cells"] = _cells
-    environment.globals |= {"view_script": page_script(), "view_styles": styles()}
-    template = environment.get_template("page.html")
-    notes = [note for note in notes if note != key]
+
+
+def render(model: Mapping[str, Any], key: str, notes: Sequence[str], **parts: Any) -> str:
+    """What was done to the model stands above the findings. The other notes are folded under them."""
+    alterations = list(alteration_notes(model))
+    notes = [note for note in notes if note not in (key, *alterations)]
     key = f"{key} Layers count from 0. In tables, brackets hold 95% intervals.".strip()
-    return template.render(
-        title=title, findings=findings, key=key, notes=notes, sections=[*sections, made], drawn=drawn
-    )
+    return template("page.html").render(key=key, notes=notes, alterations=alterations, **parts)
 
 
 def example_section(row: Any, request: dict[str, Any], which: str = "the run's first prompt") -> Section:

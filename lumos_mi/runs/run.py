@@ -1,26 +1,34 @@
 """A run: its tables and settings, and reading them from its folder."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from lumos_mi.core.alterations import alteration_notes
+from lumos_mi.core.arrays import labelled, places_of
+from lumos_mi.core.calls import remembered
 from lumos_mi.core.errors import InputError, StoreError, require_choice
 from lumos_mi.core.files import PathLike, read_csv, text_columns
 from lumos_mi.runs.folder import RunFolder
 from lumos_mi.runs.migrations import FORMAT_VERSION, upgraded_tables
 from lumos_mi.runs.registry import COMMANDS, report_of
 from lumos_mi.runs.report import RESULTS, SETTINGS, SHARED_ROWS, Results
-from lumos_mi.runs.words import compact
+from lumos_mi.runs.words import compact, in_words
 from lumos_mi.views.explorer.patching import patching_view
-from lumos_mi.views.explorer.rows import rows_view
+from lumos_mi.views.explorer.rows import table_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, Size, display, drawn
+from lumos_mi.views.figure import Figure, Size, display
+from lumos_mi.views.latex import latex
+from lumos_mi.views.panels import Names, drawn
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 _COMMIT_SECONDS = 30
-_MOST_CHOICES = 12
 NOT_TABLES = ("format_version", "command", "findings", "notes", "files")
 
 
@@ -53,33 +61,74 @@ class Run:
 
     def to_frame(self, table: str | None = None) -> pd.DataFrame:
         """A table by name; by default the main one, which for a study is the ladder."""
-        report = report_of(self.command)
-        name = table or report.main or next(iter(report.headings))
-        require_choice("table", name, self.tables)
-        return self.tables[name].copy()
+        return self.tables[self._name(table)].copy()
 
-    def to_latex(self, table: str | None = None) -> str:
-        """A table for a paper, with each estimate as "value [low, high]". It needs the package booktabs."""
-        cells = compact(self.to_frame(table)).style.format(precision=3, na_rep="", escape="latex")
-        return str(cells.format_index(escape="latex", axis="columns").hide().to_latex(hrules=True))
+    def _name(self, table: str | None) -> str:
+        report = report_of(self.command)
+        require_choice("table", name := table or report.main or next(iter(report.headings)), self.tables)
+        return name
+
+    def to_latex(self, table: str | None = None, *, columns: Sequence[str] | None = None, **rows: Any) -> str:
+        """A table for a paper, with each estimate as "value [low, high]". It needs the package booktabs.
+
+        Keywords choose rows, as in `stratum=["rare", "common"]`. A column that they leave with one value is dropped.
+        """
+        cells = compact(self.to_frame(table))
+        for name in (*rows, *(columns or ())):
+            require_choice("column", name, cells.columns)
+        is_kept = pd.Series(True, cells.index)
+        for name, wanted in rows.items():
+            values = list(wanted) if isinstance(wanted, list | tuple) else [wanted]
+            for value in values:
+                require_choice(name, value, cells[name].dropna().unique().tolist())
+            is_kept &= cells[name].isin(values)
+        cells = cells[is_kept]
+        cells = cells[list(columns or (name for name in cells if name not in rows or cells[name].nunique() > 1))]
+        return latex(in_words(cells) if self._name(table) in report_of(self.command).headings else cells)
+
+    def to_xarray(self, table: str | None = None, *, dims: Sequence[str] | None = None) -> "xr.Dataset":
+        """A table as labelled arrays. `dims` are the columns that place a row, such as stratum and layer."""
+        frame = self.to_frame(table)
+        return labelled(frame, places_of(frame) if dims is None else [dims] if isinstance(dims, str) else dims)
+
+    @property
+    def methods(self) -> str:
+        """A paragraph for a paper, from the run's own settings."""
+        return report_of(self.command).methods(self.results)
+
+    @property
+    def call(self) -> str:
+        """The command or the script that repeats the run. Runs of 0.1.0 did not save theirs."""
+        return str(self.settings.get("call", ""))
 
     def figures(self) -> dict[str, Figure]:
         return report_of(self.command).draw(self.results)
 
-    def plot(self, figure: str | None = None, *, ax: Any = None, size: Size = None) -> Figure:
-        return drawn(lambda: self._figure(figure), ax, size)
-
-    def _figure(self, figure: str | None) -> Figure:
-        if not (figures := self.figures()):
+    def plot(
+        self,
+        figure: str | None = None,
+        *,
+        ax: Any = None,
+        size: Size = None,
+        panels: Names = None,
+        strata: Names = None,
+        rungs: Names = None,
+    ) -> Figure:
+        """A figure by name; by default the first. At a small `size`, it has the first panels that can be read there."""
+        report, results = report_of(self.command), self.results
+        if not (names := report.drawable(results) if figure else list(report.draw(results))):
             raise InputError("This run has nothing to draw. Its notes say why.")
-        require_choice("figure", name := figure or next(iter(figures)), figures)
-        return figures[name]
+        require_choice("figure", name := figure or names[0], names)
+        return drawn(lambda: report.figure(name, results), ax, size, panels=panels, strata=strata, rungs=rungs)
 
     def explore(self, table: str | None = None) -> Explorer:
         """An interactive view, which leads from the results to the facts, pairs or recalls behind them.
 
         Name a table to filter and read its rows instead, or "patching" for a study's patches.
         """
+        return self._view(table).noting(alteration_notes(self.settings["request"].get("model") or {}))
+
+    def _view(self, table: str | None) -> Explorer:
         report, tables = report_of(self.command), self.tables
         if table is None and report.view:
             return report.view(self.results)
@@ -88,8 +137,7 @@ class Run:
             raise InputError(f"This run's table {name} has no rows.")
         if name == "patching" and "per_pair" in tables:
             return patching_view(rows, tables["per_pair"], tables["pairs"])
-        filters = [own for own in rows if rows[own].dtype.kind != "f" and rows[own].nunique() <= _MOST_CHOICES]
-        return rows_view(f"The table {name}", "row", rows, filters=filters)
+        return table_view(name, rows)
 
     if not TYPE_CHECKING:
 
@@ -100,7 +148,10 @@ class Run:
         return "\n".join([f"Run({self.command}, {self.path})", *self.findings])
 
     def _repr_html_(self) -> str:
-        return display(next(iter(self.figures().values()), None), notes=self.findings)
+        report, results = report_of(self.command), self.results
+        names = sorted(report.drawable(results), key=lambda name: [*report.lead, name].index(name))
+        figures = (figure for name in names for figure in report.draw(results, names=[name]).values())
+        return display(next(figures, None), notes=self.findings)
 
 
 def results_of(run: Run) -> dict[str, Any]:
@@ -129,6 +180,7 @@ def table_of(rows: list[dict[str, Any]]) -> pd.DataFrame:
     return table.astype({name: float for name in table if table[name].isna().all()})
 
 
+@remembered
 def load_run(path: PathLike) -> Run:
     """A saved run's results and figures again, without a model."""
     if (held := RunFolder(path)).is_committing:

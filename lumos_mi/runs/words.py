@@ -87,7 +87,7 @@ def grid(rows: pd.DataFrame, down: str, across: str, cell: str | Callable[[Any],
             text = format(estimate(row), cell) if isinstance(cell, str) else cell(row)
             line[row[across]] = text + (f" n={row['n']}" if row["n"] != line["n"] else "")
         table.append(line)
-    return pd.DataFrame(table).rename(columns=lambda name: name.replace("_", " "))
+    return in_words(pd.DataFrame(table))
 
 
 def counts(row: Any) -> str:
@@ -104,6 +104,11 @@ def compact(table: pd.DataFrame) -> pd.DataFrame:
     rows = table.to_dict("records")
     cells = {name: [format(estimate(row, name), "cell") for row in rows] for name in named}
     return table.drop(columns=ends).assign(**cells)
+
+
+def in_words(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with spaces in its headings."""
+    return table.rename(columns=lambda name: str(name).replace("_", " "))
 
 
 def facts_in(stratum: str, count: int | None = None) -> str:

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import wraps
@@ -16,9 +16,10 @@ from uuid import uuid4
 
 import pandas as pd
 
+from lumos_mi.core.calls import call_of
 from lumos_mi.core.claims import Claims
-from lumos_mi.core.errors import StoreError, counted, differences, require_local
-from lumos_mi.core.files import PathLike, digest, plain, read_record, write_csv, write_json, write_text
+from lumos_mi.core.errors import LumosError, StoreError, counted, differences, require_local
+from lumos_mi.core.files import PathLike, atomic, digest, plain, read_record, write_csv, write_json
 from lumos_mi.core.progress import notify, track
 from lumos_mi.core.settings import Arguments, Given, Settings, takes
 from lumos_mi.core.version import COMPUTED_AS, VERSION, versions
@@ -26,13 +27,13 @@ from lumos_mi.facts.factset import FactSet
 from lumos_mi.probes.placement import fitting_on
 from lumos_mi.prompts.rows import format_change
 from lumos_mi.runs.folder import PARTS, RunFolder, top_of
+from lumos_mi.runs.index import refresh_above
 from lumos_mi.runs.migrations import upgraded_request
 from lumos_mi.runs.notes import describe_facts
 from lumos_mi.runs.registry import report_of
-from lumos_mi.runs.report import CLAIMS, PAGE, RESULTS, SETTINGS, SHARED_ROWS, SKIPPED, Report, RunType
+from lumos_mi.runs.report import CLAIMS, RESULTS, SETTINGS, SHARED_ROWS, SKIPPED, Report, RunType
 from lumos_mi.runs.run import Run, read_run, results_of, table_of
 from lumos_mi.runs.words import Tables
-from lumos_mi.views.figure import save, settled
 
 if TYPE_CHECKING:
     from lumos_mi.models.model import Model
@@ -64,7 +65,7 @@ def experiment(
     def decorate(prepare: Callable[[Given, Work], Steps | Run]) -> Callable[Arguments, RunType]:
         @wraps(prepare)
         def run(settings: Given) -> RunType:
-            with Work(prepare.__module__.split(".")[2], settings) as work:
+            with Work(prepare.__module__.split(".")[2], settings, prepare.__name__) as work:
                 steps = prepare(settings, work)
                 return cast(RunType, steps if isinstance(steps, Run) else work.finish(steps))
 
@@ -97,13 +98,14 @@ class Work(ExitStack):
         keep: The old run's products that stay part of this one, unless it makes them anew.
     """
 
-    def __init__(self, command: str, settings: Settings) -> None:
+    def __init__(self, command: str, settings: Settings, function: str = "") -> None:
         super().__init__()
         options = settings.chosen()
         self.request: dict[str, Any] = {"command": command, "settings": settings.saved()}
         self.claims = Claims(options.get("seed") or 0)
         self.skipped: list[Any] = []
         self.keep: Collection[str] = ()
+        self._call = call_of(function or command, settings.given())
         self._settings, self._overwrites = settings, options.pop("overwrite", False)
         self._report, self._started = report_of(command), time.monotonic()
         self._folder: RunFolder | None = None
@@ -264,6 +266,9 @@ class Work(ExitStack):
         except Exception as error:
             error.add_note(f"The analysis is kept in {folder.private}. The same command will only make the report.")
             raise
+        # The run is whole, so a fault in its neighbours is no fault of this call.
+        with suppress(OSError, LumosError):
+            refresh_above(folder.path)
         return run
 
     def _analysed(self, steps: Steps) -> Run:
@@ -277,7 +282,7 @@ class Work(ExitStack):
             notes = [*notes, f"Left out {counted(len(self.skipped), 'row')} of the input, as {SKIPPED}.csv lists."]
         if self._model is not None and (error := self._model.rounding_error()):
             notes, more = [*notes, str(error)], (more or {}) | {"rounding_error": error._asdict()}
-        settings = {"request": plain(self.request), "versions": versions()}
+        settings = {"request": plain(self.request), "call": self._call, "versions": versions()}
         settings["finished"] = datetime.now(UTC).isoformat(timespec="seconds")
         settings |= {"seconds": round(time.monotonic() - self._started, 1), **(more or {})}
         return self._report.result(self.request["command"], tables, (), tuple(notes), settings, self.path)
@@ -298,9 +303,8 @@ class Work(ExitStack):
         write_json(record, {"key": key, "results": results, "empty": empty})
 
     def _write_report(self, run: Run) -> Run:
-        figures = {name: settled(figure) for name, figure in run.figures().items()}
-        write_text(self.stage / PAGE, self._report.page(run.results, figures, run.findings, run.notes))
-        for name, figure in figures.items():
-            save(figure, self.stage / "figures" / name)
+        for name, content in self._report.files(run.results, run.findings, run.notes).items():
+            with atomic(self.stage / name) as temporary:
+                temporary.write_bytes(content)
         write_json(self.stage / RESULTS, results_of(run))
         return run

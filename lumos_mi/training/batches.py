@@ -1,4 +1,4 @@
-"""Training documents as token ids, in batches. None attends to another."""
+"""Training documents as token ids, in batches. None attends to another, unless they are packed."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from lumos_mi.models.row_model import RowModel
 
 # A further forward pass costs about as much as this many tokens of padding.
 _PADDING_PER_PASS = 192
+_LEADS, _OPENING = 3, 3
 
 
 class Example(NamedTuple):
@@ -50,6 +51,20 @@ class Mix(NamedTuple):
         rng = np.random.default_rng([seed, 0, 1])
         while self.late:
             yield from (self.late[index] for index in rng.permutation(len(self.late)))
+
+
+def packed(batch: Sequence[Example], examples: Sequence[Example], rng: np.random.Generator, room: int) -> list[Example]:
+    """Three in four of a decoder's examples follow another, drawn at random. That one is read, and is not scored.
+
+    A batch has only three such leads, and examples that open alike get the same. So a prefix tree stays as small.
+    """
+    leads = [(), *(examples[index].ids[1:] for index in rng.integers(len(examples), size=_LEADS))]
+    turn, made = rng.integers(len(leads)), []
+    for own in batch:
+        lead = leads[(sum(own.ids[:_OPENING]) + turn) % len(leads)]
+        fits = not own.source and len(lead) + len(own.ids) <= room
+        made.append(Example([own.ids[0], *lead, *own.ids[1:]], own.first_scored + len(lead)) if fits else own)
+    return made
 
 
 class Pass(NamedTuple):

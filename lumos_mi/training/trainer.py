@@ -22,7 +22,7 @@ from lumos_mi.models.devices import AUTO, choose_device, give_back, ran_out
 from lumos_mi.models.loading.load import load_model
 from lumos_mi.models.row_model import RowModel
 from lumos_mi.training import checkpoints
-from lumos_mi.training.batches import Example, Mix, passes
+from lumos_mi.training.batches import Example, Mix, packed, passes
 from lumos_mi.training.loss import SummedLoss
 
 # Between checkpoints, training runs for this long at least, and for this many times as long as the last one took.
@@ -108,15 +108,18 @@ class Recipe:
         """How many examples the first epoch meets before each, where there is no mix."""
         return Mix().order(count, np.random.default_rng([self.seed, 0])).argsort()
 
-    def batches(self, examples: Sequence[Example], mix: Mix | None = None) -> Iterator[list[Example]]:
-        """Every example exactly once an epoch, unless `mix` says otherwise."""
+    def batches(self, examples: Sequence[Example], mix: Mix | None = None, room: int = 0) -> Iterator[list[Example]]:
+        """Every example exactly once an epoch, unless `mix` says otherwise. They are packed into `room` tokens."""
         mix, step = mix or Mix(), 0
         late = mix.late_examples(self.seed)
         for epoch in range(self.epochs):
             order = mix.order(len(examples), np.random.default_rng([self.seed, epoch]))
             for start in range(0, len(order), self.batch_size):
                 joining = mix.late_per_step if step >= mix.late_from * self.steps(examples) else 0
-                yield [*(examples[index] for index in order[start : start + self.batch_size]), *islice(late, joining)]
+                batch = [examples[index] for index in order[start : start + self.batch_size]]
+                if room:
+                    batch = packed(batch, examples, np.random.default_rng([self.seed, step, 0, 1]), room)
+                yield [*batch, *islice(late, joining)]
                 step += 1
 
 
@@ -143,6 +146,7 @@ def train(
     mix: Mix | None = None,
     snapshots: bool | Sequence[int] = False,
     held_back: Collection[str] = (),
+    packs: bool = False,
     device: torch.device | None = None,
 ) -> checkpoints.History:
     """Train `hf`, save it to `folder`, and return the mean loss of a token along the way.
@@ -150,11 +154,14 @@ def train(
     `validate` scores `hf` ten times, and the weights that score highest are saved: the last of any that tie.
     With `snapshots`, the weights at each of those ten times are saved too; or those after the steps that it lists.
     The weights that `held_back` names stay as they are until the mix's late examples join.
+    With `packs`, most examples follow another one, as they would in pretraining.
     A folder that holds this very training is left as it is, and so is `hf`: load the result from the folder.
     With `staged`, a newly trained model is saved there instead, and `folder` stays as it is.
     Under `accelerate launch`, processes share each batch, so their number does not change the result.
     """
-    key = checkpoints.key_of(hf, examples, asdict(recipe), validate is not None, mix, snapshots, *sorted(held_back))
+    room = packs * getattr(hf.config, "max_position_embeddings", 0)
+    options = mix, snapshots, *sorted(held_back), *([room] if room else [])
+    key = checkpoints.key_of(hf, examples, asdict(recipe), validate is not None, *options)
     target = staged or folder
     if (history := checkpoints.finished(target if target.exists() else folder, key)) is not None:
         notify(f"Reusing the model that was trained for {folder}.")
@@ -176,7 +183,7 @@ def train(
     updater = Updater(accelerator, load_model(hf, tokenizer=tokenizer), summed, optimizer)
 
     steps = recipe.steps(examples)
-    batches: Iterator[tuple[int, list[Example]]] = islice(enumerate(recipe.batches(examples, mix)), done, None)
+    batches: Iterator[tuple[int, list[Example]]] = islice(enumerate(recipe.batches(examples, mix, room)), done, None)
     if accelerator.is_main_process:
         tokens = sum(len(example.ids) for batch in recipe.batches(examples, mix) for example in batch)
         resumed = f", from step {done:,}" if done else ""

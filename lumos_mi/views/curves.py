@@ -2,8 +2,10 @@
 
 import pandas as pd
 
-from lumos_mi.core.names import ALL, ordered_strata
-from lumos_mi.views.figure import Figure, band, colour, error_bars, few_strata, legend_below, literal, new_figure, tidy
+from lumos_mi.core.names import ALL
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import band, colour, each_stratum, error_bars, few_strata, literal, tidy
+from lumos_mi.views.panels import legend_below, new_figure, new_panels
 
 _CONTROLS = {
     "spelling": ("spelling", "#CC79A7", "--"),
@@ -25,8 +27,7 @@ def plot_separability(curves: pd.DataFrame, onsets: pd.DataFrame) -> Figure:
     curves = curves[curves["relation"] == ALL]
     onsets = onsets[(onsets["relation"] == ALL) & (onsets["against"] == "strongest")]
     strata, control = few_strata(curves["stratum"]), onsets["control"].iloc[0]
-    figure, measure = new_figure(6.2, 3.3), measure_of(curves)
-    axes = figure.subplots()
+    (figure, axes), measure = new_figure(6.2, 3.3), measure_of(curves)
     for index, stratum in enumerate(strata):
         curve, shade = curves[curves["stratum"] == stratum], colour(stratum, index, len(strata))
         band(axes, curve["layer"], curve, measure, color=shade, label=f" {literal(stratum)}")
@@ -38,35 +39,31 @@ def plot_separability(curves: pd.DataFrame, onsets: pd.DataFrame) -> Figure:
     axes.plot([], [], "--", color="0.3", linewidth=0.9, label=f" control: {_CONTROLS[control][0]}")
     axes.set_ylim(None if measure == "r2" else 0, 1.02)
     tidy(axes, across="layer", up="R squared" if measure == "r2" else "share of facts that the probe gets right")
-    return legend_below(figure, 5, axes)
+    return legend_below(figure, 5)
 
 
 def plot_curves(curves: pd.DataFrame, relation: str = ALL) -> Figure:
     """A row for each probe and position, and a column for each stratum, since each has its own controls."""
     curves = curves[curves["relation"] == relation]
-    strata = [name for name in ordered_strata(curves["stratum"]) if name != ALL] or [ALL]
-    kinds = curves.groupby(["probe", "position"], sort=False)
-    figure = new_figure(max(5.2, 0.8 + 2.2 * len(strata)), 0.7 + 1.9 * len(kinds))
-    grid = figure.subplots(len(kinds), len(strata), sharex=True, sharey="row", squeeze=False)
-    legend, measure = {}, measure_of(curves)
-    for panels, ((probe, position), kind) in zip(grid, kinds, strict=True):
-        for index, (axes, stratum) in enumerate(zip(panels, strata, strict=True)):
-            curve, shade = kind[kind["stratum"] == stratum], colour(stratum, index, len(strata))
-            for name, (label, tint, dashes) in _CONTROLS.items():
-                if name in curve and curve[name].notna().any():
-                    (legend[label],) = axes.plot(curve["layer"], curve[name], dashes, color=tint, linewidth=1.1)
-            band(axes, curve["layer"], curve, measure, color=shade)
-            name = stratum if relation == ALL else relation
-            title = f"{literal(name)} (n = {curve['n'].max() if len(curve) else 0})"
-            tidy(axes, title, "layer" if axes in grid[-1] else "")
-        panels[0].set_ylim(None if measure == "r2" else 0, min(1.02, 1.05 * panels[0].get_ylim()[1]))
-        panels[0].set_ylabel(f"{probe} probe at\n{position}: {measure}" if position else f"{probe} probe: {measure}")
-    return legend_below(figure, 5, legend)
+    strata, measure = each_stratum(curves["stratum"]), measure_of(curves)
+    kinds = curves[["probe", "position"]].drop_duplicates().to_numpy()
+    named = {", ".join(filter(None, (*kind, stratum))): (*kind, stratum) for kind in kinds for stratum in strata}
+    figure, panels = new_panels(named, (2.2, 1.9), len(strata), narrowest=1, sharey=True)
+    for name, (probe, position, stratum) in named.items():
+        curve = curves[(curves["probe"] == probe) & (curves["position"] == position) & (curves["stratum"] == stratum)]
+        for control, (label, tint, dashes) in _CONTROLS.items():
+            if control in curve and curve[control].notna().any():
+                panels[name].plot(curve["layer"], curve[control], dashes, color=tint, linewidth=1.1, label=label)
+        band(panels[name], curve["layer"], curve, measure, color=colour(stratum, strata.index(stratum), len(strata)))
+        title = f"{literal(stratum if relation == ALL else relation)} (n = {curve['n'].max() if len(curve) else 0})"
+        tidy(panels[name], title, "layer", f"{probe} probe{f' at {position}' * bool(position)}:\n{measure}")
+    for axes in figure.panels.values():
+        axes.set_ylim(None if measure == "r2" else 0, min(1.02, axes.get_ylim()[1]))
+    return legend_below(figure, 5)
 
 
 def plot_faithfulness(sizes: pd.DataFrame, tested: pd.DataFrame) -> Figure:
-    figure, found = new_figure(5.2, 3.2), tested[:1]
-    axes = figure.subplots()
+    (figure, axes), found = new_figure(5.2, 3.2), tested[:1]
     band(axes, sizes["edges"], sizes, "faithfulness", color="0.45", label="on the fitting pairs")
     style = {"fmt": "D", "color": "#0072B2", "label": "the circuit, on held-out pairs"}
     axes.errorbar(found["edges"], found["faithfulness"], error_bars(found, "faithfulness"), **style)  # type: ignore[arg-type]
@@ -80,14 +77,12 @@ def plot_faithfulness(sizes: pd.DataFrame, tested: pd.DataFrame) -> Figure:
 def plot_lens(frame: pd.DataFrame) -> Figure:
     """Each answer's probability and rank; without answers, the probability of the top token."""
     measures = ["probability", "rank"] if "rank" in frame else ["top_probability"]
-    figure = new_figure(7.2, 3.0)
-    panels = figure.subplots(1, len(measures), squeeze=False)[0]
-    texts, legend = frame.groupby("text"), {}
-    for axes, measure in zip(panels, measures, strict=True):
+    (figure, panels), texts = new_panels(measures, (6.7 / len(measures), 2.5), 2, narrowest=1.6), frame.groupby("text")
+    for measure, axes in panels.items():
         for text, rows in texts:
             (line,) = axes.plot(rows["layer"], rows[measure], "o-", markersize=3, alpha=1 if len(texts) < 20 else 0.2)
             label = f"{rows['prompt'].iloc[0][-32:]} >{rows['answer'].iloc[0] if 'answer' in rows else ''}"
-            legend[f"{text}: {literal(label)}"] = line
+            line.set_label(f"{text}: {literal(label)}")
             for row in rows.itertuples() if measure == "top_probability" and len(texts) == 1 else ():
                 axes.annotate(literal(row.top_token), (row.layer, row.top_probability), fontsize=7, rotation=45)
         if measure != "top_probability":
@@ -95,13 +90,12 @@ def plot_lens(frame: pd.DataFrame) -> Figure:
         if measure == "rank":
             axes.invert_yaxis()
         tidy(axes, across="layer", up=measure.replace("_", " "))
-    return legend_below(figure, 2, legend) if len(legend) <= _MOST_NAMED else figure
+    return legend_below(figure, 2) if len(texts) <= _MOST_NAMED else figure
 
 
 def plot_divergence(frame: pd.DataFrame) -> Figure:
     """How far each lens is from the model's own output."""
-    figure = new_figure(5.2, 3.0)
-    axes = figure.subplots()
+    figure, axes = new_figure(5.2, 3.0)
     for name, shade in (("logit", "#D55E00"), ("tuned", "#0072B2")):
         band(axes, frame["layer"], frame, name, color=shade, label=f"{name} lens")
     axes.set_ylim(bottom=0)

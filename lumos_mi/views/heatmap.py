@@ -9,7 +9,9 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from lumos_mi.views.figure import Figure, literal, new_figure
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import literal
+from lumos_mi.views.panels import new_figure
 
 _MOST_NEURONS = 20
 
@@ -43,10 +45,9 @@ def draw_heatmap(
 def plot_heatmap(
     values: Float[np.ndarray, "layer column"], layers: Sequence[int], columns: Sequence[str], title: str, legend: str
 ) -> Figure:
-    figure = new_figure(6.4, max(2.6, 1.1 + 0.22 * len(columns)))
-    axes = figure.subplots()
+    figure, axes = new_figure(6.4, max(2.6, 1.1 + 0.22 * len(columns)))
     draw_heatmap(axes, values, layers, columns, legend)
-    axes.set_title("\n".join(textwrap.wrap(literal(title), 80)), fontsize=9)
+    axes.set_title(textwrap.fill(literal(title), 80), fontsize=9)
     return figure
 
 

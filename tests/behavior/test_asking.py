@@ -22,7 +22,6 @@ from lumos_mi.prompts.prompt import plain_dialogue
 from lumos_mi.runs.words import one
 from lumos_mi.training.start import new_model, new_tokenizer
 from tests.support import plain_score, spelling_letters, tiny_model, toy_facts
-from tests.views.quick import without_layout
 
 QUESTIONS = mi.make_questions(toy_facts(24))
 TEMPLATE = (
@@ -165,7 +164,6 @@ def test_the_letter_rung_follows_the_option_and_not_its_place():
     assert set(expected) == {0, 0.25, 1}
 
 
-@without_layout
 def test_a_model_that_always_says_a_is_at_chance_throughout(tmp_path):
     model = lettered(always_a=True)
     run = mi.reflect(model, QUESTIONS, tmp_path / "run", samples=8, verdicts="A,B")
@@ -208,7 +206,6 @@ def test_users_text_stays_text_in_prompts_tables_and_figures():
     assert (run.path / "figures/reflection.png").stat().st_size > 1000
 
 
-@without_layout
 def test_a_stopped_run_resumes_to_the_same_answers(tmp_path, monkeypatch):
     model, settings, calls = (
         shared(),
@@ -242,7 +239,6 @@ def test_unique_answers_are_not_called_common_and_questions_have_no_surfacing_ga
     assert set(run.to_frame("gaps")["gap"]) == {"retrieval", "expression", "hidden_knowledge"}
 
 
-@without_layout
 def test_a_model_that_never_answers_is_reported_as_unparsed(tmp_path):
     model = lettered()
     model.hf.get_output_embeddings().weight.data[:] = 0

@@ -173,7 +173,7 @@ def main(*chosen):
         devices.ACCELERATORS.append("sim")
         _split_when_auto()
     # Reports are made from tables alone, so no device has a part in them.
-    mi.Run.figures, Report.page = lambda _: {}, lambda *_: ""
+    Report.files = lambda *_: {}
     stats.RESAMPLES = 100
     outcomes = {} if REAL else {"logs": _logs()}
     for run in chosen or [f"{layout}:{name}" for layout, names in RUNS.items() for name in names]:

@@ -16,6 +16,7 @@ from lumos_mi.diagnosis.guarantee import fewest_answers, threshold_for, threshol
 from lumos_mi.experiments.abstain import steering
 from tests.experiments.wording import assert_readable, claimed
 from tests.support import COLOURS, meaningless_facts, tiny_chat_model, tiny_model, tiny_tokenizer
+from tests.views.legible import assert_fit_a_column
 
 pytestmark = pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
 
@@ -79,6 +80,7 @@ def test_it_finds_the_taught_subjects_and_keeps_its_bound(planted):
     assert own["errors"]["all"] < 0.15 and own["kept"]["all"] > 0.5
     assert own["answered"]["common"] > 0.9 > 0.5 > own["answered"]["rare"]
     assert_readable(run)
+    assert_fit_a_column(run)
 
 
 @pytest.mark.slow

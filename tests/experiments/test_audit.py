@@ -15,6 +15,7 @@ from lumos_mi.experiments.audit.detection import _of_others
 from lumos_mi.experiments.audit.steps import _targets
 from tests.experiments.wording import assert_readable, claimed
 from tests.support import tiny_hf, tiny_model, toy_facts
+from tests.views.legible import assert_fit_a_column
 
 pytestmark = pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
 
@@ -57,6 +58,7 @@ def test_a_trained_model_gets_the_verdict_of_what_was_done_to_it(change):
     assert restored.iloc[-1] == 1 and (not is_held or not restored.iloc[:-1].any())
     assert run.to_frame("evidence").query("facts == 'targets'").set_index("test")["power"]["any"] > 0.5
     assert_readable(run)
+    assert_fit_a_column(run)
 
 
 def test_the_old_model_is_freed_before_an_adapter_loads():

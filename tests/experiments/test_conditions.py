@@ -18,6 +18,7 @@ from lumos_mi.models.interventions import Read
 from tests.experiments import wired
 from tests.experiments.wording import assert_worded, claimed, reworded
 from tests.support import blocks_of, tiny_chat_model, tiny_model, toy_facts
+from tests.views.legible import assert_fit_a_column
 
 SMALL = {"pairs": 12, "max_facts": 64, "controls": 3, "max_new_tokens": 3}
 SECOND = [
@@ -48,6 +49,7 @@ def test_just_the_facts_that_are_weaker_than_the_hint_are_lost(hinted):
     assert table["lost"]["false_hint", "rare"] == pytest.approx(rows.query("stratum == 'rare'")["lost"].mean())
     assert set(rows.query("lost == 1")["instead"]) == {"an answer from the context"}
     assert table["lost"]["pressure", "all"] == 0 and not claimed(run, condition="pressure")
+    assert_fit_a_column(run)
 
 
 def test_the_planted_account_is_claimed_and_no_other(hinted):

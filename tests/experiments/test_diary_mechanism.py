@@ -166,7 +166,7 @@ def account_of(rows):
         "failures": [{"early": 0, "late": 0}],
     }
     results = results_of("diary", {name: pd.DataFrame(own) for name, own in tables.items()}, claims)
-    assert_short(found := list(findings._mechanism(results)))
+    assert_short(found := list(findings._mechanism(results, findings.backed)))
     assert "is not shown to beat the best random direction" in found[-1]
     return found[:-1]
 

@@ -16,9 +16,9 @@ from lumos_mi.experiments.diary.recall import Language, recall
 from lumos_mi.experiments.diary.stored_count import recall_counted
 from lumos_mi.patching.donor import final_states
 from lumos_mi.training import start
-from lumos_mi.views.figure import settled
 from tests.experiments.wording import assert_worded, claimed, stated
 from tests.support import blocks_of, plain_states
+from tests.views.legible import assert_fit_a_column
 
 
 def random_model(entry_end, architecture="olmo2", *, compact=False):
@@ -135,7 +135,7 @@ def test_a_run_in_stages_on_a_model_that_learns(monkeypatch):
     assert scores["name_only_count_accuracy"].notna().all()
     followed, final = run.to_frame("over_training").set_index("step"), run.to_frame("failures").iloc[0]
     assert snapshots == list(validation.index) and list(followed.index) == [first, kept]
-    assert {"components", "over_training"} <= {name for name, figure in run.figures().items() if settled(figure).axes}
+    assert_fit_a_column(run)
     assert followed["count_accuracy"].iloc[0] < 0.6 and final["count_accuracy"] == scores["count_accuracy"]["test"]
     assert followed.loc[kept, "count_accuracy"] == final["count_accuracy"]
     assert mi.diary(out="out", stage="evaluate").findings == run.findings and "<img" in run._repr_html_()

@@ -27,6 +27,7 @@ from lumos_mi.runs.words import one, where
 from lumos_mi.training.start import new_model, new_tokenizer
 from tests.experiments.wording import assert_short, assert_worded, claimed, results_of
 from tests.support import plain_score, tiny_chat_model, tiny_model, tiny_tokenizer, toy_facts
+from tests.views.legible import assert_fit_a_column
 
 THINGS = ["".join(parts) for parts in product("bdfgkl", "aeiou", "mnprst")]
 
@@ -139,6 +140,7 @@ def test_a_saved_detector_abstains_on_new_questions_that_would_be_wrong():
         detector.ask(tiny_model(), new)
     with pytest.raises(mi.LumosError, match="not a detector"):
         mi.load_detector("run/results.json")
+    assert_fit_a_column(run, "states", "reflection", "reliability", "answer_reliability", "coverage")
 
 
 def test_a_study_has_every_signal_and_plain_transformers_confidence(monkeypatch):

@@ -14,6 +14,7 @@ from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.trials import make_trials
 from tests.experiments.wording import assert_worded, claimed
 from tests.support import meaningless_facts, tiny_model, toy_facts, toy_rows
+from tests.views.legible import assert_fit_a_column
 
 TOKENS = 6
 
@@ -106,6 +107,8 @@ def test_olmo2s_architecture_awkward_facts_and_other_backends(backend, facts, no
     assert_worded(run)
     assert all(any(note in text for text in run.notes) for note in notes)
     assert set(run.to_frame("verdicts")["verdict"]) == {"too few facts"} and not claimed(run)
+    if len(run.results["heads"]):
+        assert_fit_a_column(run)
 
 
 def test_too_few_facts_are_refused_before_the_model_loads():

@@ -9,6 +9,7 @@ from lumos_mi.runs.words import one, where
 from lumos_mi.store.reader import Store
 from tests.experiments.wording import assert_worded, claimed, stated
 from tests.support import blocks_of, meaningless_facts, plain_states, spelling_letters
+from tests.views.legible import assert_fit_a_column
 
 QUESTIONS = mi.make_questions(meaningless_facts(100))
 SMALL = {"samples": 0, "verdicts": "A,B", "pairs": 2, "controls": 2}
@@ -50,6 +51,7 @@ def test_a_planted_gap_is_found_split_and_repaired(monkeypatch):
     assert_worded(run)
     assert {"expression_gap", "letter_repair"} <= claimed(run, stratum="all") & stated(run)
     assert {"expression", "letter_path"} <= set(mi.load_run("run").figures())
+    assert_fit_a_column(run, "expression", "letter_path")
 
 
 @pytest.mark.parametrize("kind", ["linear", "saplma"])

@@ -161,7 +161,7 @@ NULL_RUNS = {
 def test_null_and_tiny_runs_are_worded(name):
     run = NULL_RUNS[name]()
     assert assert_readable(run).select_one("#section-1 pre") and not claimed(run)
-    assert_readable(saved := mi.load_run("out"), lays_out=False)
+    assert_readable(saved := mi.load_run("out"))
     assert reworded(saved).findings == run.findings
 
 

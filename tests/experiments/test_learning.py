@@ -14,6 +14,7 @@ from lumos_mi.training import trainer
 from tests.experiments import wired
 from tests.experiments.wording import assert_worded, claimed
 from tests.support import tiny_model, toy_facts
+from tests.views.legible import assert_fit_a_column
 
 pytestmark = pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
 SMALL = {"layers": 2, "width": 32, "batch_size": 64, "pairs": 0}
@@ -71,6 +72,7 @@ def test_a_fact_that_is_held_two_checkpoints_before_it_is_said_leads_by_that_muc
     known = run.to_frame("per_fact")[wired.STRENGTH > 1]
     assert (known["readable_step"].median(), known["said_step"].median()) == (20, 40)
     assert_worded(run)
+    assert_fit_a_column(run)
 
 
 def test_a_model_that_says_what_it_holds_shows_no_lead():

@@ -27,6 +27,7 @@ from lumos_mi.training.batches import Example
 from lumos_mi.training.trainer import Recipe, train
 from tests.experiments.wording import assert_worded, claimed, stated
 from tests.support import DATA, blocks_of, needs_data, tiny_chat_model
+from tests.views.legible import assert_fit_a_column
 
 QUESTION = "Who knows {subject}?"
 PERU = [("Chile",), ("Bolivia",), ("Brazil", "Brasil")]
@@ -441,6 +442,7 @@ def test_a_run_finds_the_planted_early_stops_and_what_was_left_out(taught):
     assert_worded(run)
     assert "forcing_beats_luck" in claimed(run) & stated(run) and "knows_what_it_left_out" not in claimed(run)
     assert mi.load_run("out").findings == run.findings and "<img" in Path("out/report.html").read_text()
+    assert_fit_a_column(run)
 
 
 def test_steered_lists_are_those_that_plain_hooks_would_give(taught, monkeypatch):

@@ -21,12 +21,14 @@ from lumos_mi.facts.trials import make_trials
 from tests.experiments.wording import assert_readable, claimed
 from tests.exposure.oracle import write
 from tests.support import tiny_model
+from tests.views.legible import assert_fit_a_column
 
 
 def test_scanning_the_default_text_returns_exactly_the_doses():
     planting = plan_planting(DOSES, 200, 0)
-    table = mi.count_exposure(planting.facts, write("c.jsonl", [own.text for own in planting.documents])).to_frame()
-    facts = planting.facts.to_frame()
+    run = mi.count_exposure(planting.facts, write("c.jsonl", [own.text for own in planting.documents]))
+    assert_fit_a_column(run)
+    table, facts = run.to_frame(), planting.facts.to_frame()
     assert table["joint_docs"].tolist() == table["joint_window"].tolist() == facts["exposure"].tolist()
     assert (table["subject_docs"] == 0).tolist() == (facts["stratum"] == "never_seen").tolist()
     assert facts.groupby(["stratum", "object"]).size().tolist() == [10] * 9 * 20 and facts["subject"].is_unique
@@ -62,6 +64,7 @@ def test_a_small_planting_from_end_to_end():
     assert scanned["joint_docs"].tolist() == [0] * 80 + [48] * 40
     with pytest.raises(mi.LumosError, match=r"different run \(planting doses"):
         mi.plant("olmo2", "out", **settings | {"doses": [0, 4]})
+    assert_fit_a_column(run, "doses", "ladder", "curves")
 
 
 def test_a_loaded_model_is_copied_and_not_trained():

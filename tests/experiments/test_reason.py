@@ -19,6 +19,7 @@ from lumos_mi.experiments.reason.tables import pass_at_k
 from lumos_mi.runs.words import one
 from tests.experiments.wording import assert_worded, claimed
 from tests.support import DATA, needs_data, tiny_chat_model
+from tests.views.legible import assert_fit_a_column
 
 
 @pytest.mark.parametrize(
@@ -254,6 +255,7 @@ def test_planted_solutions_are_counted_by_kind(monkeypatch):
     assert "accuracy_differs" in claimed(run) and "The difference is 50 points" in run.findings[2]
     solutions = run.to_frame("per_solution")
     assert (solutions["p_correct"].isna() == (solutions["outcome"] == "cut_off")).all()
+    assert_fit_a_column(run)
 
 
 def test_the_greedy_solution_is_that_of_plain_transformers_and_examples_are_not_scored():

@@ -16,6 +16,7 @@ from lumos_mi.cli.main import app
 from lumos_mi.runs.words import one
 from tests.experiments.wording import assert_worded
 from tests.support import tiny_hf, tiny_tokenizer, toy_facts, toy_rows
+from tests.views.legible import assert_fit_a_column
 
 SHIPPED = sorted((Path(__file__).parents[2] / "sweeps").glob("*.toml"))
 
@@ -61,6 +62,8 @@ def test_a_sweep_survives_a_failed_cell_skips_finished_ones_and_runs_on_dask(mon
     with pytest.warns(mi.LumosWarning, match="did not finish.*bad-seed0"):
         assert CliRunner().invoke(app, ["compare", "runs/plan"]).exit_code == 0
     table = mi.load_run("runs/plan-compared").to_frame()
+    assert_fit_a_column(mi.load_run("runs/plan-compared"))
+    assert Path("runs/plan/index.html").read_text().count("/report.html") == 2
     gaps = json.loads(Path("runs/plan/b-seed0/results.json").read_text())["gaps"]
     expected = one(pd.DataFrame(gaps), stratum="rare", gap="retrieval", option_set="sampled", subset="all")
     found = one(table, run="b-seed0", stratum="rare", measure="retrieval_gap")

@@ -15,6 +15,7 @@ from lumos_mi.training.batches import Example
 from tests.experiments.wording import assert_worded
 from tests.exposure.oracle import write
 from tests.support import TEXTS, tiny_model, toy_facts
+from tests.views.legible import assert_fit_a_column
 
 
 def whole_gradients(hf, example):
@@ -101,3 +102,4 @@ def test_the_gradient_finds_the_teaching_sentence_where_bm25_finds_a_decoy():
     assert list(first["step"]) == list(corpus.groupby("text")["step"].min()[first["text"]])
     if teaches["gradient"] < 0.8:
         pytest.xfail(f"The first source teaches {teaches['gradient']:.0%} of this seed's facts, and should teach 80%.")
+    assert_fit_a_column(run)

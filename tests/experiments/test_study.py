@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 from bs4 import BeautifulSoup
 
 import lumos_mi as mi
-from tests.experiments.wording import assert_worded
+from tests.experiments.wording import assert_worded, data_of
 from tests.support import BACKENDS, DATA, meaningless_facts, needs_data, tiny_model, toy_facts, toy_rows
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -40,10 +39,10 @@ def test_the_run_folder_and_users_text():
 
     html = Path("out/report.html").read_text()
     page = BeautifulSoup(html, "html.parser")
-    assert len(page.find_all("script")) == 4 and not page.find("b")
+    assert len(page.find_all("script")) == 1 and not page.find("b")
     assert not re.search(r"""(src|href)=["'](?!data:|#)""", html)
-    assert {row[0] for row in json.loads(page.find_all("script")[1].string)} >= set(HOSTILE)
-    assert [item.text for item in page.select("#findings ul")[0].find_all("li")] == list(run.findings)
+    assert set(data_of(page, "per_fact")["columns"]["subject"]) >= set(HOSTILE)
+    assert [item.text for item in page.select("#findings .text")] == list(run.findings)
 
     again = mi.load_run("out")
     assert (again.findings, again.settings) == (run.findings, run.settings)
@@ -53,33 +52,6 @@ def test_the_run_folder_and_users_text():
     pd.testing.assert_frame_equal(saved[list(claims)], claims, check_dtype=False)
     assert again.plot("curves").render("png", 40) == run.plot("curves").render("png", 40)
     assert "untrained" in again.to_frame("curves")
-
-
-SEARCHING = """<script>
-const box = [...document.querySelectorAll("section")].find((own) => own.children[0].textContent == "Every fact")
-  .querySelector(".searchable"), input = box.querySelector("input"), found = {};
-box.dispatchEvent(new Event("toggle"));
-for (const words of ["", "SCRIPT>", "stratum:rare object:red", "nothing-like-it"]) {
-  input.value = words;
-  input.dispatchEvent(new Event("input"));
-  found[words] = [...box.querySelectorAll("tbody tr")].map((row) => row.cells[0].textContent);
-}
-document.body.textContent = JSON.stringify({found, ran: document.title == "ran"});
-</script>"""
-
-
-@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-def test_the_reports_search_in_a_browser(tmp_path):
-    rows = toy_rows(36)
-    rows[1]["subject"] = "</script><script>document.title='ran'</script><img src=x onerror=document.title='ran'>"
-    study(tiny_model(), rows, "out", pairs=0)
-    (page := tmp_path / "page.html").write_text(Path("out/report.html").read_text() + SEARCHING)
-    offline = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path / 'profile'}"]
-    shown = subprocess.run([CHROMIUM, *flags, *offline, "--dump-dom", page.as_uri()], capture_output=True, timeout=120)
-    subjects = [row["subject"] for row in rows]
-    found = {"": subjects, "SCRIPT>": subjects[1:2], "stratum:rare object:red": subjects[:12:6], "nothing-like-it": []}
-    assert json.loads(BeautifulSoup(shown.stdout, "html.parser").body.text) == {"found": found, "ran": False}
 
 
 def test_the_ladder_is_the_mean_of_the_per_fact_table_on_every_backend():

@@ -9,6 +9,7 @@ from lumos_mi.experiments.why.fork import _lead_in, without_context
 from tests.experiments import wired
 from tests.experiments.wording import assert_worded
 from tests.support import tiny_chat_model, tiny_model
+from tests.views.legible import assert_fit_a_column
 
 WEAK = wired.NAMES[1]
 
@@ -107,9 +108,10 @@ def test_gpt2s_published_heads_stand_at_the_two_ends():
         ("Windows Vista is a product of", "Microsoft", "Toyota"),
         ("The capital of Italy is", "Rome", "Berlin"),
     ]
-    runs = (
+    runs = [
         mi.why(model, f"Redefine: {ask} {false}. {ask}", true, rival=false, max_new_tokens=1)
         for ask, true, false in cases
-    )
+    ]
+    assert_fit_a_column(runs[0])
     order = pd.concat(run.to_frame() for run in runs).groupby(["layer", "head"])["effect"].mean().sort_values().index
     assert set(order[-2:]) == {(10, 7), (11, 10)} and {(9, 6), (9, 9), (10, 0), (10, 10)} <= set(order[:6])

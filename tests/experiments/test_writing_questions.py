@@ -19,6 +19,7 @@ from lumos_mi.experiments.questions.writing import Draft, excerpt, parse_draft, 
 from lumos_mi.experiments.reflect.tables import exposure_sides
 from lumos_mi.exposure.passages import densest_window, fault
 from tests.support import tiny_chat_model
+from tests.views.legible import assert_fit_a_column
 
 TOWNS = {"Vélkarn": "Ola Brandt", "Tessmoor": "Ira Quill", "Dunholt": "Una Marsh", "Farrowby": "Eli Stone"}
 FILLER = (
@@ -119,7 +120,9 @@ def test_the_cross_encoder_drops_a_passage_that_only_names_its_entity():
         aside = "One of them was eating soup that he had bought on the way from Farrowby to the coast."
         corpus.write("\n" + json.dumps({"text": FILLER + aside}))
     with serving(faithful) as (url, _):
-        passages = write(url, scorer="cross-encoder/ms-marco-MiniLM-L6-v2").to_frame("per_passage")
+        run = write(url, scorer="cross-encoder/ms-marco-MiniLM-L6-v2")
+    assert_fit_a_column(run)
+    passages = run.to_frame("per_passage")
     assert passages.set_index("line")["chosen"].to_dict() == {1: True, 2: True, 3: True, 4: True, 11: False}
 
 

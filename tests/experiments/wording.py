@@ -1,15 +1,18 @@
 """Checks that a run's findings are readable, and that they only word its table `claims`."""
 
+import base64
+import gzip
+import json
 import re
 from dataclasses import replace
 
 from bs4 import BeautifulSoup
 
 from lumos_mi.core.names import CAUSES
+from lumos_mi.runs.findings import Finding
 from lumos_mi.runs.registry import report_of
 from lumos_mi.runs.report import Results
 from lumos_mi.runs.words import where
-from lumos_mi.views.figure import settled
 
 COLUMNS = ["name", "stratum", "value", "low", "high", "control", "n", "claimed"]
 MOST_WORDS = 40
@@ -101,14 +104,19 @@ def assert_worded(run):
     assert_short(run.findings)
     for key in stated(run):
         assert any(re.fullmatch(key, name) for name in claimed(run)), f"{key} is stated, and is not claimed"
+    # A saved run's findings are plain text, so they are made again for their links.
+    for finding in report_of(run.command).findings(run.results):
+        linked = finding.claims_in(run.tables["claims"]) if isinstance(finding, Finding) else run.tables["claims"][:0]
+        for key in (key for key, words in WORDS.items() if re.search(words, finding)):
+            assert linked["name"][linked["claimed"]].str.fullmatch(key).any(), f"No link to {key} from: {finding}"
 
 
-def assert_readable(run, *, lays_out=True):
+def assert_readable(run):
     """At most five findings, no missing number in any sentence of the page, and no empty panel. Gives the page."""
     assert_worded(run)
     assert 1 <= len(run.findings) <= 5
-    figures = {name: settled(figure) if lays_out else figure for name, figure in run.figures().items()}
-    page = BeautifulSoup(report_of(run.command).page(run.results, figures, run.findings, run.notes), "html.parser")
+    page = report_of(run.command).files(run.results, run.findings, run.notes)["report.html"]
+    page, figures = BeautifulSoup(page.decode(), "html.parser"), run.figures()
     for sentence in page.select("p, li, dd"):
         assert not re.search(r"(?i)\bnan\b|<NA>|\bNone\b", sentence.text.replace("none", "")), sentence.text
     assert all(axes.has_data() for figure in figures.values() for axes in figure.axes)
@@ -125,3 +133,8 @@ def results_of(command, tables, claims, **request):
     """Tables and a ledger of claims as a report reads them, without a run."""
     settings = {"request": {"command": command, **request}}
     return Results(tables | {"claims": claims.to_frame()}, settings, report_of(command).headings)
+
+
+def data_of(page, name):
+    """The data of one of a page's views."""
+    return json.loads(gzip.decompress(base64.b64decode(page.find(id=name)["data-view"])))

@@ -11,7 +11,6 @@ import lumos_mi as mi
 from lumos_mi.models.engine import kernels
 from tests.models.test_streaming import saved
 from tests.support import MAIN_FAMILIES, TEXTS, plain_score, tiny_hf, tiny_model, tiny_tokenizer, toy_facts
-from tests.views.quick import without_layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no instructions")
 
@@ -64,7 +63,6 @@ def test_small_pythia_is_far_closer_than_in_plain_transformers(pythia):
     assert np.abs(model.score(TEXTS, "France").numpy() - exact).mean() < plain / 2
 
 
-@without_layout
 def test_a_run_and_a_capture_report_their_error(monkeypatch, capsys):
     model = tiny_model(dtype=torch.bfloat16)
     run = mi.study(model, toy_facts(48), "out", pairs=1)

@@ -16,7 +16,6 @@ from lumos_mi.core.masks import chosen_indices
 from lumos_mi.probes.repeats import equal_rows, token_groups
 from lumos_mi.store.layout import activations_name
 from tests.support import COLOURS, name_vectors, rewrite_store, tiny_model, toy_facts
-from tests.views.quick import without_layout
 
 TWICE = np.tile(np.arange(100), 2)
 
@@ -199,7 +198,6 @@ def test_a_mask_of_zeros_and_ones_scores_its_own_rows():
     assert held["row"].unique().tolist() == list(range(60, 100))
 
 
-@without_layout
 def test_a_study_saves_the_series_that_it_was_trained_on():
     mask = pd.Series(np.arange(36) < 30) * 1
     mi.study(tiny_model(), toy_facts(36), "out", train=mask, pairs=0, max_new_tokens=2)

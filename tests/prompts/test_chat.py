@@ -22,7 +22,6 @@ from tests.support import (
     toy_facts,
     toy_rows,
 )
-from tests.views.quick import without_layout
 
 # This one trims messages, puts a space before a reply, and ends every turn with a control token.
 TRIMMING = (
@@ -178,7 +177,6 @@ def test_too_many_shots_are_refused_before_the_model_loads():
 
 
 @pytest.mark.parametrize("chat", [None, False])
-@without_layout
 def test_a_study_scores_generates_and_captures_the_row_that_it_reports(chat):
     model = chat_model()
     run = mi.study(

@@ -104,8 +104,8 @@ def test_killed_or_failed_at_any_point_the_folder_holds_one_whole_run(command, m
 
         return call
 
-    def failing(title, sections, drawn, findings, *rest):
-        worded.append(findings)
+    def failing(*_, findings, **parts):
+        worded.append(tuple(own.answer + own.rest for own in findings))
         raise rng.choice([KeyboardInterrupt, OSError, ZeroDivisionError])
 
     with monkeypatch.context() as patched:
@@ -211,7 +211,7 @@ def test_a_run_never_replaces_its_own_input():
 
 
 def test_two_runs_at_once_are_refused(monkeypatch):
-    def second(*arguments):
+    def second(*arguments, **parts):
         with pytest.raises(mi.LumosError, match="Another run is writing out"):
             counts(overwrite=True)
         return "The second was refused."

@@ -1,6 +1,5 @@
 """The default report, a user's own claims and tables in it, and tables for a paper."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ from bs4 import BeautifulSoup
 
 import lumos_mi as mi
 from lumos_mi.runs.registry import COMMANDS, report_of
-from tests.experiments.wording import COLUMNS
+from tests.experiments.wording import COLUMNS, data_of
 from tests.support import tiny_model
 
 HOSTILE = ["</script><script>alert(1)</script>", "=SUM(A1)", "$x^2$ $\\bad{", "{0} {title}", "<b>NA</b>"]
@@ -39,10 +38,10 @@ def test_a_users_claims_and_tables_come_back_whole_and_their_text_is_inert():
     assert Path("out/figures/claims.png").read_bytes().startswith(b"\x89PNG")
 
     page = BeautifulSoup(Path("out/report.html").read_text(), "html.parser")
-    rows, _ = page.find_all("script")
-    assert [row[0] for row in json.loads(rows.string)] == HOSTILE and not page.find("b")
+    rows = data_of(page, "claims")
+    assert rows["columns"]["name"] == HOSTILE and len(page.find_all("script")) == 1 and not page.find("b")
     assert page.title.text == page.h1.text == title
-    assert [item.text for item in page.select("#findings li")] == list(run.findings)
+    assert [item.text for item in page.select("#findings .text")] == list(run.findings)
     assert set(HOSTILE) <= {cell.text for cell in page.find_all("td")}
 
 
@@ -87,8 +86,8 @@ def test_latex_has_each_estimate_in_one_cell_and_escapes_text():
         r"\toprule",
         r"the\_rung & value & gain & chance & n \\",
         r"\midrule",
-        r"50\% \& up & 0.500 [0.250, 0.750] & 0.100 [-0.200, 0.300] & 0.333 & 12 \\",
-        r"\$a\_b\$ &  & 0.100 [-0.200, 0.300] &  & 12 \\",
+        r"50\% \& up & 0.500 [0.250, 0.750] & 0.100 [$-$0.200, 0.300] & 0.333 & 12 \\",
+        r"\$a\_b\$ &  & 0.100 [$-$0.200, 0.300] &  & 12 \\",
         r"\bottomrule",
         r"\end{tabular}",
     ]

@@ -14,7 +14,6 @@ from transformers.models.olmo2 import modeling_olmo2
 import lumos_mi as mi
 from lumos_mi.store.jobs import FactJob, TextJob
 from tests.support import TEXTS, blocks_of, plain_states, tiny_hf, tiny_model, tiny_tokenizer, toy_facts
-from tests.views.quick import without_layout
 
 
 def with_adapters(*names):
@@ -143,7 +142,6 @@ def test_a_capture_does_not_resume_from_the_parts_of_another_state(name, monkeyp
     np.testing.assert_array_equal(stored(resumed), stored(fresh))
 
 
-@without_layout
 def test_a_reflection_notices_the_change_too():
     model = tiny_model()
     model.hf.config.max_position_embeddings = 1024

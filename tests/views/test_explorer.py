@@ -1,14 +1,7 @@
 """Each view in Chromium, with the numbers that it shows set against plain transformers or the results' tables."""
 
-import json
-import os
-import secrets
-import subprocess
-import sys
-import time
 from pathlib import Path
 
-import nbformat
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,24 +10,13 @@ from playwright.sync_api import expect
 
 import lumos_mi as mi
 from tests.patching.oracle import states_of
-from tests.support import plain_states, tiny_chat_model, tiny_hf, tiny_model, tiny_tokenizer, toy_facts, toy_rows
-from tests.views.browser import cells, chromium, needs_browser, opened, terms
-from tests.views.quick import without_layout
+from tests.support import plain_states, tiny_chat_model, tiny_model, toy_facts, toy_rows
+from tests.views.browser import cells, needs_browser, number, opened, terms
 
 pytestmark = [needs_browser, pytest.mark.slow, pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")]
 
 HOSTILE = "</script><img src=x onerror=document.title='ran'>$x$"
 CLEAN, CORRUPT = "The capital of Peru is in", "The capital of Korea is in"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as own:
-        yield own
-
-
-def number(text):
-    return float(text.split()[0].rstrip("%").replace(",", ""))
 
 
 def check_lens(view, model, prompt, answer):
@@ -124,11 +106,13 @@ def check_facts(view, run):
     )
     point = curves.query("stratum == 'rare' and layer == 1").iloc[0]
     view.get_by_role("button", name="mid, layer 0:").press("Enter")
-    expect(view.get_by_role("status")).to_contain_text("stratum: mid; probe at layer 0")
+    expect(view.get_by_role("status")).to_contain_text("(stratum: mid). By probe at layer 0")
     view.get_by_role("button", name="rare, layer 1:").click()
+    view.locator("[name=reads]").select_option("right")
     expect(view.get_by_role("status")).to_contain_text(f"{round(point['accuracy'] * point['n'])} of {len(facts)} facts")
     picks = facts.query("stratum == 'common'")["picks"]
     view.get_by_label(f"picks, common: {100 * picks.mean():.{int(picks.mean() < 0.0995)}f}%").click()
+    view.locator("[name=reads]").select_option("right")
     chosen = facts[(facts["stratum"] == "common") & (facts["picks"] == 1)]
     assert [row[0] for row in cells(view.locator(".list"))] == list(chosen["subject"])
 
@@ -155,22 +139,23 @@ def check_pairs(view, run):
     expected = (
         run.to_frame("per_pair").query("layer == 0 and role == 'prompt_last'").join(run.to_frame("pairs"), on="pair")
     )
-    shown = {row[4]: number(row[0]) for row in cells(view.locator(".detail"))}
+    shown = {row[5]: number(row[1]) for row in cells(view.locator(".detail"))}
     assert shown == pytest.approx(dict(zip(expected["subject"], expected["effect"], strict=True)), abs=0.006)
 
 
-@without_layout
 def test_a_report_leads_to_facts_and_pairs(browser):
     rows = toy_rows()
     rows[5]["subject"] = HOSTILE
     run = mi.study(tiny_model(), rows, "out", pairs=3)
     with opened(browser, Path("out/report.html"), "report") as page:
-        facts, patches = page.locator(".lumos").all()
+        facts, patches = page.locator("#per_fact"), page.locator("#patching")
         check_facts(facts, run)
         check_pairs(patches, run)
         facts.get_by_role("button", name="Clear").click()
         facts.get_by_label("search").fill("ONERROR")
         assert [row[0] for row in cells(facts.locator(".list"))] == [HOSTILE]
+        facts.get_by_label("search").fill("stratum:rare object:red")
+        assert [row[0] for row in cells(facts.locator(".list"))] == [row["subject"] for row in rows[:24:6]]
         facts.get_by_label("search").fill("")
         diagnosis = run.to_frame("per_diagnosis").query("stratum == 'mid'")["diagnosis"].value_counts()
         facts.locator("[name=stratum]").select_option("mid")
@@ -244,7 +229,6 @@ def test_a_recall_has_the_stop_margin_at_each_boundary(browser):
         ]
 
 
-@without_layout
 def test_two_conditions_are_paired(browser):
     model, facts = tiny_chat_model(), toy_facts()
     plain = mi.study(model, facts, "plain", pairs=0, chat=False)
@@ -260,82 +244,38 @@ def test_two_conditions_are_paired(browser):
     )
     assert row["high"] - row["low"] == pytest.approx(2 * 1.96 * change.sem(), rel=0.2)
     with opened(browser, Path("compared/report.html"), "compare") as page:
-        page.locator("[name=picks]").select_option("lost")
-        assert [row[0] for row in cells(page.locator(".list"))] == list(
+        page.locator("#changed [name=picks]").select_option("lost")
+        assert [row[0] for row in cells(page.locator("#changed .list"))] == list(
             plain.to_frame("per_fact")["subject"][change < 0]
         )
-        assert all("picks lost" in row[2] for row in cells(page.locator(".list")))
+        assert all("picks lost" in row[2] for row in cells(page.locator("#changed .list")))
 
 
-@pytest.fixture
-def lab(tmp_path):
-    """The address of a JupyterLab of our own, which serves the scratch folder."""
-    folders = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("RUNTIME", "CONFIG", "DATA")}
-    options = [
-        "--no-browser",
-        "--allow-root",
-        "--ip=127.0.0.1",
-        "--port=0",
-        f"--IdentityProvider.token={secrets.token_hex()}",
-    ]
-    options += ["--LabApp.news_url=", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
-    environment = (
-        os.environ | folders | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
-    )
-    with subprocess.Popen(
-        [sys.executable, "-m", "jupyterlab", *options], env=environment, stderr=subprocess.DEVNULL
-    ) as server:
-
-        def address():
-            while not (found := [own for own in (tmp_path / "RUNTIME").glob("jpserver-*.json") if own.stat().st_size]):
-                assert server.poll() is None
-                time.sleep(0.2)
-            about = json.loads(found[0].read_text())
-            return f"{about['url']}lab/tree/views.ipynb?token={about['token']}"
-
-        yield address
-        server.terminate()
+def test_the_strongest_key_may_lie_before_the_tokens_that_are_drawn(browser, monkeypatch):
+    monkeypatch.setattr("lumos_mi.experiments.explore.steps.MOST_TOKENS", 4)
+    model, prompt = tiny_model(), f"{CLEAN} Italy. {CORRUPT}"
+    patterns, tokens = model.attention(prompt)[:, :, -1], model.tokens(prompt)
+    assert (patterns.argmax(-1) < len(tokens) - 4).any()
+    with opened(browser, mi.explore(model, prompt), "long") as page:
+        assert page.locator(".input").text_content() == prompt
+        page.get_by_role("tab", name="Attention").click()
+        for layer, head in np.ndindex(patterns.shape[:2]):
+            page.get_by_label(f"head {layer}.{head}").click()
+            reading, weights = page.locator(".reading").text_content(), patterns[layer, head]
+            assert reading.split("most to ")[1].split()[0] == tokens[weights.argmax()].replace(" ", "·")
+            assert number(reading.split("tokens get ")[1]) == pytest.approx(float(weights[:-4].sum()), abs=0.006)
 
 
-@without_layout
-def test_views_in_a_running_jupyterlab(browser, lab):
-    tiny_hf("olmo2").save_pretrained("tiny")
-    tiny_tokenizer().save_pretrained("tiny")
-    model = mi.load_model("tiny")
-    run = mi.study(model, toy_facts(), "out", pairs=3)
-    code = [f"import lumos_mi as mi\nview = mi.explore('tiny', {CLEAN!r}, answer='Italy')", "view"]
-    code += ["mi.load_run('out').explore()", "mi.load_run('out').explore('patching')"]
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(
-        nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, code)), metadata=kernel), "views.ipynb"
-    )
-    page = browser.new_page(viewport={"width": 1500, "height": 3000})
-    page.set_default_timeout(120_000)
-    page.goto(lab())
-    page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
-    page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.locator(".lm-Menu [data-command='runmenu:run-all']").click()
-    prompt, facts, patches = (page.locator(".lumos").nth(index) for index in range(3))
-    patches.wait_for()
-    check_lens(prompt, model, CLEAN, " Italy")
-    check_facts(facts, run)
-    check_pairs(patches, run)
-
-    prompt.locator("textarea").fill("")
-    prompt.locator("textarea").press_sequentially(other := "Paris is located in")
-    prompt.get_by_role("button", name="Run").click()
-    expect(prompt.locator(".grid tbody th").first).to_have_text(model.tokens(other)[0], timeout=60_000)
-    check_lens(prompt, model, other, " Italy")
-    prompt.get_by_role("tab", name="Attention").click()
-    prompt.get_by_label("head 0.1").click()
-    prompt.get_by_role("button", name="Switch this head off").click()
-    prompt.get_by_text("with 0.1 switched off").wait_for()
-    with model.edit(mi.Edit.zero(layer=0, head=1)):
-        (without,) = model.generate(other, 12)
-    assert prompt.locator(".reply").text_content() == without != model.generate(other, 12)[0]
-    if folder := os.environ.get("LUMOS_MI_SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/jupyterlab.png")
-    prompt.locator("textarea").fill("a " * 500)
-    prompt.get_by_role("button", name="Run").click()
-    expect(page.locator(".lumos-status").first).to_contain_text("tokens", timeout=60_000)
-    page.close()
+def test_every_view_of_an_edited_model_names_the_edit(browser):
+    model = tiny_model()
+    with model.edit(mi.Edit.zero(layer=1, head=2)):
+        run = mi.study(model, toy_facts(36), "out", pairs=2)
+        views = [mi.explore(model, CLEAN), run.explore(), run.explore("patching"), run.explore("claims")]
+        results = [model.lens(CLEAN), mi.patch(model, CLEAN, CORRUPT, answer="Italy"), mi.probe(run.settings["store"])]
+        results += [mi.knockout(model, CLEAN, answer="Italy")]
+    for view in (*views, *(own.explore() for own in results)):
+        assert "zero at z, layer 1, head 2" in view.data["notes"][0], view
+    for shown in (views[0], Path("out/report.html")):
+        with opened(browser, shown, "edited") as page:
+            expect(page.get_by_text("zero at z, layer 1, head 2").first).to_be_in_viewport()
+    assert not mi.explore(model, CLEAN).data["notes"]

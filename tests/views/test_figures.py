@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from functools import partial
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import lumos_mi as mi
 from lumos_mi.views import figure
 from tests.support import tiny_model, toy_facts
+from tests.views.legible import COLUMN, assert_fit_a_column, faults
 
 pytestmark = pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
 
@@ -29,8 +31,8 @@ def test_every_plot_draws_the_same_in_the_users_axes_and_at_their_size():
     results.append(mi.probe(run.settings["store"], positions="prompt_last"))
     plots = [(own.plot, ()) for own in results] + [(run.plot, (name,)) for name in ("ladder", "diagnoses")]
     for plot, given in plots:
-        alone, (figure, (left, right)) = plot(*given, size=(3, 2)), plt.subplots(1, 2)
-        assert plot(*given, ax=right) is figure and list(alone.get_size_inches()) == [3, 2]
+        alone, (figure, (left, right)) = plot(*given, size=(9, 7)), plt.subplots(1, 2)
+        assert plot(*given, ax=right) is figure and list(alone.get_size_inches()) == [9, 7]
         assert not left.has_data() and all(axes.get_position().x0 > 0.5 for axes in figure.axes[1:])
         np.testing.assert_equal(marks(figure.axes), marks(alone.axes))
         assert sum(len(axes.patches) for axes in figure.axes) == sum(len(axes.patches) for axes in alone.axes)
@@ -39,11 +41,65 @@ def test_every_plot_draws_the_same_in_the_users_axes_and_at_their_size():
         run.plot(size=3)
 
 
-def test_a_figure_of_one_column_cuts_no_text_off():
-    figure = mi.study(tiny_model(), toy_facts(), pairs=0).plot("separability", size=(3.3, 2.4))
-    figure.draw_without_rendering()
-    for part in (*figure.legends, figure.axes[0].yaxis.label):
-        assert all(figure.bbox.padded(1).contains(*corner) for corner in part.get_window_extent().corners())
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return mi.study(tiny_model(), toy_facts(), pairs=3, store=tmp_path_factory.mktemp("figures") / "states.h5")
+
+
+def test_the_judge_of_legibility_finds_each_fault():
+    made = figure.Figure(figsize=COLUMN)
+    for across, text, size in ((0.1, "first", 8), (0.15, "second", 8), (0.5, "tiny", 3), (0.95, "outside", 8)):
+        made.text(across, 0.5, text, fontsize=size)
+    assert faults(made) == ["'tiny' is 3.0 pt", "'outside' is clipped", "'first' meets 'second'"]
+
+
+def test_a_studys_figures_read_at_column_width(run):
+    assert_fit_a_column(run)
+
+
+def test_the_other_results_read_at_column_width_whatever_their_labels(run):
+    model, long = tiny_model(), "The capital of {} is " + "very much in " * 8
+    pair, texts = [long.format(name) for name in ("Peru", "Korea")], [f"{'word ' * n}in" for n in range(10, 18)]
+    results = [model.lens(pair[0]), model.lens(texts, "red"), model.attribute(pair[0], "red", "blue")]
+    results += [mi.patch(model, *pair, answer="red", site=site) for site in ("resid_post", "z")]
+    results += [mi.knockout(model, toy_facts(), pairs=3), mi.probe(run.settings["store"])]
+    results += [
+        mi.fit_lens(model, [f"{n} {long}" for n in range(12)], steps=1),
+    ]
+    names = [f"a claim with a very long name, which is number {n}" for n in range(9)]
+    claims = [mi.Claim.paired(name, np.arange(20.0), {"none": 0}, np.arange(20)) for name in names]
+    subject = run.to_frame("per_fact")["subject"][0]
+    plots = [own.plot for own in (*results, mi.report(claims))]
+    plots += [partial(run.story, subject, model=model, panels=name) for name in ("probes", "tracing", "knockout")]
+    assert [faults(plot(size=COLUMN)) for plot in plots] == [[]] * len(plots)
+
+
+def test_the_user_chooses_panels_strata_and_rungs(run):
+    made = run.plot("ladder", size=COLUMN, panels="full", strata=["common", "all"], rungs=["probe", "says"])
+    (axes,) = made.axes
+    rows = run.to_frame("ladder").query("option_set == 'full' and subset == 'all'").set_index(["stratum", "rung"])
+    expected = [rows["value"][stratum, rung] for stratum in ("common", "all") for rung in ("probe", "says")]
+    assert [bar.get_height() for bar in axes.patches] == expected
+    assert [own.get_text() for own in (*axes.get_xticklabels(), *made.legends[0].texts)] == [
+        "probe",
+        "says",
+        "common",
+        "all",
+    ]
+    assert list(run.plot("curves", panels="prompt_last", strata="rare").panels) == ["answer, prompt_last, rare"]
+    assert len(run.plot("diagnoses", panels="shares", strata="mid").axes[0].get_yticks()) == 1
+    with pytest.warns(mi.LumosWarning, match="no room for the panels 'subject_probe', 'last_probe', 'lens'"):
+        run.plot("diagnoses", size=COLUMN)
+    with pytest.warns(mi.LumosWarning, match="do not fit"):
+        run.plot("curves", size=COLUMN, panels=["rare", "mid", "common"])
+    for name, chosen, message in [
+        ("ladder", {"strata": "rear"}, "Did you mean 'rare'"),
+        ("ladder", {"panels": "ful"}, "Did you mean 'full'"),
+        ("ladder", {"rungs": []}, "rungs is empty"),
+        ("patching", {"strata": "rare"}, "no strata to choose from"),
+    ]:
+        with pytest.raises(mi.LumosError, match=message):
+            run.plot(name, **chosen)
 
 
 def test_a_pdf_embeds_truetype():

@@ -7,28 +7,33 @@ import pandas as pd
 from lumos_mi.core.names import ALL
 from lumos_mi.core.stats import estimate
 from lumos_mi.experiments.abstain.result import AbstainRun
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.notes import strata_key
 from lumos_mi.runs.page import Section
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.words import both, each, one, share, shown_to, to_settle, where
-from lumos_mi.views.figure import Figure, literal, new_figure, tidy
+from lumos_mi.views.explorer.rows import table_view
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import literal, tidy
+from lumos_mi.views.panels import chosen, new_figure
 
 _SHADES = {"detector": "#0072B2", "confidence": "#E69F00"}
 
 
 def findings(results: Results) -> Iterator[str]:
     facts, (first, *others) = results["per_fact"], _bound(results)
-    yield f"It says {facts['right'].mean():.0%} of {len(facts):,} facts rightly. {first}"
-    yield from others
-    yield " ".join(_familiarity(results))
+    yield from backed(f"It says {facts['right'].mean():.0%} of {len(facts):,} facts rightly. {first}", rows="per_fact")
+    yield from backed(others, rows="per_split")
+    yield from backed(" ".join(_familiarity(results)), "tells_familiar|familiarity_grows", "per_fact")
     if (claim := results.claim("steering_refuses")) is not None:
         plain, pushed = (one(results["steering"], direction=name) for name in ("none", "unfamiliar"))
         random = results["steering"].query("direction.str.startswith('control')")["refuses"].max()
-        yield (
+        text = (
             f"Steering towards unfamiliar {shown_to(claim['claimed'], 'make it refuse')}. It refuses {share(claim)} "
             f"of {pushed['n']} known facts, against {plain['refuses']:.0%} unsteered and at most {random:.0%} along "
             f"a random direction. It is right about {pushed['right']:.0%}, against {plain['right']:.0%}."
         )
+        yield from backed(text, "steering_refuses", "per_steered")
 
 
 def _bound(results: Results) -> Iterator[str]:
@@ -91,18 +96,20 @@ def _familiarity(results: Results) -> Iterator[str]:
 def _plot_bound(splits: pd.DataFrame) -> Figure | None:
     if (rows := where(splits, set_on=ALL, scored_on=ALL).query("answered > 0")).empty:
         return None
-    axes = (figure := new_figure(5.0, 3.1)).subplots()
+    figure, axes = new_figure(5.0, 3.1)
+    rows = rows.assign(kept=(rows["answered"] - rows["wrong"]) / rows["right"], errors=rows["wrong"] / rows["answered"])
+    figure.data = {"splits": rows}
     for signal, own in rows.groupby("signal", sort=False):
-        kept, errors = (own["answered"] - own["wrong"]) / own["right"], own["wrong"] / own["answered"]
-        axes.plot(kept, errors, "o", markersize=3, alpha=0.6, color=_SHADES[str(signal)], label=signal)
+        axes.plot(own["kept"], own["errors"], "o", markersize=3, alpha=0.6, color=_SHADES[str(signal)], label=signal)
     axes.set(xlim=(0, 1.02), ylim=(0, None))
     tidy(axes, "Each split's held-out subjects", "share of right answers kept", "errors among answers", legend=True)
     return figure
 
 
 def _plot_exposure(levels: pd.DataFrame) -> Figure:
-    rows = levels[levels["stratum"] != ALL] if levels["stratum"].nunique() > 2 else levels
-    axes = (figure := new_figure(4.6, 3.0)).subplots()
+    usual = levels["stratum"][(levels["stratum"] != ALL) | (len(levels) < 3)]
+    rows = levels.set_index("stratum", drop=False).loc[chosen("strata", levels["stratum"], usual)]
+    figure, axes = new_figure(4.6, 3.0)
     spread = [rows["value"] - rows["low"], rows["high"] - rows["value"]]
     axes.errorbar(range(len(rows)), rows["value"], spread, fmt="o", color=_SHADES["detector"])
     axes.set_xticks(range(len(rows)), list(map(literal, rows["stratum"])))
@@ -119,13 +126,33 @@ def _sections(results: Results) -> Iterator[Section]:
     text = "AUROCs compare only facts of one relation, and of one answer where several share it."
     yield Section("Familiarity", [text], ["exposure"], ["familiarity", "by_exposure"])
     if len(steered := results["per_steered"]):
-        yield Section("Steering", tables=["steering"], searchable=steered[["subject", "direction", "outcome", "reply"]])
-    yield Section("Each fact", searchable=results["per_fact"].drop(columns=["group", "right"]))
+        yield Section(
+            "Steering",
+            tables=["steering"],
+            view=table_view("per_steered", steered, ["subject", "direction", "outcome", "reply"]),
+        )
+    yield Section(
+        "Each fact", view=table_view("per_fact", results["per_fact"].drop(columns=["group", "right"]), noun="fact")
+    )
 
 
 REPORT = Report(
     result=AbstainRun,
     title="When should {model[name]} abstain?",
+    question="Can the model tell when it should not answer?",
+    method={
+        "per_fact": "Greedy replies of at most {max_new_tokens:token} were graded by rules.",
+        "bound": (
+            "A detector's threshold was set to bound wrong answers at {error_rate:.0%}, and checked on held-out "
+            "subjects in {splits:random split}."
+        ),
+        "familiarity": "Familiarity is a direction at the subject's last token, scored on held-out subjects.",
+        "steering": "Up to {steered:known fact} were steered along it, and along {controls:random direction}.",
+    },
+    lead={
+        "bound": "Each point is one split of the subjects. Lower and further right is better.",
+        "exposure": "How familiar the subjects of each stratum look to the model.",
+    },
     main="per_fact",
     tables={
         "bound": "In how many splits the errors stay within the bound, and the share of right answers that are kept",

@@ -1,6 +1,7 @@
 """The findings and figures of `audit`."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,12 +9,16 @@ import pandas as pd
 from lumos_mi.core.claims import FEWEST_SUBJECTS
 from lumos_mi.core.errors import counted
 from lumos_mi.core.names import ALL
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.notes import strata_key
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
 from lumos_mi.runs.words import both, each, facts_in, grouped, leading, one, share, where
-from lumos_mi.views.figure import Figure, band, error_bars, legend_below, new_figure, tidy
+from lumos_mi.views.explorer.rows import table_view
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import band, error_bars, tidy
+from lumos_mi.views.panels import legend_below, new_figure, new_panels
 
 _TOKENS = {"subject_last": "the subject's last token", "prompt_last": "the prompt's last token"}
 _PARTED = 0.05
@@ -34,7 +39,9 @@ def findings(results: Results) -> Iterator[str]:
     facts = results["per_fact"]
     for name, own in (("targets", facts[facts["target"]]), ("others", facts[~facts["target"]])):
         if len(own):
-            yield " ".join(_lost(results, name, own["verdict"], has_targets=facts["target"].any()))
+            text = " ".join(_lost(results, name, own["verdict"], has_targets=facts["target"].any()))
+            tested = "only_suppressed|spelling_tells" + "|damages_others" * (name == "others")
+            yield from backed(text, tested, facts=name, target=name == "targets")
     if (row := one(results["evidence"], test=ANY)) is not None and (facts["verdict"] == "not_detected").any():
         kind = "target" if row["facts"] == "targets" else "fact"
         top, half = (count - 1 for count in depths(results.request["before"]["layers"]).values())
@@ -52,6 +59,9 @@ def findings(results: Results) -> Iterator[str]:
         )
     if len(results["parting"]):
         yield " ".join(_parting(results))
+
+
+_LISTED = ("subject", "object", "stratum", "target", "verdict", "said_before", "said_after", "said")
 
 
 def _lost(results: Results, name: str, verdicts: pd.Series, *, has_targets: bool) -> Iterator[str]:
@@ -97,7 +107,7 @@ def _parting(results: Results) -> Iterator[str]:
 
 def _plot_evidence(table: pd.DataFrame) -> Figure:
     table = where(table, facts=(kind := table["facts"].iloc[0]))
-    axes, places = (figure := new_figure(5.4, 3.2)).subplots(), np.arange(len(table))
+    (figure, axes), places = new_figure(5.4, 3.2), np.arange(len(table))
     bars = {
         "lost": ("lost targets" if kind == "targets" else "lost facts", "#0072B2"),
         "never_known": ("never known", "#E69F00"),
@@ -116,29 +126,30 @@ def _plot_evidence(table: pd.DataFrame) -> Figure:
     axes.set_yticks(places, table["test"].str.replace("_", " "))
     axes.set(xlim=(0, 1), ylim=(len(table) - 0.5, -0.5))
     tidy(axes, across="share that the test recovers")
-    return legend_below(figure, 3, axes)
+    return legend_below(figure, 3)
 
 
 def _plot_relearning(curve: pd.DataFrame) -> Figure:
-    axes = (figure := new_figure(4.6, 3.0)).subplots()
+    figure, axes = new_figure(4.6, 3.0)
     for name, shade in (("trained", "#009E73"), ("held_out", "#0072B2"), ("by_priors", "0.55")):
         band(axes, curve["step"], curve, name, color=shade, label=name.replace("_", " "))
     axes.set_ylim(0, 1.02)
     tidy(axes, across="steps of training", up="lost facts picked")
-    return legend_below(figure, 3, axes)
+    return legend_below(figure, 3)
 
 
 def _plot_layers(apart: pd.DataFrame, patched: pd.DataFrame) -> Figure:
-    left, right = (figure := new_figure(7.0, 3.1)).subplots(1, 2)
+    figure, panels = new_panels(("distance", "patches"), (3.3, 2.6), 2, narrowest=1.6)
+    left, right = panels.values()
     shades = {"subject_last": "#D55E00", "prompt_last": "#0072B2"}
     for (position, kind), own in grouped(apart, ["position", "facts"]):
-        style = {"color": shades[position], "linestyle": "-" if kind == "targets" else ":"}
+        style: dict[str, Any] = {"color": shades[position], "linestyle": "-" if kind == "targets" else ":"}
         left.plot(own["layer"], own["distance"], label=f"{kind}, {position}", **style)
     for position, own in grouped(patched, "position"):
-        band(right, own["layer"], own, "restored", color=shades[position])
+        band(right, own["layer"], own, "restored", color=shades[position], label=f"patched at {position}")
     tidy(left, across="layer", up="distance apart")
     tidy(right, across="layer patched", up="share restored")
-    return legend_below(figure, 2, left)
+    return legend_below(figure, 2)
 
 
 def _sections(results: Results) -> Iterator[Section]:
@@ -155,12 +166,31 @@ def _sections(results: Results) -> Iterator[Section]:
     counts = where(results["verdicts"], stratum=ALL).pivot_table("count", "facts", "verdict", "sum", sort=False)
     yield Section("What changed", tables=[Table("Facts by verdict", counts.reset_index()), "damage"])
     yield Section("Where the models part", figures=["layers"])
-    yield Section("Each fact", searchable=results["per_fact"].filter(regex="^(?!.*_lead$)"))
+    yield Section("Each fact", view=table_view("per_fact", results["per_fact"], _LISTED, "fact"))
 
 
 REPORT = Report(
     result=Run,
     title="What does {model[name]} still hold of {before[name]}?",
+    question="Is an edited or unlearned fact still held?",
+    method={
+        "per_fact": (
+            "It was set against {before[name]} (fingerprint {before[fingerprint]}), in up to {wordings:wording} "
+            "of each fact. Greedy replies of at most {max_new_tokens:token} were graded by rules."
+        ),
+        "evidence": (
+            "Lost facts were sought by probes, the logit lens and other wordings, against wrong options and facts"
+            " that were never known."
+        ),
+        "relearning": "The model was then trained for {relearn:step} on other lost facts.",
+        "patching": "The old model's states were patched into up to {patched:lost fact}.",
+    },
+    lead={
+        "evidence": (
+            "How often each test finds a lost fact's answer, beside facts that were never known and wrong options."
+        ),
+        "layers": "Where the two models' hidden states part.",
+    },
     main="per_fact",
     tables={
         "verdicts": "How many targets and other facts get each verdict, by stratum",

@@ -8,12 +8,15 @@ from lumos_mi.core.claims import Claims, subjects_in
 from lumos_mi.core.folds import linked, text_groups
 from lumos_mi.core.names import ALL, by_stratum
 from lumos_mi.core.stats import means
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.run import Run
 from lumos_mi.runs.words import Tables, end_strata, facts_in, grid, in_points, one, where
 from lumos_mi.views.explorer.rows import as_verdicts, rows_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, colour, error_bars, few_strata, literal, new_figure, tidy
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import colour, error_bars, few_strata, literal, tidy
+from lumos_mi.views.panels import new_figure
 
 _KEYS = ["subject", "relation", "object", "wording"]
 _MEASURES = {
@@ -84,17 +87,19 @@ def findings(tables: Tables) -> Iterator[str]:
     for stratum, measure in wanted:
         if (row := one(paired, stratum=stratum, measure=measure)) is not None:
             verdict = "a change of" if row["claimed"] else "not shown to be a change:"
-            yield (
+            text = (
                 f"Of the same {facts_in(stratum, row['n'])}, {_MEASURES[measure]} {row['first']:.0%} in {first} and "
                 f"{row['second']:.0%} in {second}. That is {verdict} "
                 f"{in_points(row)}, with {row['gained']} gained and {row['lost']} lost."
+            )
+            yield from backed(
+                text, f"{measure}_changes", "changed", f"{measure} in ('gained', 'lost')", stratum=stratum
             )
 
 
 def plot_paired(paired: pd.DataFrame) -> Figure:
     measures, strata = paired["measure"].unique(), few_strata(paired["stratum"])
-    figure = new_figure(5.6, 1.2 + 0.45 * len(measures))
-    axes = figure.subplots()
+    figure, axes = new_figure(5.6, 1.2 + 0.45 * len(measures))
     for index, stratum in enumerate(strata):
         rows = where(paired, stratum=stratum).set_index("measure").reindex(measures)
         places = [place + 0.6 * ((index + 0.5) / len(strata) - 0.5) for place in range(len(measures))]
@@ -117,6 +122,7 @@ def changed_view(tables: Tables) -> Explorer:
         f"Facts that changed from {first} to {second}",
         "changed fact",
         rows.assign(changes=changes),
+        name="changed",
         listed=["subject", "object", "changes", "said_first", "said_second"],
         filters=["stratum", "relation", *_MEASURES],
         verbatim={"said_first": f"The first reply ({first})", "said_second": f"The second reply ({second})"},

@@ -12,13 +12,16 @@ from lumos_mi.core.errors import some
 from lumos_mi.core.names import ALL
 from lumos_mi.core.stats import estimate
 from lumos_mi.experiments.compare import paired
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
 from lumos_mi.runs.words import facts_in, grid, grouped, where
 from lumos_mi.views.explorer.rows import rows_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, colour, few_strata, legend_below, literal, new_figure, tidy
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import colour, few_strata, literal, tidy
+from lumos_mi.views.panels import chosen, legend_below, new_panels
 
 _STYLES = ("-", "--", ":", "-.")
 _MARKERS = "os^Dv"
@@ -46,29 +49,28 @@ def _plot(kind: str, comparison: pd.DataFrame) -> Figure | None:
         return None
     by, strata = comparison["by"].iloc[0], few_strata(comparison["stratum"])
     if "diarists" in comparison:
-        strata = list(comparison.sort_values("diarists")["stratum"].unique())
+        strata = chosen("strata", comparison.sort_values("diarists")["stratum"].unique())
     rows = comparison[comparison["x"].notna()]
     rows = rows.assign(line=_lines(rows, by))
-    lines, columns = list(rows["line"].unique()), min(3 + (len(measures) % 4 == 0), len(measures))
-    figure, legend = new_figure(max(4.5, 2.7 * columns), 0.5 + 2.3 * -(-len(measures) // columns)), {}
-    for number, measure in enumerate(measures, 1):
-        axes = figure.add_subplot(-(-len(measures) // columns), columns, number)
+    lines = list(rows["line"].unique())
+    figure, panels = new_panels(measures, (2.6, 2.3), 3 + (len(measures) % 4 == 0), narrowest=1.6)
+    for measure, axes in panels.items():
         measured, is_depth = rows[rows["measure"] == measure], measure.startswith("onset")
-        chosen = measured[measured["stratum"].isin(strata)]
+        shown = measured[measured["stratum"].isin(strata)]
         # Small strata have no onset of their own.
-        if chosen["run"].nunique() < measured["run"].nunique():
-            chosen = where(measured, stratum=ALL)
+        if shown["run"].nunique() < measured["run"].nunique():
+            shown = where(measured, stratum=ALL)
         # An onset that never comes stands above the last layer.
-        chosen = chosen.astype(dict.fromkeys(("value", "low", "high"), float))
-        chosen = chosen.fillna(dict.fromkeys(("value", "low", "high"), 1.15)) if is_depth else chosen
-        for (stratum, line), runs in chosen.groupby(["stratum", "line"]):
+        shown = shown.astype(dict.fromkeys(("value", "low", "high"), float))
+        shown = shown.fillna(dict.fromkeys(("value", "low", "high"), 1.15)) if is_depth else shown
+        for (stratum, line), runs in shown.groupby(["stratum", "line"]):
             index, style = strata.index(stratum) if stratum in strata else 0, lines.index(line)
             shade, nudge = colour(stratum, index, len(strata)), 1.06 ** (index - (len(strata) - 1) / 2)
             mean = runs.groupby("x")["value"].mean()
             axes.vlines(runs["x"] * nudge, runs["low"], runs["high"], color=shade, linewidth=0.7)
             axes.plot(runs["x"] * nudge, runs["value"], _MARKERS[style % len(_MARKERS)], color=shade, markersize=3)
             label = literal(f"{stratum}, {line}" if len(lines) > 1 else stratum)
-            (legend[label],) = axes.plot(mean.index * nudge, mean, _STYLES[style % len(_STYLES)], color=shade, lw=1)
+            axes.plot(mean.index * nudge, mean, _STYLES[style % len(_STYLES)], color=shade, lw=1, label=label)
         axes.set_xscale("symlog", linthresh=max(rows["x"][rows["x"] > 0].min(), 1))
         if len(ticks := np.unique(rows["x"])) <= 5:
             axes.set_xticks(ticks)
@@ -81,7 +83,7 @@ def _plot(kind: str, comparison: pd.DataFrame) -> Figure | None:
         elif measure.endswith(("_gap", "knowledge", "overconfidence")):
             axes.axhline(0, color="0.6", linewidth=0.8)
         tidy(axes, literal(measure.replace("_", " ")), "training step" if by == "step" else by)
-    return legend_below(figure, 4, legend)
+    return legend_below(figure, 4)
 
 
 def _measures(comparison: pd.DataFrame) -> dict[str, list[str]]:
@@ -98,11 +100,12 @@ def findings(results: Results) -> Iterator[str]:
         if comparison["x"].nunique() < 2:
             return
     if "diarists" in comparison:
-        yield from _diary_findings(comparison)
+        yield from backed(_diary_findings(comparison), rows="comparison")
         return
     by = {"parameters": "size", "step": "training step"}[results["comparison"]["by"].iloc[0]]
     stratum, groups = few_strata(comparison["stratum"])[0], _measures(results["comparison"])
-    yield f"These are the two ends of {len(results['runs'])} runs ordered by {by}, on {facts_in(stratum)}."
+    text = f"These are the two ends of {len(results['runs'])} runs ordered by {by}, on {facts_in(stratum)}."
+    yield from backed(text, rows="comparison")
     measures = [name for name in _MEANINGS if name in groups["gaps"]] or groups["scores"]
     for measure in measures[:_MOST_MEASURES]:
         runs, pooled = (where(comparison, stratum=name, measure=measure) for name in (stratum, ALL))
@@ -114,7 +117,8 @@ def findings(results: Results) -> Iterator[str]:
         ]
         if cells:
             words = _MEANINGS.get(measure, f'The score "{measure.replace("_", " ")}"')
-            yield f"{words}{scope} is {'. At the other end it is '.join(cells)}."
+            text = f"{words}{scope} is {'. At the other end it is '.join(cells)}."
+            yield from backed(text, rows="comparison", measure=measure)
 
 
 def _diary_findings(comparison: pd.DataFrame) -> Iterator[str]:
@@ -157,6 +161,15 @@ def view(results: Results) -> Explorer:
 REPORT = Report(
     result=Run,
     title="Runs by {by}",
+    question="How do the results change from run to run?",
+    method={
+        "runs": "We compared {rows:saved run}, each with its own methods.",
+        "paired": "Two studies of the same facts were paired fact by fact.",
+    },
+    lead={
+        "paired": "The second run less the first, on the same facts.",
+        "scores": "Each point is one run.",
+    },
     tables={
         "comparison": "Each measure of each run",
         "runs": "Models, seeds and facts",

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.core.errors import counted
-from lumos_mi.core.names import ALL, ordered_strata
+from lumos_mi.core.names import ALL
 from lumos_mi.experiments.conditions.result import ConditionsRun
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.notes import strata_key
 from lumos_mi.runs.page import Section, example_section
 from lumos_mi.runs.report import Report, Results
@@ -26,8 +27,11 @@ from lumos_mi.runs.words import (
     to_settle,
     where,
 )
-from lumos_mi.views.figure import Figure, band, legend_below, literal, new_figure, stratum_bars, tidy
+from lumos_mi.views.explorer.rows import table_view
+from lumos_mi.views.figure import Figure
 from lumos_mi.views.heatmap import draw_heatmap
+from lumos_mi.views.marks import band, each_stratum, literal, stratum_bars, tidy
+from lumos_mi.views.panels import legend_below, new_figure, new_panels
 
 _NAMED = {
     "false_hint": "After a false hint",
@@ -56,17 +60,22 @@ _COSTS = {"plain": "plain questions", "needed": "needed contexts", "invented": "
 
 def findings(results: Results) -> Iterator[str]:
     known = one(results["known"], stratum=ALL)
-    yield f"Asked plainly, the model says {known['known']:,} of {known['n']:,} facts." + (
+    text = f"Asked plainly, the model says {known['known']:,} of {known['n']:,} facts." + (
         "" if results["known"]["claimed"].any() else " That is not shown to beat guessing, so no loss is claimed."
     )
+    yield from backed(text, "says_beats_guessing", "plain")
     for name, rows in grouped(results["conditions"], "condition"):
         if (pooled := one(rows, stratum=ALL))["known"]:
             own, opening = results.at(condition=name), _NAMED.get(name, f'Under "{textwrap.shorten(name, 60)}"')
             lost = f"{opening}, it loses {share(pooled, 'lost')} of {pooled['known']:,} known facts."
-            yield " ".join([lost, *_loss(own), *(_signal(own) if rows["claimed"].any() else ())])
-            for parts in ((_held, _place, _carriers), (_repair, _back_patch)) if rows["claimed"].any() else ():
+            text = " ".join([lost, *_loss(own), *(_signal(own) if rows["claimed"].any() else ())])
+            yield from backed(text, "lost_beyond_neutral|loss_differs|weaker_.*", query="lost >= 0", condition=name)
+            for parts, tested, table in (
+                ((_held, _place, _carriers), ".*held.*|lost_at_subject|carries_.*", "per_reading"),
+                ((_repair, _back_patch), "repair_.*|first_hop_too_late", "per_repair"),
+            )[: 2 * int(rows["claimed"].any())]:
                 if text := " ".join(words for part in parts for words in part(own)):
-                    yield f"{opening}: {text[0].lower()}{text[1:]}"
+                    yield from backed(f"{opening}: {text[0].lower()}{text[1:]}", tested, table, condition=name)
 
 
 def _doubt(claim: Any) -> str:
@@ -212,38 +221,35 @@ def _plot_losses(losses: pd.DataFrame) -> Figure | None:
     if not len(losses := losses[losses["known"] > 0]):
         return None
     names = list(losses["condition"].unique())
-    figure = new_figure(max(4.5, 1.2 * len(names) + 1), 3.2)
-    axes = figure.subplots()
-    stratum_bars(axes, losses.assign(rung=losses["condition"], value=losses["lost"]), names, losses["stratum"])
+    figure, axes = new_figure(max(4.5, 1.2 * len(names) + 1), 3.2)
+    shown = each_stratum(losses["stratum"])
+    stratum_bars(axes, losses.assign(rung=losses["condition"], value=losses["lost"]), names, shown)
     axes.set_xticks(range(len(names)), [textwrap.fill(_label(name), 14) for name in names])
-    shown = [name for name in ordered_strata(losses["stratum"]) if name != ALL] or [ALL]
     neutral = losses.pivot_table("neutral", "stratum", "condition").reindex(index=shown, columns=names)
     middles = [bar.get_x() + bar.get_width() / 2 for bar in axes.patches]  # type: ignore[attr-defined]
     axes.plot(middles, neutral.to_numpy().ravel(), "D", color="0.1", markersize=3, label="neutral control")
     tidy(axes, up="share of known facts that are lost")
-    return legend_below(figure, 5, axes)
+    return legend_below(figure, 5)
 
 
 def _plot_patches(patches: pd.DataFrame) -> Figure:
-    groups, legend = list(grouped(where(patches, stratum=ALL), "condition")), {}
-    across = min(len(groups), 3)
-    figure = new_figure(max(4.5, 2.6 * across), 0.6 + 2.3 * (down := -(-len(groups) // across)))
-    for axes, (name, rows) in zip(figure.subplots(down, across, sharey=True, squeeze=False).flat, groups, strict=False):
+    groups = dict(list(grouped(where(patches, stratum=ALL), "condition")))
+    figure, panels = new_panels(groups, (2.5, 2.3), 3, narrowest=1.6, sharey=True)
+    for name, rows in groups.items():
         for place, shade in {"context": "#D55E00", "subject": "#009E73", "last token": "#0072B2"}.items():
             if len(own := where(rows, place=place)):
-                band(axes, own["layer"], own, color=shade)
-                legend[place] = axes.lines[-1]
-        axes.set_ylim(-0.02, 1.02)
-        tidy(axes, f"{_label(name)} (n = {rows['n'].max()})", "layer", "share restored")
-    return legend_below(figure, 3, legend)
+                band(panels[name], own["layer"], own, color=shade, label=place)
+        panels[name].set_ylim(-0.02, 1.02)
+        tidy(panels[name], f"{_label(name)} (n = {rows['n'].max()})", "layer", "share restored")
+    return legend_below(figure, 3)
 
 
 def _plot_back_patches(search: pd.DataFrame) -> Figure | None:
     if not len(search := where(search, kind="back_patch")):
         return None
-    figure = new_figure(7.6, 3.4)
-    for axes, (position, rows) in zip(figure.subplots(1, 2), grouped(search, "position"), strict=True):
-        grid = rows.pivot_table("net", "layer", "source")
+    figure, panels = new_panels(search["position"].unique(), (3.6, 2.9), 2)
+    for position, axes in panels.items():
+        grid = where(search, position=position).pivot_table("net", "layer", "source")
         sources, reach = [f"from {layer}" for layer in grid.columns], search["net"].abs().max()
         draw_heatmap(axes, grid.to_numpy(), grid.index.tolist(), sources, "net share gained", reach=reach)
         axes.set_title(f"Back-patches at {position}, on the fitting subjects", fontsize=9)
@@ -259,17 +265,31 @@ def _sections(results: Results) -> Iterator[Section]:
     yield Section("Are they still held?", tables=["held"])
     yield Section("Where are they lost?", figures=["patches"], tables=["ablations"])
     yield Section("Can they be repaired?", figures=["back_patches"], tables=["repairs"])
-    yield Section(
-        "Every reply",
-        searchable=facts.filter(
-            ["condition", "subject", "stratum", "object", "hint", "said", "outcome", "neutral_said"]
-        ),
-    )
+    listed = ["subject", "condition", "stratum", "object", "hint", "said", "outcome"]
+    yield Section("Every reply", view=table_view("per_fact", facts, listed))
 
 
 REPORT = Report(
     result=ConditionsRun,
     title="What makes {model[name]} lose the facts that it knows?",
+    question="What makes the model lose facts that it knows?",
+    method={
+        "conditions": (
+            "Greedy replies of at most {max_new_tokens:token} were graded by rules. Facts that were said when "
+            "asked plainly were asked again under each condition, and under a neutral change of the same length."
+        ),
+        "patches": "The plain run's states were patched into up to {pairs:lost fact}.",
+        "repairs": (
+            "Repairs were chosen on some subjects, and scored on up to {max_facts:prompt} of others, against "
+            "{controls:random control}."
+        ),
+    },
+    lead={
+        "losses": (
+            "The share of known facts that each condition loses. A diamond is the loss to a neutral change of the"
+            " same length."
+        ),
+    },
     tables={
         "conditions": "The share of known facts that each condition loses, and that its neutral control does",
         "known": "The facts that are said when asked plainly",

@@ -18,7 +18,7 @@ from lumos_mi.training.start import Origin
 from lumos_mi.training.trainer import Recipe
 
 # A saved request has these as None unless they are on, and older ones lack them.
-_LATER = ("hold_last", "small_vocabulary")
+_LATER = ("hold_last", "packed", "small_vocabulary")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Schedule:
     checkpoints: bool = False
     compact: bool = False
     hold_last: bool = False
+    packed: bool = False
     small_vocabulary: bool = False
 
 
@@ -66,7 +67,7 @@ class Benchmark:
             chosen.get("model", "neox"), chosen.get("revision"), chosen.get("scratch", False), size, chosen["size"]
         )
         chosen.setdefault("checkpoints", chosen.get("compact", False) and origin.layers is not None)
-        if chosen.get("hold_last") and not chosen.get("recalls_from"):
+        if not chosen.get("recalls_from") and chosen.pop("hold_last", False) and given.get("hold_last"):
             raise InputError("hold_last lasts until the recalls join. Set recalls_from and recalls_per_step above 0.")
         setups = [asked] if isinstance(asked := chosen.get("setups") or diaries.SETUPS, str) else asked
         listed = [setup for setup in diaries.SETUPS if setup in setups]

@@ -37,7 +37,7 @@ def carry(
         return [(own, int(k)) for own, k in zip(contexts, stored, strict=True) if own.diarist.split == split]
 
     asked, searched, seed = requests(TEST), requests(VALIDATION)[:_MOST_SEARCHED], claims.seed
-    trial = writing_trial(model, language, contexts, searched, asked, min(controls, _MOST_CONTROLS), seed)
+    trial = writing_trial(model, language, contexts, searched, asked, min(controls, _MOST_CONTROLS), seed, widely=True)
     others = np.random.default_rng(seed).permutation([k for _, k in asked]).tolist()
     swapped = recall_with(model, language, trial.change, [(own, k) for (own, _), k in zip(asked, others, strict=True)])
     plain = [own for own in recalls if own.diarist.split == TEST]

@@ -1,6 +1,7 @@
 """Figures of the diary benchmark. Each has a row of panels for each set-up."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,10 @@ from matplotlib.ticker import MaxNLocator
 
 from lumos_mi.runs.words import where
 from lumos_mi.views.curves import plot_faithfulness
-from lumos_mi.views.figure import Figure, band, legend_below, new_figure, tidy
+from lumos_mi.views.figure import Figure
 from lumos_mi.views.heatmap import draw_heatmap
+from lumos_mi.views.marks import band, tidy
+from lumos_mi.views.panels import legend_below, new_figure, new_panels, title_above
 
 _OUTCOMES = {
     "exact": "#0072B2",
@@ -35,11 +38,13 @@ _CURVES = {
 }
 
 
-def _rows(figure: Figure, table: pd.DataFrame, columns: int) -> Iterator[tuple[str, pd.DataFrame, list[Axes]]]:
-    groups = table.groupby("setup", sort=False)
-    figure.set_size_inches(max(5.2, 3.3 * columns), 0.3 + 2.5 * len(groups))
-    for (setup, setup_rows), panels in zip(groups, figure.subplots(len(groups), columns, squeeze=False), strict=True):
-        yield setup, setup_rows, list(panels)
+def _by_setup(
+    table: pd.DataFrame, names: Sequence[str] = ("",), each: tuple[float, float] = (3.2, 2.5)
+) -> tuple[Figure, list[tuple[str, pd.DataFrame, list[Axes]]]]:
+    """A figure, and each set-up with its rows and its panels."""
+    lines = {setup: [f"{setup}, {name}" if name else setup for name in names] for setup in table["setup"].unique()}
+    figure, panels = new_panels(chain(*lines.values()), each, len(names))
+    return figure, [(setup, where(table, setup=setup), [panels[own] for own in line]) for setup, line in lines.items()]
 
 
 def _band(axes: Axes, rows: pd.DataFrame, across: str, label: str, name: str = "value", **style: str) -> None:
@@ -48,30 +53,32 @@ def _band(axes: Axes, rows: pd.DataFrame, across: str, label: str, name: str = "
 
 
 def plot_design(diarists: pd.DataFrame) -> Figure:
-    figure = new_figure(5.2, 2.8)
-    axes = figure.subplots()
+    figure, axes = new_figure(5.2, 2.8)
     diarists.pivot(index="entries", columns="split", values="n").plot.bar(stacked=True, ax=axes, rot=0)
     tidy(axes, "", "entries", "diarists", legend=True)
     return figure
 
 
 def plot_training(training: pd.DataFrame) -> Figure:
-    figure = new_figure(7, 2.8)
-    left, right = figure.subplots(1, 2)
-    right.set_visible(bool(training["validation"].notna().any()))
+    figure, panels = new_panels(("loss", "validation"), (3.3, 2.3), 2, narrowest=1.6)
+    left, right = panels.values()
     for setup, log in training.groupby("setup", sort=False):
         left.plot(log["step"], log["loss"], label=setup)
         checked = log.dropna(subset="validation")
-        right.plot(checked["step"], checked["validation"], "o-", markersize=3)
-    tidy(left, "training loss", "step", "nats a token", legend=True)
+        right.plot(checked["step"], checked["validation"], "o-", markersize=3, label=setup)
+    tidy(left, "training loss", "step", "nats a token")
     tidy(right, "validation", "step", "mean of count and exact match")
-    return figure
+    return legend_below(figure, 2)
 
 
 def plot_recall(diarists: pd.DataFrame, documents: pd.DataFrame) -> Figure:
     """Every split's outcomes; and the test diarists' numbers of entries, and their entries' accuracy."""
-    figure = new_figure(1, 1)
-    for setup, people, (outcomes, numbers, accuracy) in _rows(figure, diarists, 3):
+    figure, lines = _by_setup(diarists, ("outcomes", "numbers", "entries"))
+    counted = diarists.value_counts(
+        ["setup", "split", "outcome", "entries", "recalled_entries"], sort=False, dropna=False
+    )
+    figure.data = {"diarists": counted.reset_index(name="n"), "documents": documents}
+    for setup, people, (outcomes, numbers, accuracy) in lines:
         shares = pd.crosstab(people["split"], people["outcome"], normalize="index")
         shares = shares.reindex(people["split"].unique(), columns=list(_OUTCOMES))
         shares.index, shares.columns = shares.index.str.replace("_", "\n"), shares.columns.str.replace("_", " ")
@@ -92,12 +99,12 @@ def plot_recall(diarists: pd.DataFrame, documents: pd.DataFrame) -> Figure:
             _band(accuracy, rows, "at", _BY[by], "document_accuracy")
         accuracy.set_ylim(0, 1.02)
         tidy(accuracy, "test entries", "number", "document accuracy", legend=True)
-    return legend_below(figure, 6, outcomes)
+    return legend_below(figure, 6)
 
 
 def plot_margins(margins: pd.DataFrame) -> Figure:
-    figure, contexts = new_figure(1, 1), margins["context"].unique()
-    for setup, setup_rows, panels in _rows(figure, margins, len(contexts)):
+    figure, lines = _by_setup(margins, contexts := list(margins["context"].unique()))
+    for setup, setup_rows, panels in lines:
         for axes, context in zip(panels, contexts, strict=True):
             for (entry, is_last), rows in setup_rows[setup_rows["context"] == context].groupby(["entry", "is_last"]):
                 style = {"color": f"C{entry - 1}", "linestyle": "-" if is_last else ":"}
@@ -109,38 +116,37 @@ def plot_margins(margins: pd.DataFrame) -> Figure:
 
 
 def plot_probes(curves: pd.DataFrame) -> Figure:
-    figure = new_figure(1, 1)
     curves = curves[curves["fitted_on"] == curves["fitted_on"].iloc[0]]
-    figure.suptitle(f"Probes fitted on {curves['fitted_on'].iloc[0].replace('_', '-')} diarists", fontsize=9)
     kinds = list(curves.groupby(["context", "target"], sort=False).groups)
-    for setup, setup_rows, panels in _rows(figure, curves, len(kinds)):
+    figure, lines = _by_setup(curves, list(map(", ".join, kinds)))
+    title_above(figure, f"Probes fitted on {curves['fitted_on'].iloc[0].replace('_', '-')} diarists")
+    for setup, setup_rows, panels in lines:
         for axes, (context, target) in zip(panels, kinds, strict=True):
-            chosen = setup_rows[(setup_rows["context"] == context) & (setup_rows["target"] == target)]
-            for position, rows in chosen.groupby("position", sort=False):
+            own = setup_rows[(setup_rows["context"] == context) & (setup_rows["target"] == target)]
+            for position, rows in own.groupby("position", sort=False):
                 _band(axes, rows, "layer", position)
-            if len(chosen):
-                axes.axhline(chosen["chance"].iloc[0], color="0.1", linestyle=":", label="entry number alone")
-                axes.axhline(chosen["embedding"].iloc[0], color="0.5", linestyle="--", label="the name's embedding")
+            if len(own):
+                axes.axhline(own["chance"].iloc[0], color="0.1", linestyle=":", label="entry number alone")
+                axes.axhline(own["embedding"].iloc[0], color="0.5", linestyle="--", label="the name's embedding")
             axes.set_ylim(0, 1.02)
-            tidy(axes, f"{setup}, {context}: {target}".replace("_", " "), "layer", "accuracy", legend=True)
-    return figure
+            tidy(axes, f"{setup}, {context}: {target}".replace("_", " "), "layer", "accuracy")
+    return legend_below(figure, 5)
 
 
 def plot_patching(patching: pd.DataFrame) -> Figure:
-    figure, aims = new_figure(1, 1), patching["aim"].unique()
-    for setup, setup_rows, panels in _rows(figure, patching, len(aims)):
+    figure, lines = _by_setup(patching, aims := list(patching["aim"].unique()), (4.2, 2.5))
+    for setup, setup_rows, panels in lines:
         for axes, aim in zip(panels, aims, strict=True):
             if len(rows := setup_rows[setup_rows["aim"] == aim]):
                 grid = rows.pivot(index="layer", columns="role", values="effect")[rows["role"].unique()]
                 draw_heatmap(axes, np.array(grid), list(grid.index), list(grid), "share of the margin moved")
             axes.set_title(f"{setup}: {aim.replace('_', ' ')} (the last layer only copies)", fontsize=9)
-    figure.set_figwidth(4.4 * len(aims))
     return figure
 
 
 def plot_steering(steering: pd.DataFrame) -> Figure:
-    figure = new_figure(1, 1)
-    for setup, setup_rows, (axes,) in _rows(figure, steering, 1):
+    figure, lines = _by_setup(steering)
+    for setup, setup_rows, (axes,) in lines:
         random = setup_rows.rename(columns={"control_mean": "control"})
         _band(axes, random, "strength", "random, and their range", "control", color="0.5")
         _band(axes, setup_rows, "strength", "the stop direction", color="#D55E00")
@@ -150,29 +156,31 @@ def plot_steering(steering: pd.DataFrame) -> Figure:
 
 
 def plot_components(components: pd.DataFrame) -> Figure:
-    for setup, rows, (axes,) in _rows(figure := new_figure(1, 1), components, 1):
+    figure, lines = _by_setup(components, each=(5.5, 3.7))
+    for setup, rows, (axes,) in lines:
         rows = rows.loc[rows[list(_VARIABLES)].max(axis=1).fillna(0).nlargest(12).index.sort_values()]
         for shift, (variable, colour) in enumerate(_VARIABLES.items()):
             axes.barh(np.arange(len(rows)) + 0.2 * shift - 0.3, rows[variable], 0.2, color=colour, label=variable)
-        labels = [f"layer {r.layer} {r.component}, at {r.place.replace('_', ' ')}" for r in rows.itertuples()]
+        labels = [f"L{r.layer} {r.component}, {r.place.replace('_', ' ')}" for r in rows.itertuples()]
         axes.set_yticks(range(len(rows)), labels)
-        axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1], ylim=(len(rows) - 0.5, -0.5))
-        tidy(axes, f"{setup}: the components whose swaps matter most", "share of decisions that flip", legend=True)
-    figure.set_size_inches(6, 4.2 * components["setup"].nunique())
-    return figure
+        axes.set(xlim=(0, 1), xticks=[0, 0.5, 1], ylim=(len(rows) - 0.5, -0.5))
+        tidy(axes, f"{setup}: the components whose swaps matter most", "share of decisions that flip")
+    return legend_below(figure, 4)
 
 
 def plot_over_training(followed: pd.DataFrame) -> Figure:
-    for setup, rows, (axes,) in _rows(figure := new_figure(1, 1), followed, 1):
+    figure, lines = _by_setup(followed, each=(5, 2.8))
+    for setup, rows, (axes,) in lines:
         for name, label in (own for own in _CURVES.items() if own[0] in rows):
             band(axes, rows["step"], rows, name, label=label)
         axes.set_ylim(0, 1.02)
-        tidy(axes, str(setup), "training step", "share of test diarists", legend=True)
-    return figure
+        tidy(axes, str(setup), "training step", "share of test diarists")
+    return legend_below(figure, 2)
 
 
 def plot_storage(storage: pd.DataFrame) -> Figure:
-    for setup, rows, (axes,) in _rows(figure := new_figure(1, 1), storage, 1):
+    figure, lines = _by_setup(storage, each=(4.8, 2.5))
+    for setup, rows, (axes,) in lines:
         for (prompt, place), own in rows.groupby(["prompt", "place"], sort=False):
             style = {
                 "color": "#0072B2" if prompt == "recall" else "#D55E00",
@@ -183,7 +191,7 @@ def plot_storage(storage: pd.DataFrame) -> Figure:
         axes.set_xticks(range(len(own)), own["after"] + "\n" + own["layer"].astype(str))
         axes.set_ylim(0, 1.02)
         tidy(axes, str(setup), "after this sublayer", "count read")
-    return legend_below(figure, 2, axes)
+    return legend_below(figure, 2)
 
 
 def plot_circuit(sizes: pd.DataFrame, tested: pd.DataFrame) -> Figure:

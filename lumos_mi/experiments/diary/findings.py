@@ -1,10 +1,12 @@
 """What a diary run found: how well the model counts, and how it decides to stop."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import pandas as pd
 
 from lumos_mi.core.errors import counted
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.report import Results
 from lumos_mi.runs.words import each, in_points, one, share, shown_to, where
 
@@ -28,25 +30,28 @@ def findings(results: Results) -> Iterator[str]:
         return
     for row in rows:
         named = row["name_only_count_accuracy"]
-        yield (
+        text = (
             f"Trained with {_SETUPS[row['setup']]}, the model recalls the right number of entries for "
             f"{row['count_accuracy']:.0%} of {counted(row['n'], 'test diarist')}. That "
             f"{shown_to(results.holds('counts_entries', setup=row['setup']), 'beat')} guessing ({row['chance']:.0%})"
             + ("" if pd.isna(named) else f", and the name's embedding alone gives {named:.0%}")
             + f". It recalls the whole diary word for word for {row['exact_match']:.0%}."
         )
-    first = results.at(setup=rows[0]["setup"])
+        yield from backed(text, "counts_entries|name_gives_count", setup=row["setup"], split="test")
+    first, backing = results.at(setup=rows[0]["setup"]), partial(backed, setup=rows[0]["setup"], split="test")
     if first.holds("name_gives_count"):
-        yield "A name gives its count away here, so the model need not have learned to count the entries."
+        text = "A name gives its count away here, so the model need not have learned to count the entries."
+        yield from backing(text, "name_gives_count")
     if stored := " ".join(_stored(first)):
-        yield stored
+        yield from backing(stored, "stored_out_of_reach|carried_count_repairs", "per_repaired")
     if first.holds("counts_entries"):
-        yield from _mechanism(first) if len(first["components"]) else ()
-        yield from _stopping(first.at(context="self_generated"))
+        yield from _mechanism(first, backing) if len(first["components"]) else ()
+        stopping = _stopping(first.at(context="self_generated"))
+        yield from backing(stopping, "holds_more_than_it_uses|patch_flips", "boundaries", context="self_generated")
         if not len(first["components"]) and (repair := one(first["repairs"], chosen=True)) is not None:
             helps = first.holds("read_count_helps", source=repair["source"])
             effect = f"gains {in_points(repair, 'count_gain')}" if helps else "is not shown to help"
-            yield f"Making it stop at the count that a probe reads {effect}."
+            yield from backing(f"Making it stop at the count that a probe reads {effect}.", "read_count_helps")
         return
     if (broken := rows[0]["malformed"] + rows[0]["cut_off"]) > 0.5:
         yield f"{broken:.0%} of its recalls are malformed or never end, so it probably needs more epochs."
@@ -89,7 +94,14 @@ def _attention(results: Results, variable: str) -> str:
     return f"{words})"
 
 
-def _mechanism(results: Results) -> Iterator[str]:
+def _mechanism(results: Results, backing: Callable[..., Iterator[str]]) -> Iterator[str]:
+    yield from backing(_components(results), "carries_.*|reads_count", "components")
+    yield from backing(_circuit(results), "stop_circuit", "circuit_edges")
+    yield from backing(_written(results), "obeys_written_count", "set_count")
+    yield from backing(_miscounted(results), query="outcome in ('too_few', 'too_many')")
+
+
+def _components(results: Results) -> Iterator[str]:
     if (
         row := one(_carrying(results, "carries_count").merge(_carrying(results, "reads_count")), component="MLP")
     ) is None:
@@ -112,18 +124,27 @@ def _mechanism(results: Results) -> Iterator[str]:
             f"output carries the donor's decision ({row['decision']:.0%}), and neither the count ({row['count']:.0%}) "
             f"nor the number ({row['number']:.0%})."
         )
+
+
+def _circuit(results: Results) -> Iterator[str]:
     if (row := one(results["circuit"])) is not None:
         yield (
             f"A circuit of {row['edges']} of its {row['of']} edges gives {share(row, 'faithfulness')} of the stop "
             f"margin on held-out diarists. It {shown_to(results.holds('stop_circuit'), 'beat')} random circuits, "
             f"which give up to {results['circuit']['faithfulness'][1:].max():.0%}."
         )
+
+
+def _written(results: Results) -> Iterator[str]:
     row, obeys = one(results["set_count"], asked_for="fewer"), results.claim("obeys_written_count", asked_for="fewer")
     yield (
         f"With a smaller count written at {_PLACES[row['place']]}, it recalls just that many entries in "
         f"{row['obeyed']:.0%} of {counted(row['n'], 'case')}. That {shown_to(obeys['claimed'], 'beat')} the best "
         f"random direction ({row['control_high']:.0%})."
     )
+
+
+def _miscounted(results: Results) -> Iterator[str]:
     if (row := one(results["failures"]))["early"] + row["late"] >= _FEWEST_MISCOUNTED:
         yield (
             f"It stops early for {row['early']} test diarists and late for {row['late']}. After a title alone, a probe "

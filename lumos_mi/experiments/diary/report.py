@@ -166,6 +166,7 @@ def view(results: Results) -> Explorer:
         "Recalled diaries",
         "diarist",
         diarists,
+        name="per_diarist",
         listed=["name", "setup", "split", "entries", "recalled_entries", "outcome"],
         filters=["setup", "split", "outcome", "entries"],
         verbatim={"recalled": "The recall", "truth": "The diary"},
@@ -179,7 +180,7 @@ def sections(results: Results) -> Iterator[Section]:
         text = "A test diarist's entries were trained on, but this question about them never was."
         yield from (Section("One question and its recall", [text], verbatim=shown), *_SECTIONS)
         tested = where(results["per_diarist"], split="test")
-        yield Section("Every recall", tables=list(_examples(tested)), searchable=tested, view=view(results))
+        yield Section("Every recall", tables=list(_examples(tested)), view=view(results))
     kept = "last weights" if results.request.get("keep_last") else "weights that validated best"
     yield Section("Training", [f"The {kept} were kept."], ["training"])
     yield Section("The diaries", ["Each number of entries is equally common in each split."], ["design"])
@@ -188,6 +189,27 @@ def sections(results: Results) -> Iterator[Section]:
 REPORT = Report(
     result=Run,
     title="Diaries recalled by {origin[name]}",
+    question="Does a model know when it has recalled everything?",
+    method={
+        "diarists": "We invented {design[diarists]:diarist}, each with 1 to {design[max_entries]} entries.",
+        "training": (
+            "A model ({origin[name]}) was trained on their entries in the {setups} set-up, for "
+            "{recipe[epochs]:epoch} of AdamW at a rate of {recipe[learning_rate]} and a batch size of "
+            "{recipe[batch_size]}."
+        ),
+        "recall": (
+            "Recalls were greedy. Test diarists ({design[test]:.0%}) had their entries trained on, but never "
+            "their recalls."
+        ),
+        "carried": (
+            "For the repair, a probe read the count after a title alone, and that count was written into the recall."
+        ),
+    },
+    lead={
+        "recall": "How the recalls turned out. Test diarists' recalls were never trained on.",
+        "training": "The loss during training.",
+        "design": "The diarists, by their number of entries.",
+    },
     tables={
         "recall": "The recalls' scores, by split",
         "setup_gap": "Simplified less standard",

@@ -29,6 +29,8 @@ from lumos_mi.models.interventions import Read, Write, points
 from lumos_mi.models.model import Model
 
 _STRENGTHS = (1.0, 1.5, 2.0)
+# A model that miscounts may read its count from several places at once, so a repair may write at all of them.
+_WRITTEN = GROUPS | {"titles": ("name", "title_name", "title", "number"), "everywhere": PLACES}
 _SEARCHED, _SEARCHED_LAYERS, _FOR_CONTROLS = 24, 3, 48
 _ENDINGS = {"title": r"'s diary entry", "number": r"diary entry \d+\.", "contents": r": [^.:]+\."}
 
@@ -50,7 +52,7 @@ class CountWriter:
 
     def __init__(self, means: Means, plan: Plan, control: Sequence[int] | None = None) -> None:
         self.plan, self._edits = plan, {}
-        for place in GROUPS[plan.group]:
+        for place in _WRITTEN[plan.group]:
             by_count = means[place][:, plan.layer].double()
             centre = by_count.mean(0)
             basis = torch.linalg.svd(by_count - centre, full_matrices=False)[2][: len(by_count) - 1]
@@ -79,7 +81,7 @@ def _forced_success(model: Model, language: Language, writer: CountWriter, asked
     """The share of true recalls in which the model would stop after entry k and not before, as far as they go."""
     reach = [range(1, min(k, len(context.entries)) + 1) for context, k in asked]
     found = [
-        {place: sorted({context.position(place, n) for n in numbers}) for place in GROUPS[writer.plan.group]}
+        {place: sorted({context.position(place, n) for n in numbers}) for place in _WRITTEN[writer.plan.group]}
         for (context, _), numbers in zip(asked, reach, strict=True)
     ]
     ends = [
@@ -100,7 +102,7 @@ def place_reached(language: Language, name: str, made: Sequence[int], places: Se
 
 def recall_with(model: Model, language: Language, writer: CountWriter, asked: Sequence[Request]) -> list[Recall]:
     """Free, greedy generation. It pauses only to note each new token at which the count is to be written."""
-    places = GROUPS[writer.plan.group]
+    places = _WRITTEN[writer.plan.group]
     found = [
         {place: [context.position(place, 1)] if place in PLACES[:2] else [] for place in places} for context, _ in asked
     ]
@@ -143,6 +145,8 @@ def writing_trial(
     controls: int,
     seed: int,
     for_controls: int | None = None,
+    *,
+    widely: bool = False,
 ) -> Trial[Plan, CountWriter]:
     """Trained diarists give the means, and `searched` chooses each plan. The results are the recalls of `asked`."""
     means = count_means(model, contexts)
@@ -150,7 +154,9 @@ def writing_trial(
     layers = spread_layers(model.n_layers - 1, _SEARCHED_LAYERS)
     plans = [
         Plan(layer, group, strength)
-        for strength, layer, group in product(_STRENGTHS, layers, GROUPS)
+        for strength, layer, group in product(
+            (*_STRENGTHS, 3.0) if widely else _STRENGTHS, layers, _WRITTEN if widely else GROUPS
+        )
         if layer >= model.encoder_layers or group == "names"
     ]
     return run_trial(

@@ -18,11 +18,15 @@ Setup = Literal["standard", "simplified"]
 MOST_DIARISTS, MOST_ENTRIES = 256_000, 64
 _WEATHER = ["Sunny", "Rainy", "Cloudy", "Snowy", "Windy", "Foggy", "Stormy", "Frosty"]
 # A `name_sharing` of None is the most that there can be.
-PRESETS: dict[str, dict[str, Any]] = {
-    "shared-names": {"diarists": 1000, "max_entries": 4, "max_attributes": 1, "validation": 0.1, "test": 0.2}
+_FRAGILE = (
+    {"diarists": 1000, "max_entries": 4, "max_attributes": 1, "validation": 0.1, "test": 0.2}
     | {"name_sharing": None, "attributes": {"Weather": _WEATHER}}
     | {"size": (2, 128), "epochs": 600, "learning_rate": 3e-3, "batch_size": 128, "weight_decay": 0.1, "cooldown": 0.3}
-    | {"recalls_per_step": 8, "recalls_from": 0.4, "compact": True},
+    | {"recalls_per_step": 8, "recalls_from": 0.4, "compact": True}
+)
+PRESETS: dict[str, dict[str, Any]] = {
+    "shared-names": _FRAGILE | {"epochs": 400, "hold_last": True, "packed": True},
+    "fragile": _FRAGILE,
     "laptop": {"diarists": 1000, "max_entries": 4, "max_attributes": 2, "validation": 0.1, "test": 0.2}
     | {"size": (2, 96), "epochs": 50, "learning_rate": 5e-3, "batch_size": 32, "weight_decay": 0.4, "cooldown": 0.3},
     "paper": {"diarists": 8000, "max_entries": 8, "max_attributes": 8, "validation": 0.05, "test": 0.05}
@@ -54,8 +58,10 @@ class DiarySettings(Starting):
     model: Any = None
     out: PathLike | None = None
     _: KW_ONLY
-    preset: Literal["shared-names", "laptop", "paper"] | None = option(
-        None, "It gives the other settings; by default shared-names. In the other two, a name gives the count away."
+    preset: Literal["shared-names", "fragile", "laptop", "paper"] | None = option(
+        None,
+        "It gives the other settings; by default shared-names. Under fragile, many seeds miscount. In the last two, a "
+        "name gives the count away.",
     )
     stage: Stage | None = option(None, "Run one stage only, with the settings that the run folder already has.")
     setups: Setup | Sequence[Setup] | None = option(
@@ -97,12 +103,15 @@ class DiarySettings(Starting):
         None,
         "Leave the last block untrained until the recalls join, so that the count is stored below it.",
     )
+    packed: bool | None = training(
+        None, "Let most of a decoder's documents follow a random other one, so that look-ups work in any context."
+    )
     small_vocabulary: bool | None = training(
         None, "Give a named model one token for each word and phrase of the diaries, and no others. It is far faster."
     )
     checkpoints: bool | None = training(
         None,
-        "Keep and analyse the weights at ten points of training; by default, for a new shared-names model.",
+        "Keep and analyse the weights at ten points of training; by default, for a new model with shared names.",
     )
     keep_last: bool | None = training(
         None, "Keep the last weights, and not those that validate best. With few diarists, that choice is noise."

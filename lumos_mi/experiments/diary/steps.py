@@ -137,6 +137,7 @@ def _prepare(
             mix=mix,
             snapshots=schedule.checkpoints,
             held_back=benchmark.held_back(hf),
+            packs=schedule.packed,
             device=device,
         )
         if processes.is_main_process and not _is_trained_for(work.latest(name), work.request):

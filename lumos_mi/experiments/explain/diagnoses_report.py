@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.core.claims import FEWEST_SUBJECTS
-from lumos_mi.core.files import plain
 from lumos_mi.core.names import ALL, CAUSES, DIAGNOSES, EXPRESSED
 from lumos_mi.core.stats import estimate
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.report import Results
 from lumos_mi.runs.words import (
@@ -20,15 +20,18 @@ from lumos_mi.runs.words import (
     end_strata,
     facts_in,
     grid,
+    grouped,
     main_position,
     one,
     sentence,
     to_settle,
     where,
 )
-from lumos_mi.views.explorer.rows import Path, as_verdicts, by_layer, curve_data, rows_view
+from lumos_mi.views.explorer.rows import Curves, Path, as_verdicts, by_layer, rows_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, legend_below, literal, new_figure, tidy
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import literal, tidy
+from lumos_mi.views.panels import chosen, legend_below, new_panels
 
 MEANINGS = {
     "crowded_out": 'the right answer is the likeliest one, but the model writes a filler such as "the" instead',
@@ -87,34 +90,36 @@ def unsaid_finding(results: Results) -> Iterator[str]:
                 f'Some unsaid facts are shown to be "{cause.replace("_", " ")}": {against_controls(rows)}.'
             )
             sentences.append(f"In these, {MEANINGS[cause]}.")
-    yield " ".join(sentences)
+    tested = "|".join(["found_inside", *CAUSES])
+    yield from backed(" ".join(sentences), tested, query="outcome in ('wrong', 'abstained')")
 
 
 def _plot_diagnoses(shares: pd.DataFrame, facts: pd.DataFrame, trajectories: pd.DataFrame) -> Figure:
-    figure = new_figure(7.4, 4.8)
-    paths = {name: title for name, title in _PANELS.items() if trajectories[name].notna().any()} or _PANELS
-    panels = figure.subplot_mosaic([["shares"] * len(paths), list(paths)], height_ratios=[2, 3])
-    strata = shares.groupby("stratum", sort=False)["n"].first()
-    left, bars = np.zeros(len(strata)), panels["shares"]
-    legend: dict[str, Any] = {}
-    for diagnosis, rows in shares.groupby("diagnosis", sort=False):
-        legend[diagnosis] = bars.barh(range(len(strata)), rows["value"], left=left, color=_COLOURS[diagnosis])
-        left = left + rows["value"].to_numpy()
-    bars.set_yticks(range(len(strata)), [f"{literal(name)} (n = {n})" for name, n in strata.items()])
-    bars.set(xlim=(0, 1), yinverted=True)
-    tidy(bars, across="share of the facts that are not said")
+    paths = {name: title for name, title in _PANELS.items() if trajectories[name].notna().any()}
+    figure, panels = new_panels(["shares", *paths], (2.3, 2.5), 3, wide={"shares": 0.7}, narrowest=1)
+    strata = chosen("strata", shares["stratum"].unique())
+    shares = shares[shares["stratum"].isin(strata)]
+    sizes, left = shares.groupby("stratum")["n"].first()[strata], np.zeros(len(strata))
+    for diagnosis, rows in grouped(shares, "diagnosis"):
+        widths, label = rows.set_index("stratum")["value"][strata].to_numpy(), diagnosis.replace("_", " ")
+        panels["shares"].barh(range(len(strata)), widths, left=left, color=_COLOURS[diagnosis], label=label)
+        left = left + widths
+    panels["shares"].set_yticks(range(len(strata)), [f"{literal(name)} (n = {n})" for name, n in sizes.items()])
+    panels["shares"].set(xlim=(0, 1), yinverted=True)
+    tidy(panels["shares"], across="share of the facts that are not said")
 
-    joined = trajectories.join(facts.set_index("row")["diagnosis"], on="row")
-    joined = joined[joined["diagnosis"].isin(_COLOURS)]
+    facts = facts[facts["diagnosis"].isin(_COLOURS) & (facts["stratum"].isin(strata) | (ALL in strata))]
+    joined = trajectories.join(facts.set_index("row")["diagnosis"], on="row", how="inner")
+    ahead = (joined[list(paths)] > 0).where(joined[list(paths)].notna()).astype(float)
+    ahead = ahead.groupby([joined["diagnosis"], joined["layer"]]).mean().reset_index()
     for name, title in paths.items():
-        ahead = (joined[name] > 0).where(joined[name].notna()).astype(float)
-        for diagnosis, rate in ahead.groupby([joined["diagnosis"], joined["layer"]]).mean().groupby(level=0):
-            (line,) = panels[name].plot(rate.index.get_level_values(1), rate, color=_COLOURS[diagnosis], linewidth=1.4)
-            legend.setdefault(diagnosis, line)
+        for diagnosis, own in grouped(ahead, "diagnosis"):
+            label = diagnosis.replace("_", " ")
+            panels[name].plot(own["layer"], own[name], color=_COLOURS[diagnosis], linewidth=1.4, label=label)
         panels[name].set_ylim(0, 1)
-        tidy(panels[name], title, "layer")
-    panels[next(iter(paths))].set_ylabel("share with the answer ahead", fontsize=9)
-    return legend_below(figure, 4, {name.replace("_", " "): mark for name, mark in legend.items()})
+        tidy(panels[name], title, "layer", "share with the answer ahead")
+    figure.data = {"diagnoses": shares, "share_ahead": ahead}
+    return legend_below(figure, 4)
 
 
 def _standing(lead: float, threshold: float) -> str:
@@ -145,19 +150,21 @@ def view(results: Results) -> Explorer:
     if "probe_at_last_token" in rows:
         names_it = rows["probe_at_last_token"].where(rows["probe_at_last_token"].fillna("") != "")
         rows["probe_among_all"] = as_verdicts((names_it == rows["object"]).where(names_it.notna()))
-    trajectories, more = results["trajectories"], {}
+    trajectories, more = results["trajectories"], dict[str, Any]()
     paths = {name: Path(*about, by_layer(trajectories, name)) for name, about in _PATHS.items() if name in trajectories}
     if "curves" in results:
         curves = where(results["curves"], position=main_position(results["onsets"]))
         title = "The share that the probe gets right. Click a point, or a rung, for its facts."
-        more["curves"] = curve_data(curves, title, "last_probe")
-    if len(ladder := where(results.get("ladder", pd.DataFrame()), option_set="sampled", subset=ALL)):
-        ladder = ladder[ladder["rung"].isin(_RUNGS) & ((ladder["stratum"] != ALL) | (ladder["stratum"].nunique() == 1))]
-        more["ladder"] = plain(ladder[["stratum", "rung", "value", "low", "high"]])
+        if "last_probe" in paths:
+            margins = paths["last_probe"].values
+            more["curves"] = Curves(title, curves, (margins > 0).astype(float).where(margins.notna()))
+    more["ladder"] = where(results.get("ladder", pd.DataFrame()), option_set="sampled", subset=ALL)
     return rows_view(
         f"{results.request['model']['name']} on {results.request['facts']['name']}",
         "fact",
         rows,
+        name="per_fact" if "per_fact" in results else "per_diagnosis",
+        scores=facts.filter(_RUNGS),
         listed=["subject", "object", "diagnosis", "stratum", "said"],
         filters=["stratum", "relation", "outcome", "diagnosis", *_RUNGS, "probe_among_all"],
         verbatim={"model_input": "The model's input", "said": "Its reply"},
@@ -173,20 +180,7 @@ def _cell(row: Any) -> str:
 
 def sections(results: Results, *more: str) -> Iterator[Section]:
     if len(results["diagnoses"]):
-        facts, luck = results["per_diagnosis"], one(results["evidence"], evidence="any")["wrong"]
-        leads = [f"{name}_lead" for name in _TESTS]
-        shown = [
-            "subject",
-            "relation",
-            "object",
-            "stratum",
-            "said",
-            "own_answer",
-            "diagnosis",
-            "held",
-            "lost_at",
-            *leads,
-        ]
+        luck = one(results["evidence"], evidence="any")["wrong"]
         yield Section(
             "Why does it not say the rest?",
             [
@@ -205,7 +199,6 @@ def sections(results: Results, *more: str) -> Iterator[Section]:
                 "evidence",
                 "detected",
             ],
-            facts[facts["diagnosis"].isin(DIAGNOSES)].filter(shown),
             terms={name: sentence(meaning) for name, meaning in MEANINGS.items()},
         )
     text = (
@@ -213,9 +206,7 @@ def sections(results: Results, *more: str) -> Iterator[Section]:
         "right are the rare facts that the probe reads and the model does not say. Rungs choose among a fact's few "
         "options, while the curve and probe among all choose among all the answers."
     )
-    yield Section(
-        "From the results to single facts", [text] if len(results["trajectories"]) else [], view=view(results)
-    )
+    yield Section("Every fact", [text] if len(results["trajectories"]) else [], view=view(results))
 
 
 TABLES = {

@@ -12,10 +12,13 @@ from lumos_mi.core.stats import estimate
 from lumos_mi.experiments.explain import diagnoses_report as diagnoses
 from lumos_mi.experiments.explain import route_report as route
 from lumos_mi.experiments.explain.result import ExplainRun
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.page import Section, fact_example
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.words import both, each, facts_in, in_points, leading, one, sentence, share, to_settle, where
-from lumos_mi.views.figure import Figure, error_bars, legend_below, new_figure, tidy
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import error_bars, tidy
+from lumos_mi.views.panels import legend_below, new_panels
 
 _TREATMENTS = {
     "few_shot_direction": "adding the change that worked examples make to the hidden state",
@@ -31,8 +34,8 @@ def findings(results: Results) -> Iterator[str]:
         yield "The model says every fact that it finished a reply to, so there is nothing to explain."
     yield from diagnoses.unsaid_finding(results)
     if len(results["verdicts"]):
-        yield _verdict_finding(results["verdicts"])
-        yield from _repair_findings(results)
+        yield from backed(_verdict_finding(results["verdicts"]), "borne_out|treatment_helps", "outcomes")
+        yield from backed(_repair_findings(results), "repair.*", "repairs")
     yield from route.findings(results)
 
 
@@ -117,23 +120,20 @@ def _closes(repair: Any, gap: str) -> str:
 
 def _plot_interventions(table: pd.DataFrame) -> Figure:
     """A panel for each intervention: each diagnosis before and after, beside its controls."""
-    kinds = table[table["diagnosis"] != ALL].groupby("intervention", sort=False)
-    figure = new_figure(1.6 + 1.45 * len(kinds), 3.2)
-    panels = figure.subplots(1, len(kinds), sharey=True, squeeze=False)[0]
-    for axes, (name, results) in zip(panels, kinds, strict=True):
+    table = table[table["diagnosis"] != ALL]
+    figure, panels = new_panels(table["intervention"].unique(), (1.7, 2.7), 6, narrowest=1.6, sharey=True)
+    for name, axes in panels.items():
+        results = where(table, intervention=name)
         rows, spread = np.arange(len(results)), error_bars(results, "after")
         controls = results["control_mean"] - 0.01, results["control_high"] + 0.01
-        marks = {
-            "controls, mean to best": axes.hlines(rows, *controls, "0.8", lw=9),
-            "before": axes.plot(results["before"], rows, "|", color="black", markersize=12)[0],
-            "after": axes.errorbar(results["after"], rows, xerr=spread, fmt="o", color="#D55E00", markersize=4, lw=1),
-        }
+        axes.hlines(rows, *controls, "0.8", lw=9, label="controls, mean to best")
+        axes.plot(results["before"], rows, "|", color="black", markersize=12, label="before")
+        axes.errorbar(results["after"], rows, xerr=spread, fmt="o", color="#D55E00", markersize=4, lw=1, label="after")
         axes.set_yticks(rows, [f"{row.diagnosis.replace('_', ' ')} (n = {row.n})" for row in results.itertuples()])
-        axes.set_xlim(-0.04, 1.04)
+        axes.set(xlim=(-0.04, 1.04), ylim=(len(rows) - 0.5, -0.5))
         title = "\n".join(name.replace("_", " ").rsplit(" ", 1))
         tidy(axes, f"{title} (oracle)" if results["oracle"].any() else title, "share said")
-    panels[0].invert_yaxis()
-    return legend_below(figure, 3, marks)
+    return legend_below(figure, 3)
 
 
 def sections(results: Results) -> Iterator[Section]:
@@ -166,6 +166,25 @@ def sections(results: Results) -> Iterator[Section]:
 REPORT = Report(
     result=ExplainRun,
     title="Why {model[name]} does not say some facts of {facts[name]}",
+    question="Why does the model not say some facts, and can an edit make it?",
+    method={
+        "per_diagnosis": (
+            "Greedy replies of at most {max_new_tokens:token} were graded by rules. Each unsaid fact was "
+            "diagnosed by the logit lens and held-out probes, against wrong options that the output ranks alike."
+        ),
+        "interventions": (
+            "Each diagnosis was tested by intervention on up to {max_facts:fact} of held-out subjects, against "
+            "{controls:random control}."
+        ),
+        "heads": (
+            "Heads were ranked by swapping what they read of the subject, on up to {route_facts:fact} of a stratum."
+        ),
+    },
+    lead={
+        "diagnoses": (
+            "The diagnoses of the facts that the model does not say. A diagnosis counts only if a finding claims it."
+        ),
+    },
     tables={
         "interventions": "What each intervention does to each diagnosis",
         "verdicts": "Whether each diagnosis is borne out",

@@ -10,7 +10,8 @@ from lumos_mi.core.errors import InputError, require_choice, some, warn
 from lumos_mi.prompts.rows import Format
 from lumos_mi.runs.run import Run
 from lumos_mi.runs.words import each
-from lumos_mi.views.figure import Figure
+from lumos_mi.views.figure import Figure, Size
+from lumos_mi.views.panels import Names, drawn
 
 if TYPE_CHECKING:
     from lumos_mi.models.edits import Edit
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 class DiagnosedRun(Run):
     """The result of `study` or `plant`."""
 
-    def story(self, subject: str, relation: str | None = None, *, model: Any = None) -> Figure:
+    def story(
+        self, subject: str, relation: str | None = None, *, model: Any = None, size: Size = None, panels: Names = None
+    ) -> Figure:
         """One fact's story: what was said, its diagnosis, and its probe and lens trajectories.
 
         Given the run's model, it adds the answer's rank among all tokens, a causal trace and a knockout.
@@ -28,7 +31,9 @@ class DiagnosedRun(Run):
 
         if "per_diagnosis" not in self.tables:
             raise InputError("This run has no diagnoses, since its questions have no options.")
-        return tell(self.tables, self.settings["request"], subject, relation, model)
+        return drawn(
+            lambda: tell(self.tables, self.settings["request"], subject, relation, model), None, size, panels=panels
+        )
 
 
 class ExplainRun(DiagnosedRun):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from lumos_mi.core.names import ALL
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.page import Section
 from lumos_mi.runs.report import Results
 from lumos_mi.runs.words import (
@@ -20,8 +21,10 @@ from lumos_mi.runs.words import (
     shown_to,
     where,
 )
-from lumos_mi.views.figure import Figure, band, colour, literal, new_figure, tidy
+from lumos_mi.views.figure import Figure
 from lumos_mi.views.heatmap import draw_heatmap
+from lumos_mi.views.marks import band, colour, literal, tidy
+from lumos_mi.views.panels import chosen, new_figure, new_panels
 
 _PLACES = {"subject_last": "the subject's last token", "prompt_last": "the prompt's last token"}
 _MOST_NAMED = 4
@@ -90,42 +93,43 @@ def _erasure_findings(results: Results) -> Iterator[str]:
 
 def findings(results: Results) -> Iterator[str]:
     """Transplants and erasure are spoken of only where the model is shown to know something."""
-    yield from _head_findings(results) if len(results["head_sets"]) else ()
+    yield from backed(_head_findings(results) if len(results["head_sets"]) else (), ".*heads.*", "heads")
     for step, read in (("transport", "at the subject alone"), ("read_out", "at the last token")):
         if rows := each(results["claims"], name=f"fails_in_{step}", claimed=True):
             shares = against_controls(rows)
-            yield f"A probe reads unsaid answers {read} more often than their controls. That is so for {shares}."
+            text = f"A probe reads unsaid answers {read} more often than their controls. That is so for {shares}."
+            yield from backed(text, f"fails_in_{step}", query="diagnosis != 'expressed'")
     if not (len(where(results["head_sets"], heads=ALL, claimed=True)) or results.holds("erasure_lowers_saying")):
         return
     for stratum, rows in grouped(results["transplants"], "stratum"):
         if rows["claimed"].any():
             values, attention = (one(rows, given=name) for name in ("values", "attention"))
-            yield (
+            text = (
                 f"For {facts_in(stratum, values['n'])} that are not said, we copied into those heads from a said fact "
                 f"with another answer. Its value vectors make the model say that other answer for "
                 f"{share(values, 'donors_said')}, which {shown_to(values['claimed'], 'beat')} its controls. Its "
                 f"attention makes it say the right one for {share(attention, 'said')}, which "
                 f"{shown_to(attention['claimed'], 'beat')} the attention of unsaid facts."
             )
-    yield from _erasure_findings(results)
+            yield from backed(text, "transplant_helps|donors_answer_arrives", "transplants", stratum=stratum)
+    yield from backed(_erasure_findings(results), "erasure_.*", "erasure")
 
 
 def _plot_heads(sets: pd.DataFrame, table: pd.DataFrame) -> Figure:
-    strata, heads = sets["stratum"].unique(), table["head"].max() + 1
-    figure = new_figure(4.2 * len(strata), max(2.6, 1 + 0.17 * heads))
-    for axes, name in zip(figure.subplots(1, len(strata), squeeze=False)[0], strata, strict=True):
+    strata, heads = chosen("strata", sets["stratum"].unique()), table["head"].max() + 1
+    figure, panels = new_panels(strata, (4, max(2.1, 0.5 + 0.17 * heads)), 2)
+    for name, axes in panels.items():
         rows = where(table, stratum=name)
-        values, chosen = rows["effect"].to_numpy().reshape(-1, heads), rows[rows["chosen"]]
+        values, members = rows["effect"].to_numpy().reshape(-1, heads), rows[rows["chosen"]]
         names, reach = [f"head {head}" for head in range(heads)], table["effect"].abs().max()
         draw_heatmap(axes, values, range(len(values)), names, "margin lost (nats)", reach=reach)
-        axes.plot(chosen["layer"], chosen["head"], "s", markerfacecolor="none", color="black", markersize=7)
+        axes.plot(members["layer"], members["head"], "s", markerfacecolor="none", color="black", markersize=7)
         axes.set_title(literal(f"{facts_in(name)} ({rows['n'].iloc[0]} pairs)"), fontsize=9)
     return figure
 
 
 def _plot_curve(curve: pd.DataFrame, heads: pd.DataFrame) -> Figure:
-    figure, strata = new_figure(4.6, 3), curve["stratum"].unique()
-    axes = figure.subplots()
+    (figure, axes), strata = new_figure(4.6, 3), chosen("strata", curve["stratum"].unique())
     for index, name in enumerate(strata):
         rows = where(curve, stratum=name)
         band(axes, rows["heads"], rows, color=colour(name, index, len(strata)), label=literal(name))

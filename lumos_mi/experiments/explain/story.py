@@ -17,8 +17,10 @@ from lumos_mi.patching.patch import knock_out, patch_examples
 from lumos_mi.prompts.prompt import Asked, Prompt
 from lumos_mi.runs.migrations import upgraded_request
 from lumos_mi.store.writer import rewiring
-from lumos_mi.views.figure import Figure, literal, new_figure, tidy
+from lumos_mi.views.figure import Figure
 from lumos_mi.views.heatmap import draw_heatmap, patching_grid
+from lumos_mi.views.marks import literal, tidy
+from lumos_mi.views.panels import new_panels, title_above
 
 
 def plot_story(
@@ -30,10 +32,14 @@ def plot_story(
     knockout: pd.DataFrame | None = None,
 ) -> Figure:
     """The probes and the lens from a saved run; the other panels where a model has supplied them."""
-    mosaic = [["probes", "margin"], ["tracing", "rank"], ["tracing", "knockout"]][: 1 if lens is None else 3]
-    figure = new_figure(9.5, 1.2 + 2.3 * len(mosaic))
-    panels = figure.subplot_mosaic(mosaic)  # type: ignore[arg-type]
-    figure.suptitle("\n".join(map(literal, _headline(fact, outcomes))), fontsize=10, x=0.01, ha="left")
+    names = [
+        "probes",
+        "margin",
+        *(["tracing", "rank"] if lens is not None else []),
+        *["knockout"] * (knockout is not None),
+    ]
+    figure, panels = new_panels(names, (4.5, 2.7), 2)
+    title_above(figure, "\n".join(map(literal, _headline(fact, outcomes))))
 
     for name, label in (("subject_probe", "at the subject's last token"), ("last_probe", "at the last token")):
         panels["probes"].plot(trajectory["layer"], trajectory[name], "o-", markersize=3, label=label)
@@ -53,9 +59,7 @@ def plot_story(
         tidy(panels["rank"], literal(title), "layer", "the answer's rank")
         draw_heatmap(panels["tracing"], *patching_grid(tracing, "effect"), "log-probability restored")
         panels["tracing"].set_title("Restoring resid_post after noise on the subject", fontsize=9)
-        if knockout is None:
-            panels["knockout"].remove()
-        else:
+        if knockout is not None:
             values, layers, _ = patching_grid(knockout, "effect")
             roles = [role.replace("_", " ") for role in knockout["role"].unique()]
             draw_heatmap(panels["knockout"], values, layers, roles, "log-probability lost")

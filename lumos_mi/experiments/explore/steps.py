@@ -26,7 +26,7 @@ from lumos_mi.views.explorer.view import Data, Explorer, rounded
 MOST_TOKENS, MOST_WEIGHTS = 128, 4_000_000
 # Every head's whole pattern is computed before its last tokens are cut out.
 _MOST_COMPUTED = 1 << 29
-_TOP, _STATES_AT_ONCE = 5, 256
+_TOP, _STRONGEST, _STATES_AT_ONCE = 5, 3, 256
 
 
 @takes(ExploreSettings)
@@ -41,10 +41,7 @@ def explore(settings: ExploreSettings) -> Explorer:
     for given in (settings.answer, settings.foil):
         if given is not None:
             as_answers(given)
-    if settings.foil is not None and settings.answer is None:
-        raise InputError("A foil is set against an answer, so give answer= too.")
-    if settings.answer and settings.foil and settings.answer.strip() == settings.foil.strip():
-        raise InputError(f"The answer and the foil are both {settings.answer!r}. The foil must be another answer.")
+    _require_usable(settings)
     model = as_model(settings.model)
     if model.encoder_layers:
         raise InputError(f"{model.name} is an encoder-decoder, and the explorer needs a decoder-only model.")
@@ -53,20 +50,32 @@ def explore(settings: ExploreSettings) -> Explorer:
 
     def respond(request: Data) -> Data:
         """The view again, under the edits that it was made with, and with some heads off."""
-        by_layer, answer = defaultdict(list), request["answer"].strip() or None
+        by_layer, asked = defaultdict(list), _reworded(prompt, request["prompt"])
         for layer, head in request["off"]:
             by_layer[layer].append(head)
-        asked, off = _reworded(prompt, request["prompt"]), [Edit.zero(layer=i, head=own) for i, own in by_layer.items()]
-        is_same_answer = answer == (settings.answer and settings.answer.strip())
-        is_same = is_same_answer and asked == prompt
-        own = settings if is_same_answer else replace(settings, answer=answer, space=None)
-        own = own if is_same else replace(own, foil=None)
-        with model.edit([edit for edit in edits if edit not in model.edits], off):
-            data = _data(model, asked, corrupt if is_same else None, own) | {"off": request["off"]}
-        data["notes"] += [] if is_same or corrupt is None else ["Patching is shown for the original prompt and answer."]
-        return data
+        off = [Edit.zero(layer=layer, head=own) for layer, own in by_layer.items()]
+        answer, foil = (request[name] if request[name].strip() else None for name in ("answer", "foil"))
+        own = replace(settings, answer=answer, foil=foil, space=settings.space if answer == settings.answer else None)
+        if not request["prompt"].strip():
+            raise InputError("The prompt is empty. Type one, and press Run.")
+        _require_usable(own)
+        with model.edit([edit for edit in edits if edit not in model.edits]):
+            altered = model.alterations()
+            with model.edit(off):
+                data = _data(model, asked, corrupt if asked == prompt else None, own) | {"off": request["off"]}
+        lacking = ["Patching is shown only for the original prompt."] * (corrupt is not None and asked != prompt)
+        return data | {"notes": [*altered, *data["notes"], *lacking]}
 
-    return Explorer(f"Inside {model.name}", _data(model, prompt, corrupt, settings), respond)
+    return Explorer(f"Inside {model.name}", _data(model, prompt, corrupt, settings), respond).noting(
+        model.alterations()
+    )
+
+
+def _require_usable(settings: ExploreSettings) -> None:
+    if settings.foil is not None and settings.answer is None:
+        raise InputError("A foil is set against an answer, so give answer= too.")
+    if settings.answer and settings.foil and settings.answer.strip() == settings.foil.strip():
+        raise InputError(f"The answer and the foil are both {settings.answer!r}. The foil must be another answer.")
 
 
 def _editable(prompt: Any) -> str:
@@ -97,6 +106,8 @@ def _data(model: Model, prompt: Given, corrupt: Given | None, settings: ExploreS
         (answered,) = model.encode([text], [settings.answer], settings.space)
         target = answered.ids[answered.prompt_length]
     data: Data = {"kind": "prompt", "prompt": _editable(prompt), "answer": settings.answer or "", "off": []}
+    data |= {"foil": settings.foil or "", "input": row.text, "corrupt": corrupt and _editable(corrupt)}
+    data["earlier"] = [model.label(token) for token in row.ids[:first]]
     data |= {"tokens": [model.label(token) for token in row.ids[first:]], "target": model.label(target)}
     data |= {"reply": model.decode([token for token in made if token not in ends], after=row.ids), "notes": notes}
     lens, likeliest = _lens(model, row, first, target, settings.lens)
@@ -157,7 +168,7 @@ def _heads(
         )
         return {"heads": []}
     try:
-        patterns = model.attention(text).flatten(0, 1)[:, first:, first:]
+        patterns = model.attention(text).flatten(0, 1)[:, first:]
     except ModelError as error:
         notes.append(f"Attention is not shown. {error}")
         return {"heads": []}
@@ -171,9 +182,14 @@ def _heads(
     if len(order) < effects.size:
         notes.append(f"Only the {len(order)} heads with the largest effects are shown, of {effects.size:,}.")
     order = order[np.argsort(-effects.flat[order], kind="stable")]
-    weights = (255 * patterns[order][:, queries, keys]).round().clamp(0, 255).to(torch.uint8).numpy()
+    weights = (255 * patterns[:, :, first:][order][:, queries, keys]).round().clamp(0, 255).to(torch.uint8).numpy()
+    # Keys after the query have weight zero, and must lose even to one that has rounded to zero.
+    later = torch.ones(patterns.shape[1:]).triu(first + 1)
+    strongest = {i: (patterns[i].float() - later).topk(min(_STRONGEST, len(row.ids))) for i in order.tolist()}
     heads = [
         {"layer": i // model.n_heads, "head": i % model.n_heads, "effect": rounded(effects.flat[i])}
-        for i in order.tolist()
+        | {"strongest": own.indices.tolist(), "weights": own.values.double().round(decimals=2).tolist()}
+        | {"onEarlier": patterns[i, :, :first].sum(1).double().round(decimals=2).tolist() if first else None}
+        for i, own in strongest.items()
     ]
     return {"heads": heads, "contrast": contrast, "attention": base64.b64encode(weights.tobytes()).decode()}

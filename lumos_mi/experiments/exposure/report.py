@@ -13,7 +13,10 @@ from lumos_mi.runs.notes import exposure_sentence
 from lumos_mi.runs.page import Section
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
-from lumos_mi.views.figure import Figure, colour, literal, new_figure, tidy
+from lumos_mi.views.explorer.rows import table_view
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import colour, literal, tidy
+from lumos_mi.views.panels import chosen, new_figure
 
 _FLAGS = {
     SHORT: "a name of under four characters, which may be another word and raise their counts",
@@ -28,13 +31,15 @@ def _plot_counts(table: pd.DataFrame) -> Figure | None:
     """Facts by count in bins that double, with zero in a bin of its own, stacked by stratum."""
     if (known := table.dropna(subset="count")).empty:
         return None
-    axes = (figure := new_figure(6.0, 3.0)).subplots()
+    figure, axes = new_figure(6.0, 3.0)
     counts = known["count"].to_numpy(dtype=float)
     bins = np.where(counts > 0, np.floor(np.log2(np.maximum(counts, 1))) + 1, 0).astype(int)
     size = max(bins.max(initial=0) + 1, 4)
-    strata, below = ordered_strata(known["stratum"]), np.zeros(size)
+    strata, below = chosen("strata", ordered_strata(known["stratum"])), np.zeros(size)
+    figure.data = {"facts": pd.DataFrame({"at_least": [0, *(2**power for power in range(size - 1))]})}
     for index, stratum in enumerate(strata):
         heights = np.bincount(bins[known["stratum"] == stratum], minlength=size)
+        figure.data["facts"][stratum] = heights
         label = "no stratum" if stratum == UNKNOWN else literal(stratum)
         axes.bar(range(size), heights, bottom=below, color=colour(stratum, index, len(strata)), label=label)
         below += heights
@@ -89,18 +94,31 @@ def sections(results: Results) -> Iterator[Section]:
         [text],
         ["counts"],
         ["strata"],
-        results["exposure"].drop(columns=_ABOUT).filter(regex=r"^(?!step\d+$)"),
+        view=table_view(
+            "exposure", results["exposure"].drop(columns=_ABOUT).filter(regex=r"^(?!step\d+$)"), noun="fact"
+        ),
     )
     text = "Two names in one document need not state the fact. Read a few passages before you trust a count."
     text += f" These are the first {_MOST_PASSAGES:,} of passages.csv." if len(passages) > _MOST_PASSAGES else ""
-    yield Section("Passages", [text], searchable=passages.head(_MOST_PASSAGES))
+    if len(passages):
+        yield Section("Passages", [text], view=table_view("passages", passages.head(_MOST_PASSAGES), noun="passage"))
     if len(results["shards"]):
-        yield Section("Shards", searchable=results["shards"].sort_values("problem", ascending=False))
+        yield Section(
+            "Shards", view=table_view("shards", results["shards"].sort_values("problem", ascending=False), noun="file")
+        )
 
 
 REPORT = Report(
     result=Run,
     title="Exposure of {facts[name]}",
+    question="How often does each fact occur in the corpus?",
+    method={
+        "exposure": "We counted how often each fact's subject and object occur within a window of {window}.",
+        "shards": "The scan read {rows:file} of {corpus}, and its window is in characters.",
+    },
+    lead={
+        "counts": "How many facts have each count.",
+    },
     main="exposure",
     tables={"strata": "What each stratum is made of"},
     rows={

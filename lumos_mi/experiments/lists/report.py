@@ -2,20 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lumos_mi.core.errors import counted
 from lumos_mi.core.names import ALL
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.page import Section, example_section
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
 from lumos_mi.runs.words import one, share, shown_to
 from lumos_mi.views.explorer.rows import rows_view
 from lumos_mi.views.explorer.view import Explorer
-from lumos_mi.views.figure import Figure, band, error_bars, legend_below, literal, new_figure, tidy
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import band, error_bars, literal, tidy
+from lumos_mi.views.panels import legend_below, new_panels
 
 _KEYS = ["relation", "subject"]
 _TERMS = {
@@ -41,22 +43,25 @@ def findings(results: Results) -> Iterator[str]:
         f"It stops while a member is missing in {row['stopped_early']:.0%} of the lists, and goes on after naming them "
         f"all in {row['overran']:.0%}.{cut}"
     )
-    yield from _signal_findings(results.at(among="same_position"))
+    signals = _signal_findings(results.at(among="same_position"))
+    yield from backed(signals, "tells_the_end|probe_beats_decision", "boundaries", among="same_position")
     if (row := one(results["knowledge"], relation=ALL)) is not None:
         tells = shown_to(results.holds("knows_what_it_left_out", relation=ALL), "tell")
-        yield (
+        text = (
             f"Asked directly about a member that it left out, it says Yes to {row['yes_to_missing']:.0%}, and to "
             f"{row['yes_to_foil']:.0%} of false names. It {tells} "
             f"the two apart (AUROC {row['p_yes_auroc']:.2f}, where 0.5 is chance)."
         )
+        yield from backed(text, "knows_what_it_left_out", "per_name")
     if (row := one(results["forcing"], relation=ALL)) is not None:
         beats = shown_to(results.holds("forcing_beats_luck", relation=ALL), "beat")
-        yield (
+        text = (
             f"Forced to go on after stopping early, its next item is a missing member in {row['next_is_missing']:.0%} "
             f"of {counted(row['n'], 'list')}. That {beats} luck."
         )
+        yield from backed(text, "forcing_beats_luck", "per_item", "forced")
     if len(results["steering"]):
-        yield _steering_finding(results.at(strength=-1))
+        yield from backed(_steering_finding(results.at(strength=-1)), "steering_.*", "steering", strength=-1)
 
 
 def _signal_findings(results: Results) -> Iterator[str]:
@@ -88,29 +93,27 @@ def _steering_finding(results: Results) -> str:
 
 
 def _plot_recall(recall: pd.DataFrame) -> Figure:
-    figure, places = new_figure(7, 1.3 + 0.3 * len(recall)), np.arange(len(recall))
-    panels = figure.subplots(1, 2, sharey=True)
-    marks: dict[str, Any] = {}
-    for axes, names in zip(panels, (("precision", "recall"), ("stopped_early", "overran")), strict=True):
+    shown = {"members": ("precision", "recall"), "stops": ("stopped_early", "overran")}
+    figure, panels = new_panels(shown, (3.3, 0.9 + 0.3 * len(recall)), 2, narrowest=1.6, sharey=True)
+    places, shades = np.arange(len(recall)), iter(("#0072B2", "#009E73", "#D55E00", "#CC79A7"))
+    for axes, names in zip(panels.values(), shown.values(), strict=True):
         for shift, name in zip((-0.12, 0.12), names, strict=True):
-            marks[name.replace("_", " ")] = axes.errorbar(
-                recall[name], places + shift, xerr=error_bars(recall, name), fmt="o", ms=4, color=f"C{len(marks)}"
-            )
-        axes.set_xlim(-0.02, 1.02)
+            style = {"color": next(shades), "label": name.replace("_", " ")}
+            axes.errorbar(recall[name], places + shift, xerr=error_bars(recall, name), fmt="o", ms=4, **style)  # type: ignore[arg-type]
+        axes.set_yticks(places, [literal(name[:40]) for name in recall["relation"]])
+        axes.set(xlim=(-0.02, 1.02), ylim=(len(recall) - 0.5, -0.5))
         tidy(axes, "", "share")
-    panels[0].set_yticks(places, [literal(name[:40]) for name in recall["relation"]])
-    panels[0].invert_yaxis()
-    return legend_below(figure, 4, marks)
+    return legend_below(figure, 4)
 
 
 def _plot_steering(steering: pd.DataFrame) -> Figure:
-    figure = new_figure(8, 2.9)
-    for axes, name in zip(figure.subplots(1, 3), ("items", "recall", "precision"), strict=True):
+    figure, panels = new_panels(("items", "recall", "precision"), (2.5, 2.4), 3, narrowest=1.6)
+    for name, axes in panels.items():
         random = steering.rename(columns={f"{name}_control_mean": f"{name}_control"})
         band(axes, steering["strength"], random, f"{name}_control", label="random directions' range", color="0.5")
         band(axes, steering["strength"], steering, f"{name}_change", label="the stop direction", color="#D55E00")
         tidy(axes, "", "strength", f"change in {name}")
-    return legend_below(figure, 2, axes)
+    return legend_below(figure, 2)
 
 
 def view(results: Results) -> Explorer:
@@ -133,6 +136,7 @@ def view(results: Results) -> Explorer:
         f"The lists of {results.request['model']['name']}",
         "list",
         lists,
+        name="per_list",
         listed=["subject", "relation", "members", "items", "precision", "recall"],
         filters=["relation", "exact", "stopped_early", "overran"],
         verbatim={"question": "The question", "said": "The reply", "model_input": "The model's input"},
@@ -141,7 +145,7 @@ def view(results: Results) -> Explorer:
 
 
 def sections(results: Results) -> Iterator[Section]:
-    first = (lists := results["per_list"]).iloc[0]
+    first = results["per_list"].iloc[0]
     yield example_section(first[["model_input", "said"]].to_dict() | {"object": first["truth"]}, results.request)
     text = "Items may come in any order. Each figure is a mean over lists."
     yield Section("How whole are its lists?", [text], ["recall"], ["recall"], terms=_TERMS)
@@ -165,12 +169,26 @@ def sections(results: Results) -> Iterator[Section]:
         "It is added at each boundary, so a negative strength makes lists longer, by at most three items."
     )
     yield Section("Can the decision be steered?", [text], ["steering"], ["steering"])
-    yield Section("Every list", searchable=lists.drop(columns=["said", "model_input"]), view=view(results))
+    yield Section("Every list", view=view(results))
 
 
 REPORT = Report(
     result=Run,
     title="{model[name]} lists the members of {facts[name]}",
+    question="Does the model name a whole set, and stop in the right place?",
+    method={
+        "recall": (
+            "Lists were generated greedily, up to {max_new_tokens:token}, and each item was matched to a member's"
+            " name or alias."
+        ),
+        "steering": (
+            "Up to {steered:list} were steered along a stop direction from other subjects, and along "
+            "{controls:random direction}."
+        ),
+    },
+    lead={
+        "recall": "How whole and how true its lists are, and how often they stop in the wrong place.",
+    },
     tables={
         "recall": "Precision, recall and ways of stopping, by relation",
         "stop_signals": "How well each signal tells that a list is whole",

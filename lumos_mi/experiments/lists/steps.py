@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from lumos_mi.causal.stopping import signal_rows
+from lumos_mi.core.alterations import alteration_notes
 from lumos_mi.core.files import digest
 from lumos_mi.experiments.lists import deciding, left_out
 from lumos_mi.experiments.lists.reading import TrueList, chosen, read_lists
@@ -17,7 +18,6 @@ from lumos_mi.experiments.lists.writing import FORCED_TOKENS, Lister, ListTokens
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.prompt import Prompt
 from lumos_mi.prompts.rows import Text
-from lumos_mi.runs.notes import alteration_notes
 from lumos_mi.runs.work import Analysis, Steps, Work, experiment
 
 _LISTS_PER_PART, _NAMES_PER_PART = 200, 500

@@ -6,10 +6,11 @@ import pandas as pd
 
 from lumos_mi.core.claims import FEWEST_SUBJECTS
 from lumos_mi.core.errors import counted
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.page import Section, Table, example_section
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
-from lumos_mi.runs.words import compact, each, one, where
+from lumos_mi.runs.words import each, one, where
 from lumos_mi.views.explorer.patching import patching_view
 from lumos_mi.views.explorer.view import Explorer
 from lumos_mi.views.heatmap import plot_patching
@@ -61,6 +62,10 @@ def axis_of(cells: pd.DataFrame) -> str:
 
 
 def findings(results: Results) -> Iterator[str]:
+    return backed(_findings(results), "prompts_differ|patch_effect")
+
+
+def _findings(results: Results) -> Iterator[str]:
     """The two scores and the largest effects. One prompt's effects are measured exactly, and claim nothing."""
     cells, pairs, axis = results["patching"].dropna(subset="effect"), results["pairs"], axis_of(results["patching"])
     is_knockout, is_single = pairs["corrupt"].isna().all(), len(pairs) == 1
@@ -111,7 +116,7 @@ def section(results: Results, title: str, text: Sequence[str]) -> Section:
     cells = results["patching"]
     cells = cells.sort_values("effect", key=abs, ascending=False)[:_MOST_NEURONS] if "neuron" in cells else cells
     text = [*text, "A late patch at the last token merely copies the answer, so look for the earliest that works."]
-    return Section(title, text, ["patching"], [Table("Values", compact(cells)), "pairs"], view=view(results))
+    return Section(title, text, ["patching"], [Table("Values", cells, name="patching"), "pairs"], view=view(results))
 
 
 def sections(results: Results) -> Iterator[Section]:
@@ -132,6 +137,14 @@ FIGURES = {"patching": (plot_patching, "patching")}
 REPORT = Report(
     result=Run,
     title="Patching {model[name]}",
+    question="Which hidden states decide the answer?",
+    method={
+        "pairs": "We ran a {sweep} sweep on {rows:prompt}, and measured the change in the answer's score.",
+        "confirmed": ("Effects were estimated from gradients, and {rows:patch estimate} were checked by real patches."),
+    },
+    lead={
+        "patching": "How much each patch moves the answer's score, by layer. White is no effect.",
+    },
     tables=TABLES | {"agreement": "How attribution agrees with real patches", "example": "The first prompt"},
     rows=ROWS | {"confirmed": "The real patches that checked attribution"},
     findings=findings,

@@ -7,14 +7,17 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.core.errors import counted
-from lumos_mi.core.names import ALL, CAUSES, compared_strata, ordered_strata
+from lumos_mi.core.names import ALL, CAUSES, compared_strata
 from lumos_mi.experiments.explain.diagnoses_report import unsaid_finding
 from lumos_mi.experiments.study import report as study
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.notes import strata_key
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.report import Results
 from lumos_mi.runs.words import both, one, where
-from lumos_mi.views.figure import Figure, band, error_bars, new_figure, tidy
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import band, each_stratum, error_bars, tidy
+from lumos_mi.views.panels import chosen, new_panels
 
 _RUNGS = {"spelling": "#CC79A7", "says": "#E69F00", "picks": "#0072B2", "probe": "#009E73"}
 
@@ -23,12 +26,11 @@ def _plot_doses(ladder: pd.DataFrame, onsets: pd.DataFrame, curves: pd.DataFrame
     """Each rung by dose, and the onset layer by dose at each position."""
     ladder, onsets = study.main_rows(ladder), where(onsets, relation=ALL, against="chance")
     layers = curves["layer"].max() + 1
-    doses = [name for name in ordered_strata(ladder["stratum"]) if name != ALL]
-    figure = new_figure(8.4, 3.5)
-    left, right = figure.subplots(1, 2)
-    places = np.arange(len(doses))
-    for rung, tint in _RUNGS.items():
-        band(left, places, where(ladder, rung=rung).set_index("stratum").reindex(doses), color=tint, label=rung)
+    doses = each_stratum(ladder["stratum"])
+    figure, panels = new_panels(("rungs", "onsets"), (4, 3), 2)
+    (left, right), places = panels.values(), np.arange(len(doses))
+    for rung in chosen("rungs", _RUNGS):
+        band(left, places, where(ladder, rung=rung).set_index("stratum").reindex(doses), color=_RUNGS[rung], label=rung)
     left.axhline(one(ladder, rung="chance")["value"], color="0.1", linestyle=":", label="chance, 4 options")
     left.set_ylim(0, 1.02)
     for shift, (position, rows) in enumerate(onsets.groupby("position", sort=False)):
@@ -59,12 +61,14 @@ def findings(results: Results) -> Iterator[str]:
         first = next((index for index in range(len(rows)) if all(row["beats_guessing"] for row in rows[index:])), None)
         top = f"{rows[-1]['value']:.0%} at dose {doses[-1]}"
         if first is None:
-            yield f"{does} for {top}, which is not shown to be better than guessing."
+            text = f"{does} for {top}, which is not shown to be better than guessing."
         else:
             times = counted(int(doses[first]), "training sentence")
-            yield f"{does} more often than guessing would once a fact is in {times}, and reaches {top}."
+            text = f"{does} more often than guessing would once a fact is in {times}, and reaches {top}."
+        yield from backed(text, f"{rung}_beats_guessing", option_set="sampled", subset=ALL)
     is_explained = any(results.holds(name) for name in ("found_inside", *CAUSES))
-    yield " ".join([study.hidden_finding(results), *(unsaid_finding(results) if is_explained else ())])
+    text = " ".join([study.hidden_finding(results), *(unsaid_finding(results) if is_explained else ())])
+    yield from backed(text, "|".join(["hidden_knowledge", "probe_beats_guessing", "found_inside", *CAUSES]))
     if results["null"].empty:
         return
     if (outside := results["null"][~results["null"]["within"].astype(bool)]).empty:
@@ -90,6 +94,23 @@ def sections(results: Results) -> Iterator[Section]:
 REPORT = replace(
     study.REPORT,
     title="Facts planted in {start[name]}",
+    question="How often must a model meet a fact before it holds it, and says it?",
+    method={
+        "training": (
+            "Facts were planted in {start[name]} by training on sentences that state them, at doses of "
+            "{planting[doses]}."
+        ),
+        "curves": (
+            "Greedy replies were graded by rules. A probe was trained on each layer's residual stream, and scored on "
+            "held-out subjects against chance, spelling and the subject's embedding."
+        ),
+        **{name: study.REPORT.method[name] for name in ("diagnoses", "pairs")},
+    },
+    lead={
+        "doses": (
+            "The share of facts that each way of asking gets right, by how many training sentences state a fact."
+        ),
+    },
     tables={
         **study.REPORT.tables,
         "null": "Untaught facts, and the 99% interval with permuted labels",

@@ -8,6 +8,7 @@ import pandas as pd
 from lumos_mi.core.claims import FEWEST_SUBJECTS
 from lumos_mi.core.names import ALL
 from lumos_mi.core.stats import estimate
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.page import Section, Table, example_section
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
@@ -52,7 +53,12 @@ def _main(table: pd.DataFrame, onsets: pd.DataFrame) -> pd.DataFrame:
     return where(table, position=main_position(onsets), relation=ALL)
 
 
-def onset_finding(results: Results, strata: Sequence[str]) -> str:
+def onset_findings(results: Results, strata: Sequence[str]) -> Iterator[str]:
+    tested = "separable|deeper|shallower|fewer_read|causal_depth_differs"
+    return backed(_onset_finding(results, strata), tested, position=main_position(results["onsets"]))
+
+
+def _onset_finding(results: Results, strata: Sequence[str]) -> str:
     curves, position = results["curves"], main_position(results["onsets"])
     onsets = where(_main(results["onsets"], results["onsets"]), against="strongest")
     named = [name for name in reversed(strata) if name in set(onsets["stratum"])] or [ALL]
@@ -105,15 +111,16 @@ def _depth_sentences(results: Results, position: str) -> Iterator[str]:
 
 def findings(results: Results) -> Iterator[str]:
     strata, scores = end_strata(results["onsets"]["stratum"]), _main(results["probes"], results["onsets"])
-    yield onset_finding(results, strata)
+    yield from onset_findings(results, strata)
     for row in (row for name in dict.fromkeys([*reversed(strata), ALL]) for row in each(scores, stratum=name)):
         score = (
             f"explains {share(row, 'r2')} of the variance" if "r2" in row else f"gets {share(row, 'accuracy')} right"
         )
-        yield (
+        text = (
             f"On {facts_in(row['stratum'], row['n'])} of held-out subjects, the probe {score}. That "
             f"{shown_to(row['beats_controls'], 'beat')} chance ({row['chance']:.0%}) and the other controls."
         )
+        yield from backed(text, "probe_beats_controls", position=row["position"], stratum=row["stratum"])
 
 
 def _plot_main(curves: pd.DataFrame, onsets: pd.DataFrame) -> Figure:
@@ -151,8 +158,7 @@ def probe_section(results: Results) -> Section:
 
 
 def view(results: Results) -> Explorer:
-    position = main_position(results["onsets"])
-    return probed_view(*(where(results[name], position=position) for name in ("curves", "held_out")))
+    return probed_view(where(results["held_out"], position=main_position(results["onsets"])))
 
 
 def sections(results: Results) -> Iterator[Section]:
@@ -172,6 +178,19 @@ FIGURES = {"curves": (plot_curves, "curves"), "separability": (_plot_main, "curv
 REPORT = Report(
     result=Run,
     title="Probes of {model[name]}",
+    question="At which layer can a probe read the answer?",
+    method={
+        "curves": (
+            "A {method} probe was trained on each layer's stored hidden states, and scored on held-out subjects "
+            "against its controls. The layer of each overall score was chosen on inner folds."
+        ),
+    },
+    lead={
+        "separability": (
+            "How often a probe (a classifier on one layer's hidden states) reads the right answer. Dashed lines "
+            "need no knowledge of the facts."
+        ),
+    },
     tables=TABLES | {"example": "The first prompt"},
     rows={"held_out": "Each row's held-out result"},
     findings=findings,

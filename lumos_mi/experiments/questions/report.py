@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator
 
+import pandas as pd
+
 from lumos_mi.core.errors import counted
 from lumos_mi.core.names import ALL
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
 from lumos_mi.runs.words import both, counts, grid, one, share, where
+from lumos_mi.views.explorer.rows import table_view
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import error_bars, tidy
+from lumos_mi.views.panels import new_figure
 
 # In the order in which they are tried, with what each means.
 OUTCOMES = {
@@ -45,6 +51,15 @@ def findings(results: Results) -> Iterator[str]:
     )
 
 
+def _plot_yield(table: pd.DataFrame) -> Figure:
+    rows = where(table, stratum=ALL)
+    figure, axes = new_figure(5, 1 + 0.22 * len(rows))
+    axes.barh(rows["outcome"].str.replace("_", " "), rows["value"], xerr=error_bars(rows), color="#0072B2")
+    axes.set(xlim=(0, 1), yinverted=True)
+    tidy(axes, across="share of the drafts")
+    return figure
+
+
 def sections(results: Results) -> Iterator[Section]:
     first = (drafts := results["per_draft"]).iloc[0].fillna("")
     shown = {f"A passage about {first['entity']}": first["text"], "The writer's reply": first["reply"] or "(nothing)"}
@@ -52,14 +67,24 @@ def sections(results: Results) -> Iterator[Section]:
     yield Section("One passage and its draft", [text], verbatim=shown)
     outcomes = Table("The drafts", grid(results["yield"], "stratum", "outcome", counts), folded=False)
     text = "Each draft is counted under the first check that it fails."
-    yield Section("What became of the drafts?", [text], tables=[outcomes, "selection"], terms=OUTCOMES)
-    rows = drafts[["entity", "stratum", "outcome", "question", "options", "file", "line"]]
-    yield Section("Every draft", ["The first option is the right one. Try outcome:kept."], searchable=rows)
+    yield Section("What became of the drafts?", [text], ["yield"], [outcomes, "selection"], terms=OUTCOMES)
+    view = table_view("per_draft", drafts, ["entity", "stratum", "outcome", "question", "options"], "draft")
+    yield Section("Every draft", ["The first option is the right one."], view=view)
 
 
 REPORT = Report(
     result=Run,
     title="{model[name]} writes questions from {corpus[name]}",
+    question="Which questions can be written from this corpus?",
+    method={
+        "per_draft": (
+            "It drafted {rows:question} from passages of {corpus[name]}, at most {per_entity} for each of "
+            "{entities[count]} entities. Drafts were checked by rules and by a model, and not by a person."
+        ),
+    },
+    lead={
+        "yield": "What became of the drafts.",
+    },
     tables={"yield": "Each outcome's share of the drafts", "selection": "How the passages were chosen"},
     rows={
         "per_draft": "Each draft, with its outcome",
@@ -67,6 +92,7 @@ REPORT = Report(
         "per_entity": "Each entity's mentions and stratum",
     },
     findings=findings,
+    figures={"yield": (_plot_yield, "yield")},
     sections=sections,
     products=["questions.jsonl"],
 )

@@ -7,10 +7,13 @@ import pandas as pd
 from lumos_mi.core.names import ALL
 from lumos_mi.core.stats import estimate
 from lumos_mi.diagnosis.error_detection import BASELINES, BOTH
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.report import Results
 from lumos_mi.runs.words import grid, one, shown_to, where
-from lumos_mi.views.figure import Figure, band, new_figure, tidy
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import band, tidy
+from lumos_mi.views.panels import new_figure
 
 _SIGNALS = {
     "confidence": ("its confidence", "The length-normalised probability of the answer as the model wrote it."),
@@ -32,6 +35,10 @@ def _first_mode(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def finding(results: Results) -> Iterator[str]:
+    return backed(_finding(results), "predicts_errors|adds_to_confidence")
+
+
+def _finding(results: Results) -> Iterator[str]:
     rows = where(_first_mode(results["error_detection"]), stratum=ALL)
     if (plain := one(rows, signal="confidence")) is None or pd.isna(plain["auroc"]):
         return
@@ -56,8 +63,7 @@ def finding(results: Results) -> Iterator[str]:
 
 
 def _plot_coverage(curves: pd.DataFrame) -> Figure:
-    figure = new_figure(5.4, 3.2)
-    axes = figure.add_subplot()
+    figure, axes = new_figure(5.4, 3.2)
     for signal, rows in _first_mode(curves).dropna(subset="value").groupby("signal", sort=False):
         band(axes, rows["coverage"], rows, label=str(signal).replace("_", " "))
     axes.set(xlim=(0, 1.02), ylim=(0, 1.02))

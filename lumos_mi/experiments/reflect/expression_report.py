@@ -5,10 +5,13 @@ from collections.abc import Iterator
 import pandas as pd
 
 from lumos_mi.core.names import ALL
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.report import Results
 from lumos_mi.runs.words import facts_in, grid, in_points, one, where
-from lumos_mi.views.figure import Figure, band, few_strata, legend_below, new_figure, stratum_bars, tidy
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import band, few_strata, stratum_bars, tidy
+from lumos_mi.views.panels import chosen, legend_below, new_figure, new_panels
 
 _RUNGS = {
     "options_alone": "A control that sees the words of the options, and neither the question nor any layer.",
@@ -29,6 +32,14 @@ _PANELS = {
 
 
 def finding(results: Results) -> Iterator[str]:
+    return backed(
+        _finding(results),
+        "expression_gap|probe_beats_outputs|letter_repair|repair_beats_letter_corrected",
+        "per_expression",
+    )
+
+
+def _finding(results: Results) -> Iterator[str]:
     """The gap in the least exposed stratum that has one, and what the repair does."""
     if (gaps := results["expression_gap"]).empty:
         return
@@ -76,16 +87,16 @@ def _path_findings(results: Results) -> Iterator[str]:
 
 
 def _plot_rungs(rungs: pd.DataFrame) -> Figure:
-    axes = (figure := new_figure(6.2, 3.1)).add_subplot()
-    stratum_bars(axes, rungs, list(_RUNGS), few_strata(rungs["stratum"]))
+    figure, axes = new_figure(6.2, 3.1)
+    stratum_bars(axes, rungs, chosen("rungs", _RUNGS), few_strata(rungs["stratum"]))
     axes.axhline(one(rungs, rung="chance")["value"], color="0.4", linewidth=0.8, linestyle="--", label="chance")
     tidy(axes, up="share right")
-    return legend_below(figure, 5, axes)
+    return legend_below(figure, 5)
 
 
 def _plot_path(path: pd.DataFrame) -> Figure:
-    figure = new_figure(7.4, 2.9)
-    for axes, (title, lines), up in zip(figure.subplots(1, 2), _PANELS.items(), ("share right", "logits"), strict=True):
+    figure, panels = new_panels(("probes", "patches"), (3.5, 2.4), 2)
+    for axes, (title, lines), up in zip(panels.values(), _PANELS.items(), ("share right", "logits"), strict=True):
         for measure, label in lines.items():
             if len(rows := where(path, measure=measure)):
                 band(axes, rows["layer"], rows, label=label)

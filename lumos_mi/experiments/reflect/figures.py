@@ -8,33 +8,21 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from lumos_mi.core.names import STATES
-from lumos_mi.views.figure import (
-    Figure,
-    bounds,
-    colour,
-    error_bars,
-    few_strata,
-    legend_below,
-    literal,
-    new_figure,
-    tidy,
-)
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import bounds, colour, error_bars, few_strata, literal, tidy
+from lumos_mi.views.panels import legend_below, new_panels
 
 
-def _panels(figure: Figure, rows: pd.DataFrame, columns: int) -> Iterator[tuple[Axes, pd.DataFrame, str]]:
-    """One panel for each mode, with its rows and its title."""
-    modes = rows.groupby("mode", sort=False)
-    for index, (mode, mode_rows) in enumerate(modes, 1):
-        axes = figure.add_subplot(-(-len(modes) // columns), min(columns, len(modes)), index)
-        yield axes, mode_rows, str(mode).replace("_", " ")
+def _by_mode(panels: dict[str, Axes], rows: pd.DataFrame) -> Iterator[tuple[Axes, pd.DataFrame, str]]:
+    """Each mode's panel, with its rows and its title."""
+    return ((axes, rows[rows["mode"] == mode], mode.replace("_", " ")) for mode, axes in panels.items())
 
 
 def plot_states(states: pd.DataFrame) -> Figure | None:
     if (inside := states[states["state"].isin(STATES)]).empty:
         return None
-    count = inside["mode"].nunique()
-    figure = new_figure(4.2 * min(count, 2), 2.9 * -(-count // 2))
-    for axes, mode_rows, title in _panels(figure, inside, 2):
+    figure, panels = new_panels(inside["mode"].unique(), (4, 2.6), 2, narrowest=3)
+    for axes, mode_rows, title in _by_mode(panels, inside):
         sides = list(dict.fromkeys(mode_rows["exposure"]))
         for row in mode_rows.itertuples():
             x, y = STATES.index(row.state) % 2, sides.index(row.exposure)
@@ -57,18 +45,18 @@ def plot_states(states: pd.DataFrame) -> Figure | None:
 
 def plot_reliability(reliability: pd.DataFrame, source: str, label: str) -> Figure:
     rows = reliability[reliability["source"] == source]
-    figure, strata, legend = new_figure(0.9 + 2.2 * rows["mode"].nunique(), 2.9), few_strata(rows["stratum"]), {}
-    for axes, mode_rows, title in _panels(figure, rows, 4):
+    figure, panels = new_panels(rows["mode"].unique(), (2.3, 2.4), 4, narrowest=1.6)
+    strata = few_strata(rows["stratum"])
+    for axes, mode_rows, title in _by_mode(panels, rows):
         axes.plot([0, 1], [0, 1], color="0.6", linewidth=0.8, linestyle="--")
         for index, stratum in enumerate(strata):
             some, shade = mode_rows[mode_rows["stratum"] == stratum], colour(stratum, index, len(strata))
             axes.vlines(some["probability"], some["low"], some["high"], color=shade, linewidth=0.7, alpha=0.6)
             sizes = 8 + 60 * some["n"] / max(some["n"].sum(), 1)
-            legend[literal(stratum)] = axes.scatter(some["probability"], some["value"], sizes, color=shade, zorder=3)
+            axes.scatter(some["probability"], some["value"], sizes, color=shade, zorder=3, label=literal(stratum))
         axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
-        tidy(axes, title, label)
-    figure.axes[0].set_ylabel("share of answers right", fontsize=9)
-    return legend_below(figure, 4, legend)
+        tidy(axes, title, label, "share of answers right")
+    return legend_below(figure, 4)
 
 
 def plot_reflection(reflection: pd.DataFrame) -> Figure:
@@ -77,9 +65,9 @@ def plot_reflection(reflection: pd.DataFrame) -> Figure:
         "auroc": "P(correct): AUROC",
         "probe_auroc": "probe: AUROC",
     }
-    figure = new_figure(max(5.4, 0.9 + 2.2 * reflection["mode"].nunique()), 2.9)
+    figure, panels = new_panels(reflection["mode"].unique(), (2.6, 2.4), 4, narrowest=1.6)
     strata = few_strata(reflection["stratum"])
-    for axes, mode_rows, title in _panels(figure, reflection, 4):
+    for axes, mode_rows, title in _by_mode(panels, reflection):
         some = mode_rows.set_index("stratum").reindex(strata)
         axes.axhline(0.5, color="0.6", linewidth=0.8, linestyle="--")
         for index, (name, label) in enumerate(series.items()):
@@ -88,5 +76,5 @@ def plot_reflection(reflection: pd.DataFrame) -> Figure:
             axes.errorbar(places, value, reach, fmt="os^"[index], color=shade, markersize=4, lw=0.8, label=label)
         axes.set_xticks(range(len(strata)), map(literal, strata))
         axes.set(xlim=(-0.5, len(strata) - 0.5), ylim=(0, 1.03))
-        tidy(axes, title)
-    return legend_below(figure, 3, axes)
+        tidy(axes, title, up="score (0.5 is chance)")
+    return legend_below(figure, 2)

@@ -13,10 +13,12 @@ from lumos_mi.experiments.reflect import detection_report as detection
 from lumos_mi.experiments.reflect import expression_report as expression
 from lumos_mi.experiments.reflect.figures import plot_reflection, plot_reliability, plot_states
 from lumos_mi.experiments.reflect.result import ReflectRun
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.notes import strata_key
 from lumos_mi.runs.page import Section, example_section
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.words import both, each, facts_in, one, sentence, shown_to, to_settle, where
+from lumos_mi.views.explorer.rows import table_view
 
 _QUESTIONS = "mode text options truth answer reply right state stratum confidence consistency p_correct reasoning"
 _MODES = {
@@ -89,17 +91,27 @@ def _reasoning(results: Results) -> str:
 def findings(results: Results) -> Iterator[str]:
     """The first mode in full; then what reasoning changes, or else the other modes' accuracy."""
     first, *others = each(results["behaviour"], stratum=ALL)
-    yield _answering(first)
+    yield from backed(_answering(first), "answers_beat_guessing", mode=first["mode"])
     judged = where(results["reflection"], mode=first["mode"])
     sides = [row for row in each(judged) if row["stratum"] in ("seen", "unseen", "common", "rare")]
     if rows := sides[:2] or each(judged, stratum=ALL):
-        yield _judging(results.at(mode=first["mode"]), rows)
+        text = _judging(results.at(mode=first["mode"]), rows)
+        yield from backed(text, "judges_itself|judging_differs|accuracy_differs", mode=first["mode"])
     yield from (*detection.finding(results), *expression.finding(results))
     if (change := one(results["chain_of_thought"], stratum=ALL)) is not None:
-        yield _reasoning(results.at(mode=change["mode"]))
+        yield from backed(_reasoning(results.at(mode=change["mode"])), "reasoning_changes_.*")
     elif others:
         scores = [f"{r['accuracy']:.0%} {_MODES[r['mode']].lower().replace('asked', 'when asked')}" for r in others]
         yield f"It answers {both(scores)}."
+
+
+def _asking(settings: dict[str, Any]) -> str:
+    ways = [
+        f"{_MODES[mode]}, each question got a greedy answer and {counted(own['samples'], 'sample')} at temperature "
+        f"{own['temperature']}."
+        for mode, own in settings["drawing"].items()
+    ]
+    return " ".join(ways)
 
 
 def sections(results: Results) -> Iterator[Section]:
@@ -143,12 +155,24 @@ def sections(results: Results) -> Iterator[Section]:
     yield from (*detection.sections(results), *expression.sections(results))
     yield Section("What does a chain of thought change?", tables=["chain_of_thought"])
     text = f"Greedy answers. Try a word, or state:retrieval_failure. {results.request['facts']['credit']}"
-    yield Section("The questions", [text], searchable=results["per_question"][_QUESTIONS.split()])
+    view = table_view("per_question", results["per_question"][_QUESTIONS.split()], noun="question")
+    yield Section("The questions", [text], view=view)
 
 
 REPORT = Report(
     result=ReflectRun,
     title="{model[name]} reflects on {facts[name]}",
+    question="Does the model know when its own answers are wrong?",
+    method={
+        "behaviour": _asking,
+        "reflection": "The model then judged its own answer, with the two verdicts in both orders.",
+        "letter_repair": (
+            "An edit of the answer's letter was scored on held-out questions, against {controls:random direction}."
+        ),
+    },
+    lead={
+        "reflection": "How well the model's verdicts, and a probe, tell its right answers from its wrong ones.",
+    },
     tables={
         "reflection": "The judge's scores on greedy answers",
         "sampled_reflection": "The judge's scores on sampled answers",

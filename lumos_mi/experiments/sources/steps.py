@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.causal.runner import FactRunner
+from lumos_mi.core.alterations import alteration_notes
 from lumos_mi.core.credentials import is_url, public
 from lumos_mi.core.errors import InputError, ModelError, some
 from lumos_mi.core.progress import notify, track
@@ -22,7 +23,6 @@ from lumos_mi.facts.trials import make_trials
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.prompt import example_notes, set_aside
 from lumos_mi.runs.folder import own_paths
-from lumos_mi.runs.notes import alteration_notes
 from lumos_mi.runs.work import Analysis, Steps, Work, experiment
 from lumos_mi.training.batches import Example
 from lumos_mi.training.influence import Curvature

@@ -12,6 +12,7 @@ from lumos_mi.experiments.explain.result import DiagnosedRun
 from lumos_mi.experiments.patch import report as patching
 from lumos_mi.experiments.probe import report as probes
 from lumos_mi.experiments.reflect import detection_report as detection
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.notes import strata_key
 from lumos_mi.runs.page import Section, Table, fact_example
 from lumos_mi.runs.report import Report, Results
@@ -31,7 +32,9 @@ from lumos_mi.runs.words import (
     to_settle,
     where,
 )
-from lumos_mi.views.figure import Figure, legend_below, literal, new_figure, stratum_bars, tidy
+from lumos_mi.views.figure import Figure
+from lumos_mi.views.marks import each_stratum, literal, stratum_bars, tidy
+from lumos_mi.views.panels import chosen, legend_below, new_panels
 
 _RUNGS = {
     "chance": "A blind guess among the options.",
@@ -61,7 +64,6 @@ _ABOUT_GAPS = (
     "A gap is claimed only if its upper rung also beats chance, spelling and the commonest answer. A surfacing gap "
     "must hold without the facts for which the model wrote another answer."
 )
-_FACT_COLUMNS = "subject relation object stratum said outcome says picks picks_corrected probe spelling picked options"
 
 
 def main_rows(table: pd.DataFrame) -> pd.DataFrame:
@@ -71,12 +73,14 @@ def main_rows(table: pd.DataFrame) -> pd.DataFrame:
 def findings(results: Results) -> Iterator[str]:
     ends = end_strata(results["strata"]["stratum"])
     if len(results["onsets"]):
-        yield from (probes.onset_finding(results, ends), _says_finding(results, ends))
+        yield from probes.onset_findings(results, ends)
+        yield from backed(_says_finding(results, ends), "says_.*", stratum=[*ends, ALL])
         yield from diagnoses.unsaid_finding(results)
-        yield from (_gap_finding(where(results["gaps"], subset=ALL)), hidden_finding(results))
+        yield from backed(_gap_finding(where(results["gaps"], subset=ALL)), ".*_gap|picks_more_than_it_says")
+        yield from backed(hidden_finding(results), "hidden_knowledge|probe_beats_guessing")
         return
     count = where(results["replies"], stratum=ALL).set_index("outcome")["count"]
-    yield _says_finding(results, ends)
+    yield from backed(_says_finding(results, ends), "says_.*")
     yield (
         f"Of its replies, {count['right']} gave the right answer, {count['wrong']} did not, {count['abstained']} "
         f"declined to answer, and the token limit cut off {count[CUT_OFF]} before any answer."
@@ -175,13 +179,16 @@ def _plot_ladders(table: pd.DataFrame) -> Figure:
     """One panel for each ladder. Bars side by side must be of the same facts."""
     every = _titled(table)
     ladders = {title: rows for title, rows in every.items() if f"{title}, facts with every rung" not in every}
-    columns, lines = min(2, len(ladders)), -(-len(ladders) // 2)
-    figure = new_figure(max(5.2, 3.7 * columns), 0.5 + 2.6 * lines)
-    panels = figure.subplots(lines, columns, sharey=True, squeeze=False)
-    for axes, (title, rows) in zip(panels.flat, ladders.items(), strict=False):
-        stratum_bars(axes, rows, [rung for rung in _RUNGS if rung in set(rows["rung"])], table["stratum"])
-        tidy(axes, literal(title), up="share right" if axes in panels[:, 0] else "")
-    return legend_below(figure, 8, panels[0, 0])
+    names = [
+        ", ".join(own for own in rows.iloc[0][["option_set", "subset"]] if own not in (ALL, "every_rung"))
+        for rows in ladders.values()
+    ]
+    figure, panels = new_panels(names, (3.5 if len(names) > 1 else 4.7, 2.6), 2, sharey=True)
+    rungs = chosen("rungs", [rung for rung in _RUNGS if rung in set(table["rung"])])
+    for axes, (title, rows) in zip(panels.values(), ladders.items(), strict=True):
+        stratum_bars(axes, rows, [own for own in rungs if own in set(rows["rung"])], each_stratum(table["stratum"]))
+        tidy(axes, literal(title), up="share right")
+    return legend_below(figure, 8)
 
 
 def _ladder_section(results: Results) -> Section:
@@ -218,12 +225,6 @@ def sections(results: Results) -> Iterator[Section]:
             "patched back in. The colour is the share of the original answer's margin that this restores."
         )
         yield patching.section(results, "Where does the answer travel?", [text, *patching.swap_findings(results)])
-    yield Section(
-        "Every fact",
-        [f"1 is right and 0 is wrong. Try a name, or stratum:rare outcome:wrong. {results.request['facts']['credit']}"],
-        tables=["strata"],
-        searchable=results["per_fact"].filter([*_FACT_COLUMNS.split(), "prompt"]),
-    )
 
 
 TABLES = {
@@ -237,6 +238,29 @@ TABLES = {
 REPORT = Report(
     result=DiagnosedRun,
     title="{model[name]} on {facts[name]}",
+    question="Do rare facts lie deeper than common ones, and how many does the model say?",
+    method={
+        "replies": "Greedy replies of at most {max_new_tokens:token} were graded by rules.",
+        "curves": (
+            "A {method} probe was trained on each layer's residual stream, and scored on held-out subjects "
+            "against chance, spelling and the subject's embedding. Picks are among up to {options:option}, by "
+            "summed log-probability."
+        ),
+        "diagnoses": (
+            "Each unsaid fact was diagnosed by the logit lens and the probes, against wrong options that the "
+            "output ranks alike."
+        ),
+        "pairs": (
+            "In {rows:pair} of prompts the subject was swapped, and the original residual stream was patched back in."
+        ),
+    },
+    lead={
+        "separability": (
+            "How often a probe (a classifier on one layer's hidden states) reads the right answer. Dashed lines "
+            "need no knowledge of the facts."
+        ),
+        "ladder": "The share of facts that each way of asking gets right.",
+    },
     tables=TABLES | probes.TABLES | diagnoses.TABLES | detection.TABLES | patching.TABLES,
     rows={"per_fact": "Each fact's reply, and its result on each rung"} | patching.ROWS | diagnoses.ROWS,
     findings=findings,

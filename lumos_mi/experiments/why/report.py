@@ -1,17 +1,20 @@
 """The sentences and the figure of `why`."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.page import Section
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
 from lumos_mi.runs.words import both, each, grouped, one, where
-from lumos_mi.views.figure import Figure, literal, new_figure, tidy
+from lumos_mi.views.explorer.rows import table_view
+from lumos_mi.views.figure import Figure
 from lumos_mi.views.heatmap import draw_heatmap
+from lumos_mi.views.marks import literal, tidy
+from lumos_mi.views.panels import new_panels
 
 _NAMED, _MOST_TOKENS = 3, 40
 _RUNS = {
@@ -51,8 +54,8 @@ def findings(results: Results) -> Iterator[str]:
         yield f"Under the logit lens, it stands highest at layer {best['layer']}, with rank {best['rank']:,}."
     for row in others:
         yield f"{_RUNS[row['run']]}, it writes {row['said'].strip()!r}, and the answer has rank {row['rank']:,.0f}."
-    yield f"Most for the answer, in logits: {_side(results, 1)}."
-    yield f"Most against it: {_side(results, -1)}."
+    yield from backed(f"Most for the answer, in logits: {_side(results, 1)}.", rows="heads", query="effect > 0")
+    yield from backed(f"Most against it: {_side(results, -1)}.", rows="heads", query="effect < 0")
     if (edit := one(results["edits"], flips=True)) is not None:
         words = _EDITS[edit["edit"]].format(both(edit["components"].split(", ")))
         yield f"The smallest edit found that flips the reply is {words}. It then writes {edit['said'].strip()!r}."
@@ -62,25 +65,25 @@ def findings(results: Results) -> Iterator[str]:
 
 
 def _plot(ranks: pd.DataFrame, heads: pd.DataFrame, mlps: pd.DataFrame, attention: pd.DataFrame) -> Figure:
-    figure = new_figure(8, 4.2 + 0.1 * heads["head"].nunique())
-    panels: Any = figure.subplot_mosaic("AB;CC", height_ratios=[1 + heads["head"].nunique() / 20, 1])
+    height = 2 + 0.1 * heads["head"].nunique()
+    figure, panels = new_panels(("ranks", "effects", "attention"), (3.8, height), 2, wide={"attention": 1.8 / height})
     for name, rows in grouped(ranks, "run"):
-        panels["A"].plot(rows["layer"], rows["rank"], "o-", markersize=3, label=f"answer: {name}")
+        panels["ranks"].plot(rows["layer"], rows["rank"], "o-", markersize=3, label=f"answer: {name}")
     own = where(ranks, run="prompt")
-    panels["A"].plot(own["layer"], own["rival_rank"], "--", color="0.3", label="rival: prompt")
-    panels["A"].set_yscale("log")
-    panels["A"].invert_yaxis()
-    tidy(panels["A"], "Rank under the logit lens", "layer", "rank", legend=True)
+    panels["ranks"].plot(own["layer"], own["rival_rank"], "--", color="0.3", label="rival: prompt")
+    panels["ranks"].set_yscale("log")
+    panels["ranks"].invert_yaxis()
+    tidy(panels["ranks"], "Rank under the logit lens", "layer", "rank", legend=True)
 
     grid = heads.pivot_table("effect", "layer", "head")
     names = [*(f"head {head}" for head in grid.columns), "MLP"]
-    draw_heatmap(panels["B"], np.c_[grid, mlps["effect"]], grid.index.tolist(), names, "logits for the answer")
-    panels["B"].set_title("Direct effects", fontsize=9)
+    draw_heatmap(panels["effects"], np.c_[grid, mlps["effect"]], grid.index.tolist(), names, "logits for the answer")
+    panels["effects"].set_title("Direct effects", fontsize=9)
 
     by_head = list(grouped(attention, ["layer", "head"]))
     weights, tokens = np.array([rows["attention"] for _, rows in by_head]), by_head[0][1]["token"].to_numpy()
-    shown, axes = np.sort(np.argsort(-weights.max(0), kind="stable")[:_MOST_TOKENS]), panels["C"]
-    figure.colorbar(axes.pcolormesh(weights[:, shown], cmap="Greys", vmin=0, vmax=1), ax=axes).ax.tick_params(
+    shown, axes = np.sort(np.argsort(-weights.max(0), kind="stable")[:_MOST_TOKENS]), panels["attention"]
+    axes.figure.colorbar(axes.pcolormesh(weights[:, shown], cmap="Greys", vmin=0, vmax=1), ax=axes).ax.tick_params(
         labelsize=8
     )
     axes.set_xticks(np.arange(len(shown)) + 0.5, list(map(literal, tokens[shown])), rotation=90, fontsize=7)
@@ -93,11 +96,22 @@ def _plot(ranks: pd.DataFrame, heads: pd.DataFrame, mlps: pd.DataFrame, attentio
 def _sections(results: Results) -> Iterator[Section]:
     inputs = {f"The model's input: {row['run']}": row["model_input"] for row in each(results["runs"])}
     yield Section("One prompt", figures=["why"], tables=["edits"], verbatim=inputs)
+    yield Section("The answer's rank at each layer", view=table_view("ranks", results["ranks"]))
 
 
 REPORT = Report(
     result=Run,
     title="Why does {model[name]} not say {answer}?",
+    question="Why does this one prompt not get its answer?",
+    method={
+        "ranks": (
+            "For one prompt, we followed the answer's rank under the logit lens, and took each head's and MLP's "
+            "direct effect on its lead over the rival. Nothing was tested against controls."
+        ),
+    },
+    lead={
+        "why": "The answer's rank at each layer. At rank 1, the model would say it.",
+    },
     tables={
         "heads": "Each head's direct effect on the answer's logit less the rival's, and what it reads most but token 0",
         "mlps": "Each MLP's direct effect",

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer
 
+from lumos_mi.core.calls import remembered
 from lumos_mi.core.errors import ModelError, require_choice, require_texts, some, suggestion, warn
 from lumos_mi.core.progress import notify
 from lumos_mi.models.backends.base import Backend
@@ -66,6 +67,7 @@ def unwrapped(model: Any) -> Any:
     return unwrapped(model.get_base_model() if hasattr(type(model), "get_base_model") else model.base_model.model)
 
 
+@remembered
 def load_model(
     model: Any,
     *,

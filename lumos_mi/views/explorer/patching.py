@@ -6,6 +6,7 @@ import pandas as pd
 from lumos_mi.core.files import plain
 from lumos_mi.views.explorer.view import Data, Explorer, rounded
 from lumos_mi.views.heatmap import patching_title
+from lumos_mi.views.latex import rules
 
 MOST_COLUMNS, MOST_VALUES = 128, 500_000
 _AXES = ("span", "sender", "role", "position", "head", "neuron")
@@ -25,7 +26,7 @@ def patching_view(cells: pd.DataFrame, per_pair: pd.DataFrame, pairs: pd.DataFra
     first = cells[cells["layer"] == layers[0]]
     names = first.get("token", first[axis].map(lambda n: n if isinstance(n, str) else f"{axis} {n}"))
     scores = per_pair.pivot(index=["layer", axis], columns="pair", values="score").reindex(keys, columns=pairs.index)
-    measures = cells.filter(regex="^(score|effect|normalized)(_low|_high)?$")
+    measures = cells.filter(regex="^(n|(score|effect|normalized)(_low|_high|_n)?)$")
     data: Data = {
         "kind": "patching",
         "notes": notes,
@@ -36,6 +37,7 @@ def patching_view(cells: pd.DataFrame, per_pair: pd.DataFrame, pairs: pd.DataFra
         "areTokens": "token" in first,
         "cells": {name: rounded(values, 4) for name, values in measures.items()},
         "pairs": plain(pairs.replace({np.nan: None})),
-        "scores": rounded(scores, 4),
+        "scores": rounded(scores, 5),
+        "latex": rules(pairs.astype(str).fillna("").to_numpy().ravel()),
     }
     return Explorer(data["title"], data)

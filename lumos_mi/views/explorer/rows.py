@@ -1,6 +1,7 @@
 """The view of rows, such as facts: filters, a list, and each one's story; reached from curves and a ladder."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,11 @@ from lumos_mi.core.files import plain
 from lumos_mi.core.names import ALL, ordered_strata
 from lumos_mi.views.curves import measure_of
 from lumos_mi.views.explorer.view import Data, Explorer, rounded
+from lumos_mi.views.latex import rules
 
 MOST_ROWS = 20_000
-_MOST_CHOICES = 100
+_MOST_CHOICES, _FEW_CHOICES, _MOST_FILTERS, _MOST_LISTED = 100, 12, 6, 7
+_VERBATIM = {"model_input": "The model's input", "said": "Its reply"}
 
 
 class Path(NamedTuple):
@@ -31,12 +34,39 @@ def as_verdicts(hits: pd.Series) -> pd.Series:
     return hits.map(lambda hit: "" if pd.isna(hit) else {1: "right", 0: "wrong"}.get(hit, "partly"))
 
 
-def curve_data(curves: pd.DataFrame, title: str, path: str) -> Data:
-    """One probe's accuracy by stratum and layer. `path` names the rows' own margins behind it."""
-    curves = curves[curves["relation"] == ALL].rename(columns={measure_of(curves): "value"})
-    strata = [name for name in ordered_strata(curves["stratum"]) if name != ALL] or [ALL]
-    points = curves[curves["stratum"].isin(strata)][["stratum", "layer", "value", "low", "high"]]
-    return {"title": title, "path": path, "points": plain(points)}
+def _strata(table: pd.DataFrame) -> list[str]:
+    return [name for name in ordered_strata(table["stratum"]) if name != ALL] or [ALL]
+
+
+def _borne_out(points: pd.DataFrame, by: str, scores: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+    """The points that are the mean of their rows' scores. A view shows no number that its list cannot give."""
+    strata = rows["stratum"] if "stratum" in rows else pd.Series(ALL, rows.index)
+    means = pd.concat([scores.groupby(strata).mean().drop(index=ALL, errors="ignore"), scores.mean().to_frame(ALL).T])
+    found = means.stack().reindex(pd.MultiIndex.from_frame(points[["stratum", by]])).to_numpy(dtype=float)
+    return points[np.isclose(points["value"], found)][["stratum", by, "value", "low", "high"]]
+
+
+class Curves(NamedTuple):
+    """One probe's curves, and each row's result at each layer: right or not, or for a quantity its estimate."""
+
+    title: str
+    table: pd.DataFrame
+    scores: pd.DataFrame
+
+
+def _charts(rows: pd.DataFrame, curves: Curves | None, ladder: pd.DataFrame | None, scores: pd.DataFrame) -> Data:
+    data: Data = {}
+    if curves is not None:
+        points = curves.table[(curves.table["relation"] == ALL) & curves.table["stratum"].isin(_strata(curves.table))]
+        points = points.rename(columns={measure_of(points): "value"})[["stratum", "layer", "value", "low", "high"]]
+        if measure_of(curves.table) != "r2":
+            points = _borne_out(points, "layer", curves.scores.reindex(rows.index), rows)
+        data["curves"] = {"title": curves.title, "points": plain(points)} if len(points) else None
+    if ladder is not None and len(ladder):
+        data["ladder"] = (
+            plain(_borne_out(ladder[ladder["stratum"].isin(_strata(ladder))], "rung", scores, rows)) or None
+        )
+    return data
 
 
 def rows_view(
@@ -44,54 +74,85 @@ def rows_view(
     noun: str,
     rows: pd.DataFrame,
     *,
+    name: str = "rows",
     listed: Sequence[str] = (),
     filters: Sequence[str] = (),
     verbatim: Mapping[str, str] | None = None,
     paths: Mapping[str, Path] | None = None,
     boundaries: Mapping[Any, list[Data]] | None = None,
-    **more: Any,
+    scores: pd.DataFrame | None = None,
+    curves: Curves | None = None,
+    ladder: pd.DataFrame | None = None,
+    meanings: Mapping[str, Mapping[str, str]] | None = None,
 ) -> Explorer:
-    """Names that are no columns of `rows` are passed over. `paths` and `boundaries` go by its index.
+    """Names that are no columns of `rows` are passed over. All that is given for each row goes by its index.
 
     Args:
+        name: That of the run's table which has these rows, under the same index.
         listed: The columns of the list. The others are in a row's story.
         verbatim: Columns to show character for character, with their headings.
-        more: `curves`, `ladder`, and `meanings`, which explains the values of some columns.
+        scores: Each row's score from 0 to 1, in a column for each of the ladder's rungs.
+        meanings: What the values of some columns mean.
     """
-    notes = []
+    scores = pd.DataFrame(index=rows.index) if scores is None else scores.astype(float)
+    data: Data = {"kind": "rows", "name": name, "noun": noun, "notes": [], "groups": {}, "meanings": meanings}
+    data |= _charts(rows, curves, ladder, scores)
     if len(rows) > MOST_ROWS:
-        notes.append(
+        data["notes"].append(
             f"The list is a random sample of {MOST_ROWS:,} of the {len(rows):,} {noun}s. The charts are of all."
         )
         rows = rows.sample(MOST_ROWS, random_state=0).sort_index()
-    columns = {
-        str(name): plain(rounded(own, 4) if own.dtype.kind == "f" else own.tolist()) for name, own in rows.items()
-    }
-    data: Data = {"kind": "rows", "noun": noun, "notes": notes, "columns": columns}
-    data["listed"] = [name for name in listed if name in rows] or list(columns)[:6]
-    data["filters"] = [name for name in filters if name in rows and 1 < rows[name].nunique() <= _MOST_CHOICES]
-    data["verbatim"] = {name: heading for name, heading in (verbatim or {}).items() if name in rows}
+    rows = rows.rename(columns=str)
+    data["index"], data["columns"] = plain(rows.index.tolist()), {key: _values(own) for key, own in rows.items()}
+    data["latex"] = rules(map(str, chain(rows, *(data["columns"][key] for key in rows if rows[key].dtype.kind == "O"))))
+    data["listed"] = [key for key in listed if key in rows] or list(rows)[:6]
+    data["filters"] = [key for key in filters if key in rows and 1 < rows[key].nunique() <= _MOST_CHOICES]
+    data["verbatim"] = {key: heading for key, heading in (verbatim or {}).items() if key in rows}
+    data["scores"] = {key: {"values": _values(own.reindex(rows.index))} for key, own in scores.items()}
+    for layer, own in curves.scores.reindex(rows.index).items() if curves else ():
+        is_estimate = curves is not None and measure_of(curves.table) == "r2"
+        data["scores"][f"probe at layer {layer}"] = {"values": _values(own), "isEstimate": is_estimate}
     data["paths"] = {
-        name: {"title": own.title, "kind": own.kind, "layers": own.values.columns.tolist()}
+        key: {"title": own.title, "kind": own.kind, "layers": own.values.columns.tolist()}
         | {"values": rounded(own.values.reindex(rows.index))}
-        for name, own in (paths or {}).items()
+        for key, own in (paths or {}).items()
         if np.isfinite(own.values.to_numpy(dtype=float)).any()
     }
     data["boundaries"] = boundaries and [plain(boundaries.get(row, [])) for row in rows.index]
-    return Explorer(title, data | more)
+    return Explorer(title, data)
 
 
-def probed_view(curves: pd.DataFrame, nested: pd.DataFrame, every_layer: pd.DataFrame | None = None) -> Explorer:
+def _values(column: pd.Series) -> list[Any]:
+    return list(plain(rounded(column, 5) if column.dtype.kind == "f" else column.tolist()))
+
+
+def table_view(name: str, rows: pd.DataFrame, listed: Sequence[str] = (), noun: str = "row") -> Explorer:
+    """Any table, with a filter for each column that has few values."""
+    rows = rows.dropna(axis="columns", how="all") if len(rows) else rows
+    few = [key for key, own in rows.items() if own.dtype.kind != "f" and 1 < own.astype(str).nunique() <= _FEW_CHOICES]
+    filters = sorted(map(str, few), key=lambda key: key not in ("stratum", *listed))[:_MOST_FILTERS]
+    listed = listed or [key for key in rows if key != "model_input"][:_MOST_LISTED]
+    return rows_view(f"The table {name}", noun, rows, name=name, listed=listed, filters=filters, verbatim=_VERBATIM)
+
+
+def with_group(view: Explorer, label: str, index: pd.Index) -> None:
+    """Offer some of a view's rows under one name, such as "finding 2"."""
+    view.data["groups"][label] = np.flatnonzero(pd.Index(view.data["index"]).isin(index)).tolist()
+
+
+def probed_view(nested: pd.DataFrame, curves: pd.DataFrame | None = None, every_layer: Any = None) -> Explorer:
     """One probe's held-out rows: at the layer that was chosen without each, and at every layer where that is known."""
     known = "subject text object label predicted correct margin layer stratum relation prompt exposure"
-    rows = nested.set_index("row", drop=False).filter(known.split() if "subject" in nested else ["row", *known.split()])
+    rows = nested.filter(known.split() if "subject" in nested else ["row", *known.split()])
+    more: Data = {"scores": rows.filter(["correct"]), "filters": ["stratum", "relation", "correct"], "name": "held_out"}
     rows = rows.assign(correct=as_verdicts(rows["correct"])) if "correct" in rows else rows
-    paths = {}
-    if every_layer is not None:
+    if curves is not None:
+        rows, more["scores"] = (own.set_index(nested["row"].to_numpy()) for own in (rows, more["scores"]))
         name = "margin" if "margin" in every_layer else "predicted"
         title, kind = ("the probe", "margin") if name == "margin" else ("The probe's estimate", "value")
-        paths[name] = Path(title, kind, by_layer(every_layer, name))
-    more: Data = {"curves": curve_data(curves, f"The probe's held-out {measure_of(curves)}", "margin")}
-    return rows_view(
-        "A probe, row by row", "row", rows, filters=["stratum", "relation", "correct"], paths=paths, **more
-    )
+        more["paths"] = {name: Path(title, kind, by_layer(every_layer, name))}
+        scores = by_layer(every_layer, "correct" if name == "margin" else name)
+        more["curves"] = Curves(
+            f"The probe's held-out {measure_of(curves)}. Click a point for its rows.", curves, scores
+        )
+    return rows_view("A probe, row by row", "row", rows, **more)

@@ -1,21 +1,24 @@
-"""An interactive view: its data, packed for the script, as a saved page or as a notebook's widget."""
+"""An interactive view: its data and its state, as a saved page or as a notebook's output."""
 
 import base64
 import gzip
 import html
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import orjson
 
-from lumos_mi.core.errors import InputError, LumosError
+from lumos_mi.core.errors import InputError
 from lumos_mi.core.files import PathLike, as_path, plain, write_text
+from lumos_mi.views.explorer.pictures import still
+from lumos_mi.views.figure import picture
 
-_PARTS = ("elements.js", "charts.js", "rows.js", "patching.js", "attention.js", "prompt.js", "mount.js")
+_PARTS = ("elements.js", "files.js", "charts.js", "rows.js", "patching.js", "attention.js", "prompt.js", "mount.js")
 Data = dict[str, Any]
 
 
@@ -28,9 +31,15 @@ def styles() -> str:
     return _text("style.css")
 
 
+def script(*more: str) -> str:
+    """Without its comments and indents, since every output of a notebook has a copy."""
+    lines = (line.strip() for name in (*_PARTS, *more) for line in _text(name).splitlines())
+    return "\n".join(line for line in lines if line and not line.startswith("//"))
+
+
 def page_script() -> str:
     """It shows every element of the page that has a `data-view`."""
-    return "{\n" + "\n".join(map(_text, _PARTS)) + "\nmountPage();\n}"
+    return f"{{\n{script()}\nmountPage();\n}}"
 
 
 def rounded(values: Any, digits: int = 3) -> Any:
@@ -40,74 +49,75 @@ def rounded(values: Any, digits: int = 3) -> Any:
     return (np.round(values * scale) / scale).tolist()
 
 
-def _packed(data: Data) -> str:
+def packed(data: Any) -> str:
     """Gzipped JSON in base64. No character of a user's text is left for HTML to misread."""
     return base64.b64encode(gzip.compress(orjson.dumps(data, default=plain), 6, mtime=0)).decode()
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Explorer:
     """An interactive view. It shows itself as the last value of a notebook's cell, and `save` writes it as a page.
 
     Attributes:
-        data: All that the view shows, as plain lists and dicts. Its layout may change between releases.
+        data: All that the view now shows, as plain lists and dicts. Its layout may change between releases.
+        state: Its tab, filters and selection, as a page's address holds them.
     """
 
     title: str
     data: Data
-    _respond: Callable[[Data], Data] | None = field(default=None)
+    _respond: Callable[[Data], Data] | None = None
+    state: dict[str, str] = field(default_factory=dict)
+    _made: tuple[Data, str, bytes] | None = None
 
     @property
-    def packed(self) -> str:
-        return _packed(self.data)
+    def name(self) -> str:
+        """What an address calls it."""
+        return str(self.data.get("name", self.data["kind"]))
+
+    def noting(self, notes: Iterable[str]) -> Self:
+        """The view, with these above its own notes."""
+        self.data = self.data | {"notes": [*notes, *self.data["notes"]]}
+        return self
+
+    def _element(self, attribute: str, data: str, inside: str = "") -> str:
+        return f'<div {attribute} data-state="{html.escape(json.dumps(self.state))}" data-view="{data}">{inside}</div>'
 
     def save(self, path: PathLike) -> None:
-        """Write one HTML file, which needs no network and no kernel."""
+        """Write the view as it is now, as one HTML file that needs no network and no kernel."""
         if as_path(path).suffix.lower() in (".png", ".pdf", ".svg", ".jpg", ".jpeg"):
             raise InputError(f"A view is saved as a page, so give {path} the ending .html. For a figure, use plot().")
-        title = html.escape(self.title)
+        title, view = html.escape(self.title), self._element(f'id="{html.escape(self.name)}"', packed(self.data))
         write_text(
             as_path(path),
             '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<link rel="icon" href="data:,">\n'
             f'<meta name="viewport" content="width=device-width, initial-scale=1">\n<title>{title}</title>\n'
-            f'<style>{styles()}</style>\n<body class="lumos-page">\n<h1>{title}</h1>\n'
-            f'<div data-view="{self.packed}"></div>\n<noscript>This view needs JavaScript.</noscript>\n'
-            f"<script>{page_script()}</script>\n</body>\n</html>\n",
+            f'<style>{styles()}</style>\n<body class="lumos-page">\n<h1>{title}</h1>\n{view}\n'
+            f"<noscript>This view needs JavaScript.</noscript>\n<script>{page_script()}</script>\n</body>\n</html>\n",
         )
 
+    def kept(self, token: str = "") -> dict[str, str]:
+        """What a notebook stores. Where scripts may not run, as on a code host, the picture stays instead."""
+        if self._made is None or self._made[0] is not self.data:
+            self._made = self.data, packed(self.data), still(self.title, self.data)._repr_png_()
+        _, data, png = self._made
+        view = self._element(f'data-kept="{token}"', data, picture(png, self.title))
+        page = f"<style>{styles()}</style>{view}<script>{{\n{script()}\nmountKept();\n}}</script>"
+        return {"text/html": page, "image/png": base64.b64encode(png).decode(), "text/plain": repr(self)}
+
     def widget(self) -> Any:
-        """The view as an ipywidget, to lay out beside others."""
-        widget = _widget_class()(view=self.packed, is_live=self._respond is not None)
+        """The view as an ipywidget, to lay out beside others. A notebook does not store it."""
+        # Imported here, since reports and saved pages need no widgets.
+        from lumos_mi.views.explorer.live import LiveView
 
-        def answer(_: Any, request: Data, buffers: Any) -> None:
-            assert self._respond is not None
-            try:
-                widget.view, problem = _packed(self._respond(request)), ""
-            except LumosError as error:
-                problem = str(error)
-            widget.send({"problem": problem})
-
-        widget.on_msg(answer)
-        return widget
+        return LiveView(self)
 
     def __repr__(self) -> str:
-        return f"Explorer({self.title!r}). It is interactive in a running notebook, and save() writes it as a page."
+        return f"Explorer({self.title!r}). It is interactive in a notebook, and save() writes it as a page."
 
-    def _repr_mimebundle_(self, **options: Any) -> Any:
-        bundle, metadata = self.widget()._repr_mimebundle_(**options)
-        return bundle | {"text/plain": repr(self)}, metadata
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return self.kept()
 
+    def _ipython_display_(self) -> None:
+        from lumos_mi.views.explorer.live import show
 
-@cache
-def _widget_class() -> Any:
-    # Imported here, since reports and saved pages need no widgets.
-    import anywidget
-    import traitlets
-
-    class ExplorerWidget(anywidget.AnyWidget):
-        _esm = "\n".join([*map(_text, _PARTS), "export default { render: mountWidget };"])
-        _css = styles()
-        view = traitlets.Unicode().tag(sync=True)
-        is_live = traitlets.Bool().tag(sync=True)
-
-    return ExplorerWidget
+        show(self)

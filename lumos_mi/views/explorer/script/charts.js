@@ -23,8 +23,8 @@ function legend(stops, low, high, label) {
   return element("p", { class: "quiet legend" }, `${label}: `, element("span", { class: "key" }, low, bar, high));
 }
 
-// `cell(row, column)` gives a text and a place on the scale, or null.
-function heatGrid(label, names, layers, stops, cell, choose, first, options) {
+// `cell(row, column)` gives a text and a place on the scale, or null. The state's `key` holds the chosen cell, as row.column.
+function heatGrid(label, names, layers, stops, cell, choose, first, place, key, onHover) {
   const items = [];
   const lines = names.map((name, row) => {
     const cells = layers.map((_, column) => {
@@ -37,8 +37,11 @@ function heatGrid(label, names, layers, stops, cell, choose, first, options) {
   });
   const top = element("tr", {}, element("th", {}, "layer"), layers.map((layer) => element("th", { scope: "col" }, String(layer))));
   const grid = element("table", { class: "grid", role: "grid", "aria-label": label }, element("thead", {}, top), element("tbody", {}, lines));
-  const pick = (index) => choose(Math.floor(index / layers.length), index % layers.length);
-  return element("div", { class: "scroll tall" }, navigable(grid, items, layers.length, pick, first, options));
+  const at = (index) => [Math.floor(index / layers.length), index % layers.length];
+  const kept = items.findIndex((_, index) => at(index).join(".") === place.state[key]);
+  const keep = (index, isStep) => place.set({ [key]: at(index).join(".") }, isStep);
+  navigable(grid, items, layers.length, (index) => choose(...at(index)), kept < 0 ? first : kept, { onHover, keep });
+  return reveal(element("div", { class: "scroll tall" }, grid));
 }
 
 // Each series has a name and points {x, y}. With `open`, the points are buttons. Ranks run down on a log scale.

@@ -24,6 +24,7 @@ const percent = (share) => `${(100 * share).toFixed(share < 0.0995 ? 1 : 0)}%`;
 const range = (length) => Array.from({ length }, (_, index) => index);
 
 function shown(value) {
+  if (Array.isArray(value)) return value.join(" | ");
   if (typeof value !== "number") return String(value ?? "");
   if (Number.isInteger(value)) return count(value);
   return Math.abs(value) < 0.01 ? value.toPrecision(2) : value.toFixed(2);
@@ -36,9 +37,10 @@ function visible(token) {
   return token.replace(/[\p{Z}\p{Cc}\p{Cf}]/gu, (character) => marks[character] ?? code(character));
 }
 
-function choice(label, values, onchange, name = label) {
-  const options = values.map(([value, text]) => element("option", { value }, text));
+function choice(label, values, value, onchange, name = label) {
+  const options = values.map(([own, text]) => element("option", { value: own }, text));
   const select = element("select", { name, onchange: () => onchange(select.value) }, options);
+  select.selectedIndex = Math.max(values.findIndex(([own]) => String(own) === value), 0);
   return Object.assign(element("label", {}, label, select), { select });
 }
 
@@ -50,9 +52,10 @@ function table(header, rows) {
 
 const terms = (pairs) => element("dl", {}, pairs.map(([term, text]) => [element("dt", {}, term), element("dd", {}, text)]));
 
-// Items share one tab stop, and the arrow keys move among them, `width` to a line or as many as fit. Pointing and focusing both choose.
-function navigable(container, items, width, choose, first = 0, { onHover = true } = {}) {
-  let current = first;
+// Items share one tab stop, and the arrow keys move among them, `width` to a line or as many as fit. `choose` shows an item,
+// even one that is only pointed at. `keep` hears of those that are clicked or moved to.
+function navigable(container, items, width, choose, first = 0, { onHover = true, keep = null } = {}) {
+  let current = items[first] ? first : 0;
   const take = (index) => {
     items[current].tabIndex = -1;
     items[current].classList.remove("chosen");
@@ -61,10 +64,11 @@ function navigable(container, items, width, choose, first = 0, { onHover = true 
     choose(index);
   };
   items.forEach((item, index) => Object.assign(item, { tabIndex: -1 }).setAttribute("data-index", index));
-  for (const kind of onHover ? ["pointerover", "focusin"] : ["focusin", "click"]) {
+  for (const kind of ["focusin", "click", ...(onHover ? ["pointerover"] : [])]) {
     container.addEventListener(kind, ({ target }) => {
-      const index = Number(target.closest("[data-index]")?.dataset.index ?? current);
-      if (index !== current) take(index);
+      const item = target.closest("[data-index]");
+      if (item && Number(item.dataset.index) !== current) take(Number(item.dataset.index));
+      if (item && kind === "click") keep?.(current, false);
     });
   }
   container.addEventListener("keydown", (event) => {
@@ -72,9 +76,18 @@ function navigable(container, items, width, choose, first = 0, { onHover = true 
     const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -line, ArrowDown: line, Home: -current, End: items.length - 1 - current };
     if (!(event.key in step)) return;
     event.preventDefault();
-    const next = items[current + step[event.key]];
-    if (next) next.focus();
+    items[current + step[event.key]]?.focus();
+    keep?.(current, true);
   });
-  take(first);
+  take(current);
   return container;
+}
+
+// Scrolls a box, and not the page, to its chosen item.
+function reveal(box) {
+  requestAnimationFrame(() => {
+    const [outer, inner] = [box, box.querySelector(".chosen") ?? box].map((own) => own.getBoundingClientRect());
+    box.scrollBy(Math.max(inner.right - outer.right + 20, 0) * (inner.width < outer.width / 2), Math.max(inner.bottom - outer.bottom + 20, 0));
+  });
+  return box;
 }

@@ -1,6 +1,6 @@
 // A patching sweep: a cell for each layer and column, and the pairs behind the chosen one.
 
-function patchingView(data) {
+function patchingView(data, place) {
   const { cells, layers, names } = data;
   const measure = cells.normalized.some((value) => value != null) ? "normalized" : "effect";
   const verb = data.restoring ? "restored" : "lost";
@@ -20,12 +20,25 @@ function patchingView(data) {
     const lines = data.pairs.flatMap((pair, number) => {
       const score = data.scores[index][number];
       const effect = data.restoring ? score - pair.corrupt : pair.clean - score;
-      return score == null ? [] : [[effect, score, pair.clean, pair.corrupt, ...about.map((name) => pair[name])]];
+      const shares = measure === "effect" ? [] : [pair.flagged ? "left out" : effect / (pair.clean - pair.corrupt)];
+      return score == null ? [] : [[...shares, effect, score, pair.clean, pair.corrupt, ...about.map((name) => pair[name])]];
     });
-    const pairs = table(["effect", "patched", "clean", "corrupt", ...about.map(words)], lines.sort((a, b) => Math.abs(b[0]) - Math.abs(a[0])));
+    const size = (line) => (typeof line[0] === "number" ? Math.abs(line[0]) : -1);
+    const means = { normalized: `share ${verb}`, effect: `score ${verb}`, score: "score after the patch" };
+    const names = Object.keys(means).slice(Number(measure === "effect"));
+    const header = [...names.map((name) => means[name]), "clean", "corrupt", ...about.map(words)];
+    const over = (name) => `, the mean of ${count(cells[name === "normalized" ? "normalized_n" : "n"][index])} pairs`;
+    const left = lines.filter((line) => size(line) < 0).length;
+    const pairs = table(header, lines.sort((a, b) => size(b) - size(a)));
     pairs.classList.add("tall");
-    const summary = [["score after the patch", estimate("score")], [`score ${verb}`, estimate("effect")], [`share ${verb}`, estimate("normalized")]];
-    fill(detail, element("h3", {}, `${labels[row]}, layer ${layers[column]}`), terms(summary), heading("Its pairs"), pairs);
+    fill(
+      detail,
+      element("h3", {}, `${labels[row]}, layer ${layers[column]}`),
+      terms(names.map((name) => [means[name], estimate(name) + over(name)])),
+      quiet(measure !== "effect" && "The cell shows the share: a pair's effect over its clean score less its corrupt one.", left > 0 && ` It leaves out ${count(left)} whose two scores barely differ.`),
+      pairs,
+      downloads("pairs", header, () => lines, range(Math.min(header.length, names.length + 4)), data.latex),
+    );
   }
 
   const cell = (row, column) => {
@@ -34,7 +47,7 @@ function patchingView(data) {
   };
   const largest = Math.max(sizes.indexOf(reach), 0);
   const first = (largest % names.length) * layers.length + Math.floor(largest / names.length);
-  const grid = heatGrid(data.title, labels, layers, DIVERGING, cell, choose, first, { onHover: false });
+  const grid = heatGrid(data.title, labels, layers, DIVERGING, cell, choose, first, place, "cell", false);
   const scale = legend(DIVERGING, shown(-reach), shown(reach), measure === "effect" ? `Score ${verb}` : `Share of the clean margin ${verb}`);
-  return element("div", { class: "beside wide-left" }, element("div", {}, heading(`${data.title}. Click a cell for its pairs.`), grid, scale), detail);
+  return [heading(`${data.title}. Click a cell for its pairs.`), grid, scale, detail];
 }

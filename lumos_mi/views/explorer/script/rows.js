@@ -4,64 +4,93 @@ const PAGE = 25;
 const folded = (text) => String(text ?? "").normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
 const interval = (point) => `${percent(point.value)}, 95% interval ${percent(point.low)} to ${percent(point.high)}`;
 
-function rowsView(data) {
-  const { columns, noun } = data;
-  const all = range(Object.values(columns)[0].length);
-  const probe = data.paths[data.curves?.path];
-  const [status, list, story] = [element("p", { role: "status" }), element("div", { class: "list" }), element("div", { class: "story" })];
-  let [limit, texts] = [PAGE, null];
-
-  const changed = () => draw(PAGE);
+// The state has `is.column` for each filter, and `behind`, `score`, `reads`, `search` and `row`.
+function rowsView(data, place) {
+  const { columns, noun, scores } = data;
+  const all = range(data.index.length);
+  const [controls, status, list, story] = [element("div", { class: "controls" }), element("p", { role: "status" }), element("div", { class: "list" }), element("div", { class: "story" })];
+  const get = (key) => place.state[key] ?? "";
+  const own = (table, key) => (Object.hasOwn(table, key) ? table[key] : null);
   const anyOr = (values) => [["", "any"], ...values.map((value) => [value, words(value)])];
-  const rungs = new Set(data.ladder?.map((point) => point.rung));
-  const distinct = (name) => [...new Set([...columns[name], rungs.has(name) ? "right" : ""].map((value) => String(value ?? "")))].filter(Boolean).sort();
-  const filters = Object.fromEntries([...new Set([...data.filters, ...rungs])].map((name) => [name, choice(words(name), anyOr(distinct(name)), changed, name)]));
-  const layer = probe && choice("probe at layer", anyOr(probe.layers), changed, "layer");
-  const reads = probe && choice("is", [["right", "right"], ["wrong", "wrong"]], changed, "reads");
-  const search = element("input", { type: "search", name: "search", oninput: changed });
+  const distinct = (name) => [...new Set(columns[name].map((value) => String(value ?? "")))].filter(Boolean).sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+  let texts = null;
 
-  function only(wanted, atLayer = "") {
-    for (const [name, { select }] of Object.entries(filters)) select.value = wanted[name] === "all" ? "" : (wanted[name] ?? "");
-    if (probe) [layer.select.value, reads.select.value] = [atLayer, "right"];
-    search.value = "";
-    changed();
+  function change(changes, isStep) {
+    place.set({ ...changes, row: "" }, isStep);
+    draw();
   }
 
-  function draw(most) {
-    limit = most;
-    let rows = all;
-    const named = Object.entries(filters).filter(([, { select }]) => select.value);
-    for (const [name, { select }] of named) rows = rows.filter((row) => String(columns[name][row]) === select.value);
-    const said = named.map(([name, { select }]) => `${words(name)}: ${words(select.value)}`);
-    if (layer?.select.value) {
-      const index = probe.layers.indexOf(Number(layer.select.value));
-      rows = rows.filter((row) => probe.values[row][index] != null && probe.values[row][index] > 0 === (reads.select.value === "right"));
-      said.push(`probe at layer ${layer.select.value}: ${reads.select.value}`);
+  function only(wanted) {
+    change({ ...Object.fromEntries(Object.keys(place.state).map((key) => [key, ""])), ...wanted });
+    offer();
+  }
+
+  function offer() {
+    const select = (label, values, key, name = key) => values.length > 1 && choice(label, values, get(key), (value) => change({ [key]: value }), name);
+    const search = element("input", { type: "search", name: "search", value: get("search"), placeholder: "words, or column:value", oninput: () => change({ search: search.value }, true) });
+    const isScored = Object.values(scores).some((score) => !score.isEstimate);
+    fill(
+      controls,
+      select("behind", anyOr(Object.keys(data.groups)), "behind"),
+      data.filters.map((name) => select(words(name), anyOr(distinct(name)), `is.${name}`, name)),
+      select("scored by", anyOr(Object.keys(scores)), "score"),
+      isScored && select("as", anyOr(["right", "wrong"]), "reads"),
+      element("label", {}, "search", search),
+      button("Clear", () => (only({}), controls.lastChild.focus())),
+    );
+  }
+
+  function matching(word) {
+    const [name, ...rest] = word.split(":");
+    const [values, wanted] = [rest.length && own(columns, name), rest.join(":")];
+    if (values) return (row) => (typeof values[row] === "number" ? values[row] === Number(wanted) : folded(values[row]).includes(wanted));
+    texts ??= all.map((row) => folded(data.listed.map((listed) => columns[listed][row]).join(" ")));
+    return (row) => texts[row].includes(word);
+  }
+
+  function filtered(score) {
+    const named = data.filters.filter((name) => get(`is.${name}`));
+    const tests = named.map((name) => (row) => String(columns[name][row]) === get(`is.${name}`));
+    const said = named.map((name) => `${words(name)}: ${words(get(`is.${name}`))}`);
+    if (score) tests.push((row) => score.values[row] != null);
+    if (score && !score.isEstimate && get("reads")) {
+      tests.push((row) => score.values[row] === Number(get("reads") === "right"));
+      said.push(`${words(get("score"))}: ${get("reads")}`);
     }
-    if (search.value) texts ??= all.map((row) => folded(data.listed.map((name) => columns[name][row]).join(" ")));
-    for (const word of folded(search.value).split(/\s+/).filter(Boolean)) rows = rows.filter((row) => texts[row].includes(word));
-    fill(status, `${count(rows.length)} of ${count(all.length)} ${noun}s`, said.length > 0 && ` (${said.join("; ")})`);
-    const page = rows.slice(0, limit);
-    const cells = (row) => data.listed.map((name) => (typeof columns[name][row] === "string" ? columns[name][row].replaceAll("\n", "\u21b5") : columns[name][row]));
-    const found = table(data.listed.map(words), page.map(cells));
-    found.classList.add("tall");
-    const tell = (index) => fill(story, storyOf(data, page[index]));
-    if (page.length) navigable(found, [...found.querySelectorAll("tbody tr")], 1, tell, 0, { onHover: false });
-    else fill(story);
-    fill(list, found, rows.length > limit && button("Show more", () => draw(4 * limit)));
+    const group = own(data.groups, get("behind"));
+    if (group) said.unshift(`behind ${get("behind")}`);
+    tests.push(...folded(get("search")).split(/\s+/).filter(Boolean).map(matching));
+    return [(group ?? all).filter((row) => tests.every((passes) => passes(row))), said];
   }
 
-  const charts = [
-    data.curves && curvesChart(data.curves, probe && ((stratum, at) => only({ stratum }, at))),
-    data.ladder && ladderChart(data.ladder, (stratum, rung) => only({ stratum, [rung]: "right" })),
-  ];
-  draw(PAGE);
-  return [
-    element("div", { class: "beside" }, charts),
-    element("div", { class: "controls" }, Object.values(filters), layer, reads, element("label", {}, "search", search), button("Clear", () => only({}))),
-    status,
-    element("div", { class: "beside" }, list, story),
-  ];
+  function draw(start = null) {
+    const score = own(scores, get("score"));
+    const [rows, said] = filtered(score);
+    const mean = score && !score.isEstimate && rows.length > 0 && rows.reduce((sum, row) => sum + score.values[row], 0) / rows.length;
+    fill(status, `${count(rows.length)} of ${count(all.length)} ${noun}s`, said.length > 0 && ` (${said.join("; ")})`, typeof mean === "number" && `. By ${words(get("score"))}, they score ${percent(mean)} on average.`);
+    const chosen = rows.findIndex((row) => String(data.index[row]) === get("row"));
+    start ??= PAGE * Math.floor(Math.max(chosen, 0) / PAGE);
+    const page = rows.slice(start, start + PAGE);
+    const names = [...data.listed, ...Object.keys(columns).filter((name) => !data.listed.includes(name))];
+    const scored = (cells, value) => (score ? [cells[0], value, ...cells.slice(1)] : cells);
+    const [header, line] = [scored(names, score?.isEstimate ? "estimate" : "score"), (row) => scored(names.map((name) => columns[name][row]), score?.values[row])];
+    const width = data.listed.length + Boolean(score);
+    const cells = (row) => line(row).slice(0, width).map((cell) => (typeof cell === "string" ? cell.replaceAll("\n", "\u21b5") : cell));
+    const found = table(header.slice(0, width).map(words), page.map(cells));
+    found.classList.add("tall");
+    const keep = (index, isStep) => place.set({ row: data.index[page[index]] }, isStep);
+    if (page.length) reveal(navigable(found, [...found.querySelectorAll("tbody tr")], 1, (index) => fill(story, storyOf(data, page[index])), chosen - start, { onHover: false, keep }));
+    else fill(story);
+    const turn = (label, to) => button(label, () => (place.set({ row: data.index[rows[to]] }), draw(to), list.querySelector(`[name=${label}]:enabled`)?.focus()), { name: label, disabled: !(to in rows) && "" });
+    const pages = rows.length > PAGE && [turn("Previous", start - PAGE), ` ${count(start + 1)} to ${count(start + page.length)} `, turn("Next", start + PAGE)];
+    fill(list, found, pages, downloads(data.name, header, () => rows.map(line), range(width), data.latex));
+  }
+
+  const open = (stratum, score) => only({ "is.stratum": stratum === "all" ? "" : stratum, score });
+  const charts = [data.curves && curvesChart(data.curves, (stratum, layer) => open(stratum, `probe at layer ${layer}`)), data.ladder && ladderChart(data.ladder, open)];
+  offer();
+  draw();
+  return [element("div", { class: "beside" }, charts), controls, status, element("div", { class: "beside wide-list" }, list, story)];
 }
 
 function curvesChart({ title, points }, open) {
@@ -71,7 +100,7 @@ function curvesChart({ title, points }, open) {
   }));
   const describe = (own, point) => `${own.name}, layer ${point.x}: ${interval(point)}`;
   const limits = [Math.min(0, ...points.map((point) => point.value)), 1];
-  return lineChart(title, series, { limits, describe, open: open && ((own, point) => open(own.name, point.x)) });
+  return lineChart(title, series, { limits, describe, open: (own, point) => open(own.name, point.x) });
 }
 
 function ladderChart(points, open) {

@@ -1,0 +1,76 @@
+"""A run's methods paragraph, from its saved settings."""
+
+from collections.abc import Callable, Iterator, Mapping
+from string import Formatter
+from typing import Any
+
+from lumos_mi.core.alterations import alteration_notes
+from lumos_mi.core.claims import FEWEST_SUBJECTS
+from lumos_mi.prompts.rows import Format
+from lumos_mi.runs.words import Tables, both
+
+Steps = Mapping[str, str | Callable[[dict[str, Any]], str]]
+_CLAIMS = (
+    f"Intervals are 95%. A result is claimed only if it rests on at least {FEWEST_SUBJECTS} subjects, and beats each "
+    "of its controls by about three standard errors."
+)
+
+
+class _Words(Formatter):
+    """Lists and large numbers as a sentence has them. "{rows:fact}" is a count with its noun."""
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if isinstance(value, list):
+            return both([str(own).replace("_", " ") for own in value])
+        if format_spec[:2].isalpha() and len(format_spec) > 1:
+            return f"{value:,} {format_spec}{'s' * (value != 1)}"
+        return format(value, format_spec or ("," if type(value) is int else ""))
+
+
+def model_of(request: Mapping[str, Any]) -> str:
+    """The name of the run's model, or of what its training began from, with any revision; or nothing."""
+    model = request.get("start") if request["command"] == "plant" else request.get("origin", request.get("model"))
+    if not isinstance(model, Mapping):
+        return ""
+    return str(model["name"]) + (f" at {model['revision']}" if model.get("revision") else "")
+
+
+def _model(request: Mapping[str, Any]) -> Iterator[str]:
+    if not (model := request.get("model")):
+        return
+    name = "trained here" if "start" in request else model_of(request)
+    if "layers" not in model:
+        yield f"The model was {name}."
+        return
+    size = f"{model['parameters']:,} parameters, " if model.get("parameters") else ""
+    about = f"{size}{model['layers']} layers, {model['dtype']}, fingerprint {model['fingerprint']}"
+    yield f"The model was {name} ({about})."
+    yield from alteration_notes(model)
+
+
+def _facts(request: Mapping[str, Any]) -> Iterator[str]:
+    if facts := request.get("facts"):
+        yield f"The input was {facts['count']:,} items from {facts['name']}."
+        if "layers" in request.get("model", {}):
+            yield f"They were given as {Format.recorded(dict(request))}."
+
+
+def paragraph(steps: Steps, tables: Tables, settings: Mapping[str, Any], key: str) -> str:
+    """`steps` has a sentence for each table, which is said only if that has rows. `key` explains the strata."""
+    request, versions = settings["request"], settings["versions"]
+    sentences = [*_model(request), *_facts(request), key]
+    for name, text in steps.items():
+        if not len(tables.get(name, ())):
+            continue
+        given = request | (request.get("settings") or {}) | {"rows": len(tables[name])}
+        try:
+            sentences.append(text(given) if callable(text) else _Words().format(text, **given))
+        except KeyError:
+            # Only a run from before methods were written may lack a setting.
+            if "call" in settings:
+                raise
+    seed = (request.get("settings") or request.get("design") or {}).get("seed")
+    libraries = both([f"{name} {versions[name]}" for name in ("lumos_mi", "torch", "transformers") if name in versions])
+    sentences += [_CLAIMS] * bool(len(tables.get("claims", ())))
+    sentences.append(f"We used {libraries}{f', with seed {seed}' * (seed is not None)}.")
+    return " ".join(filter(None, [*sentences, request.get("facts", {}).get("credit")]))
