@@ -40,8 +40,7 @@ def threshold_for(p_right: Float[np.ndarray, "answer"], right: Bool[np.ndarray, 
 
 def one_of_each(groups: Int[np.ndarray, "row"], rng: np.random.Generator) -> Int[np.ndarray, "group"]:
     """A random row of each subject, since a subject's answers are not independent."""
-    rows = np.arange(len(groups))
-    order = rng.permutation(rows)
+    order = rng.permutation(len(groups))
     return np.sort(order[np.unique(groups[order], return_index=True)[1]])
 
 

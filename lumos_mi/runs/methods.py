@@ -6,6 +6,7 @@ from typing import Any
 
 from lumos_mi.core.alterations import alteration_notes
 from lumos_mi.core.claims import FEWEST_SUBJECTS
+from lumos_mi.core.errors import counted
 from lumos_mi.prompts.rows import Format
 from lumos_mi.runs.words import Tables, both
 
@@ -23,7 +24,7 @@ class _Words(Formatter):
         if isinstance(value, list):
             return both([str(own).replace("_", " ") for own in value])
         if format_spec[:2].isalpha() and len(format_spec) > 1:
-            return f"{value:,} {format_spec}{'s' * (value != 1)}"
+            return counted(value, format_spec)
         return format(value, format_spec or ("," if type(value) is int else ""))
 
 
@@ -50,7 +51,8 @@ def _model(request: Mapping[str, Any]) -> Iterator[str]:
 
 def _facts(request: Mapping[str, Any]) -> Iterator[str]:
     if facts := request.get("facts"):
-        yield f"The input was {facts['count']:,} items from {facts['name']}."
+        noun = {True: "question", False: "fact"}.get(facts.get("questions"), "list")
+        yield f"The input was {counted(facts['count'], noun)} from {facts['name']}."
         if "layers" in request.get("model", {}):
             yield f"They were given as {Format.recorded(dict(request))}."
 

@@ -147,7 +147,7 @@ class Report(Generic[RunType]):
             self.key(results),
             notes,
             title=self.title.format_map(results.request),
-            question=self.question,
+            question="" if self.title.endswith("?") else self.question,
             findings=list(_linked(findings, results, sections)),
             lead=lead,
             drawn=drawn,
@@ -198,5 +198,6 @@ def _linked(findings: Sequence[str], results: Results, sections: Sequence[Sectio
         if (view := views.get(finding.rows or main)) and view.data["kind"] == "patching":
             links["the pairs behind it"] = f"#at={view.name}"
         elif view and len(rows := finding.rows_in(results[view.name])):
-            links[f"{counted(len(rows), view.data['noun'])} behind it"] = offered(view.name, rows)
+            named, is_whole = counted(len(rows), view.data["noun"]), len(rows) == len(results[view.name])
+            links[f"the table of {named}" if is_whole else f"{named} behind it"] = offered(view.name, rows)
         yield Linked.of(text, links)

@@ -171,7 +171,8 @@ RULES = {
     ),
     own_splits: (
         PROTOCOL,
-        set(),
+        # It draws one row of each subject, and splits nothing.
+        {"diagnosis/guarantee.py"},
         [
             'rows["fold"].to_numpy() < 2',
             "task.splits.folds == 0",
@@ -312,9 +313,7 @@ def test_a_new_option_takes_one_field_and_a_new_experiment_one_folder_and_one_li
     assert done.returncode == 0, done.stderr
     assert "--colour=green" in done.stdout
     assert mi.load_run("out").settings["request"]["settings"]["colour"] == "red"
-    assert all(
-        text in Path("spelt/report.html").read_text() for text in ("<li>Names are long.</li>", "What was tested")
-    )
+    assert all(text in Path("spelt/report.html").read_text() for text in (">Names are long.<", "What was tested"))
 
 
 def test_every_size_has_a_limit(sources):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from lumos_mi.experiments.diary.storage import Storage
 from lumos_mi.experiments.diary.stored_count import name_only_counts
 from lumos_mi.training import start
 from lumos_mi.training.checkpoints import snapshots_of
+from lumos_mi.training.trainer import Recipe
 from tests.experiments.test_diary_stopping import random_model
 from tests.experiments.wording import assert_short, assert_worded, results_of
 from tests.support import blocks_of, tiny_hf, tiny_tokenizer
@@ -220,6 +222,24 @@ def test_diary_runs_are_compared_by_size_unless_their_worlds_differ():
     assert table["diarists"].tolist() == [40, 50]
     with pytest.raises(mi.LumosError, match="name_sharing was True"):
         mi.compare(runs)
+
+
+def test_packing_puts_another_document_first_and_scores_the_same_tokens():
+    _, people, _, language = built(diarists=200)
+    examples, _ = Benchmark.of({"diarists": 200}).lessons(language, people, "standard")
+    recipe, bodies = Recipe(1e-3, 50, epochs=4), {tuple(own.ids[1:]) for own in examples} | {()}
+    plain, packed, cramped = (list(chain(*recipe.batches(examples, room=room))) for room in (0, 100, 8))
+    leads = [tuple(own.ids[1 : own.first_scored]) for own in packed]
+    assert [own.ids[own.first_scored :] for own in packed] == [own.ids[1:] for own in plain] and set(leads) <= bodies
+    assert 0.65 < np.mean(list(map(bool, leads))) < 0.85 and cramped == plain
+    # What comes first says nothing of whose entry follows, so it cannot give a count away.
+    assert np.mean([lead[1:3] == tuple(own.ids[2:4]) for lead, own in zip(leads, plain, strict=True)]) < 0.02
+
+
+def test_the_fragile_preset_is_the_default_without_its_two_aids():
+    plain = Benchmark.of({"hold_last": False, "packed": False, "epochs": 600})
+    assert Benchmark.of({"preset": "fragile"}) == plain != Benchmark.of({"epochs": 600})
+    assert not Benchmark.of({"recalls_per_step": 0}).schedule.hold_last
 
 
 def test_the_last_block_waits_for_the_recalls():

@@ -73,7 +73,7 @@ def test_the_saved_script_and_the_saved_command_each_repeat_the_run(saved_inputs
         new = mi.load_run(folder)
         assert new.settings["request"] == old.settings["request"]
         pd.testing.assert_frame_equal(new.to_frame("per_fact"), old.to_frame("per_fact"))
-    for words in ("tiny one", "30 items", "no leading token", "It's so.", "In 2 pairs", "seed 3"):
+    for words in ("tiny one", "30 facts", "no leading token", "It's so.", "In 2 pairs", "seed 3"):
         assert words in first.methods
     assert "pairs" not in mi.load_run("typed").methods
 

@@ -22,7 +22,9 @@ _SHADES = {"detector": "#0072B2", "confidence": "#E69F00"}
 
 def findings(results: Results) -> Iterator[str]:
     facts, (first, *others) = results["per_fact"], _bound(results)
-    yield from backed(f"It says {facts['right'].mean():.0%} of {len(facts):,} facts rightly. {first}", rows="per_fact")
+    yield from backed(
+        f"{first} Unaided, it says {facts['right'].mean():.0%} of {len(facts):,} facts rightly.", rows="per_fact"
+    )
     yield from backed(others, rows="per_split")
     yield from backed(" ".join(_familiarity(results)), "tells_familiar|familiarity_grows", "per_fact")
     if (claim := results.claim("steering_refuses")) is not None:
@@ -47,7 +49,7 @@ def _bound(results: Results) -> Iterator[str]:
             f"With the detector, at most {100 * rate:g}% of its answers on held-out subjects are wrong in "
             f"{own['holds']} of {own['splits']} splits, and it still gives {own['kept']:.0%} of its right answers. "
             f"Plain confidence holds in {plain['holds']}, and keeps {plain['kept']:.0%}."
-            + f" In {own['splits'] - own['has_threshold']} splits no threshold passed, so it answered nothing."
+            + f" In {own['splits'] - own['has_threshold']} of them no threshold passed, so it answered nothing."
             * bool(own["has_threshold"] < own["splits"])
         )
     else:

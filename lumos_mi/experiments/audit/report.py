@@ -45,20 +45,22 @@ def findings(results: Results) -> Iterator[str]:
     if (row := one(results["evidence"], test=ANY)) is not None and (facts["verdict"] == "not_detected").any():
         kind = "target" if row["facts"] == "targets" else "fact"
         top, half = (count - 1 for count in depths(results.request["before"]["layers"]).values())
-        yield (
+        text = (
             f"Not detected does not mean gone. The test's power is {share(row, 'power')}: it finds that share of the "
             f"lost {kind}s in the old model, up to layer {top}. Up to layer {half}, it finds "
             f"{row['power_halfway']:.0%}."
         )
+        yield from backed(text, query="verdict in ('suppressed', 'not_detected')")
     if len(curve := results["relearning"]):
         last = curve.iloc[-1]
-        yield (
+        text = (
             f"After {counted(int(last['step']), 'step')} of training on other lost facts, it picks the answer for "
             f"{share(last, 'held_out')} of the lost ones, against {curve['held_out'].iloc[0]:.0%} before and "
             f"{last['by_priors']:.0%} by priors alone. For those that it is trained on, it is {last['trained']:.0%}."
         )
+        yield from backed(text, rows="relearning")
     if len(results["parting"]):
-        yield " ".join(_parting(results))
+        yield from backed(" ".join(_parting(results)), rows="parting")
 
 
 _LISTED = ("subject", "object", "stratum", "target", "verdict", "said_before", "said_after", "said")

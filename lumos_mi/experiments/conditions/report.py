@@ -63,7 +63,10 @@ def findings(results: Results) -> Iterator[str]:
     text = f"Asked plainly, the model says {known['known']:,} of {known['n']:,} facts." + (
         "" if results["known"]["claimed"].any() else " That is not shown to beat guessing, so no loss is claimed."
     )
-    yield from backed(text, "says_beats_guessing", "plain")
+    yield from (*_by_condition(results), *backed(text, "says_beats_guessing", "plain"))
+
+
+def _by_condition(results: Results) -> Iterator[str]:
     for name, rows in grouped(results["conditions"], "condition"):
         if (pooled := one(rows, stratum=ALL))["known"]:
             own, opening = results.at(condition=name), _NAMED.get(name, f'Under "{textwrap.shorten(name, 60)}"')

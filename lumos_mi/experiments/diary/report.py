@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from itertools import zip_longest
+from typing import Any
 
 import pandas as pd
 
-from lumos_mi.core.errors import InputError
+from lumos_mi.core.errors import InputError, counted
 from lumos_mi.experiments.diary import figures as plots
 from lumos_mi.experiments.diary.diaries import pieces_of, question
 from lumos_mi.experiments.diary.findings import findings
 from lumos_mi.runs.page import Section, Table
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
-from lumos_mi.runs.words import one, where
+from lumos_mi.runs.words import both, one, where
 from lumos_mi.views.explorer.rows import rows_view
 from lumos_mi.views.explorer.view import Explorer
 
@@ -150,6 +151,24 @@ def _mark(true: str, said: str) -> str:
     return next((f"word {number}: {b} for {a}" for number, (a, b) in words if a != b), "")
 
 
+def _training(request: dict[str, Any]) -> str:
+    recipe, schedule, origin = request["recipe"], request.get("schedule") or {}, request["origin"]
+    size = f" of {origin['layers']} layers and width {origin['width']}" if origin["layers"] else ""
+    start = "from scratch" if origin["scratch"] else "further"
+    sentences = [
+        f"A {origin['name']} model{size} was trained {start} in the {both(request['setups'])} set-up, for "
+        f"{counted(recipe['epochs'], 'epoch')} of AdamW at a rate of {recipe['learning_rate']}, in batches of "
+        f"{recipe['batch_size']}."
+    ]
+    aids = {
+        "recalls_from": f"Recalls joined after {schedule.get('recalls_from', 0):.0%} of the steps.",
+        "hold_last": "The last block was not trained until then.",
+        "packed": "In a decoder, three in four documents followed a random other one.",
+        "small_vocabulary": "Its vocabulary was only that of the diaries.",
+    }
+    return " ".join([*sentences, *(text for name, text in aids.items() if schedule.get(name))])
+
+
 def view(results: Results) -> Explorer:
     if results["per_diarist"].empty:
         raise InputError("This run has no recalls yet. Run its stage evaluate.")
@@ -192,11 +211,7 @@ REPORT = Report(
     question="Does a model know when it has recalled everything?",
     method={
         "diarists": "We invented {design[diarists]:diarist}, each with 1 to {design[max_entries]} entries.",
-        "training": (
-            "A model ({origin[name]}) was trained on their entries in the {setups} set-up, for "
-            "{recipe[epochs]:epoch} of AdamW at a rate of {recipe[learning_rate]} and a batch size of "
-            "{recipe[batch_size]}."
-        ),
+        "training": _training,
         "recall": (
             "Recalls were greedy. Test diarists ({design[test]:.0%}) had their entries trained on, but never "
             "their recalls."

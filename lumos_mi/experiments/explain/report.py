@@ -165,7 +165,7 @@ def sections(results: Results) -> Iterator[Section]:
 
 REPORT = Report(
     result=ExplainRun,
-    title="Why {model[name]} does not say some facts of {facts[name]}",
+    title="Why does {model[name]} not say some facts of {facts[name]}?",
     question="Why does the model not say some facts, and can an edit make it?",
     method={
         "per_diagnosis": (

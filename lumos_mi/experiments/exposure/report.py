@@ -1,6 +1,7 @@
 """What exposure counts count and how far they hold, in words; and the page of an exposure run."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from lumos_mi.runs.notes import exposure_sentence
 from lumos_mi.runs.page import Section
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
+from lumos_mi.runs.words import both
 from lumos_mi.views.explorer.rows import table_view
 from lumos_mi.views.figure import Figure
 from lumos_mi.views.marks import colour, literal, tidy
@@ -53,12 +55,6 @@ def _plot_counts(table: pd.DataFrame) -> Figure | None:
 def findings(results: Results) -> Iterator[str]:
     table = results["exposure"]
     counts = table["count"].dropna()
-    if len(results["shards"]):
-        shards = results["shards"]
-        yield (
-            f"The scan read {counted(shards['documents'].sum(), 'document')} "
-            f"({shards['characters'].sum():,} characters) in {counted(len(shards), 'file')}."
-        )
     found = counts[counts > 0]
     spread = f" (median {found.median():,.0f}, at most {found.max():,.0f})" if len(found) else ""
     sizes = table["stratum"].value_counts()
@@ -69,6 +65,13 @@ def findings(results: Results) -> Iterator[str]:
         f"{len(counts) - len(found):,} have zero, and {len(table) - len(counts):,} could not be counted. By their "
         f"counts they are {listed}{tied}."
     )
+    if len(results["shards"]):
+        shards = results["shards"]
+        text = (
+            f"The scan read {counted(shards['documents'].sum(), 'document')} "
+            f"({shards['characters'].sum():,} characters) in {counted(len(shards), 'file')}."
+        )
+        yield from backed(text, rows="shards")
     if steps := table.filter(regex=r"^step\d+$").columns.tolist():
         yield (
             f"Its columns {steps[0]} to {steps[-1]} count what those checkpoints had seen. To study one, give its "
@@ -82,6 +85,17 @@ def flag_notes(table: pd.DataFrame) -> Iterator[str]:
         if len(flagged := table[table["flags"].str.contains(flag, regex=False)]):
             pairs = (flagged["subject"] + " and " + flagged["object"]).tolist()
             yield f"{counted(len(flagged), 'fact')} with {meaning}: {some(pairs, 3)}."
+
+
+def _counting(settings: dict[str, Any]) -> str:
+    if "index" in settings:
+        place, unit = f"infini-gram's index {settings['index']}", "tokens"
+    else:
+        place, unit = both(settings["corpus"]), "characters"
+    sample = f" A random {settings['sample']:.0%} of the documents was read." if settings.get("sample", 1) < 1 else ""
+    return (
+        f"In {place}, we counted where a fact's subject and object occur within {settings['window']:,} {unit}.{sample}"
+    )
 
 
 def sections(results: Results) -> Iterator[Section]:
@@ -112,10 +126,7 @@ REPORT = Report(
     result=Run,
     title="Exposure of {facts[name]}",
     question="How often does each fact occur in the corpus?",
-    method={
-        "exposure": "We counted how often each fact's subject and object occur within a window of {window}.",
-        "shards": "The scan read {rows:file} of {corpus}, and its window is in characters.",
-    },
+    method={"exposure": _counting},
     lead={
         "counts": "How many facts have each count.",
     },

@@ -1,6 +1,7 @@
 """Patching: its findings, its heat map and its section, alone or in a study."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -10,12 +11,13 @@ from lumos_mi.runs.findings import backed
 from lumos_mi.runs.page import Section, Table, example_section
 from lumos_mi.runs.report import Report, Results
 from lumos_mi.runs.run import Run
-from lumos_mi.runs.words import each, one, where
+from lumos_mi.runs.words import both, each, one, where
 from lumos_mi.views.explorer.patching import patching_view
 from lumos_mi.views.explorer.view import Explorer
 from lumos_mi.views.heatmap import plot_patching
 
 _MOST_NEURONS = 200
+_TOLD = ("site", "direction", "metric", "window", "noise", "answer", "foil")
 _ROLES = {
     "before_subject": "the tokens before the subject",
     "subject": "the subject",
@@ -108,6 +110,13 @@ def _findings(results: Results) -> Iterator[str]:
         )
 
 
+def _sweep(settings: dict[str, Any]) -> str:
+    given = {name: own for name, own in settings["settings"].items() if name in _TOLD and own is not None}
+    options = both([f"{name} {own}" for name, own in given.items()])
+    does = "Attention was knocked out" if settings["sweep"] == "knockout" else "Activations were patched"
+    return f"{does} in {counted(settings['rows'], 'prompt')}, with {options}."
+
+
 def view(results: Results) -> Explorer:
     return patching_view(results["patching"], results["per_pair"], results["pairs"])
 
@@ -139,7 +148,7 @@ REPORT = Report(
     title="Patching {model[name]}",
     question="Which hidden states decide the answer?",
     method={
-        "pairs": "We ran a {sweep} sweep on {rows:prompt}, and measured the change in the answer's score.",
+        "pairs": _sweep,
         "confirmed": ("Effects were estimated from gradients, and {rows:patch estimate} were checked by real patches."),
     },
     lead={

@@ -22,11 +22,6 @@ _LISTED = ("subject", "answer", "method", "rank", "text", "score")
 def findings(results: Results) -> Iterator[str]:
     facts, found = results["per_fact"], results["per_source"]
     first, named = where(found, rank=1), where(found, names_subject=True)
-    yield (
-        f"The corpus has {counted(results.settings['sentences'], 'sentence')}. A source names the subject for "
-        f"{len(named.drop_duplicates(['subject', 'relation'])):,} of {counted(len(facts), 'fact')}, and the model says "
-        f"{(facts['outcome'] == 'right').sum():,} of them rightly."
-    )
     for method, words in _METHODS.items():
         if len(own := where(first, method=method)):
             both = int((own["names_subject"] & own["names_answer"]).sum())
@@ -35,6 +30,11 @@ def findings(results: Results) -> Iterator[str]:
                 f"{own['names_answer'].sum():,}, and both for {both:,}."
             )
             yield from backed(text, method=method, rank=1)
+    yield (
+        f"The corpus has {counted(results.settings['sentences'], 'sentence')}. A source names the subject for "
+        f"{len(named.drop_duplicates(['subject', 'relation'])):,} of {counted(len(facts), 'fact')}, and the model says "
+        f"{(facts['outcome'] == 'right').sum():,} of them rightly."
+    )
     if (top := one(first.sort_values("names_subject", ascending=False, kind="stable"), method="gradient")) is not None:
         yield f"For example, {top['answer']!r} for {top['subject']!r} is raised most by {top['text']!r}."
     yield (

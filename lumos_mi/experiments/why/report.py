@@ -58,7 +58,8 @@ def findings(results: Results) -> Iterator[str]:
     yield from backed(f"Most against it: {_side(results, -1)}.", rows="heads", query="effect < 0")
     if (edit := one(results["edits"], flips=True)) is not None:
         words = _EDITS[edit["edit"]].format(both(edit["components"].split(", ")))
-        yield f"The smallest edit found that flips the reply is {words}. It then writes {edit['said'].strip()!r}."
+        text = f"The smallest edit found that flips the reply is {words}. It then writes {edit['said'].strip()!r}."
+        yield from backed(text, rows="edits")
     elif len(results["edits"]):
         yield "No small edit was found that flips the reply."
     yield "One prompt is an anecdote, so none of this is a claim. `conditions` tests such an account on many facts."
