@@ -39,7 +39,7 @@ def model_of(request: Mapping[str, Any]) -> str:
 def _model(request: Mapping[str, Any]) -> Iterator[str]:
     if not (model := request.get("model")):
         return
-    name = "trained here" if "start" in request else model_of(request)
+    name = "one that we trained" if "start" in request else model_of(request)
     if "layers" not in model:
         yield f"The model was {name}."
         return

@@ -177,7 +177,7 @@ REPORT = Report(
     question="Is an edited or unlearned fact still held?",
     method={
         "per_fact": (
-            "It was set against {before[name]} (fingerprint {before[fingerprint]}), in up to {wordings:wording} "
+            "The old model was {before[name]} (fingerprint {before[fingerprint]}). Both got up to {wordings:wording} "
             "of each fact. Greedy replies of at most {max_new_tokens:token} were graded by rules."
         ),
         "evidence": (

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from lumos_mi.core.errors import counted, some
 from lumos_mi.core.names import UNKNOWN, ordered_strata
 from lumos_mi.exposure.names import SHARED, SHORT, UNSPACED
+from lumos_mi.runs.findings import backed
 from lumos_mi.runs.notes import exposure_sentence
 from lumos_mi.runs.page import Section
 from lumos_mi.runs.report import Report, Results
