@@ -1,8 +1,10 @@
 """Tidy tables as labelled arrays."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
 
 from lumos_mi.core.errors import InputError, require_choice, some
@@ -11,7 +13,21 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _MOST_CELLS = 50_000_000
-_NUMBERED = ("layer", "head", "neuron", "position", "step", "seed", "row", "pair", "k", "entry", "entries", "strength")
+_NUMBERED = (
+    "layer",
+    "head",
+    "neuron",
+    "position",
+    "step",
+    "seed",
+    "row",
+    "pair",
+    "k",
+    "entry",
+    "entries",
+    "strength",
+    "wanted",
+)
 
 
 def places_of(table: pd.DataFrame) -> list[str]:
@@ -35,7 +51,7 @@ def labelled(table: pd.DataFrame, dims: Sequence[str]) -> "xr.Dataset":
         raise InputError(f"Several rows share a place in {dims}. Give dims=, from {some(table.columns, 20)}.")
     table = table.assign(**{name: table[name].astype(object).fillna("") for name in dims if table[name].hasnans})
     labels = {name: pd.Index(table[name].unique().tolist()) for name in dims}
-    if pd.Series(list(map(len, labels.values())), dtype=float).prod() > _MOST_CELLS:
+    if math.prod(map(len, labels.values())) > _MOST_CELLS:
         raise InputError(f"Arrays by {dims} would have over {_MOST_CELLS:,} cells. Use to_frame instead.")
     texts = [name for name in table if name not in dims and table[name].dtype.kind == "O"]
     alike = {name: table[name].iloc[0] for name in texts if table[name].astype(str).nunique(dropna=False) == 1}
@@ -45,10 +61,10 @@ def labelled(table: pd.DataFrame, dims: Sequence[str]) -> "xr.Dataset":
         for name in texts
         if name not in alike and (table[name].astype(str).groupby(table[dim]).nunique(dropna=False) == 1).all()
     }
-    whole = pd.MultiIndex.from_product(labels.values(), names=dims)
-    cells = table.drop(columns=[*alike, *along]).set_index(pd.MultiIndex.from_frame(table[dims])).reindex(whole)
     shape = [len(own) for own in labels.values()]
-    arrays = {name: (dims, own.to_numpy().reshape(shape)) for name, own in cells.drop(columns=dims).items()}
+    places = np.ravel_multi_index([own.get_indexer(table[name]) for name, own in labels.items()], shape)
+    cells = table.drop(columns=[*dims, *alike, *along]).set_index(places).reindex(range(math.prod(shape)))
+    arrays = {name: (dims, own.to_numpy().reshape(shape)) for name, own in cells.items()}
 
     import xarray as xr
 

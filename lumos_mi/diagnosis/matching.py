@@ -13,7 +13,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 from scipy.spatial import KDTree
 
-from lumos_mi.core.claims import Claim
+from lumos_mi.core.claims import FEWEST_SUBJECTS, Claim
 from lumos_mi.core.folds import codes
 from lumos_mi.core.names import by_stratum
 from lumos_mi.core.stats import Estimate, rates, resample_means
@@ -147,6 +147,9 @@ class Peers:
         leads = np.nan_to_num(shares[:, :1] - shares[:, 1:])
         ends, count = np.quantile(leads[1:], [0.025, 0.975], axis=0).T, len(set(self.groups[rows]))
         (own,) = rates(passed[rows, :1].astype(float), self.groups[rows], seed)
+        if passed[rows, 0].sum() < FEWEST_SUBJECTS:
+            # Resamples of so few hits cannot show how many more there might have been.
+            ends[:, 1] = np.fmax(ends[:, 1], own.high - shares[0, 1:])
         ahead: dict[str, Any] = {
             control: Estimate(lead, min(lead, low), max(lead, high), count)
             for control, lead, (low, high) in zip(named, leads[0], ends, strict=True)

@@ -16,10 +16,11 @@ class Finding(str):
         claims: A pattern for the names of its claims.
         rows: The table of the facts behind it, if not the run's main one.
         query: Which rows of that.
+        score: The score that the view of those rows opens with, such as a rung.
         place: Columns that its claims and its rows must match, where they have a value. A list gives several values.
     """
 
-    claims = rows = query = ""
+    claims = rows = query = score = ""
     place: Mapping[str, Any] = MappingProxyType({})
 
     def claims_in(self, table: pd.DataFrame) -> pd.DataFrame:
@@ -41,9 +42,10 @@ def _at(table: pd.DataFrame, place: Mapping[str, Any]) -> pd.DataFrame:
 
 
 def backed(
-    texts: str | Iterable[str], claims: str = "", rows: str = "", query: str = "", **place: Any
+    texts: str | Iterable[str], claims: str = "", rows: str = "", query: str = "", score: str = "", **place: Any
 ) -> Iterator[Finding]:
     for text in [texts] if isinstance(texts, str) else texts:
         finding = Finding(text)
         finding.claims, finding.rows, finding.query, finding.place = claims, rows, query, place
+        finding.score = score
         yield finding

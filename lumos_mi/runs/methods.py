@@ -7,13 +7,15 @@ from typing import Any
 from lumos_mi.core.alterations import alteration_notes
 from lumos_mi.core.claims import FEWEST_SUBJECTS
 from lumos_mi.core.errors import counted
+from lumos_mi.core.files import plain
 from lumos_mi.prompts.rows import Format
+from lumos_mi.runs.registry import settings_of
 from lumos_mi.runs.words import Tables, both
 
 Steps = Mapping[str, str | Callable[[dict[str, Any]], str]]
 _CLAIMS = (
-    f"Intervals are 95%. A result is claimed only if it rests on at least {FEWEST_SUBJECTS} subjects, and beats each "
-    "of its controls by about three standard errors."
+    f"Intervals are 95%, over subjects. A result is claimed only if it rests on at least {FEWEST_SUBJECTS} of those, "
+    "and beats each of its controls by about three standard errors."
 )
 
 
@@ -52,9 +54,23 @@ def _model(request: Mapping[str, Any]) -> Iterator[str]:
 def _facts(request: Mapping[str, Any]) -> Iterator[str]:
     if facts := request.get("facts"):
         noun = {True: "question", False: "fact"}.get(facts.get("questions"), "list")
-        yield f"The input was {counted(facts['count'], noun)} from {facts['name']}."
+        yield f"The input was {counted(facts['count'], noun)} from the set {facts['name']!r}."
         if "layers" in request.get("model", {}):
             yield f"They were given as {Format.recorded(dict(request))}."
+
+
+def _unusual(request: Mapping[str, Any], steps: Steps) -> str:
+    """The settings that are not at their defaults, where no sentence has them."""
+    kind, told = (
+        settings_of(request["command"]),
+        " ".join(["{seed", *(own for own in steps.values() if isinstance(own, str))]),
+    )
+    usual, given = plain(kind.saved_defaults()) if kind else {}, request.get("settings") or {}
+    changed = [name for name in usual if given.get(name) not in (None, usual[name]) and f"{{{name}" not in told]
+    return (
+        f"The other settings were the defaults, but for {both([f'{name}={given[name]!r}' for name in changed])}."
+        * bool(changed)
+    )
 
 
 def paragraph(steps: Steps, tables: Tables, settings: Mapping[str, Any], key: str) -> str:
@@ -71,6 +87,7 @@ def paragraph(steps: Steps, tables: Tables, settings: Mapping[str, Any], key: st
             # Only a run from before methods were written may lack a setting.
             if "call" in settings:
                 raise
+    sentences.append(_unusual(request, steps))
     seed = (request.get("settings") or request.get("design") or {}).get("seed")
     libraries = both([f"{name} {versions[name]}" for name in ("lumos_mi", "torch", "transformers") if name in versions])
     sentences += [_CLAIMS] * bool(len(tables.get("claims", ())))

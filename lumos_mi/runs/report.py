@@ -189,9 +189,9 @@ def _linked(findings: Sequence[str], results: Results, sections: Sequence[Sectio
     for number, text in enumerate(findings, 1):
         finding, label, links = text if isinstance(text, Finding) else Finding(text), f"finding {number}", {}
 
-        def offered(name: str, rows: pd.DataFrame, label: str = label) -> str:
+        def offered(name: str, rows: pd.DataFrame, score: str = "", label: str = label) -> str:
             with_group(views[name], label, rows.index)
-            return f"#{urlencode({'at': name, f'{name}.behind': label})}"
+            return f"#{urlencode({'at': name, f'{name}.behind': label} | ({f'{name}.score': score} if score else {}))}"
 
         if len(claims := finding.claims_in(results[CLAIMS])):
             links[f"{counted(len(claims), 'test')} with controls"] = offered(CLAIMS, claims)
@@ -199,5 +199,7 @@ def _linked(findings: Sequence[str], results: Results, sections: Sequence[Sectio
             links["the pairs behind it"] = f"#at={view.name}"
         elif view and len(rows := finding.rows_in(results[view.name])):
             named, is_whole = counted(len(rows), view.data["noun"]), len(rows) == len(results[view.name])
-            links[f"the table of {named}" if is_whole else f"{named} behind it"] = offered(view.name, rows)
+            links[f"the table of {named}" if is_whole else f"{named} behind it"] = offered(
+                view.name, rows, finding.score
+            )
         yield Linked.of(text, links)

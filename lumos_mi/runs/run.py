@@ -1,7 +1,6 @@
 """A run: its tables and settings, and reading them from its folder."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,13 +10,13 @@ import pandas as pd
 from lumos_mi.core.alterations import alteration_notes
 from lumos_mi.core.arrays import labelled, places_of
 from lumos_mi.core.calls import remembered
-from lumos_mi.core.errors import InputError, StoreError, require_choice
+from lumos_mi.core.errors import InputError, StoreError, require_choice, warn
 from lumos_mi.core.files import PathLike, read_csv, text_columns
 from lumos_mi.runs.folder import RunFolder
 from lumos_mi.runs.migrations import FORMAT_VERSION, upgraded_tables
 from lumos_mi.runs.registry import COMMANDS, report_of
 from lumos_mi.runs.report import RESULTS, SETTINGS, SHARED_ROWS, Results
-from lumos_mi.runs.words import compact, in_words
+from lumos_mi.runs.words import both, compact, in_words
 from lumos_mi.views.explorer.patching import patching_view
 from lumos_mi.views.explorer.rows import table_view
 from lumos_mi.views.explorer.view import Explorer
@@ -68,28 +67,32 @@ class Run:
         require_choice("table", name := table or report.main or next(iter(report.headings)), self.tables)
         return name
 
-    def to_latex(self, table: str | None = None, *, columns: Sequence[str] | None = None, **rows: Any) -> str:
+    def to_latex(self, table: str | None = None, *, columns: Names = None, **rows: Any) -> str:
         """A table for a paper, with each estimate as "value [low, high]". It needs the package booktabs.
 
         Keywords choose rows, as in `stratum=["rare", "common"]`. A column that they leave with one value is dropped.
         """
-        cells = compact(self.to_frame(table))
-        for name in (*rows, *(columns or ())):
+        cells, shown = compact(self.to_frame(table)), _listed(() if columns is None else columns)
+        for name in (*rows, *shown):
             require_choice("column", name, cells.columns)
-        is_kept = pd.Series(True, cells.index)
-        for name, wanted in rows.items():
-            values = list(wanted) if isinstance(wanted, list | tuple) else [wanted]
+        for name, values in ((name, _listed(own)) for name, own in rows.items()):
             for value in values:
-                require_choice(name, value, cells[name].dropna().unique().tolist())
-            is_kept &= cells[name].isin(values)
-        cells = cells[is_kept]
-        cells = cells[list(columns or (name for name in cells if name not in rows or cells[name].nunique() > 1))]
+                require_choice(name, value, self.to_frame(table)[name].dropna().unique().tolist())
+            cells = pd.concat([cells[cells[name] == value] for value in values]) if values else cells[:0]
+        shown = shown or [name for name in cells if name not in rows or cells[name].nunique() > 1]
+        places = places_of(cells) if len(cells) > 1 else []
+        labels = [name for name in shown if name in places or name in rows]
+        if (hidden := [name for name in places if name not in shown]) and (
+            not labels or cells.duplicated(labels).any()
+        ):
+            warn(f"These rows also differ in {both(hidden)}, which the table does not show. Choose one, or add it.")
+        cells = cells[shown]
         return latex(in_words(cells) if self._name(table) in report_of(self.command).headings else cells)
 
-    def to_xarray(self, table: str | None = None, *, dims: Sequence[str] | None = None) -> "xr.Dataset":
+    def to_xarray(self, table: str | None = None, *, dims: Names = None) -> "xr.Dataset":
         """A table as labelled arrays. `dims` are the columns that place a row, such as stratum and layer."""
         frame = self.to_frame(table)
-        return labelled(frame, places_of(frame) if dims is None else [dims] if isinstance(dims, str) else dims)
+        return labelled(frame, places_of(frame) if dims is None else _listed(dims))
 
     @property
     def methods(self) -> str:
@@ -152,6 +155,10 @@ class Run:
         names = sorted(report.drawable(results), key=lambda name: [*report.lead, name].index(name))
         figures = (figure for name in names for figure in report.draw(results, names=[name]).values())
         return display(next(figures, None), notes=self.findings)
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if pd.api.types.is_list_like(given) else [given]
 
 
 def results_of(run: Run) -> dict[str, Any]:

@@ -36,9 +36,10 @@ def plot_separability(curves: pd.DataFrame, onsets: pd.DataFrame) -> Figure:
             if getattr(row, "claimed", True):
                 height = curve[measure][curve["layer"] == row.onset]
                 axes.plot([row.onset], height, "^", color=shade, markersize=10, markeredgecolor="white")
+                axes.plot([], [], "^", color="0.3", label=" onset")
     axes.plot([], [], "--", color="0.3", linewidth=0.9, label=f" control: {_CONTROLS[control][0]}")
     axes.set_ylim(None if measure == "r2" else 0, 1.02)
-    tidy(axes, across="layer", up="R squared" if measure == "r2" else "share of facts that the probe gets right")
+    tidy(axes, across="layer", up="R squared" if measure == "r2" else "share that the probe gets right")
     return legend_below(figure, 5)
 
 
@@ -47,6 +48,7 @@ def plot_curves(curves: pd.DataFrame, relation: str = ALL) -> Figure:
     curves = curves[curves["relation"] == relation]
     strata, measure = each_stratum(curves["stratum"]), measure_of(curves)
     kinds = curves[["probe", "position"]].drop_duplicates().to_numpy()
+    kinds = sorted(kinds, key=lambda kind: kind[1] != "prompt_last")
     named = {", ".join(filter(None, (*kind, stratum))): (*kind, stratum) for kind in kinds for stratum in strata}
     figure, panels = new_panels(named, (2.2, 1.9), len(strata), narrowest=1, sharey=True)
     for name, (probe, position, stratum) in named.items():

@@ -10,7 +10,10 @@ import pandas as pd
 _SPECIAL = {own: f"\\{own}" for own in "&%$#_{}"}
 _NAMED = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
 _SPECIAL |= {own: f"\\text{name}{{}}" for own, name in (_NAMED | {'"': "quotedbl", "`": "asciigrave"}).items()}
-_SPECIAL["\N{MINUS SIGN}"] = "$-$"
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
+_MATHS = {unicodedata.lookup(f"GREEK SMALL LETTER {own.replace('lambda', 'lamda')}"): own for own in _GREEK.split()}
+_MATHS |= {"≥": "geq", "≤": "leq", "≠": "neq", "≈": "approx", "∞": "infty", "Δ": "Delta"}
+_SPECIAL |= {own: f"$\\{name}$" for own, name in _MATHS.items()} | {"\N{MINUS SIGN}": "$-$"}
 _ACCENTS = dict(
     zip(
         "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0323\u0327\u0328\u0331",
@@ -18,9 +21,9 @@ _ACCENTS = dict(
         strict=True,
     )
 )
-# What each of these patterns becomes, once the characters are escaped: a minus sign, two hyphens that are no dash, and
+# What each of these patterns becomes, once the characters are escaped: a minus sign, pairs that TeX would join, and
 # a first character that would be read as part of the last row's end.
-_MENDED = {r"(?<![^ \[])-(?=\d)": "$-$", "-(?=-)": "-{}", r"^(?= *[\[*])": "{}"}
+_MENDED = {r"(?<![^ \[])-(?=\d)": "$-$", "-(?=-)": "-{}", ",(?=,)": ",{}", r"^(?= *[\[*])": "{}"}
 _HEAD = "{<columns>}\n\\toprule\n<header>\n\\midrule\n"
 _SHORT = f"\\begin{{tabular}}{_HEAD}<rows>\n\\bottomrule\n\\end{{tabular}}\n"
 _LONG = "% This needs \\usepackage{longtable}.\n" + _SHORT.replace("tabular", "longtable").replace(

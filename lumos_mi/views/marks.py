@@ -14,7 +14,6 @@ from matplotlib.ticker import MaxNLocator
 from lumos_mi.core.names import ALL, SEEN, UNKNOWN, UNSEEN, ordered_strata
 from lumos_mi.views.panels import chosen
 
-# Okabe and Ito's palette, which stays distinct under colour blindness.
 _STRATUM_COLOURS = {"rare": "#D55E00", "mid": "#009E73", "common": "#0072B2", "all": "#222222", "unknown": "#999999"}
 _STRATUM_COLOURS |= {"tail": "#D55E00", "torso": "#009E73", "head": "#0072B2", "seen": "#0072B2"}
 _STRATUM_COLOURS |= dict.fromkeys(("unseen", "zero", "never_seen"), "#CC79A7")

@@ -14,9 +14,11 @@ from lumos_mi.views.figure import Figure, Size, add_fallback_fonts
 from lumos_mi.views.fitting import fit, shrink
 
 Names: TypeAlias = str | Sequence[str] | None
+# Okabe and Ito's palette, which stays distinct under colour blindness.
+_SERIES = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#555555"]
 _NOUNS = {"panels": "panel", "strata": "stratum", "rungs": "rung"}
 # In inches: the least that a panel can be read at, and that a figure needs for its legend.
-_NARROWEST, _LOWEST, _NARROWEST_FIGURE = 2.2, 1.4, 4.6
+_NARROWEST, _LOWEST, _NARROWEST_FIGURE, _LARGEST = 2.2, 1.4, 4.6, 50
 
 
 @dataclass
@@ -94,6 +96,8 @@ def new_panels(
                     grid[down, :] if name in wide else grid[down, index], sharey=first
                 )
                 figure.panels[name].tick_params(labelleft=not (sharey and index))
+    for axes in (own for own in figure.panels.values() if own is not wanted.host):
+        axes.set_prop_cycle(color=_SERIES)
     unseen = Figure()
     return figure, {name: figure.panels.get(name) or unseen.add_subplot() for name in names}
 
@@ -112,6 +116,8 @@ def new_figure(width: float, height: float) -> tuple[Figure, Axes]:
     """A figure of one panel."""
     figure = Figure(figsize=_wanted().size or (width, height), layout="constrained")
     figure.panels["main"] = axes = _wanted().host or figure.add_subplot()
+    if _wanted().host is None:
+        axes.set_prop_cycle(color=_SERIES)
     return figure, axes
 
 
@@ -165,8 +171,10 @@ def made(draw: Callable[[], Figure | None], size: Size = None) -> Figure | None:
 
 
 def _checked(ax: Any, size: Size, names: Mapping[str, Names]) -> _Wanted:
-    if size is not None and not (np.shape(size) == (2,) and all(isinstance(n, int | float) and n > 0 for n in size)):
-        raise InputError(f"size is a width and a height in inches, such as (3.3, 2.4), and not {size!r}.")
+    if size is not None and not (
+        np.shape(size) == (2,) and all(isinstance(n, int | float) and 0 < n <= _LARGEST for n in size)
+    ):
+        raise InputError(f"size is a width and a height in inches, up to {_LARGEST}, such as (3.3, 2.4). Not {size!r}.")
     if ax is not None and not isinstance(ax, Axes):
         raise InputError(f"ax must be one matplotlib Axes, not a {type(ax).__name__}. Several panels share it.")
     listed = {kind: list(map(str, np.atleast_1d(own))) for kind, own in names.items() if own is not None}

@@ -207,3 +207,9 @@ def test_a_diary_that_learned_nothing_is_worded_whatever_its_tables_hold():
         text = " ".join(learned.findings)
         assert ("not shown to change when it stops" in text) == (layers > 0 and pairs == 1)
         assert ("changes when it stops, from layer 1 on" in text) == (pairs == 30)
+
+
+def test_few_answers_found_inside_do_not_bound_the_excess_at_zero():
+    rows = mi.study(tiny_model(), toy_facts(36), pairs=0).to_frame("claims").query("name == 'found_inside'")
+    assert (rows["value"] == 0).any()
+    assert (rows["lead_high"] >= rows["high"] - rows["control"] - 1e-9).all()

@@ -50,7 +50,7 @@ WORDS = {
     "obeys_written_count": r"That beats the best random direction",
     "stored_out_of_reach": r"out of the recall's reach",
     "stop_circuit": r"It beats random circuits",
-    "carried_count_repairs": r"into the recall repairs it",
+    "carried_count_repairs": r"into the recall raises",
     "patch_flips": r"from another diarist changes",
     "knows_what_it_left_out": r"It tells the two apart",
     "tells_the_end": r"a probe tells whether something|to stop tells it",

@@ -20,7 +20,7 @@ from tests.support import tiny_hf, tiny_model, tiny_tokenizer, toy_facts, toy_ro
 from tests.views.browser import chromium, downloaded, needs_browser, opened
 
 pytestmark = pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")
-LABELS = ["R&D 50%_a", "Zürich, São Paulo", "Łódź", "[1] first", "*star", "a<b>c|d", r"\input{x} $y^2$ ~#", "a--b"]
+LABELS = ["R&D 50%_a", "Zürich, São Paulo", "Łódź", "[1] first", "*star", "a<b>c|d", r"\input{x} $y^2$ ~#", "a--b,,c"]
 DOCUMENT = r"\documentclass{article}\usepackage[T1]{fontenc}\usepackage{lmodern,booktabs,longtable}\begin{document}"
 
 
@@ -38,7 +38,7 @@ def typeset(table):
 @needs_browser
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="LaTeX is not installed")
 def test_tables_and_filtered_lists_compile_and_print_their_labels_as_typed():
-    names = [*LABELS, "Hu\u1ebf", "Cafe\u0301\nBar", *(f"row {n}" for n in range(60))]
+    names = [*LABELS, "Hu\u1ebf", "Cafe\u0301\nBar \u2265 \u03b1", *(f"row {n}" for n in range(60))]
     table = pd.DataFrame({"the_name & %": names, "kind": ["odd"] * 10 + ["plain"] * 60, "value": -0.25, "n": 1})
     run = mi.report(claim_of(), tables={"mine": table})
     texts = [typeset(run.to_latex("mine", kind="odd"))]
@@ -51,6 +51,14 @@ def test_tables_and_filtered_lists_compile_and_print_their_labels_as_typed():
         assert [label for label in (*LABELS, "Café Bar", "\u22120.25") if label not in text] == [] and "row" not in text
 
 
+def test_a_table_has_the_rows_that_were_asked_for_and_warns_if_they_look_alike():
+    table = pd.DataFrame({"stratum": [*"aabb"], "options": ["few", "many"] * 2, "value": [1, 2, 3, 4]})
+    run = mi.report(claim_of(), tables={"mine": table})
+    assert run.to_latex("mine", options="few", stratum=["b", "a"]).splitlines()[4:6] == [r"b & 3 \\", r"a & 1 \\"]
+    with pytest.warns(mi.LumosWarning, match="also differ in options"):
+        run.to_latex("mine", stratum="a", columns="value")
+
+
 @pytest.fixture
 def saved_inputs():
     tiny_hf("olmo2").save_pretrained("tiny one")
@@ -60,7 +68,15 @@ def saved_inputs():
 
 def test_the_saved_script_and_the_saved_command_each_repeat_the_run(saved_inputs):
     facts = mi.load_facts("toy.csv", bins=2).filter(object=["red", "blue", "green"]).sample(30, seed=4)
-    first = mi.study(mi.load_model("tiny one", bos=False), facts, Path("out"), pairs=2, system="It's so.", seed=3)
+    first = mi.study(
+        mi.load_model("tiny one", bos=False),
+        facts,
+        Path("out"),
+        pairs=2,
+        system="It's so.",
+        seed=3,
+        whole_statements=True,
+    )
     flags = ["study", "--model", "tiny one", "--facts", "toy.csv", "--limit", "36", "--pairs=0", "--out", "typed"]
     assert CliRunner().invoke(app, flags).exit_code == 0
     for folder in ("out", "typed"):
@@ -73,9 +89,17 @@ def test_the_saved_script_and_the_saved_command_each_repeat_the_run(saved_inputs
         new = mi.load_run(folder)
         assert new.settings["request"] == old.settings["request"]
         pd.testing.assert_frame_equal(new.to_frame("per_fact"), old.to_frame("per_fact"))
-    for words in ("tiny one", "30 facts", "no leading token", "It's so.", "In 2 pairs", "seed 3"):
+    for words in (
+        "tiny one",
+        "30 facts",
+        "no leading token",
+        "It's so.",
+        "In 2 pairs",
+        "seed 3",
+        "whole_statements=True",
+    ):
         assert words in first.methods
-    assert "pairs" not in mi.load_run("typed").methods
+    assert "swapped" not in mi.load_run("typed").methods
 
 
 def test_a_script_asks_for_what_exists_only_in_memory(saved_inputs):
@@ -102,9 +126,11 @@ def test_arrays_hold_each_row_under_its_labels():
     )
     compared = mi.compare([run, mi.study(tiny_model("pythia"), toy_facts(), pairs=0)], allow_unlike=True)
     cases = [(own.to_xarray(), own.to_frame()) for own in (sweep, patched, run, compared)]
-    cases += [(run.to_xarray(name), run.to_frame(name)) for name in ("curves", "patching", "per_pair")]
+    cases += [
+        (run.to_xarray(name), run.to_frame(name)) for name in ("curves", "patching", "per_pair", "per_fact", "coverage")
+    ]
     for arrays, table in cases:
-        column = next(name for name in ("accuracy", "effect", "value") if name in table)
+        column = next(name for name in ("accuracy", "effect", "value", "picks") if name in table)
         found = [arrays[column].sel({dim: row[dim] for dim in arrays.dims}).item() for _, row in table.iterrows()]
         np.testing.assert_equal(found, table[column].to_numpy())
         assert arrays[column].count() == table[column].count()

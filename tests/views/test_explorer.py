@@ -156,6 +156,8 @@ def test_a_report_leads_to_facts_and_pairs(browser):
         assert [row[0] for row in cells(facts.locator(".list"))] == [HOSTILE]
         facts.get_by_label("search").fill("stratum:rare object:red")
         assert [row[0] for row in cells(facts.locator(".list"))] == [row["subject"] for row in rows[:24:6]]
+        facts.get_by_label("search").fill('subject:"src=x onerror"')
+        assert [row[0] for row in cells(facts.locator(".list"))] == [HOSTILE]
         facts.get_by_label("search").fill("")
         diagnosis = run.to_frame("per_diagnosis").query("stratum == 'mid'")["diagnosis"].value_counts()
         facts.locator("[name=stratum]").select_option("mid")

@@ -39,6 +39,8 @@ def test_every_plot_draws_the_same_in_the_users_axes_and_at_their_size():
         plt.close(figure)
     with pytest.raises(mi.LumosError, match="a width and a height"):
         run.plot(size=3)
+    with pytest.raises(mi.LumosError, match="up to 50"):
+        run.plot(size=(51, 2))
 
 
 @pytest.fixture(scope="module")

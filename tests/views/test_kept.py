@@ -89,7 +89,8 @@ def run_menu(page, menu, command):
 
 def check_changed(view, reply):
     expect(view.locator(".input")).to_have_text(OTHER)
-    expect(view.get_by_text("with 0.1 switched off")).to_contain_text("the foil Peru")
+    expect(view.get_by_text("with 0.1 switched off")).to_be_visible()
+    expect(view.get_by_text("and the foil Peru")).to_be_visible()
     assert view.locator(".reply").text_content() == reply
     expect(view.get_by_role("tab", name="Attention")).to_have_attribute("aria-selected", "true")
     expect(view.locator(".detail h3")).to_have_text("Head 0.1")

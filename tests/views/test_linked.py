@@ -53,6 +53,10 @@ def test_a_link_restores_filters_a_fact_and_a_cell_in_a_fresh_browser_and_back_u
     fresh = browser.browser_type.launch(executable_path=CHROMIUM)
     with opened(fresh, REPORT, "report", address) as page:
         assert seen(page) == last
+        page.locator("#per_fact").get_by_text("Columns").click()
+        page.locator("#per_fact .columns").get_by_label("exposure").check()
+        assert "exposure" in page.locator("#per_fact .list th").all_text_contents()
+        page.go_back()
         expect(page.locator("#per_fact .story h3")).to_be_in_viewport()
     with opened(
         fresh, REPORT, "report", "#at=nowhere&per_fact.row=x&per_fact.score=constructor&patching.cell=99.9"
@@ -88,7 +92,10 @@ def test_a_finding_leads_to_its_claims_their_controls_and_its_facts(browser):
         own = claims.query("name == 'says_beats_guessing'").iloc[0]
         assert f"{own['against']}: {own['control']:.3g}" in terms(view.locator(".story"))["controls"]
         page.go_back()
-        page.locator("#finding-3").get_by_text("behind it").click()
+        page.locator("#finding-2").get_by_text("behind it").click()
+        expect(page.locator("#per_fact [role=status]")).to_contain_text("48 of 72 facts (behind finding 2). By says")
+        page.go_back()
+        page.locator("#finding-3").get_by_text("facts").last.click()
         expect(page.locator("#per_fact [role=status]")).to_contain_text("behind finding 3")
         unsaid = listed(page, page.locator("#per_fact"))
         assert list(unsaid["subject"]) == list(facts.query("says == 0")["subject"])

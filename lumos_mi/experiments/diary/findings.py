@@ -69,9 +69,10 @@ def _stored(results: Results) -> Iterator[str]:
         )
     if (row := one(results["carried"], applied=True)) is not None and results.holds("carried_count_repairs"):
         yield (
-            f"Writing its own stored count into the recall repairs it: {share(row, 'count_after')} are then counted "
-            f"rightly. Another diarist's count gives {row['other_count']:.0%}, and random directions at most "
-            f"{row['control_high']:.0%}."
+            f"Writing its own stored count into the recall raises the share that is counted rightly from "
+            f"{row['count_before']:.0%} to {share(row, 'count_after')}. Whole diaries go from "
+            f"{row['exact_before']:.0%} to {row['exact_after']:.0%}. Another diarist's count gives "
+            f"{row['other_count']:.0%}, and random directions at most {row['control_high']:.0%}."
         )
 
 

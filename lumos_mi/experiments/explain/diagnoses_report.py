@@ -154,7 +154,7 @@ def view(results: Results) -> Explorer:
     paths = {name: Path(*about, by_layer(trajectories, name)) for name, about in _PATHS.items() if name in trajectories}
     if "curves" in results:
         curves = where(results["curves"], position=main_position(results["onsets"]))
-        title = "The share that the probe gets right. Click a point, or a rung, for its facts."
+        title = "The share that the probe gets right, among all answers. Click a point, or a rung, for its facts."
         if "last_probe" in paths:
             margins = paths["last_probe"].values
             more["curves"] = Curves(title, curves, (margins > 0).astype(float).where(margins.notna()))
@@ -169,7 +169,9 @@ def view(results: Results) -> Explorer:
         filters=["stratum", "relation", "outcome", "diagnosis", *_RUNGS, "probe_among_all"],
         verbatim={"model_input": "The model's input", "said": "Its reply"},
         paths=paths,
-        meanings={"diagnosis": MEANINGS | {EXPRESSED: "the model says the right answer"}},
+        meanings={"diagnosis": MEANINGS | {EXPRESSED: "the model says the right answer"}}
+        | dict.fromkeys(("picks", "probe"), dict.fromkeys(("right", "wrong"), "among this fact's options"))
+        | {"probe_among_all": dict.fromkeys(("right", "wrong"), "among all answers, as the two probes above choose")},
         **more,
     )
 

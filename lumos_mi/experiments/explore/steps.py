@@ -106,7 +106,11 @@ def _data(model: Model, prompt: Given, corrupt: Given | None, settings: ExploreS
         (answered,) = model.encode([text], [settings.answer], settings.space)
         target = answered.ids[answered.prompt_length]
     data: Data = {"kind": "prompt", "prompt": _editable(prompt), "answer": settings.answer or "", "off": []}
-    data |= {"foil": settings.foil or "", "input": row.text, "corrupt": corrupt and _editable(corrupt)}
+    data |= {
+        "foil": settings.foil or "",
+        "input": model.prompt().model_input(text),
+        "corrupt": corrupt and _editable(corrupt),
+    }
     data["earlier"] = [model.label(token) for token in row.ids[:first]]
     data |= {"tokens": [model.label(token) for token in row.ids[first:]], "target": model.label(target)}
     data |= {"reply": model.decode([token for token in made if token not in ends], after=row.ids), "notes": notes}

@@ -1,6 +1,7 @@
 """Error detection in a report: its finding, figure and section, which `study` and `reflect` share."""
 
 from collections.abc import Iterator
+from itertools import cycle
 
 import pandas as pd
 
@@ -64,8 +65,9 @@ def _finding(results: Results) -> Iterator[str]:
 
 def _plot_coverage(curves: pd.DataFrame) -> Figure:
     figure, axes = new_figure(5.4, 3.2)
-    for signal, rows in _first_mode(curves).dropna(subset="value").groupby("signal", sort=False):
-        band(axes, rows["coverage"], rows, label=str(signal).replace("_", " "))
+    signals = _first_mode(curves).dropna(subset="value").groupby("signal", sort=False)
+    for (signal, rows), dashes in zip(signals, cycle(("-", "--", ":")), strict=False):
+        band(axes, rows["coverage"], rows, label=str(signal).replace("_", " "), linestyle=dashes)
     axes.set(xlim=(0, 1.02), ylim=(0, 1.02))
     tidy(axes, "", "coverage: the share of answers that are kept", "share of those that are right", legend=True)
     return figure

@@ -74,7 +74,7 @@ def findings(results: Results) -> Iterator[str]:
     ends = end_strata(results["strata"]["stratum"])
     if len(results["onsets"]):
         yield from probes.onset_findings(results, ends)
-        yield from backed(_says_finding(results, ends), "says_.*", stratum=[*ends, ALL])
+        yield from backed(_says_finding(results, ends), "says_.*", score="says", stratum=[*ends, ALL])
         yield from diagnoses.unsaid_finding(results)
         yield from backed(_gap_finding(where(results["gaps"], subset=ALL)), ".*_gap|picks_more_than_it_says")
         yield from backed(hidden_finding(results), "hidden_knowledge|probe_beats_guessing")
@@ -242,16 +242,17 @@ REPORT = Report(
     method={
         "replies": "Greedy replies of at most {max_new_tokens:token} were graded by rules.",
         "curves": (
-            "A {method} probe was trained on each layer's residual stream, and scored on held-out subjects "
-            "against chance, spelling and the subject's embedding. Picks are among up to {options:option}, by "
-            "summed log-probability."
+            "A {method} probe was trained on each layer's residual stream, cross-validated by subject, and set against "
+            "chance, spelling and the subject's embedding. Picks are by summed log-probability: among up to "
+            "{options:option}, and among all answers where there are at most {max_answers}."
         ),
         "diagnoses": (
             "Each unsaid fact was diagnosed by the logit lens and the probes, against wrong options that the "
             "output ranks alike."
         ),
         "pairs": (
-            "In {rows:pair} of prompts the subject was swapped, and the original residual stream was patched back in."
+            "In {rows:pair} of prompts the subject was swapped, and the original residual stream was patched back in. "
+            "Shares leave out the pairs whose scores differ by less than a nat."
         ),
     },
     lead={

@@ -54,7 +54,7 @@ function lineChart(title, series, { isRank = false, limits = null, open = null, 
   const across = (x) => left + ((x - first) / (last - first || 1)) * (width - left - 14);
   const up = (y) => height - bottom - ((warp(y) - warp(low)) / (warp(high) - warp(low))) * (height - bottom - 10);
   const label = (x, y, anchor, text) => element("text", { x, y, "text-anchor": anchor }, text);
-  const ticks = [...new Set([low, high, ...(isRank ? [] : [0])])].map((y, index) => [
+  const ticks = [...new Set([low, high, ...(isRank ? [] : limits ? [0, 0.5] : [0])])].map((y, index) => [
     element("line", { x1: left, x2: width - 14, y1: up(y), y2: up(y) }),
     (index < 2 || Math.min(up(low) - up(y), up(y) - up(high)) > 12) && label(left - 7, up(y) + 4, "end", shown(y)),
   ]);

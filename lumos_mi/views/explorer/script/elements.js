@@ -20,7 +20,8 @@ const quiet = (...text) => element("p", { class: "quiet" }, text);
 const heading = (text) => element("h4", {}, text);
 const words = (name) => String(name).replaceAll("_", " ");
 const count = (value) => value.toLocaleString("en");
-const percent = (share) => `${(100 * share).toFixed(share < 0.0995 ? 1 : 0)}%`;
+// A half goes to the even neighbour, as it does in the findings.
+const percent = (share) => `${(100 * share).toLocaleString("en", { minimumFractionDigits: Number(share < 0.0995), maximumFractionDigits: Number(share < 0.0995), roundingMode: "halfEven" })}%`;
 const range = (length) => Array.from({ length }, (_, index) => index);
 
 function shown(value) {

@@ -14,11 +14,14 @@ function promptView(data, place, ask) {
   const tablist = navigable(element("div", { role: "tablist" }, buttons), buttons, 1, open, names.indexOf(place.state.tab), { onHover: false, keep });
   const off = data.off.length > 0 && ` with ${data.off.map((head) => head.join(".")).join(", ")} switched off`;
   const given = [data.answer && `The answer is ${data.answer}`, data.foil && `, and the foil ${data.foil}`, data.answer && "."];
+  const input = element("pre", { class: "input", tabindex: 0 }, data.input);
+  requestAnimationFrame(() => input.scrollTo(0, input.scrollHeight));
   return [
     element("p", {}, "The model's input:"),
-    element("pre", { class: "input", tabindex: 0 }, data.input),
+    input,
     data.corrupt && [element("p", {}, "The second prompt:"), element("pre", { class: "input" }, data.corrupt)],
-    element("p", {}, "The reply", off, ": ", element("code", { class: "reply" }, data.reply || "(nothing)"), " ", given),
+    element("p", {}, "The reply", off, ": ", element("code", { class: "reply" }, data.reply || "(nothing)")),
+    data.answer && quiet(given),
     tablist,
     panel,
   ];

@@ -4,7 +4,7 @@ const PAGE = 25;
 const folded = (text) => String(text ?? "").normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
 const interval = (point) => `${percent(point.value)}, 95% interval ${percent(point.low)} to ${percent(point.high)}`;
 
-// The state has `is.column` for each filter, and `behind`, `score`, `reads`, `search` and `row`.
+// The state has `is.column` for each filter, and `behind`, `score`, `reads`, `search`, `columns` and `row`.
 function rowsView(data, place) {
   const { columns, noun, scores } = data;
   const all = range(data.index.length);
@@ -21,31 +21,33 @@ function rowsView(data, place) {
   }
 
   function only(wanted) {
-    change({ ...Object.fromEntries(Object.keys(place.state).map((key) => [key, ""])), ...wanted });
+    change({ ...Object.fromEntries(Object.keys(place.state).map((key) => [key, ""])), columns: get("columns"), ...wanted });
     offer();
   }
 
   function offer() {
     const select = (label, values, key, name = key) => values.length > 1 && choice(label, values, get(key), (value) => change({ [key]: value }), name);
-    const search = element("input", { type: "search", name: "search", value: get("search"), placeholder: "words, or column:value", oninput: () => change({ search: search.value }, true) });
+    const search = element("input", { type: "search", name: "search", value: get("search"), placeholder: 'words, or column:"two words"', size: 26, oninput: () => change({ search: search.value }, true) });
     const isScored = Object.values(scores).some((score) => !score.isEstimate);
     fill(
       controls,
       select("behind", anyOr(Object.keys(data.groups)), "behind"),
       data.filters.map((name) => select(words(name), anyOr(distinct(name)), `is.${name}`, name)),
-      select("scored by", anyOr(Object.keys(scores)), "score"),
-      isScored && select("as", anyOr(["right", "wrong"]), "reads"),
+      select("show the score of", anyOr(Object.keys(scores)), "score"),
+      isScored && select("where that is", anyOr(["right", "wrong"]), "reads"),
       element("label", {}, "search", search),
-      button("Clear", () => (only({}), controls.lastChild.focus())),
+      button("Clear", () => (only({}), controls.querySelector("button").focus())),
+      columnBoxes(),
     );
   }
 
-  function matching(word) {
-    const [name, ...rest] = word.split(":");
-    const [values, wanted] = [rest.length && own(columns, name), rest.join(":")];
-    if (values) return (row) => (typeof values[row] === "number" ? values[row] === Number(wanted) : folded(values[row]).includes(wanted));
+  // A word is sought in the listed columns, or after "name:" in that one. Quotation marks join words.
+  function matching([, name, typed]) {
+    const [values, wanted] = [own(columns, name), typed.replaceAll('"', "")];
+    if (values) return [`${words(name)} has ${wanted}`, (row) => (typeof values[row] === "number" ? values[row] === Number(wanted) : folded(values[row]).includes(wanted))];
+    const word = name ? `${name}:${wanted}` : wanted;
     texts ??= all.map((row) => folded(data.listed.map((listed) => columns[listed][row]).join(" ")));
-    return (row) => texts[row].includes(word);
+    return [`any column has ${word}${name ? `, since none is called ${name}` : ""}`, (row) => texts[row].includes(word)];
   }
 
   function filtered(score) {
@@ -59,8 +61,25 @@ function rowsView(data, place) {
     }
     const group = own(data.groups, get("behind"));
     if (group) said.unshift(`behind ${get("behind")}`);
-    tests.push(...folded(get("search")).split(/\s+/).filter(Boolean).map(matching));
+    for (const [meaning, test] of [...folded(get("search")).matchAll(/(?:(\w+):)?("[^"]*"?|\S+)/g)].map(matching)) {
+      said.push(meaning);
+      tests.push(test);
+    }
     return [(group ?? all).filter((row) => tests.every((passes) => passes(row))), said];
+  }
+
+  function listedNow() {
+    const chosen = get("columns").split("\n").filter((name) => own(columns, name));
+    return chosen.length ? chosen : data.listed;
+  }
+
+  function columnBoxes() {
+    const toggle = (name, { target }) => {
+      place.set({ columns: (target.checked ? [...listedNow(), name] : listedNow().filter((other) => other !== name)).join("\n") });
+      draw();
+    };
+    const box = (name) => element("label", {}, element("input", { type: "checkbox", checked: listedNow().includes(name) && "", onchange: (event) => toggle(name, event) }), words(name));
+    return element("details", { class: "columns" }, element("summary", {}, "Columns"), Object.keys(columns).map(box));
   }
 
   function draw(start = null) {
@@ -71,10 +90,11 @@ function rowsView(data, place) {
     const chosen = rows.findIndex((row) => String(data.index[row]) === get("row"));
     start ??= PAGE * Math.floor(Math.max(chosen, 0) / PAGE);
     const page = rows.slice(start, start + PAGE);
-    const names = [...data.listed, ...Object.keys(columns).filter((name) => !data.listed.includes(name))];
+    const listed = listedNow();
+    const names = [...listed, ...Object.keys(columns).filter((name) => !listed.includes(name))];
     const scored = (cells, value) => (score ? [cells[0], value, ...cells.slice(1)] : cells);
     const [header, line] = [scored(names, score?.isEstimate ? "estimate" : "score"), (row) => scored(names.map((name) => columns[name][row]), score?.values[row])];
-    const width = data.listed.length + Boolean(score);
+    const width = listed.length + Boolean(score);
     const cells = (row) => line(row).slice(0, width).map((cell) => (typeof cell === "string" ? cell.replaceAll("\n", "\u21b5") : cell));
     const found = table(header.slice(0, width).map(words), page.map(cells));
     found.classList.add("tall");
@@ -113,7 +133,7 @@ function ladderChart(points, open) {
     return node;
   };
   const lines = rungs.map((rung) => [words(rung), ...strata.map((stratum, index) => bar(rung, stratum, index))]);
-  return element("figure", { class: "ladder" }, heading("The share right on each rung"), table(["rung", ...strata], lines));
+  return element("figure", { class: "ladder" }, heading("The share right on each rung. All but says choose among a fact's few options."), table(["rung", ...strata], lines));
 }
 
 function storyOf(data, row) {
