@@ -29,6 +29,7 @@ COMMANDS = {
 
 def train(name: str) -> None:
     """Run a command until its training ends, and write the steps' seconds and the last 50 steps' mean loss."""
+    from lumos_mi.experiments.diary.settings import PRESETS
     from lumos_mi.training import checkpoints, trainer
 
     real, seconds, losses = trainer.Updater.step, [], []
@@ -43,7 +44,9 @@ def train(name: str) -> None:
         Path("found.json").write_text(json.dumps([sum(seconds), statistics.mean(losses[-50:])]))
         os._exit(0)
 
-    trainer.Updater.step, checkpoints.save_model, sys.argv = step, end, ["lumos-mi", *COMMANDS[name].split()]
+    # Both must train by one recipe, which in 0.1.0 is the default.
+    recipe = ["--preset", "fragile"] if name == "diary" and "fragile" in PRESETS else []
+    trainer.Updater.step, checkpoints.save_model, sys.argv = step, end, ["lumos-mi", *COMMANDS[name].split(), *recipe]
     runpy.run_module("lumos_mi", run_name="__main__")
 
 

@@ -51,13 +51,13 @@ def carry(
     judge_repair(after[:, 0], before[:, 0], shuffled[:, 0], directions, claims)
     row = {"layer": trial.point.layer, "place": trial.point.group, "strength": trial.point.strength, "n": len(asked)}
     row |= rate_columns(shares, np.arange(len(asked)), seed) | control_columns(directions.mean(1))
-    # A model that counts well is left as it is.
+    # A model that counts well is left as it is, and so is one that would recall fewer diaries word for word.
     unedited = [own for own in recalls if own.diarist.split == VALIDATION][:_MOST_SEARCHED]
     edited = recall_with(model, language, trial.change, searched)
     gains = count_and_exact(own.verdict.outcome for own in edited) - count_and_exact(
         own.verdict.outcome for own in unedited
     )
-    row["applied"] = is_applied = bool(gains[:, 0].mean() >= _LEAST_GAIN)
+    row["applied"] = is_applied = bool((gains.mean(0) >= (_LEAST_GAIN, 0)).all())
     repaired = [
         {"name": own.diarist.name, "entries": len(own.diarist.entries), "stored": k}
         | {"outcome": own.verdict.outcome, "recalled": own.text}

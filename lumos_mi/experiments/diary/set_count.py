@@ -31,7 +31,7 @@ from lumos_mi.models.model import Model
 _STRENGTHS = (1.0, 1.5, 2.0)
 # A model that miscounts may read its count from several places at once, so a repair may write at all of them.
 _WRITTEN = GROUPS | {"titles": ("name", "title_name", "title", "number"), "everywhere": PLACES}
-_SEARCHED, _SEARCHED_LAYERS, _FOR_CONTROLS = 24, 3, 48
+_SEARCHED, _SEARCHED_LAYERS, _FOR_CONTROLS, _UNEMBEDDED = 24, 3, 48, 256
 _ENDINGS = {"title": r"'s diary entry", "number": r"diary entry \d+\.", "contents": r": [^.:]+\."}
 
 Means = dict[str, Float[Tensor, "count layer d_model"]]
@@ -77,8 +77,13 @@ def count_means(model: Model, contexts: Sequence[Context], places: Sequence[str]
     return {place: torch.stack([own[counts == n].mean(0) for n in np.unique(counts)]) for place, own in states.items()}
 
 
-def _forced_success(model: Model, language: Language, writer: CountWriter, asked: Sequence[Request]) -> float:
-    """The share of true recalls in which the model would stop after entry k and not before, as far as they go."""
+def _forced_success(
+    model: Model, language: Language, writer: CountWriter, asked: Sequence[Request], *, whole: bool
+) -> float:
+    """The share of true recalls in which the model would stop after entry k and not before, as far as they go.
+
+    With `whole`, half of the score is for those in which it would also give the entries' contents.
+    """
     reach = [range(1, min(k, len(context.entries)) + 1) for context, k in asked]
     found = [
         {place: sorted({context.position(place, n) for n in numbers}) for place in _WRITTEN[writer.plan.group]}
@@ -88,9 +93,25 @@ def _forced_success(model: Model, language: Language, writer: CountWriter, asked
         (row, context.position("boundary", n), n == k) for row, (context, k) in enumerate(asked) for n in reach[row]
     ]
     at, should_stop = np.array(ends)[:, :2], np.array(ends)[:, 2]
-    read, writes = Read("resid_post", [model.n_layers - 1], at), writer.writes(found, [k for _, k in asked])
-    stops = language.decision.margins(model, model.read([context.row for context, _ in asked], read, writes)[:, 0]) > 0
-    return float((np.bincount(at[:, 0], stops != should_stop) == 0).mean())
+    contents = [
+        (row, position - 1, context.row.ids[position])
+        for row, (context, _) in enumerate(asked if whole else ())
+        for entry in context.entries[: len(reach[row])]
+        for position in range(*entry.contents)
+    ]
+    before = np.array(contents, dtype=int).reshape(-1, 3)
+    read, writes = (
+        Read("resid_post", [model.n_layers - 1], np.r_[at, before[:, :2]]),
+        writer.writes(found, [k for _, k in asked]),
+    )
+    states = model.read([context.row for context, _ in asked], read, writes)[:, 0]
+    stops = language.decision.margins(model, states[: len(at)]) > 0
+    is_obeyed = np.bincount(at[:, 0], stops != should_stop) == 0
+    if not whole:
+        return float(is_obeyed.mean())
+    said = torch.cat([model.logits(own).argmax(1).cpu() for own in states[len(at) :].split(_UNEMBEDDED)]).numpy()
+    is_intact = np.bincount(before[:, 0], said != before[:, 2], len(asked)) == 0
+    return float(np.mean([is_obeyed, is_obeyed & is_intact]))
 
 
 def place_reached(language: Language, name: str, made: Sequence[int], places: Sequence[str]) -> list[str]:
@@ -148,7 +169,10 @@ def writing_trial(
     *,
     widely: bool = False,
 ) -> Trial[Plan, CountWriter]:
-    """Trained diarists give the means, and `searched` chooses each plan. The results are the recalls of `asked`."""
+    """Trained diarists give the means, and `searched` chooses each plan. The results are the recalls of `asked`.
+
+    A repair searches `widely`: it may write more, and so must also leave the entries' contents whole.
+    """
     means = count_means(model, contexts)
     # After the last layer, nothing is left to compare the count with the entry's number.
     layers = spread_layers(model.n_layers - 1, _SEARCHED_LAYERS)
@@ -164,7 +188,7 @@ def writing_trial(
         plans,
         controls,
         lambda writers: [
-            _forced_success(model, language, own, searched) for own in track(writers, "Setting the count")
+            _forced_success(model, language, own, searched, whole=widely) for own in track(writers, "Setting the count")
         ],
         lambda writers: [
             recall_with(model, language, own, asked[: for_controls if control else None])
