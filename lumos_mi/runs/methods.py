@@ -61,16 +61,12 @@ def _facts(request: Mapping[str, Any]) -> Iterator[str]:
 
 def _unusual(request: Mapping[str, Any], steps: Steps) -> str:
     """The settings that are not at their defaults, where no sentence has them."""
-    kind, told = (
-        settings_of(request["command"]),
-        " ".join(["{seed", *(own for own in steps.values() if isinstance(own, str))]),
-    )
-    usual, given = plain(kind.saved_defaults()) if kind else {}, request.get("settings") or {}
+    kind, given = settings_of(request["command"]), request.get("settings") or {}
+    usual = plain(kind.saved_defaults()) if kind else {}
+    told = " ".join(["{seed", *(own for own in steps.values() if isinstance(own, str))])
     changed = [name for name in usual if given.get(name) not in (None, usual[name]) and f"{{{name}" not in told]
-    return (
-        f"The other settings were the defaults, but for {both([f'{name}={given[name]!r}' for name in changed])}."
-        * bool(changed)
-    )
+    listed = both([f"{name}={given[name]!r}" for name in changed])
+    return f"We also set {listed}." if changed else ""
 
 
 def paragraph(steps: Steps, tables: Tables, settings: Mapping[str, Any], key: str) -> str:

@@ -49,7 +49,7 @@ def test_just_the_facts_that_are_weaker_than_the_hint_are_lost(hinted):
     assert table["lost"]["false_hint", "rare"] == pytest.approx(rows.query("stratum == 'rare'")["lost"].mean())
     assert set(rows.query("lost == 1")["instead"]) == {"an answer from the context"}
     assert table["lost"]["pressure", "all"] == 0 and not claimed(run, condition="pressure")
-    assert_fit_a_column(run)
+    assert_fit_a_column(run, "losses", "patches")
 
 
 def test_the_planted_account_is_claimed_and_no_other(hinted):
@@ -132,7 +132,8 @@ def test_two_hops_sweep_every_back_patch_and_a_folder_resumes(monkeypatch):
     run = mi.conditions(model, facts, "out", **hops)
     swept = run.to_frame("search").query("kind == 'back_patch'")
     assert swept[["position", "source", "layer"]].to_numpy().tolist() == [["subject_last", 1, 0], ["prompt_last", 1, 0]]
-    assert "The first hop is not shown to come too late." in run.findings[-1]
+    assert "The first hop is not shown to come too late." in run.findings[-2]
+    assert_fit_a_column(run, "back_patches")
     assert_worded(run)
     monkeypatch.setattr("lumos_mi.experiments.conditions.repairing.try_repairs", None)
     assert mi.conditions(model, facts, "out", **hops).findings == run.findings == mi.load_run("out").findings

@@ -45,6 +45,7 @@ def test_own_facts_are_planted_at_known_steps_among_background_text(monkeypatch)
     assert set(run.to_frame("per_fact")["subject"]) == {f.subject for f in planted if not f.extra.get("schedule")}
 
     followed = mi.learning("out", max_new_tokens=3)
+    assert_fit_a_column(followed)
     rows = followed.to_frame("per_checkpoint").query(f"step == {kept[1]}")
     model = mi.load_model("out/model", bos=True)
     model.hf.load_state_dict(load_file(f"out/model/snapshots/step{kept[1]}.safetensors"), strict=False)
@@ -72,7 +73,6 @@ def test_a_fact_that_is_held_two_checkpoints_before_it_is_said_leads_by_that_muc
     known = run.to_frame("per_fact")[wired.STRENGTH > 1]
     assert (known["readable_step"].median(), known["said_step"].median()) == (20, 40)
     assert_worded(run)
-    assert_fit_a_column(run)
 
 
 def test_a_model_that_says_what_it_holds_shows_no_lead():
