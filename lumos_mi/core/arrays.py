@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.core.errors import InputError, require_choice, some
+from lumos_mi.core.files import text_columns
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -32,7 +33,8 @@ _NUMBERED = (
 
 def places_of(table: pd.DataFrame) -> list[str]:
     """Few columns that tell all rows apart, of its texts and of numbers such as the layer. Earlier ones are kept."""
-    dims = [name for name in table if name in _NUMBERED or pd.api.types.infer_dtype(table[name]) == "string"]
+    placing = {*_NUMBERED, *text_columns(table)}
+    dims = [name for name in table if name in placing]
     for name in reversed(dims):
         if (others := [own for own in dims if own != name]) and not table.duplicated(others).any():
             dims = others

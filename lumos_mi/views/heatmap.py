@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
@@ -51,13 +51,18 @@ def plot_heatmap(
     return figure
 
 
+def strongest_columns(values: Float[np.ndarray, "row column"], count: int) -> Int[np.ndarray, "count"]:
+    """Those with the largest values of either sign, in their own order."""
+    return np.sort(np.argsort(-np.nan_to_num(np.abs(values)).max(0), kind="stable")[:count])
+
+
 def patching_grid(cells: pd.DataFrame, measure: str) -> tuple[Float[np.ndarray, "layer column"], list[int], list[str]]:
     """A patching table's values, layers and column labels. Of neurons, only those with the largest values."""
     layers = cells["layer"].unique().tolist()
     first = cells[cells["layer"] == layers[0]]
     if "neuron" in first:
         values = cells[measure].to_numpy(dtype=float).reshape(len(layers), -1)
-        top = np.sort(np.argsort(-np.nan_to_num(np.abs(values)).max(0), kind="stable")[:_MOST_NEURONS])
+        top = strongest_columns(values, _MOST_NEURONS)
         return values[:, top], layers, [f"neuron {neuron}" for neuron in first["neuron"].iloc[top]]
     if named := next((name for name in ("span", "sender") if name in first), None):
         labels = first[named].tolist()

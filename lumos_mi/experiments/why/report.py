@@ -12,7 +12,7 @@ from lumos_mi.runs.run import Run
 from lumos_mi.runs.words import both, each, grouped, one, where
 from lumos_mi.views.explorer.rows import table_view
 from lumos_mi.views.figure import Figure
-from lumos_mi.views.heatmap import draw_heatmap
+from lumos_mi.views.heatmap import draw_heatmap, strongest_columns
 from lumos_mi.views.marks import literal, tidy
 from lumos_mi.views.panels import new_panels
 
@@ -83,7 +83,7 @@ def _plot(ranks: pd.DataFrame, heads: pd.DataFrame, mlps: pd.DataFrame, attentio
 
     by_head = list(grouped(attention, ["layer", "head"]))
     weights, tokens = np.array([rows["attention"] for _, rows in by_head]), by_head[0][1]["token"].to_numpy()
-    shown, axes = np.sort(np.argsort(-weights.max(0), kind="stable")[:_MOST_TOKENS]), panels["attention"]
+    shown, axes = strongest_columns(weights, _MOST_TOKENS), panels["attention"]
     axes.figure.colorbar(axes.pcolormesh(weights[:, shown], cmap="Greys", vmin=0, vmax=1), ax=axes).ax.tick_params(
         labelsize=8
     )

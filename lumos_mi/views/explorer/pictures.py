@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from lumos_mi.views.figure import Figure
-from lumos_mi.views.heatmap import plot_heatmap
+from lumos_mi.views.heatmap import plot_heatmap, strongest_columns
 from lumos_mi.views.marks import band, colour, literal, tidy
 from lumos_mi.views.panels import new_figure
 
@@ -20,7 +20,7 @@ def still(title: str, data: dict[str, Any]) -> Figure:
     if data["kind"] == "patching":
         measure = "normalized" if np.isfinite(np.array(data["cells"]["normalized"], float)).any() else "effect"
         values = np.array(data["cells"][measure], float).reshape(len(data["layers"]), -1)
-        top = np.sort(np.argsort(-np.nan_to_num(np.abs(values)).max(0), kind="stable")[:_MOST_NAMES])
+        top = strongest_columns(values, _MOST_NAMES)
         figure = plot_heatmap(values[:, top], data["layers"], [data["names"][i] for i in top], title, measure)
     else:
         figure, axes = new_figure(7, 3)

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from lumos_mi.core.files import plain
-from lumos_mi.core.names import ALL, ordered_strata
+from lumos_mi.core.names import ALL
 from lumos_mi.views.curves import measure_of
 from lumos_mi.views.explorer.view import Data, Explorer, rounded
 from lumos_mi.views.latex import rules
+from lumos_mi.views.marks import each_stratum
 
 MOST_ROWS = 20_000
 _MOST_CHOICES, _FEW_CHOICES, _MOST_FILTERS, _MOST_LISTED = 100, 12, 6, 7
@@ -34,10 +35,6 @@ def as_verdicts(hits: pd.Series) -> pd.Series:
     return hits.map(lambda hit: "" if pd.isna(hit) else {1: "right", 0: "wrong"}.get(hit, "partly"))
 
 
-def _strata(table: pd.DataFrame) -> list[str]:
-    return [name for name in ordered_strata(table["stratum"]) if name != ALL] or [ALL]
-
-
 def _borne_out(points: pd.DataFrame, by: str, scores: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
     """The points that are the mean of their rows' scores. A view shows no number that its list cannot give."""
     strata = rows["stratum"] if "stratum" in rows else pd.Series(ALL, rows.index)
@@ -57,14 +54,17 @@ class Curves(NamedTuple):
 def _charts(rows: pd.DataFrame, curves: Curves | None, ladder: pd.DataFrame | None, scores: pd.DataFrame) -> Data:
     data: Data = {}
     if curves is not None:
-        points = curves.table[(curves.table["relation"] == ALL) & curves.table["stratum"].isin(_strata(curves.table))]
+        points = curves.table[
+            (curves.table["relation"] == ALL) & curves.table["stratum"].isin(each_stratum(curves.table["stratum"]))
+        ]
         points = points.rename(columns={measure_of(points): "value"})[["stratum", "layer", "value", "low", "high"]]
         if measure_of(curves.table) != "r2":
             points = _borne_out(points, "layer", curves.scores.reindex(rows.index), rows)
         data["curves"] = {"title": curves.title, "points": plain(points)} if len(points) else None
     if ladder is not None and len(ladder):
         data["ladder"] = (
-            plain(_borne_out(ladder[ladder["stratum"].isin(_strata(ladder))], "rung", scores, rows)) or None
+            plain(_borne_out(ladder[ladder["stratum"].isin(each_stratum(ladder["stratum"]))], "rung", scores, rows))
+            or None
         )
     return data
 
@@ -109,9 +109,10 @@ def rows_view(
     data["filters"] = [key for key in filters if key in rows and 1 < rows[key].nunique() <= _MOST_CHOICES]
     data["verbatim"] = {key: heading for key, heading in (verbatim or {}).items() if key in rows}
     data["scores"] = {key: {"values": _values(own.reindex(rows.index))} for key, own in scores.items()}
-    for layer, own in curves.scores.reindex(rows.index).items() if curves else ():
-        is_estimate = curves is not None and measure_of(curves.table) == "r2"
-        data["scores"][f"probe at layer {layer}"] = {"values": _values(own), "isEstimate": is_estimate}
+    if curves is not None:
+        is_estimate = measure_of(curves.table) == "r2"
+        for layer, own in curves.scores.reindex(rows.index).items():
+            data["scores"][f"probe at layer {layer}"] = {"values": _values(own), "isEstimate": is_estimate}
     data["paths"] = {
         key: {"title": own.title, "kind": own.kind, "layers": own.values.columns.tolist()}
         | {"values": rounded(own.values.reindex(rows.index))}
