@@ -22,6 +22,13 @@ from tests.views.test_explorer import CLEAN, CORRUPT, HOSTILE, check_facts, chec
 
 pytestmark = [needs_browser, pytest.mark.slow, pytest.mark.filterwarnings("ignore::lumos_mi.LumosWarning")]
 OTHER, LONG = "Paris is located in", 60_000
+RUN_AND_MEASURE = """(view) => {
+    const status = view.querySelector(".lumos-status");
+    const seen = () => ({ status: status.textContent, top: status.nextSibling.offsetTop - view.offsetTop });
+    const idle = seen();
+    view.querySelector(".controls button").click();
+    return [idle, seen()];
+}"""
 
 
 @pytest.fixture
@@ -157,7 +164,8 @@ def test_a_changed_view_and_its_notebook_are_saved_and_reopened(browser, lab):
     page.get_by_text("Saving completed").wait_for()
     run_menu(page, "Kernel", "kernelmenu:shutdown")
     page.get_by_text("No Kernel |").wait_for()
-    prompt.get_by_role("button", name="Run").click()
+    idle, running = prompt.evaluate(RUN_AND_MEASURE)
+    assert running == {"status": "Running the model…", "top": idle["top"]} and idle["status"] == ""
     expect(prompt.locator(".lumos-status")).to_contain_text("run the cell again", timeout=LONG)
     page.close()
 
