@@ -52,6 +52,7 @@ def opened(browser, view, name, address="", **context):
 
 def downloaded(page, control):
     """The file that a click on a button or a link gives."""
+    page.wait_for_timeout(125)  # Chromium silently drops a page's eleventh download in a second.
     with page.expect_download() as arriving:
         control.click()
     return Path(arriving.value.path()).read_bytes()

@@ -47,8 +47,7 @@ def test_a_link_restores_filters_a_fact_and_a_cell_in_a_fresh_browser_and_back_u
             assert seen(page) != before[-1]
         address, last = address_of(page), seen(page)
         for earlier in reversed(before):
-            page.go_back()
-            page.wait_for_timeout(50)
+            page.evaluate("new Promise((done) => { onhashchange = () => done(); history.back(); })")
             assert seen(page) == earlier
     fresh = browser.browser_type.launch(executable_path=CHROMIUM)
     with opened(fresh, REPORT, "report", address) as page:
