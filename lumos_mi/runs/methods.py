@@ -1,6 +1,7 @@
 """A run's methods paragraph, from its saved settings."""
 
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import PureWindowsPath
 from string import Formatter
 from typing import Any
 
@@ -13,6 +14,7 @@ from lumos_mi.runs.registry import settings_of
 from lumos_mi.runs.words import Tables, both
 
 Steps = Mapping[str, str | Callable[[dict[str, Any]], str]]
+_MAY_BE_PATHS = ("name", "model", "series", "corpus")
 _CLAIMS = (
     f"Intervals are 95%, over subjects. A result is claimed only if it rests on at least {FEWEST_SUBJECTS} of those, "
     "and beats each of its controls by about three standard errors."
@@ -69,6 +71,16 @@ def _unusual(request: Mapping[str, Any], steps: Steps) -> str:
     return f"We also set {listed}." if changed else ""
 
 
+def _paths(value: Any, key: str = "") -> Iterator[str]:
+    """The absolute paths in a request. Windows' rules read those of either system."""
+    if isinstance(value, Mapping):
+        yield from (path for name, own in value.items() for path in _paths(own, name))
+    elif isinstance(value, list):
+        yield from (path for own in value for path in _paths(own, key))
+    elif isinstance(value, str) and key in _MAY_BE_PATHS and (path := PureWindowsPath(value)).root and path.name:
+        yield value
+
+
 def paragraph(steps: Steps, tables: Tables, settings: Mapping[str, Any], key: str) -> str:
     """`steps` has a sentence for each table, which is said only if that has rows. `key` explains the strata."""
     request, versions = settings["request"], settings["versions"]
@@ -88,4 +100,8 @@ def paragraph(steps: Steps, tables: Tables, settings: Mapping[str, Any], key: st
     libraries = both([f"{name} {versions[name]}" for name in ("lumos_mi", "torch", "transformers") if name in versions])
     sentences += [_CLAIMS] * bool(len(tables.get("claims", ())))
     sentences.append(f"We used {libraries}{f', with seed {seed}' * (seed is not None)}.")
-    return " ".join(filter(None, [*sentences, request.get("facts", {}).get("credit")]))
+    text = " ".join(filter(None, [*sentences, request.get("facts", {}).get("credit")]))
+    # It will be published, and folders often name their owner.
+    for path in sorted(set(_paths(request)), key=len, reverse=True):
+        text = text.replace(path, f".../{PureWindowsPath(path).name}")
+    return text

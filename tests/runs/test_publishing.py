@@ -102,6 +102,14 @@ def test_the_saved_script_and_the_saved_command_each_repeat_the_run(saved_inputs
     assert "swapped" not in mi.load_run("typed").methods
 
 
+def test_methods_name_no_folder_of_the_users(saved_inputs):
+    home = Path("Jo Doe").resolve()
+    shutil.copytree("tiny one", home / "mine")
+    run = mi.study(home / "mine", Path(shutil.copy("toy.csv", home)), pairs=0, system="/say yes/no")
+    assert "The model was .../mine (" in run.methods and "Jo Doe" not in run.methods
+    assert "/say yes/no" in run.methods and str(home) in run.call
+
+
 def test_a_script_asks_for_what_exists_only_in_memory(saved_inputs):
     model = mi.load_model("tiny one")
     with model.edit(mi.Edit.zero(layer=1, head=2)):
