@@ -131,8 +131,8 @@ def _loosen(axis: Axis, is_across: bool, dropped: list[str]) -> bool:
     return True
 
 
-def _part_notes(axes: Axes) -> None:
-    """Crowded texts among the data are made smaller, and one that still meets a later one is hidden."""
+def _part_notes(axes: Axes) -> list[str]:
+    """Crowded texts among the data are made smaller. One that still meets a later one is hidden, and is returned."""
     shown: list[Text] = []
     if any(_box(a).padded(2).overlaps(_box(b)) for a, b in combinations(axes.texts, 2)):
         for text in axes.texts:
@@ -140,6 +140,7 @@ def _part_notes(axes: Axes) -> None:
     for text in reversed(axes.texts):
         text.set_visible(not any(_box(text).overlaps(_box(own)) for own in shown))
         shown += [text] * text.get_visible()
+    return [text.get_text() for text in axes.texts if not text.get_visible()]
 
 
 def _rooms(figure: Figure) -> Iterator[tuple[Text, float]]:
@@ -173,7 +174,7 @@ def fit(figure: Figure) -> bool:
         if not any(changes):
             break
     for axes in figure.axes:
-        _part_notes(axes)
+        dropped += _part_notes(axes)
     figure.set_layout_engine(None)
     is_squeezed = any(min(axes.bbox.size) < _LEAST_PANEL * figure.dpi for axes in figure.panels.values())
     return not (

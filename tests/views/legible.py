@@ -39,6 +39,7 @@ def faults(figure):
     found += [
         f"{a!r} meets {b!r}" for (a, _, one), (b, _, other) in combinations(texts, 2) if one.intersects_path(other)
     ]
+    found += [f"{own.get_text()!r} is hidden" for axes in figure.axes for own in axes.texts if not own.get_visible()]
     sizes = [axes.bbox.size / DPI for axes in figure.panels.values()]
     return found + [f"a panel is {np.round(own, 2)} inches" for own in sizes if own.min() < 0.6]
 

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from contextlib import nullcontext
 from functools import partial
 
 import matplotlib.pyplot as plt
@@ -10,6 +11,7 @@ import pytest
 
 import lumos_mi as mi
 from lumos_mi.views import figure
+from lumos_mi.views.panels import drawn, new_figure
 from tests.support import tiny_model, toy_facts
 from tests.views.legible import COLUMN, assert_fit_a_column, faults
 
@@ -102,6 +104,19 @@ def test_the_user_chooses_panels_strata_and_rungs(run):
     ]:
         with pytest.raises(mi.LumosError, match=message):
             run.plot(name, **chosen)
+
+
+@pytest.mark.parametrize("second, fits", [(0.1, False), (0.8, True)])
+def test_a_figure_that_must_hide_a_text_does_not_fit(second, fits):
+    def draw():
+        figure, axes = new_figure(*COLUMN)
+        axes.plot([0, 1], [0, 1])
+        axes.text(0.1, 0.5, "one"), axes.text(second, 0.5, "other")
+        return figure
+
+    with nullcontext() if fits else pytest.warns(mi.LumosWarning, match="do not fit"):
+        figure = drawn(draw, None, COLUMN)
+    assert [text.get_visible() for text in figure.axes[0].texts] == [fits, True]
 
 
 def test_a_pdf_embeds_truetype():
