@@ -26,7 +26,7 @@ def _row(declared: Field) -> str:
 
 
 def options() -> Iterator[str]:
-    yield f"# Options\n\nEach is a keyword in Python, a flag with hyphens, and a key of a sweep file. {_NOTE}"
+    yield f"# Options\n\nEach is a keyword in Python. Most are also hyphenated flags and sweep file keys. {_NOTE}"
     kinds: dict[str, type[Settings]] = {"load_model": ModelFlags, "Facts, on the command line": FactFlags}
     functions = (getattr(mi, name) for name in mi.__all__)
     kinds |= {own.__name__: own.settings for own in functions if "settings" in vars(own)}

@@ -40,8 +40,10 @@ class ProbeSettings(Probing):
     numeric: bool | None = option(
         None, "Regress on the label as a quantity. By default, if it is numbers that are too varied to be classes."
     )
-    test: Any = option(None, "The rows to score, in one split instead of five.", flag=False, saved=False)
-    untrained: Any = option(None, "The same capture with random weights, as a control.", flag=False, saved=False)
+    test: Any = option(None, "The rows to score, in one split instead of five. Python only.", flag=False, saved=False)
+    untrained: Any = option(
+        None, "The same capture with random weights, as a control. Python only.", flag=False, saved=False
+    )
     chat: bool | None = option(None, "Refuse a file unless it was captured so.", saved=False)
     shots: int | None = option(
         None, "Refuse a file unless it has this many worked examples.", least=0, most=1000, saved=False
