@@ -33,7 +33,7 @@ class Format(NamedTuple):
     def __str__(self) -> str:
         parts = [] if self.chat else ["a leading token" if self.leading_token else "no leading token"]
         if self.system:
-            parts.append(f"the system text {self.system[:60]!r}")
+            parts.append(f"the system text {self.system!r}")
         if self.shots:
             parts.append(counted(self.shots, "worked example"))
         kind = "chat turns" if self.chat else "plain text"

@@ -14,7 +14,7 @@ from lumos_mi.runs.registry import settings_of
 from lumos_mi.runs.words import Tables, both
 
 Steps = Mapping[str, str | Callable[[dict[str, Any]], str]]
-_MAY_BE_PATHS = ("name", "model", "series", "corpus")
+_MAY_BE_PATHS = ("name", "model", "donor", "series", "corpus")
 _CLAIMS = (
     f"Intervals are 95%, over subjects. A result is claimed only if it rests on at least {FEWEST_SUBJECTS} of those, "
     "and beats each of its controls by about three standard errors."
@@ -77,8 +77,11 @@ def _paths(value: Any, key: str = "") -> Iterator[str]:
         yield from (path for name, own in value.items() for path in _paths(own, name))
     elif isinstance(value, list):
         yield from (path for own in value for path in _paths(own, key))
-    elif isinstance(value, str) and key in _MAY_BE_PATHS and (path := PureWindowsPath(value)).root and path.name:
-        yield value
+    elif isinstance(value, str) and key in _MAY_BE_PATHS:
+        # A corpus may be a URL, such as zip://*.jsonl::/data/part1.zip.
+        local = value.rpartition("::")[2].removeprefix("file://")
+        if (path := PureWindowsPath(local)).root and path.name:
+            yield local
 
 
 def paragraph(steps: Steps, tables: Tables, settings: Mapping[str, Any], key: str) -> str:

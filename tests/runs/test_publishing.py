@@ -105,9 +105,24 @@ def test_the_saved_script_and_the_saved_command_each_repeat_the_run(saved_inputs
 def test_methods_name_no_folder_of_the_users(saved_inputs):
     home = Path("Jo Doe").resolve()
     shutil.copytree("tiny one", home / "mine")
-    run = mi.study(home / "mine", Path(shutil.copy("toy.csv", home)), pairs=0, system="/say yes/no")
+    system = "/say yes/no, and nothing else, whatever the question that follows may be"
+    run = mi.study(home / "mine", Path(shutil.copy("toy.csv", home)), pairs=0, system=system)
     assert "The model was .../mine (" in run.methods and "Jo Doe" not in run.methods
-    assert "/say yes/no" in run.methods and str(home) in run.call
+    assert system in run.methods and str(home) in run.call
+    (home / "a.txt").write_text("Nothing here.")
+    shutil.make_archive(home / "b", "zip", home, "a.txt")
+    for corpus, named in ((f"file://{home}/a.txt", "file://.../a.txt"), (f"zip://*.txt::{home}/b.zip", "::.../b.zip")):
+        methods = mi.count_exposure(home / "toy.csv", corpus, workers=1).methods
+        assert named in methods and "Jo Doe" not in methods
+
+
+def test_methods_name_a_donor(saved_inputs):
+    flags = ["patch", "--model", "tiny one", "--facts", "toy.csv", "--pairs=2", "--out", "out"]
+    flags, other = [*flags, "--donor", str(Path("other").resolve())], tiny_hf("olmo2")
+    other.model.norm.weight.data *= 2
+    other.save_pretrained("other"), tiny_tokenizer().save_pretrained("other")
+    assert CliRunner().invoke(app, flags).exit_code == 0
+    assert "a second model, .../other." in mi.load_run("out").methods
 
 
 def test_a_script_asks_for_what_exists_only_in_memory(saved_inputs):

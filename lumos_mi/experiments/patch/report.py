@@ -114,7 +114,10 @@ def _sweep(settings: dict[str, Any]) -> str:
     given = {name: own for name, own in settings["settings"].items() if name in _TOLD and own is not None}
     options = both([f"{name} {own}" for name, own in given.items()])
     does = "Attention was knocked out" if settings["sweep"] == "knockout" else "Activations were patched"
-    return f"{does} in {counted(settings['rows'], 'prompt')}, with {options}."
+    text = f"{does} in {counted(settings['rows'], 'prompt')}, with {options}."
+    if donor := settings["settings"].get("donor"):
+        text += f" The clean run was that of a second model, {donor}."
+    return text
 
 
 def view(results: Results) -> Explorer:
