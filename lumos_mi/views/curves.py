@@ -1,5 +1,10 @@
 """Curves with bands: probe accuracy and the lens by layer, and a circuit's faithfulness by its size."""
 
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
 import pandas as pd
 
 from lumos_mi.core.names import ALL
@@ -14,7 +19,7 @@ _CONTROLS = {
     "shuffled": ("shuffled labels", "0.55", "-"),
     "chance": ("chance", "0.1", ":"),
 }
-_MOST_NAMED = 8
+_MOST_NAMED, _LONGEST_NAME = 7, 32  # There are seven colours.
 
 
 def measure_of(table: pd.DataFrame) -> str:
@@ -76,15 +81,33 @@ def plot_faithfulness(sizes: pd.DataFrame, tested: pd.DataFrame) -> Figure:
     return figure
 
 
+def _shared(lists: Sequence[list[str]]) -> int:
+    """How many words all the lists open with."""
+    return len(list(takewhile(lambda words: len(set(words)) == 1, zip(*lists, strict=False))))
+
+
+def _names(prompts: Sequence[str]) -> list[str]:
+    """Long prompts lose the words that all of them open or close with, and then their start. Each cut is marked."""
+    if len(set(prompts)) > 1 and max(map(len, prompts)) > _LONGEST_NAME:
+        words = [re.findall(r"\S+\s*|\s+", own) for own in prompts]
+        start = _shared(words)
+        end = _shared([own[start:][::-1] for own in words])
+        prompts = ["…" * bool(start) + "".join(own[start : len(own) - end]) + "…" * bool(end) for own in words]
+    return [own if len(own) <= _LONGEST_NAME else f"…{own[-_LONGEST_NAME:]}" for own in prompts]
+
+
 def plot_lens(frame: pd.DataFrame) -> Figure:
     """Each answer's probability and rank; without answers, the probability of the top token."""
     measures = ["probability", "rank"] if "rank" in frame else ["top_probability"]
     (figure, panels), texts = new_panels(measures, (6.7 / len(measures), 2.5), 2, narrowest=1.6), frame.groupby("text")
+    names = _names(list(texts["prompt"].first()))
     for measure, axes in panels.items():
-        for text, rows in texts:
-            (line,) = axes.plot(rows["layer"], rows[measure], "o-", markersize=3, alpha=1 if len(texts) < 20 else 0.2)
-            label = f"{rows['prompt'].iloc[0][-32:]} >{rows['answer'].iloc[0] if 'answer' in rows else ''}"
-            line.set_label(f"{text}: {literal(label)}")
+        for name, (text, rows) in zip(names, texts, strict=True):
+            label = f"{text}: {name} >{rows['answer'].iloc[0] if 'answer' in rows else ''}"
+            style: dict[str, Any] = {"label": literal(label)}
+            if len(texts) > _MOST_NAMED:
+                style = {"label": f"each of {len(texts):,} prompts", "color": "#0072B2", "alpha": 0.3}
+            axes.plot(rows["layer"], rows[measure], "o-", markersize=3, **style)
             for row in rows.itertuples() if measure == "top_probability" and len(texts) == 1 else ():
                 axes.annotate(literal(row.top_token), (row.layer, row.top_probability), fontsize=7, rotation=45)
         if measure != "top_probability":
@@ -92,7 +115,7 @@ def plot_lens(frame: pd.DataFrame) -> Figure:
         if measure == "rank":
             axes.invert_yaxis()
         tidy(axes, across="layer", up=measure.replace("_", " "))
-    return legend_below(figure, 2) if len(texts) <= _MOST_NAMED else figure
+    return legend_below(figure, 2)
 
 
 def plot_divergence(frame: pd.DataFrame) -> Figure:

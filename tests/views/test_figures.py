@@ -119,6 +119,19 @@ def test_a_figure_that_must_hide_a_text_does_not_fit(second, fits):
     assert [text.get_visible() for text in figure.axes[0].texts] == [fits, True]
 
 
+def test_a_lens_names_each_line_by_what_tells_its_prompt_apart():
+    def legend(prompts):
+        made = tiny_model().lens(prompts, "red").plot().legends[0]
+        assert len({own.get_color() for own in made.legend_handles}) == len(made.texts)
+        return [own.get_text() for own in made.texts]
+
+    prompts = [f"The city of {name} is in the US state of" for name in ["Arvin", "Arvada Heights", *"ABCDEF"]]
+    assert legend(prompts[:7])[:2] == ["0: …Arvin … > red", "1: …Arvada Heights … > red"]
+    assert legend(prompts[:1]) == ["0: …y of Arvin is in the US state of > red"]
+    assert legend(["Peru is", "Chad is"]) == ["0: Peru is > red", "1: Chad is > red"]
+    assert legend(prompts) == ["each of 8 prompts"]
+
+
 def test_a_pdf_embeds_truetype():
     mi.probe_layers(np.random.default_rng(0).normal(size=(30, 2, 3)), np.arange(30) % 2).plot().savefig(
         pdf := io.BytesIO(), format="pdf"

@@ -141,16 +141,17 @@ def _plot_relearning(curve: pd.DataFrame) -> Figure:
 
 
 def _plot_layers(apart: pd.DataFrame, patched: pd.DataFrame) -> Figure:
-    figure, panels = new_panels(("distance", "patches"), (3.3, 2.6), 2, narrowest=1.6)
-    left, right = panels.values()
+    figure, panels = new_panels(["distance", "patches"][: 1 + bool(len(patched))], (3.3, 2.6), 2, narrowest=1.6)
+    left, right = panels["distance"], panels.get("patches")
     shades = {"subject_last": "#D55E00", "prompt_last": "#0072B2"}
     for (position, kind), own in grouped(apart, ["position", "facts"]):
         style: dict[str, Any] = {"color": shades[position], "linestyle": "-" if kind == "targets" else ":"}
         left.plot(own["layer"], own["distance"], label=f"{kind}, {position}", **style)
-    for position, own in grouped(patched, "position"):
-        band(right, own["layer"], own, "restored", color=shades[position], label=f"patched at {position}")
     tidy(left, across="layer", up="distance apart")
-    tidy(right, across="layer patched", up="share restored")
+    if right is not None:
+        for position, own in grouped(patched, "position"):
+            band(right, own["layer"], own, "restored", color=shades[position], label=f"patched at {position}")
+        tidy(right, across="layer patched", up="share restored")
     return legend_below(figure, 2)
 
 
