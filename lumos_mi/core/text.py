@@ -3,6 +3,7 @@
 import html
 import re
 import unicodedata
+from collections.abc import Sequence
 from functools import cache
 
 # Latin, Greek and Cyrillic accents only: marks in other scripts tell words apart.
@@ -72,3 +73,10 @@ def _in_a_word(character: str) -> str:
 def as_typed(markup: str) -> str:
     """HTML for a notebook's cell. Jupyter would otherwise typeset whatever lies between two dollar signs."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return min(len(first), len(second))

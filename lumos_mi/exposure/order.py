@@ -14,11 +14,11 @@ from jaxtyping import Int
 from lumos_mi.core.errors import InputError, some
 from lumos_mi.core.files import as_path
 from lumos_mi.core.progress import notify
+from lumos_mi.core.text import shared_length
 from lumos_mi.exposure.tokens import Piece, Stream, pieces_of
 from lumos_mi.facts.readers.files import read_text
 from lumos_mi.facts.readers.grids import Header
 from lumos_mi.facts.readers.tables import read_records
-from lumos_mi.prompts.rows import shared_length
 
 PYTHIA_ROWS = 1024
 MOST_STEPS, _MOST_EPOCHS, _USUAL_STEPS = 1000, 100, 200

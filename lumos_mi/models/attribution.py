@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from lumos_mi.core.errors import InputError, ModelError
 from lumos_mi.core.sites import HEAD_INPUTS
+from lumos_mi.core.text import shared_length
 from lumos_mi.models.backends.base import finite_logits
 from lumos_mi.models.backends.native import Hook, NativeBackend
 from lumos_mi.models.engine.engine import Engine
 from lumos_mi.models.engine.heads import affine, each_result, unfused
 from lumos_mi.models.interventions import Read, points
 from lumos_mi.prompts.encoder import Encoder
-from lumos_mi.prompts.rows import Row, shared_length
+from lumos_mi.prompts.rows import Row
 from lumos_mi.views.figure import Figure, Size, display
 from lumos_mi.views.heatmap import plot_heatmap
 from lumos_mi.views.panels import drawn

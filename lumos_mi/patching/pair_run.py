@@ -13,6 +13,7 @@ from torch import Tensor
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.progress import track
 from lumos_mi.core.sites import HEADS, RESULT, SITES
+from lumos_mi.core.text import shared_length
 from lumos_mi.models.engine.baseline import Baseline, Sweep
 from lumos_mi.models.interventions import Intervention, Points, Read, Write, points
 from lumos_mi.models.metrics import Metric
@@ -21,7 +22,7 @@ from lumos_mi.patching.donor import Cell, copied
 from lumos_mi.patching.metric import as_metric, for_pair
 from lumos_mi.patching.pairs import Pair
 from lumos_mi.patching.settings import Score
-from lumos_mi.prompts.rows import Row, shared_length
+from lumos_mi.prompts.rows import Row
 
 _CELLS_AT_ONCE, _TOKENS_AT_ONCE = 1024, 32_768
 # Each draw of noise has rows of its own in the baseline.

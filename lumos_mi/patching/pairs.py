@@ -12,12 +12,13 @@ from torch import Tensor
 
 from lumos_mi.core.errors import InputError
 from lumos_mi.core.folds import linked, text_groups
+from lumos_mi.core.text import shared_length
 from lumos_mi.facts.mentions import spans_of
 from lumos_mi.facts.templates import Span
 from lumos_mi.models.interventions import Points, points
 from lumos_mi.models.model import Model
 from lumos_mi.patching.spans import AFTER, LAST, START
-from lumos_mi.prompts.rows import Row, Text, shared_length
+from lumos_mi.prompts.rows import Row, Text
 
 # Left to right. A subject of one token is its own last, and has no first.
 TOKEN_ROLES = ("before_subject", "subject_first", "subject_middle", "subject_last", "after_subject", "prompt_last")

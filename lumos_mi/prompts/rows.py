@@ -225,10 +225,3 @@ class Row:
 
     def extended(self, tokens: Sequence[int]) -> "Row":
         return replace(self, ids=(*self.ids, *tokens))
-
-
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    for index, (a, b) in enumerate(zip(first, second, strict=False)):
-        if a != b:
-            return index
-    return min(len(first), len(second))

@@ -72,12 +72,13 @@ class Run:
 
         Keywords choose rows, as in `stratum=["rare", "common"]`. A column that they leave with one value is dropped.
         """
-        cells, shown = compact(self.to_frame(table)), _listed(() if columns is None else columns)
+        frame = self.to_frame(table)
+        cells, shown = compact(frame), _listed(() if columns is None else columns)
         for name in (*rows, *shown):
             require_choice("column", name, cells.columns)
         for name, values in ((name, _listed(own)) for name, own in rows.items()):
             for value in values:
-                require_choice(name, value, self.to_frame(table)[name].dropna().unique().tolist())
+                require_choice(name, value, frame[name].dropna().unique().tolist())
             cells = pd.concat([cells[cells[name] == value] for value in values]) if values else cells[:0]
         shown = shown or [name for name in cells if name not in rows or cells[name].nunique() > 1]
         places = places_of(cells) if len(cells) > 1 else []

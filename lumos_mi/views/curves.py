@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
 import pandas as pd
 
 from lumos_mi.core.names import ALL
+from lumos_mi.core.text import shared_length
 from lumos_mi.views.figure import Figure
 from lumos_mi.views.marks import band, colour, each_stratum, error_bars, few_strata, literal, tidy
-from lumos_mi.views.panels import legend_below, new_figure, new_panels
+from lumos_mi.views.panels import SERIES, legend_below, new_figure, new_panels
 
 _CONTROLS = {
     "spelling": ("spelling", "#CC79A7", "--"),
@@ -19,7 +19,7 @@ _CONTROLS = {
     "shuffled": ("shuffled labels", "0.55", "-"),
     "chance": ("chance", "0.1", ":"),
 }
-_MOST_NAMED, _LONGEST_NAME = 7, 32  # There are seven colours.
+_MOST_NAMED, _LONGEST_NAME = len(SERIES), 32
 
 
 def measure_of(table: pd.DataFrame) -> str:
@@ -81,17 +81,12 @@ def plot_faithfulness(sizes: pd.DataFrame, tested: pd.DataFrame) -> Figure:
     return figure
 
 
-def _shared(lists: Sequence[list[str]]) -> int:
-    """How many words all the lists open with."""
-    return len(list(takewhile(lambda words: len(set(words)) == 1, zip(*lists, strict=False))))
-
-
 def _names(prompts: Sequence[str]) -> list[str]:
     """Long prompts lose the words that all of them open or close with, and then their start. Each cut is marked."""
     if len(set(prompts)) > 1 and max(map(len, prompts)) > _LONGEST_NAME:
         words = [re.findall(r"\S+\s*|\s+", own) for own in prompts]
-        start = _shared(words)
-        end = _shared([own[start:][::-1] for own in words])
+        start = min(shared_length(words[0], own) for own in words)
+        end = min(shared_length(words[0][start:][::-1], own[start:][::-1]) for own in words)
         prompts = ["…" * bool(start) + "".join(own[start : len(own) - end]) + "…" * bool(end) for own in words]
     return [own if len(own) <= _LONGEST_NAME else f"…{own[-_LONGEST_NAME:]}" for own in prompts]
 
@@ -106,7 +101,7 @@ def plot_lens(frame: pd.DataFrame) -> Figure:
             label = f"{text}: {name} >{rows['answer'].iloc[0] if 'answer' in rows else ''}"
             style: dict[str, Any] = {"label": literal(label)}
             if len(texts) > _MOST_NAMED:
-                style = {"label": f"each of {len(texts):,} prompts", "color": "#0072B2", "alpha": 0.3}
+                style = {"label": f"each of {len(texts):,} prompts", "color": SERIES[0], "alpha": 0.3}
             axes.plot(rows["layer"], rows[measure], "o-", markersize=3, **style)
             for row in rows.itertuples() if measure == "top_probability" and len(texts) == 1 else ():
                 axes.annotate(literal(row.top_token), (row.layer, row.top_probability), fontsize=7, rotation=45)

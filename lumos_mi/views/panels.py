@@ -15,7 +15,7 @@ from lumos_mi.views.fitting import fit, shrink
 
 Names: TypeAlias = str | Sequence[str] | None
 # Okabe and Ito's palette, which stays distinct under colour blindness.
-_SERIES = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#555555"]
+SERIES = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#555555"]
 _NOUNS = {"panels": "panel", "strata": "stratum", "rungs": "rung"}
 # In inches: the least that a panel can be read at, and that a figure needs for its legend.
 _NARROWEST, _LOWEST, _NARROWEST_FIGURE, _LARGEST = 2.2, 1.4, 4.6, 50
@@ -97,7 +97,7 @@ def new_panels(
                 )
                 figure.panels[name].tick_params(labelleft=not (sharey and index))
     for axes in (own for own in figure.panels.values() if own is not wanted.host):
-        axes.set_prop_cycle(color=_SERIES)
+        axes.set_prop_cycle(color=SERIES)
     unseen = Figure()
     return figure, {name: figure.panels.get(name) or unseen.add_subplot() for name in names}
 
@@ -117,7 +117,7 @@ def new_figure(width: float, height: float) -> tuple[Figure, Axes]:
     figure = Figure(figsize=_wanted().size or (width, height), layout="constrained")
     figure.panels["main"] = axes = _wanted().host or figure.add_subplot()
     if _wanted().host is None:
-        axes.set_prop_cycle(color=_SERIES)
+        axes.set_prop_cycle(color=SERIES)
     return figure, axes
 
 

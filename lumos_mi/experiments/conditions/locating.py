@@ -22,10 +22,11 @@ from lumos_mi.core.names import by_stratum
 from lumos_mi.core.progress import track
 from lumos_mi.core.sites import HEADS
 from lumos_mi.core.stats import means, rates
+from lumos_mi.core.text import shared_length
 from lumos_mi.experiments.conditions.posing import Posed
 from lumos_mi.models.interventions import Read, points
 from lumos_mi.patching.donor import Cell, donated, final_states
-from lumos_mi.prompts.rows import Row, shared_length
+from lumos_mi.prompts.rows import Row
 from lumos_mi.runs.words import Tables, grouped
 
 # Components are the fewest that have this part of the direct effect of all of their kind.

@@ -13,12 +13,13 @@ from lumos_mi.causal.controls import random_like
 from lumos_mi.causal.runner import FactRunner, Items, Setting, Shots, Step, last_states
 from lumos_mi.core.folds import codes
 from lumos_mi.core.sites import HEADS
+from lumos_mi.core.text import shared_length
 from lumos_mi.facts.replies import Grader
 from lumos_mi.facts.templates import is_question, subject_comes_first
 from lumos_mi.facts.trials import chosen_templates
 from lumos_mi.models.trials import continue_prompts
 from lumos_mi.prompts.prompt import Asked
-from lumos_mi.prompts.rows import Row, shared_length
+from lumos_mi.prompts.rows import Row
 
 SHOTS = 4
 # Several sets keep one set's answers from colouring the result; a few keep their prefixes shared.

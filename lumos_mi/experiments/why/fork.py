@@ -9,13 +9,14 @@ from jaxtyping import Float
 
 from lumos_mi.causal.runner import last_states
 from lumos_mi.core.errors import InputError
+from lumos_mi.core.text import shared_length
 from lumos_mi.experiments.explore.steps import other_word
 from lumos_mi.facts.grader.english import SENTENCE_END
 from lumos_mi.facts.grading import new_name
 from lumos_mi.facts.mentions import readable, spans_of
 from lumos_mi.models.model import Model
 from lumos_mi.prompts.inputs import Given
-from lumos_mi.prompts.rows import Row, Text, shared_length
+from lumos_mi.prompts.rows import Row, Text
 
 # Fewer words than this after the last sentence are a cue, such as "A:", and no question of their own.
 _FEWEST_WORDS = 3

@@ -8,8 +8,8 @@ from itertools import chain
 import numpy as np
 from jaxtyping import Bool, Int
 
+from lumos_mi.core.text import shared_length
 from lumos_mi.models.interventions import Points, Write
-from lumos_mi.prompts.rows import shared_length
 
 Tokens = Sequence[int]
 
